@@ -1,0 +1,13 @@
+"""The errors that are reported in a few lines, without a traceback."""
+
+
+class ExpsError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_status = 1
+
+
+class InputError(ExpsError, ValueError):
+    """Bad usage or input. The message names the cause and the fix."""
+
+    exit_status = 2

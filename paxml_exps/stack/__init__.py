@@ -1,0 +1,1 @@
+"""Installing Pax on the running Python. Nothing here imports JAX."""
