@@ -11,3 +11,9 @@ class InputError(ExpsError, ValueError):
     """Bad usage or input. The message names the cause and the fix."""
 
     exit_status = 2
+
+
+class StoppedError(ExpsError):
+    """Stopped by a signal, and safe to resume."""
+
+    exit_status = 75

@@ -1,0 +1,23 @@
+"""The folder for files that can always be made again."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def cache_dir(name: str) -> Path:
+    """Creates and returns a subfolder of the user's cache, or of /tmp if that is read-only."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("PAXML_EXPS_CACHE") or Path(home, "paxml_exps"), name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="paxml-exps-"))
+    return folder
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Writes so that no reader, and no crash, sees half a file."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)

@@ -1,0 +1,1 @@
+"""Plain facts about experiments: specs, figures, look-up and checks. No JAX here."""

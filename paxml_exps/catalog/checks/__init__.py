@@ -1,0 +1,56 @@
+"""The rules that an experiment is held to, before anything is built.
+
+An error is something that Pax would fail on, or that would make a number silently wrong.
+Whatever Pax runs correctly is at most a warning.
+"""
+
+from collections.abc import Callable, Iterable
+
+from paxml_exps.catalog.checks import effect, layout, model, optimizer, settings
+from paxml_exps.catalog.checks.finding import (
+    Finding,
+    Severity,
+    errors_first,
+    errors_in,
+    require_no_errors,
+)
+from paxml_exps.catalog.spec import Spec
+
+__all__ = [
+    "Finding",
+    "Severity",
+    "check",
+    "check_structure",
+    "errors_first",
+    "errors_in",
+    "require_no_errors",
+]
+
+Rule = Callable[[Spec], Iterable[Finding]]
+
+# A round runs only if those before it found no error, since it computes with what they check.
+_ROUNDS: tuple[tuple[Rule, ...], ...] = (
+    (settings.types,),
+    (layout.mesh_rank, model.heads, model.positions, model.mlp_widths),
+    (layout.batch, layout.stages),
+    (layout.microbatches, layout.padding, optimizer.schedule_order),
+)
+
+
+def check_structure(spec: Spec) -> list[Finding]:
+    """Without an error here, the experiment's configs can be built and its figures derived."""
+    findings: list[Finding] = []
+    for rules in _ROUNDS:
+        findings += (finding for rule in rules for finding in rule(spec))
+        if errors_in(findings):
+            break
+    return findings
+
+
+def check(spec: Spec) -> list[Finding]:
+    """Everything that the attributes show, errors first."""
+    findings = check_structure(spec)
+    if not errors_in(findings):
+        for rule in (model.vocabulary, optimizer.run_length, optimizer.mlperf_rules, effect.idle):
+            findings += rule(spec)
+    return errors_first([*settings.unknown(spec), *findings])

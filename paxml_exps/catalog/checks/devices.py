@@ -1,0 +1,50 @@
+"""The mesh against the devices that are attached."""
+
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from paxml_exps.catalog.checks.finding import Finding, error
+from paxml_exps.catalog.mesh import Mesh, batch_on, mesh_attribute
+from paxml_exps.catalog.spec import Spec, Trait
+
+
+def overrides_for(spec: Spec, mesh: Mesh, devices: int) -> dict[str, Any]:
+    """Settings that run the same model, data parallel, on one slice of `devices`."""
+    a = spec.values
+    changes: dict[str, Any] = {
+        mesh_attribute(a): [devices if axis == "data" else 1 for axis in mesh.axes]
+    }
+    if math.prod(mesh.dcn) > 1:
+        changes["DCN_MESH_SHAPE"] = [1] * len(mesh.axes)
+    for name in ("PERCORE_BATCH_SIZE", "PERCORE_EVAL_BATCH_SIZE"):
+        if (getattr(a, name, None) or 0) % 1:
+            changes[name] = math.ceil(getattr(a, name))
+    if spec.has(Trait.PIPELINE):
+        changes["NUM_STAGES"] = 1
+        if a.NUM_MICROBATCHES:
+            changes["NUM_MICROBATCHES"] = 1
+        else:
+            changes["MICROBATCH_SIZE"] = batch_on(devices, 1)
+    return {name: value for name, value in changes.items() if value != getattr(a, name)}
+
+
+def attached(spec: Spec, mesh: Mesh, devices: int, platform: str) -> Iterator[Finding]:
+    if mesh.devices == devices:
+        return
+    name = mesh_attribute(spec.values)
+    shape = f"{name} {list(mesh.ici)}"
+    if math.prod(mesh.dcn) > 1:
+        shape += f" x DCN_MESH_SHAPE {list(mesh.dcn)}"
+    message = f"{shape} needs {mesh.devices} devices, but JAX finds {devices} ({platform})."
+    if name in spec.settings:
+        flags = " ".join(
+            f"--set {shlex.quote(f'{key}={value}'.replace(' ', ''))}"
+            for key, value in overrides_for(spec, mesh, devices).items()
+        )
+        message += (
+            f"\nTo train a miniature of it here: paxml-exps smoke {spec.name}"
+            f"\nTo train it at full size, with the batch of {devices} device(s), add: {flags}"
+        )
+    yield error(name, message)

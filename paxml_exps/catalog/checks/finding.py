@@ -1,0 +1,56 @@
+"""What a check reports, and helpers to word it."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable
+
+from paxml_exps.errors import InputError
+
+
+class Severity(str, enum.Enum):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    attribute: str | None
+    message: str  # names the attribute, the numbers in conflict and a value that works
+
+
+def error(attribute: str | None, message: str) -> Finding:
+    return Finding(Severity.ERROR, attribute, message)
+
+
+def warning(attribute: str | None, message: str) -> Finding:
+    return Finding(Severity.WARNING, attribute, message)
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity is Severity.ERROR]
+
+
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity is Severity.WARNING)
+
+
+def require_no_errors(findings: Iterable[Finding]) -> None:
+    if errors := errors_in(findings):
+        raise InputError("\n".join(finding.message for finding in errors))
+
+
+def neighbours(value: int, works: Callable[[int], bool], limit: int) -> list[int]:
+    """The nearest working values below and above `value`, up to `limit`."""
+    below = next((n for n in range(min(value - 1, limit), 0, -1) if works(n)), None)
+    above = next((n for n in range(value + 1, limit + 1) if works(n)), None)
+    return [n for n in (below, above) if n]
+
+
+def multiples_near(value: int, unit: int) -> list[int]:
+    below = value // unit * unit
+    return [n for n in (below, below + unit) if n]
+
+
+def either(values: Iterable[object]) -> str:
+    return " or ".join(map(str, values))

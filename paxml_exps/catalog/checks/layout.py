@@ -1,0 +1,171 @@
+"""Rules about the mesh, the batch and the pipeline."""
+
+import math
+from collections.abc import Iterator
+
+from paxml_exps.catalog import mesh as meshes
+from paxml_exps.catalog.checks.finding import (
+    Finding,
+    either,
+    error,
+    multiples_near,
+    neighbours,
+    warning,
+)
+from paxml_exps.catalog.sizes import num_heads
+from paxml_exps.catalog.spec import Spec, Trait
+
+
+def mesh_rank(spec: Spec) -> Iterator[Finding]:
+    if not spec.traits & {Trait.SPMD, Trait.MLP}:
+        return
+    a, pipelined = spec.values, spec.has(Trait.PIPELINE)
+    axes = meshes.PIPELINE_AXES if pipelined else meshes.AXES
+    for name in ("MESH_SHAPE",) if spec.has(Trait.MLP) else ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE"):
+        shape = getattr(a, name)
+        if (shape is None and not pipelined) or len(shape or ()) == len(axes):
+            continue
+        size = math.prod(shape or ())
+        example = [size if axis == "data" else 1 for axis in axes]
+        if pipelined and name == "ICI_MESH_SHAPE" and size % a.NUM_STAGES == 0:
+            example = [a.NUM_STAGES, 1, size // a.NUM_STAGES, 1]
+        yield error(
+            name,
+            f"{name} is {shape}, but needs {len(axes)} axes: [{', '.join(axes)}]. "
+            f"For example {name}={example}.",
+        )
+
+
+def _batch_attributes(spec: Spec) -> list[str]:
+    names = ("PERCORE_BATCH_SIZE", "PERCORE_EVAL_BATCH_SIZE")
+    known = spec.traits & {Trait.MLP, Trait.TRANSFORMER}
+    return [name for name in names if known and getattr(spec.values, name, None)]
+
+
+def batch(spec: Spec) -> Iterator[Finding]:
+    for name in _batch_attributes(spec):
+        mesh, each = meshes.declared_mesh(spec.values), getattr(spec.values, name)
+        if mesh is None:
+            if each % 1:
+                yield error(
+                    name, f"{name} is {each}, but pmap cannot split one. Use {math.ceil(each)}."
+                )
+            continue
+        whole, exact = meshes.batch_on(mesh.devices, each), each * mesh.devices
+        said = f"{name} ({each}) x {mesh.devices} devices is {exact:g} sequences"
+        if whole == 0:
+            yield error(name, f"{said}. Use at least {name}={1 / mesh.devices}.")
+        elif abs(exact - whole) > 1e-6:
+            fix = f"{name}={whole / mesh.devices}"
+            yield warning(name, f"{said}, which is cut to {whole}. {fix} says so.")
+
+
+def stages(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if not spec.has(Trait.PIPELINE) or (mesh := meshes.declared_mesh(a)) is None:
+        return
+    if mesh.sizes["stage"] != a.NUM_STAGES:
+        yield error(
+            "NUM_STAGES",
+            f"NUM_STAGES is {a.NUM_STAGES}, but the stage axis has {mesh.sizes['stage']} devices "
+            f"({mesh.ici[0]} in ICI_MESH_SHAPE x {mesh.dcn[0]} in DCN_MESH_SHAPE). "
+            f"Use NUM_STAGES={mesh.sizes['stage']}.",
+        )
+    blocks = a.NUM_STAGES * a.CIRCULAR_REPEAT
+    if a.NUM_LAYERS % blocks:
+        yield error(
+            "NUM_LAYERS",
+            f"NUM_LAYERS ({a.NUM_LAYERS}) is no multiple of NUM_STAGES ({a.NUM_STAGES}) x "
+            f"CIRCULAR_REPEAT ({a.CIRCULAR_REPEAT}). "
+            f"Use NUM_LAYERS={either(multiples_near(a.NUM_LAYERS, blocks))}.",
+        )
+    if (a.MICROBATCH_SIZE is None) == (a.NUM_MICROBATCHES is None):
+        yield error(
+            "MICROBATCH_SIZE",
+            f"MICROBATCH_SIZE is {a.MICROBATCH_SIZE} and NUM_MICROBATCHES is "
+            f"{a.NUM_MICROBATCHES}. Give exactly one a number, and set the other to None.",
+        )
+
+
+def _microbatch_problem(spec: Spec, batch: int, value: int) -> str | None:
+    """Why `value`, for whichever of the two attributes is in use, does not suit the batch."""
+    a = spec.values
+    if batch % value:
+        return "does not divide it"
+    count = value if a.NUM_MICROBATCHES else batch // value
+    if a.STREAM_IO and count % a.NUM_STAGES:
+        return f"gives {count} microbatches; STREAM_IO needs a multiple of {a.NUM_STAGES} stages"
+    if a.CIRCULAR_REPEAT > 1 and count < a.NUM_STAGES:
+        return f"gives {count} microbatches; CIRCULAR_REPEAT needs one for each of {a.NUM_STAGES}"
+    return None
+
+
+def microbatches(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if not spec.has(Trait.PIPELINE) or (mesh := meshes.declared_mesh(a)) is None:
+        return
+    name = "NUM_MICROBATCHES" if a.NUM_MICROBATCHES else "MICROBATCH_SIZE"
+    value = getattr(a, name)
+    batches = {n: meshes.batch_on(mesh.devices, getattr(a, n)) for n in _batch_attributes(spec)}
+
+    def works(candidate: int) -> bool:
+        return not any(_microbatch_problem(spec, size, candidate) for size in batches.values())
+
+    for source, size in batches.items():
+        if problem := _microbatch_problem(spec, size, value):
+            options = neighbours(value, works, size)
+            unit = a.NUM_STAGES * value
+            fix = f"{name}={either(options)}" if options else f"a global batch of {unit}"
+            yield error(
+                name,
+                f"{source} makes a global batch of {size}, and {name} ({value}) {problem}. "
+                f"Use {fix}.",
+            )
+            return
+    if not batches:
+        return
+    size = batches["PERCORE_BATCH_SIZE"]
+    rows, shards = size // value if a.NUM_MICROBATCHES else value, _batch_shards(mesh)
+    if rows % shards:
+        yield warning(
+            name,
+            f"{name} ({value}) makes microbatches of {rows}, which the {shards} devices of "
+            f"replica x data do not share evenly, so some idle. A microbatch of "
+            f"{either(multiples_near(rows, shards))} would fill them.",
+        )
+
+
+def _batch_shards(mesh: meshes.Mesh) -> int:
+    return mesh.sizes["replica"] * mesh.sizes["data"]
+
+
+def padding(spec: Spec) -> Iterator[Finding]:
+    """Pax pads what an axis does not divide: the numbers stay right, and devices do idle work."""
+    a = spec.values
+    if not spec.has(Trait.SPMD) or (mesh := meshes.declared_mesh(a)) is None:
+        return
+    split = [
+        ("NUM_HEADS", num_heads(a), "mdl"),
+        ("VOCAB_SIZE", a.VOCAB_SIZE, "mdl"),
+        ("HIDDEN_DIMS", a.HIDDEN_DIMS, "mdl"),
+        ("MODEL_DIMS", a.MODEL_DIMS, "data"),
+    ]
+    for name, value, axis in split:
+        if value % (size := mesh.sizes[axis]):
+            options = multiples_near(value, size)
+            axes = neighbours(size, lambda n, value=value: value % n == 0, value)  # type: ignore[misc]
+            yield warning(
+                name,
+                f"{name} ({value}) is no multiple of the mesh's {axis} axis ({size}), so Pax pads "
+                f"it to {options[-1]}. {name}={either(options)} would fit, or {axis}={either(axes)}.",
+            )
+    if spec.has(Trait.PIPELINE) or "PERCORE_BATCH_SIZE" not in spec.settings:
+        return
+    total, shards = meshes.batch_on(mesh.devices, a.PERCORE_BATCH_SIZE), _batch_shards(mesh)
+    if total % shards:
+        fits = multiples_near(total, shards)[-1] / mesh.devices
+        yield warning(
+            "PERCORE_BATCH_SIZE",
+            f"PERCORE_BATCH_SIZE makes a global batch of {total}, which the {shards} devices of "
+            f"replica x data do not share evenly, so some idle. PERCORE_BATCH_SIZE={fits} fits.",
+        )

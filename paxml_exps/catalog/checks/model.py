@@ -1,0 +1,93 @@
+"""Rules about the model's own shape."""
+
+import os
+from collections.abc import Iterator
+
+from paxml_exps.catalog import inputs
+from paxml_exps.catalog.checks.finding import Finding, either, error, multiples_near, neighbours
+from paxml_exps.catalog.sizes import num_heads
+from paxml_exps.catalog.spec import OVERRIDE, Spec, Trait
+
+
+def heads(spec: Spec) -> Iterator[Finding]:
+    if not spec.has(Trait.TRANSFORMER):
+        return
+    a = spec.values
+    width, count = a.MODEL_DIMS, a.NUM_HEADS
+    each = a.DIMS_PER_HEAD if spec.has(Trait.SPMD) else None
+    name, value = ("NUM_HEADS", count) if count else ("DIMS_PER_HEAD", each)
+    if value is None:
+        yield error("NUM_HEADS", f"NUM_HEADS is None. Set it to a divisor of MODEL_DIMS ({width}).")
+    elif width % value:
+        divisors = neighbours(value, lambda n: width % n == 0, width)
+        yield error(
+            name,
+            f"{name} ({value}) does not divide MODEL_DIMS ({width}). Use {name}="
+            f"{either(divisors)}, or MODEL_DIMS={either(multiples_near(width, value))}.",
+        )
+    elif count and each and count * each != width:
+        yield error(
+            "NUM_HEADS",
+            f"NUM_HEADS ({count}) x DIMS_PER_HEAD ({each}) is {count * each}, not MODEL_DIMS "
+            f"({width}). Use DIMS_PER_HEAD={width // count}, or MODEL_DIMS={count * each}.",
+        )
+    elif spec.has(Trait.SPMD) and a.USE_ROTARY_POSITION_EMB and width // num_heads(a) % 2:
+        yield error(
+            "USE_ROTARY_POSITION_EMB",
+            f"USE_ROTARY_POSITION_EMB needs heads of even width, not {width // num_heads(a)}. "
+            f"Use MODEL_DIMS={width + num_heads(a)}.",
+        )
+
+
+def positions(spec: Spec) -> Iterator[Finding]:
+    if not spec.has(Trait.SPMD):
+        return
+    a = spec.values
+    length = getattr(a, "MAX_SEQ_LEN", 0)
+    if a.TRAINABLE_POSITION_EMB and length > a.TRAINABLE_PE_MAX_SEQ_LEN:
+        yield error(
+            "MAX_SEQ_LEN",
+            f"MAX_SEQ_LEN ({length}) is over the {a.TRAINABLE_PE_MAX_SEQ_LEN} learned positions. "
+            f"Use TRAINABLE_PE_MAX_SEQ_LEN={length}.",
+        )
+    if a.RELATIVE_BIAS and a.USE_ROTARY_POSITION_EMB:
+        yield error(
+            "RELATIVE_BIAS",
+            "RELATIVE_BIAS and USE_ROTARY_POSITION_EMB exclude each other. Set one to False.",
+        )
+
+
+def mlp_widths(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if spec.has(Trait.MLP) and a.OUTPUT_DIM != a.INPUT_DIM:
+        yield error(
+            "OUTPUT_DIM",
+            f"OUTPUT_DIM ({a.OUTPUT_DIM}) feeds the softmax that embeds the input. "
+            f"Use OUTPUT_DIM={a.INPUT_DIM}, as INPUT_DIM.",
+        )
+
+
+def _pieces(tokenizer: str) -> int | None:
+    """None for a file that is elsewhere or unreadable, which `run` deals with."""
+    if tokenizer in inputs.PIECES or not os.path.isfile(tokenizer):
+        return inputs.PIECES.get(tokenizer)
+    import sentencepiece
+
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=tokenizer).get_piece_size()
+    except (OSError, RuntimeError):
+        return None
+
+
+def vocabulary(spec: Spec) -> Iterator[Finding]:
+    if not spec.has(Trait.C4):
+        return
+    if spec.values.MAX_SEQ_LEN < 2:
+        yield error("MAX_SEQ_LEN", "MAX_SEQ_LEN is 1, which leaves no token to predict. Use 128.")
+    if spec.values.TRAIN_MIXTURE:
+        return
+    overridden = [name for name, setting in spec.settings.items() if setting.origin == OVERRIDE]
+    chosen = inputs.chosen_inputs(spec.values, overridden)
+    pieces = _pieces(chosen.tokenizer)
+    if pieces and chosen.vocab_size and pieces > chosen.vocab_size:
+        yield error("VOCAB_SIZE", inputs.too_small(chosen.vocab_size, pieces, chosen.tokenizer))

@@ -1,0 +1,122 @@
+"""Rules about the schedule, and MLPerf's."""
+
+from collections.abc import Iterator
+
+from paxml_exps.catalog import mlperf
+from paxml_exps.catalog.attributes import COSINE
+from paxml_exps.catalog.checks.finding import Finding, either, error, warning
+from paxml_exps.catalog.figures import schedule_of
+from paxml_exps.catalog.mesh import global_batch
+from paxml_exps.catalog.schedule import Schedule
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.errors import InputError
+
+
+def _name(spec: Spec, part: str) -> str | None:
+    """The attribute behind a part of the schedule, if there is one."""
+    if spec.has(Trait.CHOSEN_SCHEDULE):
+        return f"LR_{'COS' if spec.values.LR_SCHEDULE == COSINE else 'LRED'}_{part}"
+    return part if part in spec.settings else None
+
+
+def _follows_attributes(spec: Spec) -> bool:
+    known = spec.traits & {Trait.MLP, Trait.TRANSFORMER}
+    return spec.has(Trait.CHOSEN_SCHEDULE) or (bool(known) and not spec.has(Trait.UPSTREAM))
+
+
+def schedule_order(spec: Spec) -> Iterator[Finding]:
+    if not _follows_attributes(spec):
+        return
+    try:
+        schedule = schedule_of(spec)
+    except InputError as problem:
+        yield error(str(problem).split()[0], str(problem))
+        return
+    warmup, start, end = schedule.warmup_steps, schedule.decay_start, schedule.decay_end
+    if start < warmup:
+        name = _name(spec, "DECAY_START")
+        yield error(
+            name,
+            f"{name} ({start}) comes before the end of {_name(spec, 'WARMUP')} ({warmup}). "
+            f"Use {name}={warmup + 1}.",
+        )
+    if end <= start:
+        name = _name(spec, "DECAY_END")
+        yield error(
+            name,
+            f"{name} ({end}) must come after the start of the decay ({start}). "
+            f"Use at least {name}={max(start, warmup + 1) + 1}.",
+        )
+
+
+def schedule_against_run(spec: Spec, schedule: Schedule, steps: int) -> Iterator[Finding]:
+    if steps == 0:
+        return
+    last = schedule.rate(steps - 1)
+    if steps <= schedule.warmup_steps:
+        name = _name(spec, "WARMUP")
+        fix = f"{name}={steps // 10}" if name else f"NUM_TRAIN_STEPS={10 * schedule.warmup_steps}"
+        yield warning(
+            name or "NUM_TRAIN_STEPS",
+            f"The run of {steps} steps ends inside the warm-up of {schedule.warmup_steps}: the "
+            f"rate reaches only {last:.3g} of its peak of {schedule.peak:g}. {fix} gets past it.",
+        )
+    elif steps < schedule.decay_end:
+        name = _name(spec, "DECAY_END") or "NUM_TRAIN_STEPS"
+        fix = f"{name}={schedule.decay_end if name == 'NUM_TRAIN_STEPS' else steps}"
+        yield warning(
+            name,
+            f"The run of {steps} steps ends before the decay does, at {schedule.decay_end}: the "
+            f"last rate is {last:.3g}, not {schedule.peak * schedule.min_ratio:.3g}. "
+            f"{fix} ends them together.",
+        )
+
+
+def run_length(spec: Spec) -> Iterator[Finding]:
+    if _follows_attributes(spec) and not spec.has(Trait.CUSTOM):
+        yield from schedule_against_run(spec, schedule_of(spec), int(spec.values.NUM_TRAIN_STEPS))
+    target = getattr(spec.values, "TARGET_LOG_PPLX", None)
+    if target is not None and not getattr(spec.values, "EVAL_INTERVAL_STEPS", True):
+        yield warning(
+            "TARGET_LOG_PPLX",
+            f"TARGET_LOG_PPLX ({target}) is never tested, since EVAL_INTERVAL_STEPS turns "
+            "validation off. Use EVAL_INTERVAL_STEPS=100, or TARGET_LOG_PPLX=None.",
+        )
+
+
+def mlperf_rules(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if not spec.has(Trait.CHOSEN_SCHEDULE) or "PERCORE_BATCH_SIZE" not in spec.settings:
+        return
+    batch = global_batch(a)
+    if batch is None or not (spec.has(Trait.MLPERF) or a.LEARNING_RATE is None):
+        return
+    schedule = schedule_of(spec)
+    if batch not in mlperf.BATCHES:
+        yield warning(
+            "PERCORE_BATCH_SIZE",
+            f"PERCORE_BATCH_SIZE makes a global batch of {batch}, and MLPerf's rules cover "
+            f"{either(mlperf.BATCHES)}. The rate is {schedule.learning_rate:g}, after "
+            f"{schedule.warmup_steps} steps of warm-up.",
+        )
+        return
+    if not spec.has(Trait.MLPERF):
+        return
+    rules = {
+        "LR_SCHEDULE": COSINE,
+        "LEARNING_RATE": mlperf.learning_rate(batch),
+        "LR_COS_WARMUP": mlperf.warmup_steps(batch),
+        "LR_COS_DECAY_END": mlperf.decay_end(batch),
+        "LR_COS_MIN_RATIO": mlperf.MIN_RATIO,
+        "EVAL_INTERVAL_STEPS": mlperf.eval_interval(batch),
+        "TARGET_LOG_PPLX": mlperf.TARGET_LOG_PPLX,
+    }
+    for name, required in rules.items():
+        value = getattr(a, name)
+        follows_rule = value is None and name.startswith(("LEARNING_", "LR_"))
+        if value != required and not follows_rule:
+            yield warning(
+                name,
+                f"{name} is {value}, but for a global batch of {batch} MLPerf's rules ask for "
+                f"{name}={required}.",
+            )

@@ -1,0 +1,39 @@
+"""Rules about single attributes: their names and types."""
+
+from collections.abc import Iterator
+
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.checks.finding import Finding, error
+from paxml_exps.catalog.names import did_you_mean
+from paxml_exps.catalog.spec import Spec, Trait
+
+_OBJECTS = {
+    "ACTIVATION_CLS": "layers.GELU",
+    "MODEL_CLASS": "layers.LanguageModel",
+    "CHECKPOINT_POLICY": "layers.AutodiffCheckpointType.SAVE_NOTHING",
+}
+
+
+def unknown(spec: Spec) -> Iterator[Finding]:
+    known = [name for name, setting in spec.settings.items() if setting.declared]
+    for name, setting in spec.settings.items():
+        if not (setting.declared or setting.read_by_user or name in ATTRIBUTES):
+            hint = did_you_mean(name, known) or f" Remove it, or call it _{name}."
+            yield error(name, f"{setting.origin} sets {name}, which nothing reads.{hint}")
+
+
+def types(spec: Spec) -> Iterator[Finding]:
+    if not spec.traits & {Trait.MLP, Trait.TRANSFORMER}:
+        return  # a model of the user's own may mean something else by these names
+    for name, setting in spec.settings.items():
+        if not (setting.declared and name in ATTRIBUTES):
+            continue
+        type_, value = ATTRIBUTES[name].type, setting.value
+        if name in _OBJECTS and str(value).startswith("'"):
+            yield error(name, f"{name} is the text {value}. Use an object: {_OBJECTS[name]}.")
+        elif not type_.accepts(value):
+            hint = did_you_mean(str(value), type_.choices)
+            yield error(name, f"{name} must be {type_.description}, not {value!r}.{hint}")
+    chooses_rate = spec.has(Trait.CHOSEN_SCHEDULE)
+    if spec.attributes.get("LEARNING_RATE", 0) is None and not chooses_rate:
+        yield error("LEARNING_RATE", "LEARNING_RATE must be a number here, such as 1e-3.")

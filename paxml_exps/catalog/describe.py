@@ -1,0 +1,108 @@
+"""Deriving a Spec from an experiment, by reflection alone."""
+
+import enum
+import inspect
+import numbers
+import os
+from typing import Any
+
+from paxml_exps.catalog import source
+from paxml_exps.catalog.attributes import ACTIVATIONS, ATTRIBUTES, MODELS, REMAT_POLICIES
+from paxml_exps.catalog.spec import OVERRIDE, STEPS, Setting, Spec, Trait
+
+# Pax's own base classes, by name. Ours declare their `_traits`.
+_UPSTREAM_TRAITS = {
+    "ClassificationModelAdam": (Trait.MLP,),
+    "TransformerLmPmapAdam": (Trait.TRANSFORMER,),
+    "TransformerLmSpmdAdafactor": (Trait.TRANSFORMER, Trait.SPMD),
+    "TransformerLmSpmdPipelineAdafactor": (Trait.PIPELINE,),
+    "TransformerLmSpmdAdam": (Trait.CHOSEN_SCHEDULE,),
+    "TransformerLmSpmdPipelineAdam": (Trait.CHOSEN_SCHEDULE,),
+    "C4SpmdGpt3AdamOrgHP": (Trait.GPT3,),
+    "C4SpmdPipelineGpt3AdamOrgHP": (Trait.GPT3,),
+    "C4SpmdPipelineGpt3AdamMLPerfHP": (Trait.MLPERF,),
+}
+
+
+def plain(value: Any) -> Any:
+    """A value as JSON holds it."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, type) or inspect.isfunction(value):
+        is_dtype = value.__module__.partition(".")[0] in ("jax", "numpy", "ml_dtypes")
+        in_praxis = value.__module__.startswith("praxis.")
+        known = in_praxis and value.__name__ in (*ACTIVATIONS.choices, *MODELS.choices)
+        return value.__name__ if is_dtype or known else f"{value.__module__}.{value.__qualname__}"
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return str(value)
+
+
+def _plain_setting(name: str, value: Any) -> Any:
+    """Quotes a name that stands where Pax needs the object, so that it fails the type check."""
+    needs_object = name in ATTRIBUTES and ATTRIBUTES[name].type in (ACTIVATIONS, MODELS)
+    if type(value) is str and ATTRIBUTES.get(name) and ATTRIBUTES[name].type is REMAT_POLICIES:
+        return value.upper() if value.islower() else repr(value)  # Pax takes the enum's value
+    return repr(value) if type(value) is str and needs_object else plain(value)
+
+
+def _is_library(cls: type) -> bool:
+    return source.is_library(cls.__module__) or "_derived_from" in vars(cls)
+
+
+def _traits(classes: list[type]) -> frozenset[Trait]:
+    traits: set[Trait] = set()
+    for cls in classes:
+        traits.update(vars(cls).get("_traits", ()))
+        if cls.__module__.startswith("paxml.") and cls.__name__ != "BaseExperiment":
+            traits.update(_UPSTREAM_TRAITS.get(cls.__name__, ()), (Trait.UPSTREAM, Trait.CUSTOM))
+        elif not _is_library(cls) and any(map(inspect.isroutine, _code_of(cls))):
+            traits.add(Trait.CUSTOM)
+    return frozenset(traits)
+
+
+def _code_of(cls: type) -> list[Any]:
+    return [getattr(member, "fget", member) for member in vars(cls).values()]
+
+
+def _is_attribute(name: str, member: Any) -> bool:
+    """Upper-case names, and ours written in the wrong case."""
+    if name.startswith("_"):
+        return False
+    return name.isupper() or (name.upper() in ATTRIBUTES and not callable(member))
+
+
+def describe(experiment: Any) -> Spec:
+    """The Spec of an experiment instance. Properties are evaluated."""
+    classes = list(type(experiment).__mro__)
+    read = source.names_read_by_user(cls for cls in classes if not _is_library(cls))
+    settings = {}
+    for name in sorted(dir(experiment)):
+        owners = [cls for cls in classes if name in vars(cls)]
+        if not owners or not _is_attribute(name, vars(owners[0])[name]):
+            continue
+        overridden = name in vars(owners[0]).get("_overrides", ())
+        declared = any(
+            _is_library(cls) and name not in vars(cls).get("_overrides", ()) for cls in owners
+        )
+        settings[name] = Setting(
+            _plain_setting(name, getattr(experiment, name)),
+            origin=OVERRIDE if overridden else owners[0].__name__,
+            by_user=overridden or not _is_library(owners[0]),
+            declared=declared or (overridden and name == STEPS),
+            read_by_user=name in read,
+            computed_from=() if overridden else source.computed_from(owners[0]).get(name, ()),
+        )
+    named = next(cls for cls in classes if "_derived_from" not in vars(cls))
+    summary = inspect.cleandoc(named.__doc__ or "").partition("\n")[0]
+    return Spec(f"{named.__module__}.{named.__name__}", summary, _traits(classes), settings)

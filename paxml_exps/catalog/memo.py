@@ -1,0 +1,68 @@
+"""Answers about users' modules, kept for as long as all that they came from is unchanged."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from paxml_exps.cache import cache_dir, write_atomically
+
+
+def _digest(path: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """The user's files, by their hashes, and the environment variables that they name."""
+
+    files: dict[str, str | None]
+    variables: dict[str, str | None]
+
+    @classmethod
+    def of(cls, files: Iterable[str], variables: Iterable[str]) -> "Sources":
+        return cls(
+            {file: _digest(file) for file in sorted(files)},
+            {name: os.environ.get(name) for name in sorted(variables)},
+        )
+
+    def is_current(self) -> bool:
+        return self == Sources.of(self.files, self.variables)
+
+
+@functools.cache
+def _installation() -> list[Any]:
+    """Changes with our own code, with any install or upgrade, and with the import path."""
+    ours = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sites = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    stamps = [(str(path), path.stat().st_mtime_ns) for path in (*ours, *sites) if path.exists()]
+    return [stamps, sys.executable, os.getcwd(), os.environ.get("PYTHONPATH")]
+
+
+def _file(question: Any) -> Path:
+    key = json.dumps([question, _installation()], sort_keys=True)
+    return cache_dir("specs") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+
+
+def recall(question: Any) -> Any | None:
+    try:
+        entry = json.loads(_file(question).read_bytes())
+        return entry["answer"] if Sources(**entry["sources"]).is_current() else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def remember(question: Any, answer: Any, sources: Sources) -> None:
+    entry = {"answer": answer, "sources": dataclasses.asdict(sources)}
+    try:
+        write_atomically(_file(question), json.dumps(entry).encode())
+    except OSError:
+        return  # the answer stands; it will only be slow again

@@ -1,0 +1,81 @@
+"""The declared mesh, and the batch that follows from it.
+
+The functions take an experiment, or any object with its attributes.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from paxml_exps.errors import InputError
+
+AXES = ("replica", "data", "mdl")
+PIPELINE_AXES = ("stage", *AXES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    axes: tuple[str, ...]
+    ici: tuple[int, ...]
+    dcn: tuple[int, ...]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: i * d for axis, i, d in zip(self.axes, self.ici, self.dcn, strict=False)}
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.ici) * math.prod(self.dcn)
+
+
+def mesh_attribute(experiment: Any) -> str:
+    """The MLPs name their mesh differently."""
+    is_mlp = hasattr(experiment, "MESH_SHAPE") and not hasattr(experiment, "DCN_MESH_SHAPE")
+    return "MESH_SHAPE" if is_mlp else "ICI_MESH_SHAPE"
+
+
+def declared_mesh(experiment: Any) -> Mesh | None:
+    """None means pmap: data parallelism over whatever devices are attached."""
+    ici = getattr(experiment, mesh_attribute(experiment), None)
+    if ici is None:
+        return None
+    dcn = getattr(experiment, "DCN_MESH_SHAPE", None) or [1] * len(ici)
+    return Mesh(PIPELINE_AXES if len(ici) == 4 else AXES, tuple(ici), tuple(dcn))
+
+
+def per_device_batch(experiment: Any, *, training: bool = True) -> float:
+    in_validation = None if training else getattr(experiment, "PERCORE_EVAL_BATCH_SIZE", None)
+    return in_validation or experiment.PERCORE_BATCH_SIZE
+
+
+def batch_on(devices: int, per_device: float) -> int:
+    return int(per_device * devices + 1e-6)  # so that 1/3 on 3 devices is 1
+
+
+def global_batch(experiment: Any, *, training: bool = True) -> int | None:
+    mesh = declared_mesh(experiment)
+    if mesh is None:
+        return None
+    return batch_on(mesh.devices, per_device_batch(experiment, training=training))
+
+
+@dataclasses.dataclass(frozen=True)
+class Infeed:
+    hosts: int  # how many hosts read data
+    batch_per_host: int
+
+
+def plan_infeed(batch: int, *, hosts: int, devices_per_host: int) -> Infeed:
+    """Spreads a global batch over as many hosts as Pax can feed it from.
+
+    Among several hosts, each one's share must be below its device count or a multiple of it.
+    """
+    for feeding in range(hosts, 0, -1):
+        share, rest = divmod(batch, feeding)
+        if not rest and (hosts == 1 or share < devices_per_host or share % devices_per_host == 0):
+            return Infeed(feeding, share)
+    devices = hosts * devices_per_host
+    raise InputError(
+        f"A global batch of {batch} cannot be fed from {hosts} hosts of {devices_per_host} "
+        f"devices. Use a batch a device of {math.ceil(batch / devices)}."
+    )

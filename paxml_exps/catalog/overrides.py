@@ -1,0 +1,85 @@
+"""`--set KEY=VALUE`: typed, and never evaluated as code."""
+
+import ast
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.describe import plain
+from paxml_exps.catalog.names import did_you_mean
+from paxml_exps.catalog.spec import STEPS, Spec
+from paxml_exps.catalog.value_types import BOOL, NUMBER, TEXT, Type
+from paxml_exps.errors import InputError
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+# How Python code spells the objects that go by a bare word here.
+_PREFIXES = ("jnp.", "jax.numpy.", "praxis.", "layers.", "activations.", "AutodiffCheckpointType.")
+
+
+def _literal(text: str) -> Any:
+    """A Python literal, or else the text itself."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return plain(ast.literal_eval(text))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return text
+
+
+def _type_like(value: Any) -> Type:
+    """The type of a user's own attribute, judged by its present value."""
+    if isinstance(value, bool):
+        return BOOL
+    if isinstance(value, int | float):
+        return NUMBER.or_none()
+    if isinstance(value, str):
+        return TEXT.or_none()
+    if isinstance(value, list):
+        return Type("a list", lambda new: isinstance(new, list)).or_none()
+    return Type("a Python literal", lambda _: True)
+
+
+def _convert(text: str, type_: Type) -> Any:
+    value = _literal(text)
+    if isinstance(value, float) and value.is_integer() and not type_.accepts(0.5):
+        return int(value)  # 1e4 steps
+    if isinstance(value, str) and type_.choices:
+        word = value
+        for prefix in _PREFIXES:
+            word = word.removeprefix(prefix)
+        return next((choice for choice in type_.choices if choice.lower() == word.lower()), value)
+    if type_.is_text and not type_.accepts(value) and not isinstance(value, str):
+        return text  # a folder named 2024
+    return bool(value) if type_ is BOOL and type_.accepts(value) else value
+
+
+def parse(assignments: Iterable[str], spec: Spec) -> dict[str, Any]:
+    """Plain values by attribute name. The last assignment to a name wins."""
+    overrides = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as NUM_LAYERS=4, not {assignment!r}.")
+        if name not in spec.settings and name != STEPS:
+            hint = did_you_mean(name, spec.settings) or " `paxml-exps show` lists those it has."
+            raise InputError(f"{spec.name} has no attribute {name}.{hint}")
+        known = ATTRIBUTES.get(name)
+        type_ = known.type if known else _type_like(spec.settings[name].value)
+        value = _convert(text, type_)
+        if not type_.accepts(value):
+            hint = did_you_mean(text, type_.choices)
+            raise InputError(f"{name} must be {type_.description}, not {text or 'empty'}.{hint}")
+        overrides[name] = value
+    return overrides
+
+
+def left_behind(spec: Spec, overrides: Mapping[str, Any]) -> list[str]:
+    """A note for each attribute that was computed from a value which is now overridden."""
+    before = spec.attributes
+    return [
+        f"{name} stays {setting.value}: {setting.origin} computed it from {used}, which is now "
+        f"{overrides[used]}. To change it too, add --set {name}=..."
+        for name, setting in spec.settings.items()
+        for used in setting.computed_from
+        if name not in overrides and used in overrides and overrides[used] != before.get(used)
+    ]

@@ -1,0 +1,101 @@
+"""What the source of an experiment says: who reads an attribute, and what it was computed from."""
+
+import ast
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable
+
+_LIBRARIES = ("paxml_exps", "paxml", "praxis", "builtins", "abc", "typing")
+_INSTALLED = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
+
+
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith(_INSTALLED)
+
+
+def is_local_file(module: types.ModuleType) -> bool:
+    """Whether a module is the user's own file, as opposed to an installed one."""
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and os.path.isabs(file) and not is_installed(file)
+
+
+@functools.cache
+def _tree(module: types.ModuleType | None) -> ast.Module:
+    try:
+        return ast.parse(inspect.getsource(module) if module else "")
+    except (OSError, TypeError):  # a notebook or the interactive prompt
+        return ast.parse("")
+
+
+def reachable_from(names: set[str]) -> set[types.ModuleType]:
+    """Those modules, and the user's own that they import."""
+    packages = {name.partition(".")[0] for name in names if not is_library(name)}
+    pending = [sys.modules[name] for name in names if name in sys.modules]
+    found: set[types.ModuleType] = set()
+    while pending:
+        found.add(module := pending.pop())
+        for member in list(vars(module).values()):
+            if isinstance(member, type | types.FunctionType):
+                member = sys.modules.get(member.__module__)
+            if not isinstance(member, types.ModuleType) or member in found:
+                continue
+            name = vars(member).get("__name__", "")
+            if name.partition(".")[0] in packages or (
+                is_local_file(member) and not is_library(name)
+            ):
+                pending.append(member)
+    return found
+
+
+def _reads(tree: ast.AST) -> Iterable[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            yield node.attr
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            yield node.id
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            yield from (str(arg.value) for arg in node.args[1:2] if isinstance(arg, ast.Constant))
+
+
+def names_read_by_user(classes: Iterable[type]) -> set[str]:
+    own = [cls for cls in classes if not is_library(cls.__module__)]
+    modules = reachable_from({cls.__module__ for cls in own})
+    names = {name for module in modules for name in _reads(_tree(module))}
+    for cls in own:  # compiled code is there even where the source is not
+        for member in vars(cls).values():
+            if code := getattr(getattr(member, "fget", member), "__code__", None):
+                names.update(code.co_names)
+    return names
+
+
+@functools.cache
+def computed_from(cls: type) -> dict[str, tuple[str, ...]]:
+    """For `B = 4 * A` in the body of `cls`, {"B": ("A",)}."""
+    result = {}
+    for node in ast.walk(_tree(sys.modules.get(cls.__module__))):
+        if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+            for line in node.body:
+                if isinstance(line, ast.Assign | ast.AnnAssign) and line.value:
+                    used = tuple(
+                        sorted({name for name in _reads(line.value) if hasattr(cls, name)})
+                    )
+                    for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
+                        result[getattr(target, "id", "")] = used
+    return result
+
+
+def variables_named(module: types.ModuleType) -> set[str]:
+    """The environment variables that a module may read: its strings, if it reads any at all."""
+    tree = _tree(module)
+    if not {"environ", "getenv"} & set(_reads(tree)):
+        return set()
+    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return {text for text in constants if isinstance(text, str) and text.isidentifier()}

@@ -1,0 +1,99 @@
+"""Spec: what is known about an experiment without importing it."""
+
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+OVERRIDE = "--set"
+STEPS = "NUM_TRAIN_STEPS"  # an override of it works on any experiment, even one that lacks it
+
+
+class Trait(str, enum.Enum):
+    """A recipe that an experiment is built on, which says how its attributes are read."""
+
+    MLP = "mlp"
+    TRANSFORMER = "transformer"
+    SPMD = "spmd"
+    PIPELINE = "pipeline"
+    GPT3 = "gpt3"
+    MLPERF = "mlperf"
+    CHOSEN_SCHEDULE = "chosen_schedule"
+    C4 = "c4"
+    SYNTHETIC = "synthetic"
+    UPSTREAM = "upstream"  # built on Pax's own experiment classes
+    PROTECTED = "protected"  # has our hooks under plain paxml.main
+    CUSTOM = "custom"  # has code that formulas know nothing of
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """An attribute's resolved value, as plain JSON: dtypes, enums and classes go by name."""
+
+    value: Any
+    origin: str  # the class that set it, or OVERRIDE
+    by_user: bool = False  # not set by a class of ours or of Pax's
+    declared: bool = True  # some class of ours or of Pax's has it
+    read_by_user: bool = False  # the user's own code reads it
+    computed_from: tuple[str, ...] = ()  # the attributes in the expression that set it
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    path: str
+    summary: str
+    traits: frozenset[Trait]
+    settings: Mapping[str, Setting]
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: setting.value for name, setting in self.settings.items()}
+
+    @functools.cached_property
+    def values(self) -> Any:
+        """The attributes as an object, for functions that also take a real experiment."""
+        known = {n: s.value for n, s in self.settings.items() if s.declared or s.read_by_user}
+        return types.SimpleNamespace(**known)
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.traits
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Spec":
+        settings = dict(self.settings)
+        for name, value in overrides.items():
+            before = settings.get(name, Setting(None, OVERRIDE))
+            settings[name] = dataclasses.replace(
+                before,
+                value=value,
+                origin=OVERRIDE,
+                by_user=True,
+                declared=before.declared or name == STEPS,
+                computed_from=(),
+            )
+        return dataclasses.replace(self, settings=settings)
+
+    def to_json(self) -> dict[str, Any]:
+        defaults = dataclasses.asdict(Setting(..., ""))
+        return {
+            "path": self.path,
+            "summary": self.summary,
+            "traits": sorted(trait.value for trait in self.traits),
+            "settings": {
+                name: {key: value for key, value in vars(setting).items() if value != defaults[key]}
+                for name, setting in self.settings.items()
+            },
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Spec":
+        settings = {
+            name: Setting(**{**fields, "computed_from": tuple(fields.get("computed_from", ()))})
+            for name, fields in data["settings"].items()
+        }
+        return cls(data["path"], data["summary"], frozenset(map(Trait, data["traits"])), settings)

@@ -1,0 +1,73 @@
+"""The types of attributes, over plain (JSON) values."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Type:
+    description: str  # completes "must be ..."
+    accepts: Callable[[Any], bool]
+    choices: tuple[str, ...] = ()
+    is_text: bool = False
+
+    def or_none(self) -> "Type":
+        return dataclasses.replace(
+            self,
+            description=f"{self.description}, or None",
+            accepts=lambda value: value is None or self.accepts(value),
+        )
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _is_number(value: Any) -> bool:
+    return _is_int(value) or (isinstance(value, float) and math.isfinite(value))
+
+
+def _list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and bool(value) and all(map(accepts, value))
+
+
+def one_of(*choices: str) -> Type:
+    return Type(f"one of {', '.join(choices)}", lambda value: value in choices, choices, True)
+
+
+def class_among(*choices: str) -> Type:
+    """A Praxis class by its name, or any class by its import path."""
+    return Type(
+        f"one of {', '.join(choices)}, or a class of your own (module.Class)",
+        lambda value: isinstance(value, str) and (value in choices or "." in value),
+        choices,
+        is_text=True,
+    )
+
+
+_AXES = ("stage", "replica", "data", "mdl")
+
+BOOL = Type("True or False", lambda value: isinstance(value, int) and value in (0, 1))
+COUNT = Type("a whole number above 0", lambda value: _is_int(value) and value > 0)
+WHOLE = Type("a whole number, 0 or more", lambda value: _is_int(value) and value >= 0)
+# Pax takes 1e5 where it only compares a number of steps.
+STEPS = Type(
+    "a whole number, 0 or more", lambda value: _is_number(value) and value >= 0 and value % 1 == 0
+)
+NUMBER = Type("a number", _is_number)
+POSITIVE = Type("a number above 0", lambda value: _is_number(value) and value > 0)
+NON_NEGATIVE = Type("a number, 0 or more", lambda value: _is_number(value) and value >= 0)
+FRACTION = Type("a number from 0 to below 1", lambda value: _is_number(value) and 0 <= value < 1)
+TEXT = Type("text", lambda value: isinstance(value, str) and bool(value), is_text=True)
+MESH = Type("a list of whole numbers above 0, such as [1, 4, 2]", _list_of(COUNT.accepts))
+AXES = Type(
+    f"a mesh axis ({', '.join(_AXES)}) or a list of them",
+    lambda value: value in _AXES or _list_of(_AXES.__contains__)(value),
+    is_text=True,
+)
+SPLIT = Type(
+    "two mesh axes by name or number, -1 for none, such as [-1, -1]",
+    lambda value: isinstance(value, list) and len(value) == 2,
+)

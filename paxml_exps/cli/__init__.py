@@ -1,0 +1,1 @@
+"""The command line. A module for each command: parse, call, print."""

@@ -1,0 +1,3 @@
+from paxml_exps.cli.app import main
+
+main()

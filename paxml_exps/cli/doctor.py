@@ -1,0 +1,20 @@
+"""`paxml-exps doctor`."""
+
+import typer
+
+from paxml_exps.cli import options, output
+
+
+def command(as_json: options.Json = False) -> None:
+    """Report versions, devices and what is wrong."""
+    from paxml_exps.inspection.health import diagnose
+
+    health = diagnose()
+    if as_json:
+        output.print_json(vars(health))
+    else:
+        output.print_table(("Package", "Version"), health.versions.items())
+        print(f"\nDevices: {health.devices or 'unknown'}")
+        print("\n".join(f"Problem: {p}" for p in health.problems) or "Everything is in order.")
+    if health.problems:
+        raise typer.Exit(1)

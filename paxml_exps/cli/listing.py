@@ -1,0 +1,48 @@
+"""`paxml-exps list`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from paxml_exps.catalog import names
+from paxml_exps.catalog.examined import Examined
+from paxml_exps.cli import options, output
+from paxml_exps.cli.lookup import Catalog
+from paxml_exps.errors import InputError
+
+_KEYS = ("params", "devices", "global_batch", "seq_len", "ici_mesh", "dcn_mesh")
+
+
+def _record(examined: Examined) -> dict[str, Any]:
+    spec, figures = examined.spec, examined.figures.flat() if examined.figures else {}
+    if not figures:
+        output.note(f"{spec.name} cannot be built. See `paxml-exps check {spec.name}`.")
+    identity = {"name": spec.name, "path": spec.path, "summary": spec.summary}
+    return identity | {key: figures.get(key) for key in _KEYS}
+
+
+def _row(record: dict[str, Any]) -> list[str]:
+    ici, dcn = ("x".join(map(str, record[key] or ())) for key in ("ici_mesh", "dcn_mesh"))
+    mesh = f"{ici} * {dcn} DCN" if set(record["dcn_mesh"] or ()) - {1} else ici
+    numbers = (output.count(record[key]) for key in _KEYS[:4])
+    return [record["name"], *numbers, mesh or ("pmap" if record["params"] else "-")]
+
+
+def command(
+    pattern: Annotated[
+        str, typer.Argument(metavar="[PATTERN]", help="Part of a name, or a glob.")
+    ] = "*",
+    modules: options.Modules = None,
+    as_json: options.Json = False,
+) -> None:
+    """List experiments with their parameters, devices, batch and mesh."""
+    entries = Catalog(modules).entries
+    records = [_record(e.examine()) for e in entries if names.matches(e.base.path, pattern)]
+    if as_json:
+        output.print_json(records)
+    elif records:
+        header = ("Experiment", "Params", "Devices", "Batch", "Sequence", "Mesh")
+        output.print_table(header, map(_row, records), right=(1, 2, 3, 4))
+    else:
+        hint = names.did_you_mean(pattern, (entry.base.name for entry in entries), 3)
+        raise InputError(f"No experiment matches {pattern}.{hint}")

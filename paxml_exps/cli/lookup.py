@@ -1,0 +1,165 @@
+"""From a NAME on the command line to an experiment. Pax is imported only where no cache helps."""
+
+import contextlib
+import dataclasses
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from paxml_exps.catalog import checks, figures, index, memo, names, overrides
+from paxml_exps.catalog.checks.finding import warning
+from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.cli import output
+from paxml_exps.errors import InputError
+
+ENTRY_POINTS = "paxml_exps.experiments"
+_CLASS_ATTRIBUTES = ("ACTIVATION_CLS", "MODEL_CLASS")
+_UNPROTECTED = warning(
+    None,
+    "It is built on Pax's own classes, so plain paxml.main runs it without these checks, full "
+    "validation or metrics.jsonl. Use `paxml-exps run`, or build on paxml_exps.params.",
+)
+
+
+def _importable(module: str) -> bool:
+    top = module.partition(".")[0]
+    if not all(part.isidentifier() for part in module.split(".")):
+        return False
+    here = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+    return bool(here or importlib.util.find_spec(top))
+
+
+def _module_name(given: str) -> str:
+    """Also takes a file below the current folder, as a shell completes it."""
+    name = given
+    if given.endswith(".py") or os.sep in given:
+        name = os.path.relpath(given).removesuffix(".py").replace(os.sep, ".")
+    if not _importable(name):
+        raise InputError(
+            f"There is no module {given} in {os.getcwd()} or on the Python path. Run this from "
+            "the folder that holds it, or add that folder to PYTHONPATH."
+        )
+    return name
+
+
+@contextlib.contextmanager
+def quiet_pax() -> Iterator[None]:
+    """For importing and calling Pax, without what it prints."""
+    from paxml_exps.stack.state import require_pax
+    from paxml_exps.training import environment, log_capture
+
+    require_pax()
+    environment.keep_off_metadata_server(*sys.argv)
+    with log_capture.capture_log():
+        yield
+
+
+def _specs_in(module: str) -> list[Spec]:
+    question = ["specs", module]
+    if (answer := memo.recall(question)) is None:
+        with quiet_pax():
+            from paxml_exps.inspection import modules
+
+            answer = [spec.to_json() for spec in modules.specs_registered_by(module)]
+            memo.remember(question, answer, modules.sources())
+    return [Spec.from_json(row) for row in answer]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An experiment, the module to import for it, and the user's overrides."""
+
+    base: Spec
+    module: str
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def spec(self) -> Spec:
+        """Properties of a CUSTOM experiment are as they were before the overrides."""
+        return self.base.overridden(self.overrides)
+
+    def with_assignments(self, assignments: Sequence[str]) -> "Entry":
+        parsed = overrides.parse(assignments, self.base)
+        for stale in overrides.left_behind(self.base, parsed):
+            output.note(stale)
+        return dataclasses.replace(self, overrides=parsed)
+
+    def consequences(self) -> list[str]:
+        """How the overrides move the batch, the rate and the warm-up, where formulas can tell."""
+        if not self.overrides or self.base.has(Trait.CUSTOM):
+            return []
+        before, after = (Examined.by_formula(spec).figures for spec in (self.base, self.spec))
+        return figures.training_changes(before, after) if before and after else []
+
+    def load(self, **methods: Any) -> Any:
+        """An instance of the real class. Call it where Pax may print."""
+        from paxml_exps.inspection import modules
+        from paxml_exps.recipes.variants import variant
+
+        modules.import_module(self.module)
+        return variant(modules.experiment_class(self.base.path), self.overrides, **methods)()
+
+    def _built(self) -> Examined:
+        question = ["examine", self.module, self.base.path, dict(self.overrides)]
+        if (answer := memo.recall(question)) is None:
+            os.environ["JAX_PLATFORMS"] = "cpu"  # looking must not take a running job's chips
+            with quiet_pax():
+                from paxml_exps.inspection import examine, modules
+
+                modules.import_module(self.module)
+                answer = examine.examine(self.base.path, self.overrides).to_json()
+                if answer["figures"]:  # a failure may have causes beyond the sources
+                    memo.remember(question, answer, modules.sources())
+        return Examined.from_json(answer)
+
+    def examine(self) -> Examined:
+        own_classes = any("." in str(self.spec.attributes.get(n)) for n in _CLASS_ATTRIBUTES)
+        if not (self.base.has(Trait.CUSTOM) or own_classes):
+            return Examined.by_formula(self.spec)
+        built = self._built()
+        findings = [*checks.check(built.spec), *built.findings]
+        if not self.base.has(Trait.PROTECTED):
+            findings.append(_UNPROTECTED)
+        return dataclasses.replace(built, findings=checks.errors_first(dict.fromkeys(findings)))
+
+
+class Catalog:
+    """The built-in experiments, those of installed packages, and those of `--module`."""
+
+    def __init__(self, modules: Sequence[str] | None = None) -> None:
+        self.built_in = {s.path: Entry(s, s.path.rpartition(".")[0]) for s in index.built_in()}
+        self.users: dict[str, Entry] = {}
+        for module in modules or ():
+            if not self._add(_module_name(module)) and not module.startswith("paxml_exps."):
+                raise InputError(
+                    f"{module} registers no experiment. Put @experiment_registry.register "
+                    "(from paxml import experiment_registry) above each class."
+                )
+        for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
+            try:
+                self._add(point.module)
+            except InputError as problem:  # one broken package must not block the others
+                output.note(f"The experiments of {point.name} are left out. {problem}")
+
+    def _add(self, module: str) -> bool:
+        specs = _specs_in(module)
+        self.users.update({spec.path: Entry(spec, module) for spec in specs})
+        return bool(specs)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [*self.built_in.values(), *self.users.values()]
+
+    def find(self, name: str, assignments: Sequence[str] | None = None) -> Entry:
+        known = {**self.built_in, **self.users}
+        module = name.rpartition(".")[0]
+        is_known = any(f".{path}".endswith(f".{name}") for path in known)
+        if not is_known and not module.startswith("paxml_exps.") and _importable(module):
+            self._add(module)  # a full name says where it is
+        path = names.resolve(name, users=list(self.users), built_in=list(self.built_in))
+        return (self.users.get(path) or self.built_in[path]).with_assignments(assignments or ())

@@ -1,0 +1,78 @@
+"""A run as the terminal shows it."""
+
+import datetime
+import logging
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from paxml_exps.training.log_capture import LogCapture
+from paxml_exps.training.trackers import RunState, Tracker, Validation
+
+_SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
+
+
+class Display(Tracker, logging.Handler):
+    """The progress bar, with validations and our own log messages above it."""
+
+    def __init__(self, capture: LogCapture) -> None:
+        logging.Handler.__init__(self)
+        self._out, self._err = (
+            Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            for file in (capture.stdout, capture.stderr)
+        )
+        self._bar = Progress(
+            TextColumn("{task.completed:.0f}/{task.total:.0f}"),
+            BarColumn(),
+            TextColumn("{task.description}"),
+            console=self._out,
+            disable=not self._out.is_terminal,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._first: tuple[int, float] | None = None  # a step, and when it ended
+        self._printed_at = -float(_SECONDS_BETWEEN_LINES)
+        self.outcome: tuple[RunState, int] | None = None
+
+    def say(self, text: str) -> None:
+        self._out.print(text)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self._err.print(f"Warning: {record.getMessage()}")
+        else:
+            self.say(record.getMessage())
+
+    def start(self, step: int, total: int) -> None:
+        self._total = total
+        if step and step >= total:
+            self.say(f"This folder already holds step {step:,}, so there is nothing to train.")
+        elif self._bar.disable:
+            self.say("Compiling")
+        self._task = self._bar.add_task("compiling", total=total, completed=step)
+        self._bar.start()
+
+    def step(self, step: int, loss: float, tokens_per_second: float) -> None:
+        now = time.monotonic()
+        first_step, first_time = self._first = self._first or (step, now)
+        text = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
+        if step > first_step:
+            seconds = (now - first_time) / (step - first_step) * (self._total - step)
+            text += f"  {datetime.timedelta(seconds=round(seconds))} left"
+        self._bar.update(self._task, completed=step, description=text)
+        is_due = now - self._printed_at >= _SECONDS_BETWEEN_LINES or step == self._total
+        if self._bar.disable and is_due:
+            self._printed_at = now
+            self.say(f"step {step}/{self._total}  {text}")
+
+    def validation(self, validation: Validation) -> None:
+        self.say(
+            f"step {validation.step}: validation loss {validation.eval_log_pplx:.4f} "
+            f"(log-perplexity over {validation.eval_tokens:,} tokens of {validation.dataset})"
+        )
+
+    def finish(self, state: RunState, step: int) -> None:
+        self.outcome = (state, step)
+        if not self._bar.disable:
+            self._bar.stop()

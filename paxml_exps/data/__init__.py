@@ -1,0 +1,1 @@
+"""Corpora, tokenizers and the SeqIO tasks over them."""

@@ -1,0 +1,54 @@
+"""Pax's SeqIO input over the C4 tasks."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from paxml import seqio_input
+
+from paxml_exps.catalog.inputs import MLPERF, Inputs
+from paxml_exps.data.c4_tasks import register_c4_task
+from paxml_exps.errors import InputError
+
+
+@contextlib.contextmanager
+def plain_data_errors(data: str | None) -> Iterator[None]:
+    """Unwraps what tf.data says of a bad file."""
+    try:
+        yield
+    except tf.errors.DataLossError as problem:
+        detail = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", problem.message).strip()
+        raise InputError(f"A file of {data} is damaged ({detail}). Copy it again.") from problem
+    except tf.errors.OpError as problem:
+        if ours := re.search(r"InputError: (.*)", problem.message):
+            raise InputError(ours[1]) from problem
+        raise
+
+
+class C4Input(seqio_input.SeqIOInput):
+    """Finds its data when it is built, so that its config needs none.
+
+    `split_name` is "train" or "validation", whatever the corpus calls them.
+    """
+
+    data: str | None = None
+    tokenizer: str = MLPERF
+    vocab_size: int | None = None
+
+    @classmethod
+    def register_task(cls, config: Any) -> str:
+        """Takes an instance or its config. Raises InputError if the data cannot be used."""
+        with plain_data_errors(config.data):
+            chosen = Inputs(config.data, config.tokenizer, config.vocab_size)
+            return register_c4_task(chosen, config.split_name)
+
+    def __post_init__(self) -> None:
+        self.mixture_name = self.register_task(self)
+        with plain_data_errors(self.data):
+            super().__post_init__()
+
+    def get_next(self) -> Any:
+        with plain_data_errors(self.data):
+            return super().get_next()

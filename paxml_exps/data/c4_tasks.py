@@ -1,0 +1,134 @@
+"""SeqIO tasks with MLPerf's preprocessors, over the corpus and tokenizer that the user has."""
+
+import collections
+import functools
+import hashlib
+import logging
+from typing import Any
+
+import seqio
+import tensorflow as tf
+from t5.data import preprocessors
+
+from paxml_exps.catalog import inputs
+from paxml_exps.data import discovery
+from paxml_exps.data.corpus import Corpus, Split, TfdsSplit
+from paxml_exps.data.demo import demo_folder
+from paxml_exps.data.sources import source_for
+from paxml_exps.data.tokenizers import MLPERF_FILE, Tokenizer, load_tokenizer
+from paxml_exps.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+TRAIN, VALIDATION = "train", "validation"
+_DOCUMENTS_JOINED = 4096
+_SHUFFLE_BUFFER = 10_000
+
+
+class _ValidationTask(seqio.Task):
+    """Shares out windows, not documents, so the windows are the same for any number of hosts."""
+
+    def get_dataset(
+        self, *args: Any, shard_info: seqio.ShardInfo | None = None, **kwargs: Any
+    ) -> tf.data.Dataset:
+        windows = super().get_dataset(*args, **kwargs)
+        return windows.shard(shard_info.num_shards, shard_info.index) if shard_info else windows
+
+
+def _is_tokenized(split: Split) -> bool:
+    return isinstance(split, TfdsSplit) and split.feature == "ids"
+
+
+def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
+    digest = hashlib.sha256(repr((split, tokenizer.path)).encode()).hexdigest()
+    task_name = f"paxml_exps_c4_{name}_{digest[:8]}"
+    if task_name in seqio.TaskRegistry.names():
+        return task_name
+    if _is_tokenized(split):
+        # Already joined into sequences; they are only cut, if the experiment's are shorter.
+        steps = [seqio.map_over_dataset(lambda row: {"targets": tf.cast(row["ids"], tf.int32)})]
+    else:
+        steps = [
+            functools.partial(preprocessors.rekey, key_map={"inputs": None, "targets": "text"}),
+            seqio.preprocessors.tokenize,
+            functools.partial(preprocessors.reduce_concat_tokens, batch_size=_DOCUMENTS_JOINED),
+        ]
+    vocabulary = seqio.SentencePieceVocabulary(tokenizer.path)
+    seqio.TaskRegistry.add_provider(
+        task_name,
+        (seqio.Task if name == TRAIN else _ValidationTask)(
+            task_name,
+            source=source_for(split, name),
+            preprocessors=[*steps, preprocessors.split_tokens_to_targets_length],
+            output_features={"targets": seqio.Feature(vocabulary, add_eos=False)},
+            shuffle_buffer_size=_SHUFFLE_BUFFER if name == TRAIN else None,
+        ),
+    )
+    return task_name
+
+
+def _made_by(tokenizer: Tokenizer, ids: list[int]) -> bool:
+    """A tokenizer's own ids survive decoding and encoding, apart from seams between documents."""
+    again = tokenizer.processor.encode(tokenizer.processor.decode(ids))
+    shared = collections.Counter(ids) & collections.Counter(again)
+    return shared.total() >= 0.9 * max(len(ids), len(again))
+
+
+def _check_ids(split: TfdsSplit, tokenizer: Tokenizer, vocab_size: int | None) -> None:
+    rows = source_for(split, VALIDATION).get_dataset(shuffle=False)
+    sequences = [row["ids"] for row in rows.as_numpy_iterator()]
+    largest = max(int(ids.max(initial=0)) for ids in sequences)
+    fix = f"Use the tokenizer that made it (for MLPerf's data, {MLPERF_FILE})"
+    if vocab_size and largest >= vocab_size:
+        raise InputError(
+            f"{split} has ids up to {largest:,}, and VOCAB_SIZE is {vocab_size:,}. {fix} with a "
+            "VOCAB_SIZE that holds it, or add a text split validation_24567exp."
+        )
+    is_mlperf = tokenizer.pieces == inputs.PIECES[inputs.MLPERF]
+    sample = [int(i) for i in sequences[0] if i]
+    if largest >= tokenizer.pieces or not (is_mlperf or _made_by(tokenizer, sample)):
+        raise InputError(
+            f"{split} was not made by the tokenizer {tokenizer.path}. {fix}, "
+            "or add a text split validation_24567exp."
+        )
+
+
+def _validation_split(corpus: Corpus, tokenizer: Tokenizer, chosen: inputs.Inputs) -> Split:
+    tokenized = corpus.tokenized_validation
+    is_mlperf = tokenizer.pieces == inputs.PIECES[inputs.MLPERF]
+    if tokenized and (is_mlperf or corpus.validation is None):
+        _check_ids(tokenized, tokenizer, chosen.vocab_size)
+        return tokenized
+    if corpus.validation is None:
+        raise InputError(
+            f"There is training data, {corpus.train}, but no validation data beside it.\n"
+            "Looked for JSON lines with 'validation' in the name, and for a TFDS split "
+            "validation. allenai/c4 has en/c4-validation.00000-of-00008.json.gz. To train "
+            "without validation, add --set EVAL_INTERVAL_STEPS=0."
+        )
+    return corpus.validation
+
+
+@functools.cache
+def _open(chosen: inputs.Inputs) -> tuple[Corpus, Tokenizer]:
+    if chosen.data is None:
+        raise InputError(
+            "No data is given. Pass --data PATH, set PAXML_EXPS_DATA, or set DATA in the class.\n"
+            + discovery.HOW_TO_GET_C4
+        )
+    corpus = discovery.find_corpus(
+        str(demo_folder()) if chosen.data == inputs.DEMO else chosen.data
+    )
+    tokenizer = load_tokenizer(chosen)
+    _log.info("Tokenizer: %s, %s pieces", tokenizer.path, f"{tokenizer.pieces:,}")
+    return corpus, tokenizer
+
+
+@functools.cache
+def register_c4_task(chosen: inputs.Inputs, name: str) -> str:
+    """Checks the data for TRAIN or VALIDATION, registers its task, and returns the task's name."""
+    corpus, tokenizer = _open(chosen)
+    split = corpus.train if name == TRAIN else _validation_split(corpus, tokenizer, chosen)
+    source_for(split, name).get_dataset(shuffle=False)  # raises if it is empty or unreadable
+    _log.info("Data for %s: %s", "training" if name == TRAIN else name, split)
+    return _register(name, split, tokenizer)

@@ -1,0 +1,103 @@
+"""Finding a SentencePiece tokenizer, and refusing one that would make the loss wrong."""
+
+import dataclasses
+import logging
+
+import sentencepiece
+from etils import epath
+
+from paxml_exps.catalog import inputs
+from paxml_exps.data.demo import demo_folder
+from paxml_exps.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+MLPERF_FILE = "c4_en_301_5Mexp2_spm.model"
+_T5_MODEL, _T5_FILE = "google-t5/t5-small", "spiece.model"
+_HOW_TO_GET_MLPERF = (
+    f"MLPerf's {MLPERF_FILE} is in the GitHub repository nvjax-svc-0/assets, under "
+    "sentencepiece_c4/. --tokenizer t5 downloads T5's."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    path: str
+    processor: sentencepiece.SentencePieceProcessor
+
+    @property
+    def pieces(self) -> int:
+        return self.processor.get_piece_size()
+
+
+def _t5_file() -> str:
+    import huggingface_hub
+
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(_T5_MODEL, _T5_FILE), str):
+        return cached
+    _log.info("Downloading T5's tokenizer from the Hugging Face model %s.", _T5_MODEL)
+    try:
+        return huggingface_hub.hf_hub_download(_T5_MODEL, _T5_FILE)
+    except Exception as problem:  # the kinds depend on the hub's HTTP client
+        raise InputError(
+            f"Could not download T5's tokenizer ({type(problem).__name__}). Get {_T5_FILE} from "
+            f"the Hugging Face model {_T5_MODEL}, and pass it as --tokenizer."
+        ) from None
+
+
+def _mlperf_file(data: str | None) -> str:
+    """MLPerf's own layout keeps it in vocab/, beside c4/."""
+    root = epath.Path(data or ".")
+    for folder in (root, *root.parents[:3]):
+        for candidate in (folder / MLPERF_FILE, folder / "vocab" / MLPERF_FILE):
+            if candidate.exists():
+                return str(candidate)
+    raise InputError(
+        f"No tokenizer is given, and {MLPERF_FILE} is not in {root}, its vocab/ or the folders "
+        f"above. Pass --tokenizer FILE, or set PAXML_EXPS_TOKENIZER.\n{_HOW_TO_GET_MLPERF}"
+    )
+
+
+def _locate(chosen: inputs.Inputs) -> str:
+    if chosen.tokenizer == inputs.T5:
+        return _t5_file()
+    if chosen.tokenizer == inputs.DEMO:
+        return str(demo_folder() / "tokenizer.model")
+    if chosen.tokenizer == inputs.MLPERF:
+        return _mlperf_file(chosen.data)
+    path = epath.Path(chosen.tokenizer)
+    if not path.exists():
+        raise InputError(f"The tokenizer {path} does not exist.\n{_HOW_TO_GET_MLPERF}")
+    if path.is_dir():
+        example = next((f", such as {model}" for model in sorted(path.glob("*.model"))), "")
+        raise InputError(f"{path} is a folder. Pass a SentencePiece file as --tokenizer{example}.")
+    return str(path)
+
+
+def _check_piece_zero(tokenizer: Tokenizer) -> None:
+    """SeqIO takes id 0 for padding, and neither trains on it nor scores it."""
+    processor = tokenizer.processor
+    has_bytes = processor.is_byte(processor.piece_to_id("<0x00>"))
+    if processor.is_control(0) or (processor.is_unknown(0) and has_bytes):
+        return
+    said = f"Id 0 of {tokenizer.path} is {processor.id_to_piece(0)!r}, and SeqIO drops id 0"
+    if not processor.is_unknown(0):
+        raise InputError(f"{said} as padding. Use a tokenizer trained with pad_id=0.")
+    _log.warning("%s: unknown characters are not scored. Train it with pad_id=0.", said)
+
+
+def load_tokenizer(chosen: inputs.Inputs) -> Tokenizer:
+    path = _locate(chosen)
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(epath.Path(path).read_bytes())
+    except (OSError, RuntimeError, ValueError):
+        raise InputError(
+            f"Cannot read {path} as a SentencePiece model (a binary *.model file).\n"
+            f"{_HOW_TO_GET_MLPERF}"
+        ) from None
+    tokenizer = Tokenizer(path, processor)
+    if chosen.vocab_size and tokenizer.pieces > chosen.vocab_size:
+        raise InputError(inputs.too_small(chosen.vocab_size, tokenizer.pieces, path))
+    _check_piece_zero(tokenizer)
+    return tokenizer

@@ -1,0 +1,1 @@
+"""What needs the real classes, and so JAX: importing experiments and building their configs."""

@@ -1,0 +1,46 @@
+"""`python -m paxml_exps.main`: `paxml.main`, with every flag, and short names for --exp."""
+
+import runpy
+import sys
+
+from paxml_exps.catalog import index, names
+from paxml_exps.errors import ExpsError
+from paxml_exps.stack.state import require_pax
+from paxml_exps.training.environment import keep_off_metadata_server
+
+
+def _full_name(name: str) -> str:
+    """Ours, even where Pax's own module is loaded too. Pax imports any other full name."""
+    built_in = [spec.path for spec in index.built_in()]
+    if "." in name and not any(path.endswith(f".{name}") for path in built_in):
+        return name
+    return names.resolve(name, users=(), built_in=built_in)
+
+
+def with_full_name(arguments: list[str]) -> list[str]:
+    result = list(arguments)
+    for position, argument in enumerate(arguments):
+        flag, equals, value = argument.partition("=")
+        if flag in ("--exp", "-exp") and equals:
+            result[position] = f"{flag}={_full_name(value)}"
+        elif flag in ("--exp", "-exp") and position + 1 < len(arguments):
+            result[position + 1] = _full_name(arguments[position + 1])
+    return result
+
+
+def main() -> None:
+    try:
+        require_pax()
+        sys.argv[1:] = with_full_name(sys.argv[1:])
+        keep_off_metadata_server(*sys.argv)
+        from paxml_exps import params
+
+        params.register_all()
+        runpy.run_module("paxml.main", run_name="__main__", alter_sys=True)
+    except ExpsError as problem:
+        print(f"Error: {problem}", file=sys.stderr)
+        sys.exit(problem.exit_status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Praxis layers and models that Praxis lacks."""

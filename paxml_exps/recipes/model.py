@@ -1,0 +1,73 @@
+"""The steps from attributes to a task config, which every family of models shares."""
+
+import abc
+from typing import Any
+
+from paxml_exps.catalog.attributes import EXPONENTIAL
+from paxml_exps.catalog.spec import Trait
+from paxml_exps.recipes import optimizer
+from paxml_exps.recipes.early_stopping import set_early_stopping
+from paxml_exps.training.experiment import Experiment
+
+
+class Model(Experiment):
+    """Builds the task in steps that a subclass can replace one by one."""
+
+    LEARNING_RATE: float | None = 1e-3
+    WEIGHT_DECAY = 1e-3
+    CLIP_GRADIENT_NORM_TO_VALUE = 5.0
+
+    NUM_TRAIN_STEPS = 10_000_000
+    TARGET_LOG_PPLX: float | None = None
+    EVAL_INTERVAL_STEPS = 100
+    SUMMARY_INTERVAL_STEPS = 100
+    CHECKPOINT_EVERY_N_STEPS = 5000
+    CHECKPOINT_MAX_TO_KEEP = 10
+
+    @abc.abstractmethod
+    def architecture(self) -> Any:
+        """A task config whose model and sharding are complete."""
+
+    def configure_optimizer(self, task_p: Any) -> None:
+        optimizer.set_default_adam(self, task_p)
+
+    def task(self) -> Any:
+        task_p = self.architecture()
+        self.configure_optimizer(task_p)
+        task_p.train.set(
+            num_train_steps=self.NUM_TRAIN_STEPS,
+            eval_interval_steps=self.EVAL_INTERVAL_STEPS,
+            summary_interval_steps=self.SUMMARY_INTERVAL_STEPS,
+            save_interval_steps=self.CHECKPOINT_EVERY_N_STEPS,
+            save_max_to_keep=self.CHECKPOINT_MAX_TO_KEEP,
+        )
+        self.fit_task_to_data(task_p)
+        return set_early_stopping(task_p, self.TARGET_LOG_PPLX)
+
+
+class ScheduledAdam(Model):
+    """Adam and its schedule, with an attribute for each of their settings."""
+
+    _traits = (Trait.CHOSEN_SCHEDULE,)
+
+    LEARNING_RATE: float | None = 1e-3
+    ADAM_BETA1 = 0.9
+    ADAM_BETA2 = 0.99
+    ADAM_EPSILON = 1e-6
+    ADAM_EPSILON_ROOT = 0.0
+    ADAM_CLIP_THRESHOLD = 1.0
+
+    LR_SCHEDULE = EXPONENTIAL
+    LR_LRED_WARMUP = 4000
+    LR_LRED_DECAY_START = LR_LRED_WARMUP + 1
+    LR_LRED_DECAY_END = 300_000
+    LR_LRED_MIN_RATIO = 0.1
+    LR_LRED_MAX = 1.0
+    LR_COS_WARMUP: int | None = 4000
+    LR_COS_DECAY_START: int | None = 4001
+    LR_COS_DECAY_END: int | None = 300_000
+    LR_COS_MIN_RATIO = 0.1
+    LR_COS_MAX = 1.0
+
+    def configure_optimizer(self, task_p: Any) -> None:
+        optimizer.set_adam_and_learning_rate_schedule(self, task_p)

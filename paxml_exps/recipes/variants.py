@@ -1,0 +1,88 @@
+"""Deriving a runnable class from any experiment: our hooks, and overridden attributes."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from jax import numpy as jnp
+from praxis import layers
+from praxis.layers import activations
+
+from paxml_exps.catalog import attributes, inputs
+from paxml_exps.catalog.spec import STEPS
+from paxml_exps.errors import InputError
+from paxml_exps.recipes.datasets import C4UnsupervisedDataset, SyntheticDataset
+from paxml_exps.training.experiment import Experiment
+
+_UPSTREAM = "paxml.tasks.lm.params"
+_OUR_DATASETS = {
+    f"{_UPSTREAM}.c4.C4UnsupervisedDataset": C4UnsupervisedDataset,
+    f"{_UPSTREAM}.lm_cloud.SyntheticDataset": SyntheticDataset,
+}
+_DATA_HOOKS = ("datasets", "_dataset_common", "TRAIN_MIXTURE", "EVAL_MIXTURE")
+
+
+def _import_class(name: str, path: str) -> Any:
+    module, _, member = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), member)
+    except (ImportError, AttributeError, ValueError) as problem:
+        raise InputError(f"{name} is {path}, which cannot be imported: {problem}.") from None
+
+
+def realize(name: str, value: Any) -> Any:
+    """The object that a plain value stands for."""
+    type_ = attributes.ATTRIBUTES[name].type if name in attributes.ATTRIBUTES else None
+    if type_ is attributes.DTYPES:
+        return getattr(jnp, value)
+    if type_ is attributes.REMAT_POLICIES:
+        return layers.AutodiffCheckpointType[value]
+    if type_ in (attributes.ACTIVATIONS, attributes.MODELS):
+        library = activations if type_ is attributes.ACTIVATIONS else layers
+        return _import_class(name, value) if "." in value else getattr(library, value)
+    return tuple(value) if name == "EMB_W_DATA_DIMS" and isinstance(value, list) else value
+
+
+def _subclass(cls: type, bases: tuple[type, ...], namespace: Mapping[str, Any]) -> Any:
+    marks = {"_derived_from": cls, "__module__": cls.__module__, "__doc__": cls.__doc__}
+    return type(cls)(cls.__name__, bases, {**namespace, **marks})
+
+
+def _replacement_dataset(cls: type) -> type[Experiment] | None:
+    """Ours, where the class reads its data just as one of Pax's own experiments does."""
+    for base in cls.__mro__:
+        if ours := _OUR_DATASETS.get(f"{base.__module__}.{base.__name__}"):
+            same = all(
+                getattr(cls, hook, None) == getattr(base, hook, None) for hook in _DATA_HOOKS
+            )
+            return ours if same else None
+    return None
+
+
+def protected(cls: type) -> type[Experiment]:
+    """`cls` with our hooks, if it was built on Pax's classes."""
+    if issubclass(cls, Experiment):
+        return cls
+    dataset = _replacement_dataset(cls)
+    namespace: dict[str, Any] = {"datasets": dataset.datasets} if dataset else {}
+    if dataset is C4UnsupervisedDataset:
+        holds_mlperf = (inputs.vocab_size(cls) or 0) >= inputs.PIECES[inputs.MLPERF]
+        default = inputs.MLPERF if holds_mlperf else inputs.T5
+        namespace.update(TRAIN_MIXTURE=None, EVAL_MIXTURE=None, DEFAULT_TOKENIZER=default)
+    return _subclass(cls, (cls, dataset or Experiment), namespace)
+
+
+def variant(cls: type, overrides: Mapping[str, Any], **methods: Any) -> type[Experiment]:
+    """A protected subclass with the plain values in `overrides`, and any `methods`."""
+    base = protected(cls)
+    namespace = {name: realize(name, value) for name, value in overrides.items()}
+    if STEPS in overrides:
+
+        def task(self: Any) -> Any:
+            task_p = base.task(self)  # which may set the steps itself
+            task_p.train.num_train_steps = self.NUM_TRAIN_STEPS
+            return task_p
+
+        namespace["task"] = task
+    overridden = (*getattr(base, "_overrides", ()), *overrides)
+    return _subclass(base, (base,), {**namespace, **methods, "_overrides": overridden})

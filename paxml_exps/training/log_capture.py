@@ -1,0 +1,61 @@
+"""Sending all that the libraries print, from Python or C++, to a file."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import TextIO
+
+
+class LogCapture:
+    """The log is kept in a temporary file until there is a job folder for it."""
+
+    def __init__(self, stdout: TextIO, stderr: TextIO, descriptor: int, path: str) -> None:
+        self.stdout, self.stderr = stdout, stderr  # the real ones
+        self.path = path
+        self._descriptor, self._temporary = descriptor, path
+        self.keep_temporary = False
+
+    def _redirect(self, descriptor: int) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+
+    def _copy_to(self, path: str) -> None:
+        from etils import epath
+
+        with open(self._temporary, "rb") as early, epath.Path(path).open("ab") as log:
+            shutil.copyfileobj(early, log)
+
+    def move_to(self, path: str) -> None:
+        """Appends the log so far to `path`, and goes on there. A bucket gets it at the end."""
+        if "://" not in path:
+            self._copy_to(path)
+            with open(path, "ab") as log:
+                self._redirect(log.fileno())
+        self.path = path
+
+    def close(self) -> None:
+        if "://" in self.path:
+            self._copy_to(self.path)
+        os.close(self._descriptor)
+        if not (self.keep_temporary and self.path == self._temporary):
+            os.unlink(self._temporary)
+
+
+@contextlib.contextmanager
+def capture_log() -> Iterator[LogCapture]:
+    """Within this, `.stdout` and `.stderr` are the only way to the terminal."""
+    descriptor, path = tempfile.mkstemp(prefix="paxml-exps-", suffix=".log")
+    with open(os.dup(1), "w") as stdout, open(os.dup(2), "w") as stderr:
+        capture = LogCapture(stdout, stderr, descriptor, path)
+        capture._redirect(descriptor)
+        try:
+            yield capture
+        finally:
+            capture._redirect(stderr.fileno())
+            os.dup2(stdout.fileno(), 1)
+            capture.close()

@@ -1,0 +1,89 @@
+"""Everything that can be refused before Pax compiles anything."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import seqio
+from paxml import seqio_input
+
+from paxml_exps.catalog import checks, inputs
+from paxml_exps.catalog.checks import devices
+from paxml_exps.catalog.checks.finding import error
+from paxml_exps.catalog.describe import describe
+from paxml_exps.catalog.mesh import Mesh, declared_mesh, mesh_attribute
+from paxml_exps.catalog.spec import Spec
+from paxml_exps.data.c4_input import C4Input
+from paxml_exps.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+
+def real_mesh(model_p: Any) -> Mesh | None:
+    """The mesh that Pax will build for a model config."""
+    if (ici := model_p.ici_mesh_shape) is None:
+        return None
+    dcn = model_p.dcn_mesh_shape or [1] * len(ici)
+    return Mesh(tuple(model_p.mesh_axis_names), tuple(ici), tuple(dcn))
+
+
+def undeclared_mesh(spec: Spec, mesh: Mesh | None) -> Iterator[checks.Finding]:
+    """A task() that resizes the mesh leaves the batch and the rate at the declared one's."""
+    declared = declared_mesh(spec.values)
+    if mesh and declared and declared.devices != mesh.devices:
+        name = mesh_attribute(spec.values)
+        yield error(
+            name,
+            f"task() builds a mesh of {mesh.devices} devices, but the batch follows from {name}, "
+            f"which has {declared.devices}. Set {name}={list(mesh.ici)} instead.",
+        )
+
+
+def _check_mesh(spec: Spec, mesh: Mesh | None) -> None:
+    if mesh is None:
+        return
+    checks.require_no_errors(undeclared_mesh(spec, mesh))
+    checks.require_no_errors(
+        devices.attached(spec, mesh, jax.device_count(), jax.default_backend())
+    )
+    slices = len({getattr(device, "slice_index", 0) for device in jax.devices()})
+    if jax.default_backend() == "tpu" and slices != math.prod(mesh.dcn):
+        raise InputError(
+            f"DCN_MESH_SHAPE {list(mesh.dcn)} needs {math.prod(mesh.dcn)} slice(s), but JAX finds "
+            f"{slices}. Move that factor between ICI_MESH_SHAPE and DCN_MESH_SHAPE."
+        )
+
+
+def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
+    if issubclass(input_p.cls, C4Input):
+        name = C4Input.register_task(input_p)
+    elif issubclass(input_p.cls, seqio_input.SeqIOInput):
+        name = input_p.mixture_name
+    else:
+        return
+    try:
+        task = input_p.mixture_or_task or seqio.get_mixture_or_task(name)
+    except ValueError:
+        raise InputError(
+            f"SeqIO has no task or mixture {name!r}. Import the module that registers it."
+        ) from None
+    for feature in task.output_features.values():
+        if vocab_size and (pieces := feature.vocabulary.vocab_size) > vocab_size:
+            raise InputError(inputs.too_small(vocab_size, pieces, f"of the task {task.name}"))
+
+
+def preflight(experiment: Any) -> None:
+    """Raises InputError for a mistake in the attributes, the devices or the data."""
+    spec = describe(experiment)
+    findings = checks.check(spec)
+    checks.require_no_errors(findings)
+    task_p = experiment.task()
+    _check_mesh(spec, real_mesh(task_p.model))
+    vocab_size = getattr(getattr(task_p.model, "lm_tpl", None), "vocab_size", None)
+    for input_p in experiment.datasets():
+        if input_p.is_training or task_p.train.eval_interval_steps:
+            _check_dataset(input_p, vocab_size)
+    for finding in findings:
+        _log.warning("%s", finding.message)

@@ -1,0 +1,52 @@
+"""What a run reports, and the interface of whatever listens."""
+
+import dataclasses
+import enum
+
+
+class RunState(str, enum.Enum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    TARGET_REACHED = "target_reached"
+    PREEMPTED = "preempted"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """Update number `step`, counted from 1: the loss of its batch, and the rate it applied."""
+
+    step: int
+    loss: float
+    learning_rate: float
+    tokens_per_second: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    """A full pass over a validation set, after `step` updates."""
+
+    step: int
+    eval_log_pplx: float
+    eval_tokens: int
+    dataset: str
+
+
+class Tracker:
+    """Override what you need. Calls come in order, though not all from one thread."""
+
+    def start(self, step: int, total: int) -> None:
+        """Training begins from `step`, which is above 0 after a resume."""
+
+    def step(self, step: int, loss: float, tokens_per_second: float) -> None:
+        """Every step, as the devices finish it."""
+
+    def summary(self, summary: Summary) -> None:
+        """Every SUMMARY_INTERVAL_STEPS, and the last step."""
+
+    def validation(self, validation: Validation) -> None:
+        pass
+
+    def finish(self, state: RunState, step: int) -> None:
+        pass
