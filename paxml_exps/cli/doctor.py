@@ -1,11 +1,13 @@
 """`paxml-exps doctor`."""
 
-import typer
+import click
 
 from paxml_exps.cli import options, output
 
 
-def command(as_json: options.Json = False) -> None:
+@click.command("doctor")
+@options.as_json
+def command(as_json: bool) -> None:
     """Report versions, devices and what is wrong."""
     from paxml_exps.inspection.health import diagnose
 
@@ -17,4 +19,4 @@ def command(as_json: options.Json = False) -> None:
         print(f"\nDevices: {health.devices or 'unknown'}")
         print("\n".join(f"Problem: {p}" for p in health.problems) or "Everything is in order.")
     if health.problems:
-        raise typer.Exit(1)
+        raise SystemExit(1)

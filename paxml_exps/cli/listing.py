@@ -1,8 +1,8 @@
 """`paxml-exps list`."""
 
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from paxml_exps.catalog import names
 from paxml_exps.catalog.examined import Examined
@@ -28,14 +28,15 @@ def _row(record: dict[str, Any]) -> list[str]:
     return [record["name"], *numbers, mesh or ("pmap" if record["params"] else "-")]
 
 
-def command(
-    pattern: Annotated[
-        str, typer.Argument(metavar="[PATTERN]", help="Part of a name, or a glob.")
-    ] = "*",
-    modules: options.Modules = None,
-    as_json: options.Json = False,
-) -> None:
-    """List experiments with their parameters, devices, batch and mesh."""
+@click.command("list")
+@click.argument("pattern", default="*")
+@options.modules
+@options.as_json
+def command(pattern: str, modules: tuple[str, ...], as_json: bool) -> None:
+    """List experiments with their parameters, devices, batch and mesh.
+
+    PATTERN is part of a name, or a glob.
+    """
     entries = Catalog(modules).entries
     records = [_record(e.examine()) for e in entries if names.matches(e.base.path, pattern)]
     if as_json:

@@ -1,34 +1,28 @@
 """The options that several commands share."""
 
-from typing import Annotated
+from collections.abc import Sequence
 
-import typer
+import click
 
 from paxml_exps.catalog.spec import STEPS, Spec
 from paxml_exps.errors import InputError
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="An experiment's short or full name.")]
-Sets = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override an attribute. Repeatable."),
-]
-Modules = Annotated[
-    list[str] | None,
-    typer.Option("--module", metavar="MODULE", help="Your module of experiments. Repeatable."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
-Data = Annotated[
-    str | None,
-    typer.Option(metavar="PATH", help="C4 as JSON lines or TFDS, local or gs://; or demo."),
-]
-Tokenizer = Annotated[
-    str | None, typer.Option(metavar="FILE", help="A SentencePiece model, or t5.")
-]
+sets = click.option(
+    "--set", "sets", multiple=True, metavar="KEY=VALUE", help="Override an attribute. Repeatable."
+)
+modules = click.option(
+    "--module", "modules", multiple=True, help="Your module of experiments. Repeatable."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+data = click.option(
+    "--data", metavar="PATH", help="C4 as JSON lines or TFDS, local or gs://; or demo."
+)
+tokenizer = click.option("--tokenizer", metavar="FILE", help="A SentencePiece model, or t5.")
 
 
 def assignments(
     spec: Spec,
-    sets: list[str] | None,
+    sets: Sequence[str],
     data: str | None = None,
     tokenizer: str | None = None,
     steps: int | None = None,
@@ -40,4 +34,4 @@ def assignments(
             "Leave them out, or use a C4 experiment such as C4SpmdGpt3Tiny."
         )
     flags = {"DATA": data, "TOKENIZER": tokenizer, STEPS: steps}
-    return [*(sets or ()), *(f"{k}={v!r}" for k, v in flags.items() if v is not None)]
+    return [*sets, *(f"{k}={v!r}" for k, v in flags.items() if v is not None)]

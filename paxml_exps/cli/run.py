@@ -1,9 +1,8 @@
 """`paxml-exps run`."""
 
 import os
-from typing import Annotated
 
-import typer
+import click
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.spec import Trait
@@ -12,17 +11,24 @@ from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
 
 
+@click.command("run")
+@click.argument("name")
+@click.option("--job-dir", required=True, metavar="DIR", help="For checkpoints, metrics and log.")
+@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop at step N.")
+@options.data
+@options.tokenizer
+@click.option("--fresh", is_flag=True, help="Move an earlier run in DIR aside.")
+@options.sets
+@options.modules
 def command(
-    name: options.Name,
-    job_dir: Annotated[
-        str, typer.Option(metavar="DIR", help="For checkpoints, metrics and the log.")
-    ],
-    steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop at step N.")] = None,
-    data: options.Data = None,
-    tokenizer: options.Tokenizer = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Move an earlier run aside.")] = False,
-    sets: options.Sets = None,
-    modules: options.Modules = None,
+    name: str,
+    job_dir: str,
+    steps: int | None,
+    data: str | None,
+    tokenizer: str | None,
+    fresh: bool,
+    sets: tuple[str, ...],
+    modules: tuple[str, ...],
 ) -> None:
     """Train an experiment with Pax's trainer, or resume it."""
     from paxml_exps.cli.training import train

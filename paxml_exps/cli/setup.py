@@ -1,15 +1,11 @@
 """`paxml-exps setup`."""
 
-from typing import Annotated
-
-import typer
+import click
 
 
-def command(
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace a Pax that paxml-exps did not install.")
-    ] = False,
-) -> None:
+@click.command("setup")
+@click.option("--force", is_flag=True, help="Replace a Pax that paxml-exps did not install.")
+def command(force: bool) -> None:
     """Install Pax, ported to this Python and today's JAX."""
     from paxml_exps.stack.port import set_up
 

@@ -79,7 +79,9 @@ def _tfds_corpus(versions: Sequence[epath.Path]) -> Corpus | None:
     """MLPerf's splits where they exist, else the newest version's."""
     versions = sorted(versions, key=_version_number, reverse=True)
     train = _first_split(versions, ("train2", "train"))
-    return train and Corpus(
+    if train is None:
+        return None
+    return Corpus(
         train,
         validation=_first_split(versions, (_MLPERF_VALIDATION, "validation")),
         tokenized_validation=_first_split(versions, ("validation_tokenized_5662seqs",), "ids"),
@@ -140,7 +142,7 @@ def _json_among(files: Sequence[epath.Path], only: epath.Path | None = None) -> 
     held_out = _json_split(mlperf or validation[folder])
     _note_missing_shards(held_out)
     shards = _json_split([only] if only in train[folder] else train[folder])
-    return shards and Corpus(shards, held_out)
+    return Corpus(shards, held_out) if shards else None
 
 
 def _nothing_found(folder: epath.Path, files: Sequence[epath.Path]) -> InputError:

@@ -8,7 +8,7 @@ import fiddle as fdl
 import jax
 from jax import numpy as jnp
 from paxml import base_experiment
-from praxis import base_hyperparams, base_input, base_layer, layers, py_utils
+from praxis import base_hyperparams, base_layer, layers
 
 from paxml_exps.catalog import sizes
 from paxml_exps.catalog.figures import Figures, Pipeline
@@ -38,36 +38,12 @@ def _seq_len(input_p: Any) -> int | None:
     return sum(lengths.values()) if lengths else getattr(input_p, "seq_len", None)
 
 
-def _token_batch(rows: int, length: int) -> py_utils.NestedMap:
-    integers = jax.ShapeDtypeStruct((rows, length), jnp.int32)
-    floats = jax.ShapeDtypeStruct((rows, length), jnp.float32)
-    return py_utils.NestedMap(
-        ids=integers,
-        labels=integers,
-        segment_ids=integers,
-        segment_pos=integers,
-        inputs_indicator=integers,
-        weights=floats,
-        paddings=floats,
-        eval_sample_weights=jax.ShapeDtypeStruct((rows,), jnp.float32),
-    )
-
-
-def _input_shapes(experiment: base_experiment.BaseExperiment) -> Any:
-    """Without opening any data, where the input's config gives its shapes."""
-    input_p = experiment.train_datasets()[0]
-    provider_p = experiment.get_input_specs_provider_params()
-    length = _seq_len(input_p)
-    if length and issubclass(provider_p.cls, base_input.DatasetInputSpecsProvider):
-        return _token_batch(input_p.batch_size, length)
-    return base_hyperparams.instantiate(provider_p).get_input_specs()
-
-
 def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
     """The trained weights of the real model, from an initialisation that allocates nothing."""
     model = base_hyperparams.instantiate(experiment.task()).model
+    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     with base_layer.JaxContext.new_context():
-        found = model.abstract_init_with_metadata(_input_shapes(experiment))[base_layer.PARAMS]
+        found = model.abstract_init_with_metadata(provider.get_input_specs())[base_layer.PARAMS]
     result = []
     for path, weight in jax.tree_util.tree_flatten_with_path(found)[0]:
         prefix = list(weight.repeat_prefix or ())
@@ -85,7 +61,7 @@ def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
 
 
 def _schedule(task_p: Any) -> Schedule | None:
-    optimizer_p = getattr(task_p.train.learner, "optimizer", None)
+    optimizer_p: Any = getattr(task_p.train.learner, "optimizer", None)
     schedule_p = optimizer_p and optimizer_p.lr_schedule
     for kind, cls in SCHEDULES.items():
         if schedule_p is not None and fdl.get_callable(schedule_p) is cls:

@@ -31,7 +31,7 @@ class _ForPax:
 class Mlp(Model):
     """A stack of dense layers between a tied embedding and softmax."""
 
-    _traits = (Trait.MLP,)
+    _traits = {Trait.MLP}
 
     NUM_LAYER = 8
     INPUT_DIM = 1024
@@ -52,7 +52,7 @@ class Mlp(Model):
 class Transformer(Model):
     """What the pmap and SPMD transformers have in common."""
 
-    _traits: tuple[Trait, ...] = (Trait.TRANSFORMER,)
+    _traits = {Trait.TRANSFORMER}
 
     VOCAB_SIZE = 32_000
     ACTIVATION_CLS = layers.ReLU
@@ -88,7 +88,7 @@ class PmapTransformer(Transformer):
 class SpmdTransformer(Transformer):
     """A decoder sharded over a mesh of [replica, data, mdl]."""
 
-    _traits: tuple[Trait, ...] = (Trait.SPMD,)
+    _traits = {Trait.SPMD}
     _pax_builder = model_params.TransformerLmSpmdAdafactor
 
     NUM_LAYERS = 10
@@ -99,7 +99,7 @@ class SpmdTransformer(Transformer):
     COMBINE_QKV = True
     NORM_POLICY = "pre"
     SEPARATE_EMBEDDING = False
-    EMBEDDING_LOOKUP_STYLE = "index"
+    EMBEDDING_LOOKUP_STYLE = "matmul"
     TRAINABLE_POSITION_EMB = False
     TRAINABLE_PE_MAX_SEQ_LEN = 16_384
     USE_ROTARY_POSITION_EMB = False
@@ -146,7 +146,7 @@ class Pipelined(SpmdTransformer):
     The mesh becomes [stage, replica, data, mdl].
     """
 
-    _traits = (Trait.PIPELINE,)
+    _traits = {Trait.PIPELINE}
     _pax_builder = model_params.TransformerLmSpmdPipelineAdafactor
 
     NUM_STAGES = 1

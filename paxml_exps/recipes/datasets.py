@@ -45,7 +45,7 @@ def set_decoder_for_c4(experiment: Any, task_p: Any) -> None:
 class SyntheticDataset(Experiment):
     """Generated sequences, for measuring a model without any data."""
 
-    _traits = (Trait.SYNTHETIC,)
+    _traits = {Trait.SYNTHETIC}
 
     PERCORE_BATCH_SIZE: float = 16
     MAX_SEQ_LEN = 1024
@@ -66,7 +66,7 @@ class SyntheticDataset(Experiment):
 class C4UnsupervisedDataset(Experiment):
     """C4, or any corpus laid out like it, joined and cut into windows as MLPerf does."""
 
-    _traits = (Trait.C4,)
+    _traits = {Trait.C4}
 
     PERCORE_BATCH_SIZE: float = 1
     PERCORE_EVAL_BATCH_SIZE: float | None = None

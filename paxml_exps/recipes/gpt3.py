@@ -49,14 +49,13 @@ def configure_gpt3_task(cls: Any, task_p: Any) -> Any:
 class Gpt3(ScheduledAdam, SpmdTransformer):
     """GPT-3's layers, initial weights, optimizer and target, at any size and on any mesh."""
 
-    _traits = (Trait.GPT3,)
+    _traits = {Trait.GPT3}
 
     VOCAB_SIZE = inputs.PIECES[inputs.MLPERF]
     DEFAULT_TOKENIZER = inputs.MLPERF
     MAX_SEQ_LEN = 2048
     ACTIVATION_CLS = layers.GELU
     TRAINABLE_POSITION_EMB = True
-    EMBEDDING_LOOKUP_STYLE = "matmul"
     USE_BIAS = True
     LAYERNORM_EPSILON = 1e-5
     ATTEN_LOGIT_CAP = -1.0
@@ -88,7 +87,7 @@ class Gpt3(ScheduledAdam, SpmdTransformer):
 class MLPerfRules:
     """Takes the rate and schedule from MLPerf's rules for the declared global batch."""
 
-    _traits: tuple[Trait, ...] = (Trait.MLPERF,)
+    _traits = {Trait.MLPERF}
 
     LEARNING_RATE: float | None = None
     LR_COS_WARMUP: int | None = None

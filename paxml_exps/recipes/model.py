@@ -48,7 +48,7 @@ class Model(Experiment):
 class ScheduledAdam(Model):
     """Adam and its schedule, with an attribute for each of their settings."""
 
-    _traits = (Trait.CHOSEN_SCHEDULE,)
+    _traits = {Trait.CHOSEN_SCHEDULE}
 
     LEARNING_RATE: float | None = 1e-3
     ADAM_BETA1 = 0.9

@@ -47,7 +47,9 @@ def _install_ported_wheels(say: Callable[[str], None]) -> None:
         repack.apply_edits(root, EDITS)
         wheels = [str(repack.build_wheel(root, upstream, Path(scratch))) for upstream in WHEELS]
         say("Installing")
-        installer.install("--force-reinstall", *wheels, doing="install the ported wheels")
+        installer.install(
+            "--force-reinstall", "--compile", *wheels, doing="install the ported wheels"
+        )
 
 
 def set_up(*, force: bool = False, say: Callable[[str], None] = print) -> None:

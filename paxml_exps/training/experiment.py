@@ -9,6 +9,7 @@ from paxml import base_experiment, programs
 
 from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.data.input_specs import static_specs
 from paxml_exps.errors import InputError
 from paxml_exps.training.executor import Executor
 from paxml_exps.training.job_folder import JobFolder
@@ -25,7 +26,7 @@ def _under_plain_paxml_main() -> bool:
 class Experiment(base_experiment.BaseExperiment):
     """Adds checks before training, full validation, metrics.jsonl and run.json."""
 
-    _traits: tuple[Trait, ...] = (Trait.PROTECTED,)
+    _traits = {Trait.PROTECTED}
 
     EVAL_AT_START = False
 
@@ -56,6 +57,9 @@ class Experiment(base_experiment.BaseExperiment):
     def trackers(self, job_dir: epath.Path) -> list[Tracker]:
         """Who hears of the run's progress, on the first host. Extend it to add your own."""
         return [JobFolder(job_dir, self._spec())]
+
+    def get_input_specs_provider_params(self) -> Any:
+        return static_specs(self.train_datasets()[0]) or super().get_input_specs_provider_params()
 
     def eval_programs(self) -> list[programs.BaseEvalProgram]:
         return [ValidationProgram(input_p) for input_p in self.eval_datasets()]

@@ -47,6 +47,10 @@ def neighbours(value: int, works: Callable[[int], bool], limit: int) -> list[int
     return [n for n in (below, above) if n]
 
 
+def divisors_near(value: int, whole: int) -> list[int]:
+    return neighbours(value, lambda n: whole % n == 0, whole)
+
+
 def multiples_near(value: int, unit: int) -> list[int]:
     below = value // unit * unit
     return [n for n in (below, below + unit) if n]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from paxml_exps.catalog import mesh as meshes
 from paxml_exps.catalog.checks.finding import (
     Finding,
+    divisors_near,
     either,
     error,
     multiples_near,
@@ -152,12 +153,14 @@ def padding(spec: Spec) -> Iterator[Finding]:
     ]
     for name, value, axis in split:
         if value % (size := mesh.sizes[axis]):
-            options = multiples_near(value, size)
-            axes = neighbours(size, lambda n, value=value: value % n == 0, value)  # type: ignore[misc]
+            # A smaller vocabulary may no longer hold the tokenizer.
+            options = multiples_near(value, size)[-1 if name == "VOCAB_SIZE" else 0 :]
+            axes = divisors_near(size, value)
             yield warning(
                 name,
                 f"{name} ({value}) is no multiple of the mesh's {axis} axis ({size}), so Pax pads "
-                f"it to {options[-1]}. {name}={either(options)} would fit, or {axis}={either(axes)}.",
+                f"it to {options[-1]}. {name}={either(options)} would fit, "
+                f"or {axis}={either(axes)}.",
             )
     if spec.has(Trait.PIPELINE) or "PERCORE_BATCH_SIZE" not in spec.settings:
         return

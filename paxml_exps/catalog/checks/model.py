@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.checks.finding import Finding, either, error, multiples_near, neighbours
+from paxml_exps.catalog.checks.finding import Finding, divisors_near, either, error, multiples_near
 from paxml_exps.catalog.sizes import num_heads
 from paxml_exps.catalog.spec import OVERRIDE, Spec, Trait
 
@@ -19,7 +19,7 @@ def heads(spec: Spec) -> Iterator[Finding]:
     if value is None:
         yield error("NUM_HEADS", f"NUM_HEADS is None. Set it to a divisor of MODEL_DIMS ({width}).")
     elif width % value:
-        divisors = neighbours(value, lambda n: width % n == 0, width)
+        divisors = divisors_near(value, width)
         yield error(
             name,
             f"{name} ({value}) does not divide MODEL_DIMS ({width}). Use {name}="

@@ -59,7 +59,7 @@ def schedule_against_run(spec: Spec, schedule: Schedule, steps: int) -> Iterator
         yield warning(
             name or "NUM_TRAIN_STEPS",
             f"The run of {steps} steps ends inside the warm-up of {schedule.warmup_steps}: the "
-            f"rate reaches only {last:.3g} of its peak of {schedule.peak:g}. {fix} gets past it.",
+            f"rate reaches only {last:.5g}, short of {schedule.peak:g}. {fix} gets past it.",
         )
     elif steps < schedule.decay_end:
         name = _name(spec, "DECAY_END") or "NUM_TRAIN_STEPS"

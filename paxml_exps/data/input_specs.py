@@ -1,0 +1,54 @@
+"""The shapes of a batch, from an input's config. Pax would build the whole pipeline for them."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from paxml import seqio_input
+from praxis import base_input, pax_fiddle, py_utils
+
+from paxml_exps.data.synthetic import SyntheticInput
+
+
+class TokenBatchSpecs(base_input.BaseInputSpecsProvider):
+    rows: int = 1
+    length: int = 1
+    has_sample_weights: bool = False
+
+    def get_input_specs(self) -> py_utils.NestedMap:
+        integers = jax.ShapeDtypeStruct((self.rows, self.length), np.int32)
+        floats = jax.ShapeDtypeStruct((self.rows, self.length), np.float32)
+        specs = py_utils.NestedMap(
+            ids=integers,
+            labels=integers,
+            segment_ids=integers,
+            segment_pos=integers,
+            weights=floats,
+            paddings=floats,
+        )
+        if self.has_sample_weights:
+            specs.eval_sample_weights = jax.ShapeDtypeStruct((self.rows,), np.float32)
+        return specs
+
+
+def static_specs(input_p: Any) -> Any | None:
+    """A config of TokenBatchSpecs, or None for an input whose batches may hold anything else."""
+    is_seqio = issubclass(input_p.cls, seqio_input.SeqIOInput)
+    if input_p.cls is SyntheticInput:
+        length = input_p.seq_len
+    elif (
+        is_seqio
+        and type(input_p.feature_converter) is seqio_input.LanguageModelFeatures
+        and not input_p.feature_converter._passthrough_features
+        and list(input_p.task_feature_lengths) == ["targets"]
+    ):
+        length = input_p.task_feature_lengths["targets"]
+    else:
+        return None
+    # Pax initialises the model on `rows` from each host. That must be a multiple of the global
+    # batch, for microbatches to divide it; Pax's own figure includes a fractional batch's padding.
+    hosts = jax.process_count()
+    batch = input_p.batch_size * (input_p.num_infeed_hosts or hosts)
+    rows = batch // math.gcd(batch, hosts)
+    return pax_fiddle.Config(TokenBatchSpecs, rows=rows, length=length, has_sample_weights=is_seqio)
