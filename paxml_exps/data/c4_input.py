@@ -24,6 +24,11 @@ def plain_data_errors(data: str | None) -> Iterator[None]:
     except tf.errors.OpError as problem:
         if ours := re.search(r"InputError: (.*)", problem.message):
             raise InputError(ours[1]) from problem
+        if "gs://" in problem.message:
+            raise InputError(
+                f"Cannot read from the bucket: {' '.join(problem.message.split())[:300]}\n"
+                "Check the path, the network, and `gcloud auth application-default login`."
+            ) from problem
         raise
 
 

@@ -1,6 +1,5 @@
 """SeqIO tasks with MLPerf's preprocessors, over the corpus and tokenizer that the user has."""
 
-import collections
 import functools
 import hashlib
 import logging
@@ -23,6 +22,7 @@ _log = logging.getLogger(__name__)
 TRAIN, VALIDATION = "train", "validation"
 _DOCUMENTS_JOINED = 4096
 _SHUFFLE_BUFFER = 10_000
+_MLPERF_PIECES = inputs.PIECES[inputs.MLPERF]
 
 
 class _ValidationTask(seqio.Task):
@@ -67,46 +67,33 @@ def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
     return task_name
 
 
-def _made_by(tokenizer: Tokenizer, ids: list[int]) -> bool:
-    """A tokenizer's own ids survive decoding and encoding, apart from seams between documents."""
-    again = tokenizer.processor.encode(tokenizer.processor.decode(ids))
-    shared = collections.Counter(ids) & collections.Counter(again)
-    return shared.total() >= 0.9 * max(len(ids), len(again))
-
-
 def _check_ids(split: TfdsSplit, tokenizer: Tokenizer, vocab_size: int | None) -> None:
     rows = source_for(split, VALIDATION).get_dataset(shuffle=False)
-    sequences = [row["ids"] for row in rows.as_numpy_iterator()]
-    largest = max(int(ids.max(initial=0)) for ids in sequences)
-    fix = f"Use the tokenizer that made it (for MLPerf's data, {MLPERF_FILE})"
+    largest = max(int(row["ids"].max(initial=0)) for row in rows.as_numpy_iterator())
+    fix = f"Use its own tokenizer (for MLPerf's data, {MLPERF_FILE})"
     if vocab_size and largest >= vocab_size:
         raise InputError(
             f"{split} has ids up to {largest:,}, and VOCAB_SIZE is {vocab_size:,}. {fix} with a "
             "VOCAB_SIZE that holds it, or add a text split validation_24567exp."
         )
-    is_mlperf = tokenizer.pieces == inputs.PIECES[inputs.MLPERF]
-    sample = [int(i) for i in sequences[0] if i]
-    if largest >= tokenizer.pieces or not (is_mlperf or _made_by(tokenizer, sample)):
+    # A larger tokenizer holds MLPerf's ids too, but would have used some beyond them.
+    if largest >= tokenizer.pieces or largest < _MLPERF_PIECES < tokenizer.pieces:
         raise InputError(
-            f"{split} was not made by the tokenizer {tokenizer.path}. {fix}, "
-            "or add a text split validation_24567exp."
+            f"{split} has ids up to {largest:,}, so it was not made by {tokenizer.path}, which "
+            f"has {tokenizer.pieces:,} pieces. {fix}, or add a text split validation_24567exp."
+        )
+    if tokenizer.pieces != _MLPERF_PIECES:
+        _log.warning(
+            "%s holds ids. The score is right only if %s made them.", split, tokenizer.path
         )
 
 
 def _validation_split(corpus: Corpus, tokenizer: Tokenizer, chosen: inputs.Inputs) -> Split:
     tokenized = corpus.tokenized_validation
-    is_mlperf = tokenizer.pieces == inputs.PIECES[inputs.MLPERF]
-    if tokenized and (is_mlperf or corpus.validation is None):
+    if tokenized and (tokenizer.pieces == _MLPERF_PIECES or corpus.validation is None):
         _check_ids(tokenized, tokenizer, chosen.vocab_size)
         return tokenized
-    if corpus.validation is None:
-        raise InputError(
-            f"There is training data, {corpus.train}, but no validation data beside it.\n"
-            "Looked for JSON lines with 'validation' in the name, and for a TFDS split "
-            "validation. allenai/c4 has en/c4-validation.00000-of-00008.json.gz. To train "
-            "without validation, add --set EVAL_INTERVAL_STEPS=0."
-        )
-    return corpus.validation
+    return discovery.require_validation(corpus)
 
 
 @functools.cache

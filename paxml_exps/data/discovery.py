@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from paxml_exps.data.corpus import Corpus, JsonSplit, TfdsSplit
+from paxml_exps.data.corpus import Corpus, JsonSplit, Split, TfdsSplit
 from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -175,3 +175,14 @@ def find_corpus(location: str) -> Corpus:
     if corpus is None:
         raise _nothing_found(folder, files)
     return corpus
+
+
+def require_validation(corpus: Corpus) -> Split:
+    if corpus.validation is None:
+        raise InputError(
+            f"There is training data, {corpus.train}, but no validation data beside it.\n"
+            "Looked for JSON lines with 'validation' in the name, and for a TFDS split "
+            "validation. allenai/c4 has en/c4-validation.00000-of-00008.json.gz. To train "
+            "without validation, add --set EVAL_INTERVAL_STEPS=0."
+        )
+    return corpus.validation

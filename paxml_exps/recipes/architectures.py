@@ -158,3 +158,10 @@ class Pipelined(SpmdTransformer):
     EMB_W_DATA_DIMS: str | tuple[str, ...] = "data"
     DCN_MESH_SHAPE = [1, 1, 1, 1]
     USE_REPEATED_LAYER = False
+
+    def architecture(self) -> Any:
+        task_p = super().architecture()
+        if self.USE_REPEATED_LAYER:
+            # Praxis's pipeline fails on any summary from a scanned layer. Attention's are level 3.
+            task_p.summary_verbosity = 2
+        return task_p

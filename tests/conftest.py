@@ -1,0 +1,26 @@
+"""Tests share a process, in which JAX has four CPU devices. Children start with one."""
+
+import os
+import tempfile
+
+import pytest
+
+_CACHE = tempfile.TemporaryDirectory(prefix="paxml-exps-tests-")
+os.environ.update(
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+    HF_HUB_OFFLINE="1",
+    JAX_PLATFORMS="cpu",
+    PAXML_EXPS_CACHE=_CACHE.name,
+    XLA_FLAGS="--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0",
+)
+os.environ.pop("PAXML_EXPS_DATA", None)
+os.environ.pop("PAXML_EXPS_TOKENIZER", None)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A small corpus in every layout, with its tokenizer."""
+    import corpora
+
+    return corpora.Corpus(tmp_path_factory.mktemp("corpus"))

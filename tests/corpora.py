@@ -1,0 +1,81 @@
+"""Made-up corpora in the layouts that C4 comes in."""
+
+import gzip
+import json
+import random
+
+import sentencepiece
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from paxml_exps.data.demo import train_tokenizer
+
+PIECES = 200
+
+
+def documents(count, seed):
+    """Short ones, and every tenth far longer than a window."""
+    words_rng, rng = random.Random(0), random.Random(seed)
+    words = ["".join(words_rng.choices("abcdefghij", k=5)) for _ in range(60)] + ["née"]
+    lengths = (60 if i % 10 == 0 else rng.randint(1, 9) for i in range(count))
+    return [f"{seed}{i:03} " + " ".join(rng.choices(words, k=n)) for i, n in enumerate(lengths)]
+
+
+def shards(rows, count):
+    return [rows[len(rows) * i // count : len(rows) * (i + 1) // count] for i in range(count)]
+
+
+def write_json_lines(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = "".join(json.dumps({"text": text, "url": "-"}) + "\n" for text in texts).encode()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+    return path
+
+
+def write_tfds(folder, splits, feature="text"):
+    kind = tfds.features.Text() if feature == "text" else tfds.features.Sequence(tf.int64)
+    features = tfds.features.FeaturesDict({feature: kind})
+    folder.mkdir(parents=True)
+    infos = []
+    for name, rows in splits.items():
+        parts = shards(rows, 2)
+        for i, part in enumerate(parts):
+            with tf.io.TFRecordWriter(str(folder / f"c4-{name}.tfrecord-{i:05}-of-00002")) as file:
+                for row in part:
+                    file.write(features.serialize_example({feature: row}))
+        infos.append(tfds.core.SplitInfo(name, [len(part) for part in parts], num_bytes=0))
+    tfds.folder_dataset.write_metadata(
+        data_dir=folder, features=features, split_infos=infos, check_data=False
+    )
+    return folder
+
+
+class Corpus:
+    def __init__(self, root):
+        self.train, self.validation = documents(120, seed=1), documents(25, seed=2)
+        self.tokenizer = root / "tokenizer.model"
+        self.tokenizer.write_bytes(train_tokenizer(self.train, PIECES))
+        self.encode = sentencepiece.SentencePieceProcessor(model_file=str(self.tokenizer)).encode
+        self.validation_ids = [i for text in self.validation for i in self.encode(text)]
+
+        self.json = root / "allenai" / "en"
+        for split, rows, count in (("train", self.train, 3), ("validation", self.validation, 2)):
+            for i, part in enumerate(shards(rows, count)):
+                write_json_lines(self.json / f"c4-{split}.{i:05}-of-{count:05}.json.gz", part)
+
+        self.tfds = root / "tfds"
+        splits = {"train": self.train, "validation": self.validation}
+        write_tfds(self.tfds / "c4/en/3.0.1", splits)
+
+        self.mlperf = root / "mlperf"
+        write_tfds(self.mlperf / "c4/en/3.0.4", {"train2": self.train})
+        ids = self.validation_ids
+        sequences = [ids[start : start + 64] for start in range(0, len(ids), 64)]
+        write_tfds(self.mlperf / "c4/en/3.0.5", {"validation_tokenized_5662seqs": sequences}, "ids")
+
+    def settings(self, data=None):
+        return {"DATA": str(data or self.json), "TOKENIZER": str(self.tokenizer)}
+
+    def scored_tokens(self, length):
+        """All but the first of each window."""
+        return len(self.validation_ids) - -(-len(self.validation_ids) // length)

@@ -1,0 +1,235 @@
+import collections
+import io
+import itertools
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+import sentencepiece
+import seqio
+import tensorflow as tf
+from corpora import documents, write_json_lines, write_tfds
+from etils import epath
+from helpers import SPECS, TINY, make
+from praxis import base_hyperparams
+from sentencepiece import sentencepiece_model_pb2
+
+from paxml_exps.catalog.inputs import Inputs
+from paxml_exps.catalog.spec import Trait
+from paxml_exps.data import tokenizers
+from paxml_exps.data.demo import demo_folder, train_tokenizer
+from paxml_exps.data.discovery import find_corpus
+from paxml_exps.data.json_lines import read_texts
+from paxml_exps.data.sources import host_share, source_for
+from paxml_exps.errors import InputError
+from paxml_exps.params import c4
+
+LENGTH = TINY["MAX_SEQ_LEN"]
+
+
+def experiment(**settings):
+    return make(c4.C4SpmdGpt3Tiny, **{**TINY, "ICI_MESH_SHAPE": [1, 4, 1], **settings})
+
+
+def windows(settings, **fields):
+    """The tokens of each validation window that counts."""
+    pipeline = base_hyperparams.instantiate(experiment(**settings).datasets()[1].set(**fields))
+    found = []
+    while True:
+        try:
+            batch = pipeline.get_next()
+        except StopIteration:
+            return found
+        rows = zip(batch.ids, batch.labels, batch.weights, batch.eval_sample_weights, strict=True)
+        found += [[ids[0], *labels[weights > 0]] for ids, labels, weights, real in rows if real]
+        assert not batch.weights[batch.eval_sample_weights == 0].any()
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("layout", ["json", "tfds", "mlperf"])
+def test_validation_is_every_token_once_in_order(corpus, layout):
+    found = windows(corpus.settings(getattr(corpus, layout)))
+    assert list(itertools.chain(*found)) == corpus.validation_ids
+    assert {len(window) for window in found[:-1]} == {LENGTH}
+
+
+def test_validation_windows_are_the_same_for_any_number_of_hosts(corpus):
+    hosts = [
+        windows(corpus.settings(), num_infeed_hosts=3, infeed_host_index=host, batch_size=5)
+        for host in range(3)
+    ]
+    assert sorted(itertools.chain(*hosts)) == sorted(windows(corpus.settings()))
+
+
+@pytest.mark.parametrize("layout", ["json", "tfds"])
+@pytest.mark.parametrize("hosts", [2, 5])
+def test_hosts_get_disjoint_even_shares_even_of_fewer_files(corpus, layout, hosts):
+    source = source_for(find_corpus(str(getattr(corpus, layout))).train, "train")
+    shards = (seqio.ShardInfo(host, hosts) for host in range(hosts))
+    shares = [
+        [row["text"].decode() for row in source.get_dataset(shard_info=shard).as_numpy_iterator()]
+        for shard in shards
+    ]
+    assert sorted(itertools.chain(*shares)) == sorted(corpus.train)
+    assert {len(share) for share in shares} == {len(corpus.train) // hosts}
+
+
+def test_a_host_of_a_pod_opens_few_files():
+    files = [str(number) for number in range(1024)]
+    assert max(len(host_share(files, host, 384)) for host in range(384)) == 4
+
+
+def test_training_is_the_corpus_in_full_windows_and_is_reshuffled(corpus):
+    def first_batches(**settings):
+        input_p = experiment(**corpus.settings(), **settings).datasets()[0].set(batch_size=64)
+        pipeline = base_hyperparams.instantiate(input_p)
+        assert pipeline.mixture_name in seqio.TaskRegistry.names()
+        return np.stack([pipeline.get_next().ids for _ in range(8)])
+
+    batches = first_batches()
+    rows = batches.reshape(-1, LENGTH)
+    tokens = collections.Counter(i for text in corpus.train for i in corpus.encode(text))
+    epoch = tokens.total() // LENGTH
+    assert set(np.unique(rows)) <= {0, *tokens}
+    assert (rows != 0).mean() > 0.99
+    assert len(rows) > 2 * epoch
+    assert (rows[:epoch] == rows[epoch : 2 * epoch]).all(axis=1).mean() < 0.1
+    assert (first_batches(TRAINING_NUM_BATCHES_TO_SKIP=2)[:6] == batches[2:]).all()
+
+
+class FolderAsBucket:
+    """Stands in for all of etils' file access, so that no test can reach a real bucket."""
+
+    def __init__(self, folder):
+        self._folder = str(folder)
+
+    def __getattr__(self, call):
+        def local(path, *arguments):
+            if path.startswith("gs://closed"):
+                raise tf.errors.PermissionDeniedError(None, None, f"403 when reading {path}")
+            on_disk = path.replace("gs://bucket", self._folder)
+            return getattr(epath.backend.os_backend, call)(on_disk, *arguments)
+
+        return local
+
+
+def test_json_and_the_tokenizer_can_be_on_a_bucket(corpus):
+    bucket = FolderAsBucket(corpus.json.parents[1])
+    with mock.patch.object(type(epath.Path("gs://bucket")), "_backend", bucket):
+        with pytest.raises(InputError, match="Cannot read from the bucket: 403"):
+            experiment(**corpus.settings("gs://closed/c4")).validate()
+        found = find_corpus("gs://bucket/allenai")
+        texts = [text.decode() for file in found.validation.files for text in read_texts(file)]
+        tokenizer = tokenizers.load_tokenizer(Inputs(None, "gs://bucket/tokenizer.model", 256))
+    assert found.train.files[0].startswith("gs://bucket/allenai/en/")
+    assert (texts, tokenizer.pieces) == (corpus.validation, 200)
+
+
+def test_the_seven_32k_experiments_default_to_t5():
+    defaults = collections.Counter(
+        (spec.values.VOCAB_SIZE < 33_000, spec.values.DEFAULT_TOKENIZER)
+        for spec in SPECS.values()
+        if spec.has(Trait.C4)
+    )
+    assert set(defaults) == {(True, "t5"), (False, "mlperf")}
+    assert defaults[True, "t5"] == 7
+
+
+def test_the_demo_holds_out_text_that_is_not_trained_on():
+    train, held_out = (
+        set(read_texts(str(demo_folder() / name))) for name in ("train.jsonl", "validation.jsonl")
+    )
+    assert len(train) > 10 * len(held_out) > 300
+    assert not train & held_out
+
+
+def test_the_command_line_beats_the_environment_which_beats_the_class(monkeypatch):
+    class Own(c4.C4SpmdGpt3Tiny):
+        DATA = "of the class"
+
+    assert Own().datasets()[0].data == "of the class"
+    monkeypatch.setenv("PAXML_EXPS_DATA", "of the environment")
+    assert Own().datasets()[0].data == "of the environment"
+    assert make(Own, DATA="given").datasets()[0].data == "given"
+
+
+class TestMistakes:
+    def refused(self, said, **settings):
+        with pytest.raises(InputError, match=said):
+            experiment(**settings).validate()
+
+    def test_no_data(self):
+        self.refused(r"(?s)No data is given.*PAXML_EXPS_DATA.*allenai/c4", VOCAB_SIZE=50304)
+
+    def test_no_validation_unless_it_is_turned_off(self, corpus, tmp_path):
+        write_json_lines(tmp_path / "c4-train.json", corpus.train)
+        self.refused("no validation data", **corpus.settings(tmp_path))
+        experiment(**corpus.settings(tmp_path), EVAL_INTERVAL_STEPS=0).validate()
+
+    def test_empty_files(self, corpus, tmp_path):
+        write_json_lines(tmp_path / "train.json", corpus.train)
+        write_json_lines(tmp_path / "validation.json", [])
+        self.refused("no documents in .*validation.json", **corpus.settings(tmp_path))
+
+    def test_tokenizer_missing_or_of_another_kind(self, corpus, tmp_path):
+        data = {"DATA": str(corpus.json), "VOCAB_SIZE": 50304}
+        self.refused(r"(?s)No tokenizer is given.*nvjax-svc-0/assets", **data)
+        self.refused("does not exist", **data, TOKENIZER=str(tmp_path / "x.model"))
+        self.refused("is a folder.*tokenizer.model", **data, TOKENIZER=str(corpus.tokenizer.parent))
+        (tmp_path / "x.json").write_text("{}")
+        self.refused("as a SentencePiece model", **data, TOKENIZER=str(tmp_path / "x.json"))
+
+    def test_tokenizer_larger_than_the_vocabulary(self, corpus):
+        self.refused("VOCAB_SIZE is 199.*200 pieces", **corpus.settings(), VOCAB_SIZE=199)
+        with pytest.raises(InputError, match="200 pieces"):
+            windows({**corpus.settings(), "VOCAB_SIZE": 199})
+
+    def test_tokenizer_whose_id_0_is_dropped(self, corpus, tmp_path, caplog):
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(corpus.train), model_writer=model, vocab_size=60, minloglevel=2
+        )
+        (tmp_path / "x.model").write_bytes(model.getvalue())
+        tokenizers.load_tokenizer(Inputs(None, str(tmp_path / "x.model"), 256))
+        assert "unknown characters are not scored" in caplog.text
+
+    def test_tokenized_validation_of_another_tokenizer(self, corpus, tmp_path):
+        def settings(pieces):
+            path = tmp_path / f"{pieces}.model"
+            path.write_bytes(train_tokenizer(documents(50, seed=7)[::-1], pieces))
+            return {"DATA": str(corpus.mlperf), "TOKENIZER": str(path)}
+
+        self.refused("has ids up to .* VOCAB_SIZE is 64", **settings(64), VOCAB_SIZE=64)
+        self.refused("was not made by .*64.model", **settings(64))
+        larger = sentencepiece_model_pb2.ModelProto.FromString(corpus.tokenizer.read_bytes())
+        for number in range(60_000):
+            larger.pieces.add(piece=f"extra{number}")
+        (tmp_path / "larger.model").write_bytes(larger.SerializeToString())
+        beyond = {"TOKENIZER": str(tmp_path / "larger.model"), "VOCAB_SIZE": 61_000}
+        self.refused("was not made by .*larger.model", DATA=str(corpus.mlperf), **beyond)
+
+    def test_another_tokenizer_gets_mlperfs_text_validation(self, corpus, tmp_path):
+        splits = {"train2": corpus.train, "validation_24567exp": corpus.validation}
+        write_tfds(tmp_path / "3.0.4", splits)
+        write_tfds(tmp_path / "3.0.5", {"validation_tokenized_5662seqs": [[50_000]] * 2}, "ids")
+        assert list(itertools.chain(*windows(corpus.settings(tmp_path)))) == corpus.validation_ids
+
+    def test_a_bad_line_deep_in_a_file(self, corpus, tmp_path):
+        write_json_lines(tmp_path / "train.json", corpus.train)
+        with write_json_lines(tmp_path / "validation.json", corpus.validation).open("a") as file:
+            file.write('{"text": "cut')
+        with pytest.raises(InputError, match=r"^\S+validation.json, line 26: it is not JSON"):
+            windows(corpus.settings(tmp_path))
+
+    def test_tfds_files_missing_or_cut_short(self, corpus, tmp_path):
+        shard = "c4/en/3.0.1/c4-validation.tfrecord-00001-of-00002"
+        (shutil.copytree(corpus.tfds, tmp_path / "a") / shard).unlink()
+        self.refused("lacks 1 of its files", **corpus.settings(tmp_path / "a"))
+        cut = shutil.copytree(corpus.tfds, tmp_path / "b") / shard
+        cut.write_bytes(cut.read_bytes()[:-30])
+        with pytest.raises(InputError, match="is damaged"):
+            windows(corpus.settings(tmp_path / "b"))
+
+    def test_an_unregistered_mixture(self, corpus):
+        self.refused("no task or mixture 'absent'", **corpus.settings(), EVAL_MIXTURE="absent")

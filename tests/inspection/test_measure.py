@@ -1,0 +1,25 @@
+import pytest
+from helpers import SPECS
+
+from paxml_exps import params
+from paxml_exps.catalog import figures, index
+from paxml_exps.inspection import modules
+from paxml_exps.inspection.measure import measure
+from paxml_exps.inspection.write_index import current_index
+
+params.register_all()
+
+
+@pytest.mark.short
+def test_the_index_is_fresh():
+    is_fresh = index.INDEX_FILE.read_text() == current_index()
+    assert is_fresh, "Run `make generated`."
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_indexed_figures_equal_the_real_models(name):
+    real = vars(measure(modules.experiment_class(SPECS[name].path)()))
+    indexed = vars(figures.derive(SPECS[name]))
+    if name.endswith("Mlp"):  # only a transformer's are read off its config
+        real["flops_per_token"] = indexed["flops_per_token"]
+    assert indexed == real

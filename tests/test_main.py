@@ -1,0 +1,52 @@
+import re
+
+import pytest
+from helpers import TINY, python, run_record, validations
+
+from paxml_exps.main import with_full_name
+
+FULL = "paxml_exps.params.c4.C4SpmdGpt3Tiny"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (["--exp=C4SpmdGpt3Tiny", "--mode=eval"], [f"--exp={FULL}", "--mode=eval"]),
+        (["--exp", "c4.C4SpmdGpt3Tiny"], ["--exp", FULL]),
+        (["--exp=own.Mine"], ["--exp=own.Mine"]),
+        (["--exp=paxml.tasks.lm.params.c4.C4SpmdAdam"], None),
+    ],
+)
+def test_a_short_name_means_ours(given, expected):
+    assert with_full_name(given) == (expected or given)
+
+
+@pytest.mark.short
+def test_plain_paxml_main_trains_and_ours_evaluates(tmp_path, corpus):
+    settings = {**TINY, **corpus.settings(), "NUM_TRAIN_STEPS": 3, "EVAL_AT_START": False}
+    (tmp_path / "own.py").write_text(
+        "from paxml import experiment_registry\n"
+        "from paxml_exps.params import c4\n"
+        "@experiment_registry.register\n"
+        "class Own(c4.C4SpmdGpt3Tiny):\n"
+        + "".join(f"    {name} = {value!r}\n" for name, value in settings.items())
+    )
+    flags = ("--exp=own.Own", "--job_log_dir=job")
+    trained = python("-m", "paxml.main", *flags, cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr[-3000:]
+    (score,) = validations(tmp_path / "job")
+    assert score["eval_tokens"] == corpus.scored_tokens(16)
+    assert run_record(tmp_path / "job")["state"] == "finished"
+
+    scored = python("-m", "paxml_exps.main", *flags, "--mode=eval", cwd=tmp_path)
+    assert scored.returncode == 0, scored.stderr[-3000:]
+    again = re.search(r"step=3, eval_log_pplx=([\d.]+), eval_tokens=(\d+)", scored.stderr)
+    assert float(again[1]) == pytest.approx(score["eval_log_pplx"], abs=1e-6)
+    assert int(again[2]) == score["eval_tokens"]
+
+
+def test_a_mistake_under_plain_paxml_main_has_no_traceback(tmp_path):
+    result = python("-m", "paxml.main", f"--exp={FULL}", "--job_log_dir=job", cwd=tmp_path)
+    assert result.returncode == 2
+    assert "Error: No data is given" in result.stderr
+    assert "Traceback" not in result.stderr
