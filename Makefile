@@ -37,6 +37,7 @@ lint: install
 # After a change to an experiment class.
 generated: install
 	$(BIN)/python -m paxml_exps.inspection.write_index 2>/dev/null
+	$(BIN)/paxml-exps golden --dir tests/golden
 
 # Needs uv.
 lock:

@@ -43,3 +43,15 @@ def too_small(vocabulary: int, pieces: int, tokenizer: str) -> str:
         "The others would cost no loss, and it would read too low. "
         f"Use VOCAB_SIZE={-(-pieces // 128) * 128}, or a smaller --tokenizer."
     )
+
+
+def count_pieces(tokenizer: str) -> int | None:
+    """None for a file that is elsewhere or unreadable, which `run` deals with."""
+    if tokenizer in PIECES or not os.path.isfile(tokenizer):
+        return PIECES.get(tokenizer)
+    import sentencepiece
+
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=tokenizer).get_piece_size()
+    except (OSError, RuntimeError):
+        return None

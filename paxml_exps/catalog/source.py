@@ -6,8 +6,11 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 import types
 from collections.abc import Iterable
+
+from paxml_exps.errors import ExpsError
 
 _LIBRARIES = ("paxml_exps", "paxml", "praxis", "builtins", "abc", "typing")
 _INSTALLED = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
@@ -99,3 +102,16 @@ def variables_named(module: types.ModuleType) -> set[str]:
         return set()
     constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
     return {text for text in constants if isinstance(text, str) and text.isidentifier()}
+
+
+def explain(problem: BaseException, modules: Iterable[str]) -> str:
+    """An exception in a line, with the last place in the user's `modules` that it came through."""
+    packages = {name.partition(".")[0] for name in modules if not is_library(name)}
+    kind = "" if isinstance(problem, ExpsError) else type(problem).__name__
+    said = f"{kind}: {problem}".strip(": \n").partition("\n")[0][:400]
+    places = [
+        f" ({frame.f_code.co_filename}, line {line})"
+        for frame, line in traceback.walk_tb(problem.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] in packages
+    ]
+    return said + "".join(places[-1:])

@@ -61,6 +61,10 @@ class Spec:
         known = {n: s.value for n, s in self.settings.items() if s.declared or s.read_by_user}
         return types.SimpleNamespace(**known)
 
+    @property
+    def overrides(self) -> list[str]:
+        return [name for name, setting in self.settings.items() if setting.origin == OVERRIDE]
+
     def has(self, trait: Trait) -> bool:
         return trait in self.traits
 

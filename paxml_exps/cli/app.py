@@ -5,12 +5,14 @@ import sys
 import click
 
 import paxml_exps
-from paxml_exps.cli import doctor, listing, run, setup
+from paxml_exps.cli import check, diff, doctor, golden, listing, run, setup, show, smoke
 from paxml_exps.errors import ExpsError
+
+_COMMANDS = (setup, doctor, listing, show, diff, check, smoke, golden, run)
 
 
 @click.group(
-    commands=[module.command for module in (setup, doctor, listing, run)],
+    commands=[module.command for module in _COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(paxml_exps.__version__)

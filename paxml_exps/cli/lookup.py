@@ -59,6 +59,11 @@ def quiet_pax() -> Iterator[None]:
         yield
 
 
+def _looking() -> contextlib.AbstractContextManager[None]:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # so as not to take a running job's chips
+    return quiet_pax()
+
+
 def _specs_in(module: str) -> list[Spec]:
     question = ["specs", module]
     if (answer := memo.recall(question)) is None:
@@ -104,11 +109,22 @@ class Entry:
         modules.import_module(self.module)
         return variant(modules.experiment_class(self.base.path), self.overrides, **methods)()
 
+    @contextlib.contextmanager
+    def inspected(self) -> Iterator[Any]:
+        """An instance of the real class, for looking at."""
+        with _looking():
+            yield self.load()
+
+    def config_fields(self) -> dict[str, str]:
+        with self.inspected() as experiment:
+            from paxml_exps.inspection.config_text import config_fields
+
+            return config_fields(experiment)
+
     def _built(self) -> Examined:
         question = ["examine", self.module, self.base.path, dict(self.overrides)]
         if (answer := memo.recall(question)) is None:
-            os.environ["JAX_PLATFORMS"] = "cpu"  # looking must not take a running job's chips
-            with quiet_pax():
+            with _looking():
                 from paxml_exps.inspection import examine, modules
 
                 modules.import_module(self.module)
@@ -140,6 +156,7 @@ class Catalog:
                     f"{module} registers no experiment. Put @experiment_registry.register "
                     "(from paxml import experiment_registry) above each class."
                 )
+        self.given = dict(self.users)  # those of `--module` alone
         for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
             try:
                 self._add(point.module)

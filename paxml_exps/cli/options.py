@@ -1,10 +1,11 @@
 """The options that several commands share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import click
 
 from paxml_exps.catalog.spec import STEPS, Spec
+from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
 
 sets = click.option(
@@ -35,3 +36,29 @@ def assignments(
         )
     flags = {"DATA": data, "TOKENIZER": tokenizer, STEPS: steps}
     return [*sets, *(f"{k}={v!r}" for k, v in flags.items() if v is not None)]
+
+
+def name_or_all(command: Callable[..., None]) -> Callable[..., None]:
+    help_text = "Every experiment; with --module, every one of yours."
+    command = click.option("--all", "everything", is_flag=True, help=help_text)(command)
+    return click.argument("name", required=False)(command)
+
+
+def chosen_entries(
+    name: str | None,
+    everything: bool,
+    modules: Sequence[str],
+    sets: Sequence[str],
+    data: str | None,
+    tokenizer: str | None,
+) -> list[Entry]:
+    """With --all, --data and --tokenizer go to the experiments that take them."""
+    if bool(name) == everything:
+        raise InputError("Give either an experiment's NAME or --all.")
+    catalog = Catalog(modules)
+    entries = [catalog.find(name)] if name else list(catalog.given.values()) or catalog.entries
+    chosen = []
+    for entry in entries:
+        inputs = (data, tokenizer) if name or "DATA" in entry.base.settings else (None, None)
+        chosen.append(entry.with_assignments(assignments(entry.base, sets, *inputs)))
+    return chosen

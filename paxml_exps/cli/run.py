@@ -39,7 +39,7 @@ def command(
     entry = Catalog(modules).find(name)
     entry = entry.with_assignments(options.assignments(entry.base, sets, data, tokenizer, steps))
     if not entry.base.has(Trait.CUSTOM):  # at once, before the slow import
-        checks.require_no_errors(checks.check(entry.spec))
+        checks.require_no_errors(checks.check_structure(entry.spec))
     for change in entry.consequences():
         output.note(change)
     folder = job_dir if "://" in job_dir else os.path.abspath(os.path.expanduser(job_dir))

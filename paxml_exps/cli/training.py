@@ -1,10 +1,13 @@
 """Training an entry of the catalogue, with Pax's log in a file and progress on the terminal."""
 
+import contextlib
 import logging
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
+from paxml_exps.catalog import source
 from paxml_exps.cli.lookup import Entry
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import ExpsError, InputError, StoppedError
@@ -45,28 +48,38 @@ def _train(entry: Entry, job_dir: str, fresh: bool, capture: Any, display: Displ
     trainer.train(experiment, job_dir)
 
 
-def train(entry: Entry, job_dir: str, *, fresh: bool = False) -> tuple[RunState, int] | None:
-    """Returns the final state and step, on the host that records them."""
+@contextlib.contextmanager
+def logged(entry: Entry, job_dir: str) -> Iterator[log_capture.LogCapture]:
+    """Captures Pax's log, and turns any failure into a few lines that point to it."""
     require_pax()
     paths = (entry.spec.attributes.get(name) for name in ("DATA", "TOKENIZER"))
     environment.keep_off_metadata_server(job_dir, *paths)
+    with log_capture.capture_log() as capture:
+        try:
+            yield capture
+        except ExpsError:
+            raise
+        except KeyboardInterrupt:
+            raise StoppedError("Interrupted.") from None
+        except Exception as problem:
+            traceback.print_exc(file=sys.stderr)
+            capture.keep_temporary = True
+            said = source.explain(problem, {entry.module})
+            raise ExpsError(f"The run failed. {said}\nThe full log is {capture.path}") from None
+
+
+def train(entry: Entry, job_dir: str, *, fresh: bool = False) -> tuple[RunState, int] | None:
+    """Returns the final state and step, on the host that records them."""
     logger = logging.getLogger("paxml_exps")
     logger.setLevel(logging.INFO)
-    with log_capture.capture_log() as capture:
+    with logged(entry, job_dir) as capture:
         logger.addHandler(display := Display(capture))
         try:
             _train(entry, job_dir, fresh, capture, display)
-        except ExpsError:
-            raise
         except KeyboardInterrupt:
             raise StoppedError(
                 "Interrupted. The same command, without --fresh, goes on from the last checkpoint."
             ) from None
-        except Exception as problem:
-            traceback.print_exc(file=sys.stderr)
-            capture.keep_temporary = True
-            said = f"{type(problem).__name__}: {problem}".strip().partition("\n")[0][:400]
-            raise ExpsError(f"The run failed. {said}\nThe full log is {capture.path}") from problem
         finally:
             logger.removeHandler(display)
     return display.outcome

@@ -41,6 +41,7 @@ class C4Input(seqio_input.SeqIOInput):
     data: str | None = None
     tokenizer: str = MLPERF
     vocab_size: int | None = None
+    max_windows: int | None = None  # of this host; for a quick look at a large validation set
 
     @classmethod
     def register_task(cls, config: Any) -> str:
@@ -53,6 +54,10 @@ class C4Input(seqio_input.SeqIOInput):
         self.mixture_name = self.register_task(self)
         with plain_data_errors(self.data):
             super().__post_init__()
+
+    def _get_backing_ds(self, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        windows = super()._get_backing_ds(*args, **kwargs)
+        return windows.take(self.max_windows) if self.max_windows else windows
 
     def get_next(self) -> Any:
         with plain_data_errors(self.data):

@@ -36,16 +36,7 @@ def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def explain(problem: BaseException) -> str:
-    """An exception in a line, with the last place in the user's code that it passed through."""
-    said = f"{type(problem).__name__}: {problem}".strip(": ")
-    if isinstance(problem, InputError):
-        said = str(problem)
-    places = [
-        f" ({frame.f_code.co_filename}, line {line})"
-        for frame, line in traceback.walk_tb(problem.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _imported
-    ]
-    return said.partition("\n")[0] + "".join(places[-1:])
+    return source.explain(problem, _imported)
 
 
 def import_module(name: str) -> None:

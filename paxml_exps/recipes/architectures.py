@@ -162,6 +162,6 @@ class Pipelined(SpmdTransformer):
     def architecture(self) -> Any:
         task_p = super().architecture()
         if self.USE_REPEATED_LAYER:
-            # Praxis's pipeline fails on any summary from a scanned layer. Attention's are level 3.
+            # Praxis's pipeline fails on any summary from a scanned layer. A layer's are level 3.
             task_p.summary_verbosity = 2
         return task_p

@@ -74,12 +74,12 @@ class Executor(executors.DefaultExecutor):
         *,
         eval_programs: Callable[[], Sequence[programs.BaseEvalProgram]],
         trackers: Callable[[Any], Sequence[Tracker]],
-        eval_at_start: bool = False,
+        validates_before: Callable[[int], bool],
     ) -> None:
         super().__init__()
         self._make_eval_programs = eval_programs
         self._make_trackers = trackers
-        self._eval_at_start = eval_at_start
+        self._validates_before = validates_before
         self._watcher: _StopWatcher | None = None
 
     def setup(
@@ -130,7 +130,7 @@ class Executor(executors.DefaultExecutor):
             raise
 
     def _validate_initial_weights(self, state: Any, step: int) -> None:
-        if self._eval_at_start and step == 0 and self._eval_programs:
+        if self._eval_programs and self._validates_before(step):
             use_ema = self._task.train.eval_use_ema_states
             eval_lib.run_eval_programs(
                 eval_programs=self._eval_programs,

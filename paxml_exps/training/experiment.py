@@ -64,9 +64,13 @@ class Experiment(base_experiment.BaseExperiment):
     def eval_programs(self) -> list[programs.BaseEvalProgram]:
         return [ValidationProgram(input_p) for input_p in self.eval_datasets()]
 
+    def validates_before(self, first_step: int) -> bool:
+        """Whether a run that starts from this step first scores the weights that it has."""
+        return self.EVAL_AT_START and first_step == 0
+
     def executor(self) -> Executor:
         return Executor(
             eval_programs=self.eval_programs,
             trackers=self.trackers,
-            eval_at_start=self.EVAL_AT_START,
+            validates_before=self.validates_before,
         )

@@ -1,12 +1,18 @@
 """Rules about the model's own shape."""
 
-import os
 from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.checks.finding import Finding, divisors_near, either, error, multiples_near
+from paxml_exps.catalog.checks.finding import (
+    Finding,
+    divisors_near,
+    either,
+    error,
+    multiples_near,
+    warning,
+)
 from paxml_exps.catalog.sizes import num_heads
-from paxml_exps.catalog.spec import OVERRIDE, Spec, Trait
+from paxml_exps.catalog.spec import Spec, Trait
 
 
 def heads(spec: Spec) -> Iterator[Finding]:
@@ -67,18 +73,6 @@ def mlp_widths(spec: Spec) -> Iterator[Finding]:
         )
 
 
-def _pieces(tokenizer: str) -> int | None:
-    """None for a file that is elsewhere or unreadable, which `run` deals with."""
-    if tokenizer in inputs.PIECES or not os.path.isfile(tokenizer):
-        return inputs.PIECES.get(tokenizer)
-    import sentencepiece
-
-    try:
-        return sentencepiece.SentencePieceProcessor(model_file=tokenizer).get_piece_size()
-    except (OSError, RuntimeError):
-        return None
-
-
 def vocabulary(spec: Spec) -> Iterator[Finding]:
     if not spec.has(Trait.C4):
         return
@@ -86,8 +80,13 @@ def vocabulary(spec: Spec) -> Iterator[Finding]:
         yield error("MAX_SEQ_LEN", "MAX_SEQ_LEN is 1, which leaves no token to predict. Use 128.")
     if spec.values.TRAIN_MIXTURE:
         return
-    overridden = [name for name, setting in spec.settings.items() if setting.origin == OVERRIDE]
-    chosen = inputs.chosen_inputs(spec.values, overridden)
-    pieces = _pieces(chosen.tokenizer)
+    chosen = inputs.chosen_inputs(spec.values, spec.overrides)
+    pieces = inputs.count_pieces(chosen.tokenizer)
     if pieces and chosen.vocab_size and pieces > chosen.vocab_size:
         yield error("VOCAB_SIZE", inputs.too_small(chosen.vocab_size, pieces, chosen.tokenizer))
+    if pieces is None and "://" not in chosen.tokenizer:
+        yield warning(
+            "TOKENIZER",
+            f"TOKENIZER ({chosen.tokenizer}) is no SentencePiece model on this machine, so it is "
+            "not held against VOCAB_SIZE. Pass a copy as --tokenizer.",
+        )

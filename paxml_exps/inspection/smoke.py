@@ -1,0 +1,123 @@
+"""Training a miniature with Pax's trainer, and judging the result."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import fiddle as fdl
+import jax
+from praxis import optimizers, pax_fiddle, schedules
+
+from paxml_exps.catalog import miniature
+from paxml_exps.data.c4_input import C4Input
+from paxml_exps.errors import ExpsError
+from paxml_exps.recipes.optimizer import SCHEDULES
+from paxml_exps.training import trainer
+from paxml_exps.training.trackers import Summary, Tracker, Validation
+
+_SGD_RATE = 0.3
+_VALIDATION_WINDOWS = 256
+_LEAST_FALL = 0.01  # weight decay alone moves a loss by less
+
+
+@dataclasses.dataclass(frozen=True)
+class SmokeResult:
+    measure: str  # "validation loss", or "training loss" where there is no validation
+    first_loss: float
+    last_loss: float
+    devices: int
+
+
+class _Results(Tracker):
+    def __init__(self) -> None:
+        self.losses: dict[int, float] = {}
+        self.scores: dict[int, float] = {}
+
+    def summary(self, summary: Summary) -> None:
+        self.losses[summary.step] = summary.loss
+
+    def validation(self, validation: Validation) -> None:
+        self.scores.setdefault(validation.step, validation.eval_log_pplx)
+
+
+def _speed_up(task_p: Any, steps: int) -> Any:
+    """On the config, so that it also holds where attributes do not set these."""
+    optimizer_p = task_p.train.learner.optimizer
+    is_sgd = fdl.get_callable(optimizer_p) in (optimizers.Sgd, optimizers.ShardedSgd)
+    optimizer_p.learning_rate = _SGD_RATE if is_sgd else miniature.LEARNING_RATE
+    if fdl.get_callable(optimizer_p.lr_schedule) in SCHEDULES.values():
+        warmup, end = miniature.WARMUP, 2 * miniature.STEPS
+        optimizer_p.lr_schedule.set(warmup_steps=warmup, decay_start=warmup + 1, decay_end=end)
+    else:
+        optimizer_p.lr_schedule = pax_fiddle.Config(schedules.Constant, value=1.0)
+    task_p.train.set(
+        num_train_steps=steps,
+        summary_interval_steps=1,
+        save_interval_steps=miniature.STEPS,
+        eval_interval_steps=task_p.train.eval_interval_steps and miniature.STEPS,
+        eval_skip_train=True,  # a compilation less
+    )
+    return task_p
+
+
+def _train(load: Callable[..., Any], job_dir: str, steps: int) -> _Results:
+    results = _Results()
+
+    def task(self: Any) -> Any:
+        return _speed_up(super(type(self), self).task(), steps)
+
+    def datasets(self: Any) -> list[Any]:
+        configs = super(type(self), self).datasets()
+        for input_p in configs:
+            if issubclass(input_p.cls, C4Input) and not input_p.is_training:
+                input_p.max_windows = _VALIDATION_WINDOWS
+        return configs
+
+    def trackers(self: Any, folder: Any) -> list[Tracker]:
+        return [*super(type(self), self).trackers(folder), results]
+
+    experiment = load(
+        task=task, datasets=datasets, trackers=trackers, validates_before=lambda *_: True
+    )
+    experiment.validate()
+    trainer.train(experiment, job_dir)
+    return results
+
+
+def _fall(results: _Results) -> SmokeResult:
+    if results.scores:
+        measure, first, last = "validation loss", results.scores[0], results.scores[miniature.STEPS]
+    else:
+        losses = list(results.losses.values())
+        measure, first, last = "training loss", losses[0], statistics.mean(losses[-4:])
+    if not last < first - _LEAST_FALL * abs(first):
+        raise ExpsError(
+            f"The {measure} went from {first:.4f} to {last:.4f} in {miniature.STEPS} steps: the "
+            "model does not learn. Look at its loss, its labels and which weights get gradients."
+        )
+    return SmokeResult(measure, first, last, jax.device_count())
+
+
+def smoke(load: Callable[..., Any], job_dir: str) -> SmokeResult:
+    """Trains, validates, saves, restores and trains on. `load(**methods)` makes the experiment."""
+    trainer.prepare()
+    # The second run compiles the same programs as the first.
+    jax.config.update("jax_compilation_cache_dir", f"{job_dir}/compiled")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    steps = miniature.STEPS
+    trained = _train(load, job_dir, steps)
+    if len(trained.losses) < steps:
+        raise ExpsError(f"Its early stopping ended the run after {len(trained.losses)} step(s).")
+    result = _fall(trained)
+    resumed = _train(load, job_dir, steps + 1)
+    if list(resumed.losses) != [steps + 1]:
+        raise ExpsError(f"The checkpoint of step {steps} was not restored.")
+    if trained.scores and not math.isclose(resumed.scores[steps], result.last_loss, rel_tol=1e-5):
+        raise ExpsError(
+            f"The validation loss was {result.last_loss:.6f} before the checkpoint and "
+            f"{resumed.scores[steps]:.6f} after restoring it. Some state is not saved, or "
+            "validation is random."
+        )
+    return result
