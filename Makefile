@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-short test-slow lint generated lock
+.PHONY: install demo test test-families test-slow lint generated lock
 
 install: $(INSTALLED)
 	@$(BIN)/paxml-exps setup
@@ -22,8 +22,8 @@ demo: install
 test: install
 	$(PYTEST)
 
-test-short: install
-	$(PYTEST) -m short
+test-families: install
+	$(PYTEST) -m families
 
 test-slow: install
 	$(PYTEST) -m slow
@@ -36,7 +36,7 @@ lint: install
 
 # After a change to an experiment class.
 generated: install
-	$(BIN)/python -m paxml_exps.inspection.write_index 2>/dev/null
+	$(BIN)/python -m paxml_exps.inspection.generate
 	$(BIN)/paxml-exps golden --dir tests/golden
 
 # Needs uv.

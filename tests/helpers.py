@@ -91,3 +91,18 @@ def invoke(*arguments):
 
 def invoke_json(*arguments):
     return json.loads(invoke(*arguments, "--json")[1])
+
+
+_REPORT_IMPORTS = """
+import atexit, sys
+atexit.register(lambda: print(sorted({"jax", "tensorflow"} & set(sys.modules)), file=sys.stderr))
+from paxml_exps.cli.app import main
+main()
+"""
+
+
+def look(*arguments, cwd):
+    """A command's JSON, and whether it took JAX or TensorFlow to get it."""
+    result = python("-c", _REPORT_IMPORTS, *arguments, "--json", cwd=cwd)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout), result.stderr.splitlines()[-1] != "[]"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,7 @@ def class_among(*choices: str) -> Type:
     """A Praxis class by its name, or any class by its import path."""
     return Type(
         f"one of {', '.join(choices)}, or a class of your own (module.Class)",
-        lambda value: isinstance(value, str) and (value in choices or "." in value),
+        lambda value: value in choices or bool(re.fullmatch(r"\w+(\.[\w<>]+)+", str(value))),
         choices,
         is_text=True,
     )

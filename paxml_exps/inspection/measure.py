@@ -12,7 +12,7 @@ from praxis import base_hyperparams, base_layer, layers
 
 from paxml_exps.catalog import sizes
 from paxml_exps.catalog.figures import Figures, Pipeline
-from paxml_exps.catalog.mesh import batch_on
+from paxml_exps.catalog.mesh import Mesh, batch_on
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.synthetic import SyntheticInput
@@ -38,12 +38,24 @@ def _seq_len(input_p: Any) -> int | None:
     return sum(lengths.values()) if lengths else getattr(input_p, "seq_len", None)
 
 
+def _global_batch(experiment: base_experiment.BaseExperiment, mesh: Mesh | None) -> int | None:
+    input_p = experiment.train_datasets()[0]
+    if mesh and issubclass(input_p.cls, C4Input | SyntheticInput):
+        return input_p.batch_size * (input_p.num_infeed_hosts or 1)
+    # Any other input may count the devices that are attached.
+    each = getattr(experiment, "PERCORE_BATCH_SIZE", None)
+    return batch_on(mesh.devices, each) if mesh and each else None
+
+
 def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
     """The trained weights of the real model, from an initialisation that allocates nothing."""
     model = base_hyperparams.instantiate(experiment.task()).model
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+    shapes = provider.get_input_specs()
+    if rows := _global_batch(experiment, real_mesh(model)):  # which microbatches must divide
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), shapes)
     with base_layer.JaxContext.new_context():
-        found = model.abstract_init_with_metadata(provider.get_input_specs())[base_layer.PARAMS]
+        found = model.abstract_init_with_metadata(shapes)[base_layer.PARAMS]
     result = []
     for path, weight in jax.tree_util.tree_flatten_with_path(found)[0]:
         prefix = list(weight.repeat_prefix or ())
@@ -109,11 +121,7 @@ def _flops_per_token(task_p: Any, seq_len: int | None) -> int | None:
 def measure(experiment: base_experiment.BaseExperiment) -> Figures:
     task_p, input_p = experiment.task(), experiment.train_datasets()[0]
     mesh, seq_len = real_mesh(task_p.model), _seq_len(input_p)
-    batch = None
-    if mesh and issubclass(input_p.cls, C4Input | SyntheticInput):
-        batch = input_p.batch_size * input_p.num_infeed_hosts
-    elif mesh and (each := getattr(experiment, "PERCORE_BATCH_SIZE", None)):
-        batch = batch_on(mesh.devices, each)  # other inputs count the devices that are attached
+    batch = _global_batch(experiment, mesh)
     lm = getattr(task_p.model, "lm_tpl", None)
     return Figures(
         params=sum(weight.size for weight in weights(experiment)),

@@ -1,14 +1,15 @@
 """Deriving a runnable class from any experiment: our hooks, and overridden attributes."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax import numpy as jnp
 from praxis import layers
 from praxis.layers import activations
 
-from paxml_exps.catalog import attributes, inputs
+from paxml_exps.catalog import attributes, inputs, mlperf
+from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.errors import InputError
 from paxml_exps.recipes.datasets import C4UnsupervisedDataset, SyntheticDataset
@@ -59,6 +60,22 @@ def _replacement_dataset(cls: type) -> type[Experiment] | None:
     return None
 
 
+def _mlperf_figures(cls: type) -> dict[str, property]:
+    """For the declared mesh. Left None, upstream would take them from the attached devices."""
+
+    def from_batch(rule: Callable[[int], float]) -> property:
+        return property(lambda self: (batch := global_batch(self)) and rule(batch))
+
+    if not (hasattr(cls, "LR_SCHEDULE") and hasattr(cls, "PERCORE_BATCH_SIZE")):
+        return {}
+    rules = {
+        "LEARNING_RATE": mlperf.learning_rate,
+        "LR_COS_WARMUP": mlperf.warmup_steps,
+        "LR_COS_DECAY_END": mlperf.decay_end,
+    }
+    return {name: from_batch(rule) for name, rule in rules.items() if getattr(cls, name, 0) is None}
+
+
 def protected(cls: type) -> type[Experiment]:
     """`cls` with our hooks, if it was built on Pax's classes."""
     if issubclass(cls, Experiment):
@@ -69,7 +86,7 @@ def protected(cls: type) -> type[Experiment]:
         holds_mlperf = (inputs.vocab_size(cls) or 0) >= inputs.PIECES[inputs.MLPERF]
         default = inputs.MLPERF if holds_mlperf else inputs.T5
         namespace.update(TRAIN_MIXTURE=None, EVAL_MIXTURE=None, DEFAULT_TOKENIZER=default)
-    return _subclass(cls, (cls, dataset or Experiment), namespace)
+    return _subclass(cls, (cls, dataset or Experiment), namespace | _mlperf_figures(cls))
 
 
 def variant(cls: type, overrides: Mapping[str, Any], **methods: Any) -> type[Experiment]:

@@ -1,7 +1,6 @@
-import json
 
 import pytest
-from helpers import invoke, invoke_json, python
+from helpers import invoke, invoke_json, look
 
 pytestmark = pytest.mark.short
 
@@ -27,10 +26,8 @@ def test_no_match_suggests_names():
 
 
 def test_json_comes_without_importing_jax_or_tensorflow(tmp_path):
-    result = python(
-        "-X", "importtime", "-m", "paxml_exps.cli", "list", "175B", "--json", cwd=tmp_path
-    )
-    (record,) = json.loads(result.stdout)
+    (record,), slow = look("list", "175B", cwd=tmp_path)
+    assert not slow
     assert record.pop("summary")
     assert record == {
         "name": "LmCloudSpmdPipeline175B",
@@ -42,6 +39,3 @@ def test_json_comes_without_importing_jax_or_tensorflow(tmp_path):
         "ici_mesh": [1, 1, 1, 16],
         "dcn_mesh": [8, 1, 1, 1],
     }
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "click" in imported
-    assert not imported & {"jax", "tensorflow", "numpy"}

@@ -59,6 +59,7 @@ def test_a_mesh_for_other_devices_gets_both_counts_and_a_fix(tmp_path):
     assert result.returncode == 2
     assert "needs 4 devices, but JAX finds 1" in result.stderr
     assert "--set 'ICI_MESH_SHAPE=[1,1,1]'" in result.stderr
+    assert "paxml-exps smoke LmCloudSpmd2B" in result.stderr
     assert len(result.stderr.splitlines()) == 3
     assert not (tmp_path / "job").exists()
 

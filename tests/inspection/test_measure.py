@@ -1,11 +1,11 @@
 import pytest
-from helpers import SPECS
+from helpers import ROOT, SPECS
 
 from paxml_exps import params
 from paxml_exps.catalog import figures, index
 from paxml_exps.inspection import modules
+from paxml_exps.inspection.generate import attribute_reference, current_index
 from paxml_exps.inspection.measure import measure
-from paxml_exps.inspection.write_index import current_index
 
 params.register_all()
 
@@ -14,6 +14,7 @@ params.register_all()
 def test_the_index_is_fresh():
     is_fresh = index.INDEX_FILE.read_text() == current_index()
     assert is_fresh, "Run `make generated`."
+    assert (ROOT / "docs/attributes.md").read_text() == attribute_reference()
 
 
 @pytest.mark.parametrize("name", SPECS)

@@ -59,7 +59,7 @@ def schedule_against_run(spec: Spec, schedule: Schedule, steps: int) -> Iterator
         yield warning(
             name or "NUM_TRAIN_STEPS",
             f"The run of {steps} steps ends inside the warm-up of {schedule.warmup_steps}: the "
-            f"rate reaches only {last:.5g}, short of {schedule.peak:g}. {fix} gets past it.",
+            f"rate reaches only {last:.4g}, short of {schedule.peak:g}. {fix} gets past it.",
         )
     elif steps < schedule.decay_end:
         name = _name(spec, "DECAY_END") or "NUM_TRAIN_STEPS"
@@ -89,6 +89,13 @@ def mlperf_rules(spec: Spec) -> Iterator[Finding]:
     if not spec.has(Trait.CHOSEN_SCHEDULE) or "PERCORE_BATCH_SIZE" not in spec.settings:
         return
     batch = global_batch(a)
+    if batch and spec.has(Trait.UPSTREAM) and batch > mlperf.BATCHES[-1]:
+        yield error(
+            "PERCORE_BATCH_SIZE",
+            f"PERCORE_BATCH_SIZE makes a global batch of {batch}, and Pax's own classes fail above "
+            f"{mlperf.BATCHES[-1]}. Lower it, or build on paxml_exps.params.",
+        )
+        return
     if batch is None or not (spec.has(Trait.MLPERF) or a.LEARNING_RATE is None):
         return
     schedule = schedule_of(spec)

@@ -1,0 +1,39 @@
+"""`python -m paxml_exps.inspection.generate` rewrites the index and docs/attributes.md."""
+
+import itertools
+from pathlib import Path
+
+from paxml import experiment_registry
+
+from paxml_exps import params
+from paxml_exps.catalog import index
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.describe import describe
+
+_INTRODUCTION = """\
+# Attributes
+
+Every attribute that the recipes read. `paxml-exps show NAME` gives those of one experiment, with
+their values. `make generated` writes this page from `paxml_exps/catalog/attributes.py`.
+"""
+
+
+def current_index() -> str:
+    params.register_all()
+    classes = experiment_registry.get_all().values()
+    return index.render(
+        describe(cls()) for module in params.MODULES for cls in classes if cls.__module__ == module
+    )
+
+
+def attribute_reference() -> str:
+    lines = [_INTRODUCTION.rstrip()]
+    for group, members in itertools.groupby(ATTRIBUTES.items(), lambda item: item[1].group):
+        lines += ["", f"## {group}", "", "| Attribute | Meaning | Values |", "|---|---|---|"]
+        lines += [f"| `{name}` | {a.meaning} | {a.type.description} |" for name, a in members]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    index.INDEX_FILE.write_text(current_index(), encoding="utf-8")
+    Path("docs/attributes.md").write_text(attribute_reference(), encoding="utf-8")

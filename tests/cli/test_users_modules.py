@@ -1,0 +1,187 @@
+"""Looking at users' own experiments."""
+
+import json
+import os
+import sys
+import textwrap
+
+import pytest
+from helpers import invoke, invoke_json, look
+
+from paxml_exps.catalog import memo
+
+HEADER = """\
+from paxml.experiment_registry import register
+from paxml_exps.params import c4, lm_cloud
+"""
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes a module into the current folder, and returns the option that names it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    memo._installation.cache_clear()
+
+    def write(source, name=f"own_{tmp_path.name}"):
+        (tmp_path / f"{name}.py").write_text(HEADER + textwrap.dedent(source))
+        return "--module", name
+
+    return write
+
+
+def findings(*arguments):
+    found = invoke_json("check", *arguments)["findings"]
+    return {(f["severity"], f["attribute"]): f["message"] for f in found}
+
+
+def test_unknown_attributes_are_errors_unless_the_users_code_reads_them(module):
+    own = module("""
+        def helper(experiment):
+            return experiment.SEED
+
+        @register
+        class Own(c4.C4SpmdGpt3Tiny):
+            RATIO = 3
+            HIDDEN_DIMS = 64 * RATIO
+            SEED = 5
+            _NOTE = "private"
+            MICROBATCH_SIZE = 2
+            NUM_LAYRES = 3
+            learning_rate = 0.1
+    """)
+    found = findings("Own", *own)
+    assert set(found) == {
+        ("error", "NUM_LAYRES"),
+        ("error", "learning_rate"),
+        ("warning", "MICROBATCH_SIZE"),
+    }
+    assert "Did you mean NUM_LAYERS" in found["error", "NUM_LAYRES"]
+    assert "Pipelined" in found["warning", "MICROBATCH_SIZE"]
+    assert "HIDDEN_DIMS stays 192" in invoke("show", "Own", *own, "--set", "RATIO=4")[1]
+
+
+def test_figures_are_exact_for_a_class_that_changes_the_model_in_code(module):
+    own = module("""
+        @register
+        class Own(c4.C4SpmdGpt3Tiny):
+            @property
+            def HIDDEN_DIMS(self):
+                return 2 * self.MODEL_DIMS
+
+            def task(self):
+                task_p = super().task()
+                task_p.model.lm_tpl.softmax_tpl.feed_forward_tpl.has_bias = True
+                task_p.train.num_train_steps = 10
+                return task_p
+    """)
+    record = invoke_json("show", "Own", *own, "--set", "MODEL_DIMS=32")
+    plain = invoke_json(
+        "show", "C4SpmdGpt3Tiny", "--set", "MODEL_DIMS=32", "--set", "HIDDEN_DIMS=64"
+    )
+    assert record["params"] == plain["params"] + 50_304
+    assert (record["attributes"]["HIDDEN_DIMS"], record["steps"]) == (64, 10)
+    assert "inside the warm-up" in findings("Own", *own)["warning", "LR_COS_WARMUP"]
+
+
+def test_a_class_built_on_upstreams_is_checked_and_warned_of(module):
+    own = module("""
+        from paxml.tasks.lm.params import c4 as theirs
+
+        @register
+        class Own(theirs.C4SpmdPipelineGpt3AdamMLPerfHPBS2k512Replicas):
+            NUM_LAYERS = 8
+            USE_BIAS = False
+    """)
+    found = findings("Own", *own)
+    assert "plain paxml.main" in found["warning", None]
+    assert "ignore it" in found["warning", "USE_BIAS"]
+    record = invoke_json("show", "Own", *own)
+    assert (record["global_batch"], record["warmup_steps"]) == (2048, 199)
+    assert invoke_json("show", "C4SpmdAdam", *own)["path"] == "paxml_exps.params.c4.C4SpmdAdam"
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "said"),
+    [
+        ("class Own(c4.C4SpmdGpt3Tiny): pass", 2, "registers no experiment"),
+        ("x = y", 2, "NameError: name 'y' is not defined (HERE, line 3)"),
+        ("@register\nclass Own(c4.TransformerLmSpmdAdam): pass", 2, "has no datasets()"),
+        (
+            "@register\nclass Own(c4.C4SpmdGpt3Tiny):\n  def task(self):\n    return 1 / 0",
+            1,
+            "ZeroDivisionError: division by zero (HERE, line 6)",
+        ),
+        ("@register\nclass Own(c4.C4SpmdGpt3Tiny): ACTIVATION_CLS = 'GELU'", 1, "layers.GELU"),
+    ],
+)
+def test_a_broken_module_gets_a_line_that_says_where(module, tmp_path, source, status, said):
+    own = module(source)
+    result = invoke("check", "Own", *own)
+    assert result[0] == status
+    assert said.replace("HERE", f"{tmp_path / own[1]}.py") in result[1]
+
+
+def test_a_package_offers_experiments_through_an_entry_point(module, tmp_path):
+    _, name = module("@register\nclass Packaged(lm_cloud.LmCloudSpmdTest): pass")
+    info = tmp_path / "lab-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: lab\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        f"[paxml_exps.experiments]\nlab = {name}\nbad = absent\n"
+    )
+    sys.path.append(str(tmp_path))
+    assert [row["path"] for row in invoke_json("list", "Packaged")] == [f"{name}.Packaged"]
+    assert "The experiments of bad are left out" in invoke("list")[1]
+
+
+def test_users_keep_golden_files_of_their_own(module, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"])  # restored afterwards
+    own = module("@register\nclass Own(lm_cloud.LmCloudSpmdTest): NUM_LAYERS = 3")
+    assert invoke("golden", *own)[0] == 0
+    (file,) = (tmp_path / "golden").iterdir()
+    lines = file.read_text().splitlines()
+    assert "task.model.lm_tpl.stacked_transformer_tpl.x_times: 3" in lines
+    assert lines == sorted(lines)
+    assert invoke("golden", *own, "--check")[0] == 0
+    gone = file.with_name(f"{own[1]}.Gone.txt")
+    gone.write_text(file.read_text())
+    file.write_text(file.read_text().replace("x_times: 3", "x_times: 2"))
+    assert invoke("golden", *own, "--check")[0] == 1
+    assert invoke("golden", *own)[0] == 0
+    assert (file.read_text().splitlines(), gone.exists()) == (lines, False)
+
+
+def test_the_second_look_needs_no_jax_until_a_source_changes(module, tmp_path):
+    (tmp_path / "layers.txt").write_text("3")
+    (tmp_path / "widths.py").write_text("WIDTH = 32")
+    own = module("""
+        import os
+        from widths import WIDTH
+
+        @register
+        class Own(lm_cloud.LmCloudSpmdTest):
+            MODEL_DIMS = WIDTH
+            NUM_LAYERS = int(open("layers.txt").read())
+            MAX_SEQ_LEN = int(os.environ.get("OWN_LENGTH", 8))
+
+            def task(self):
+                return super().task()
+    """)
+
+    first, second = (look("show", "Own", *own, cwd=tmp_path) for _ in range(2))
+    assert (first[0], first[1], second[1]) == (second[0], True, False)
+    assert second[0]["attributes"]["NUM_LAYERS"] == 3
+
+    entries = (json.loads(path.read_text()) for path in memo.cache_dir("specs").glob("*.json"))
+    sources = next(
+        e["sources"] for e in entries if str(tmp_path / "widths.py") in e["sources"]["files"]
+    )
+    assert {path.rpartition("/")[2] for path in sources["files"]} == {
+        "layers.txt",
+        "widths.py",
+        f"{own[1]}.py",
+    }
+    assert "OWN_LENGTH" in sources["variables"]
+    (tmp_path / "widths.py").write_text("WIDTH = 48")
+    assert look("show", "Own", *own, cwd=tmp_path)[0]["attributes"]["MODEL_DIMS"] == 48
