@@ -16,8 +16,8 @@ $(INSTALLED): pyproject.toml $(wildcard requirements/*.txt)
 	@touch $@
 
 demo: install
-	$(BIN)/paxml-exps run C4SpmdGpt3Tiny --data demo --job-dir runs/demo --fresh \
-		--set VOCAB_SIZE=1024 --set EVAL_INTERVAL_STEPS=50
+	$(BIN)/paxml-exps run C4SpmdGpt3Tiny --data demo --tokenizer demo \
+		--job-dir runs/demo --fresh --set VOCAB_SIZE=1024 --set EVAL_INTERVAL_STEPS=50
 
 test: install
 	$(PYTEST)

@@ -4,6 +4,7 @@ import enum
 import inspect
 import numbers
 import os
+import re
 from typing import Any
 
 from paxml_exps.catalog import source
@@ -21,6 +22,17 @@ _UPSTREAM_TRAITS = {
     "C4SpmdGpt3AdamOrgHP": (Trait.GPT3,),
     "C4SpmdPipelineGpt3AdamOrgHP": (Trait.GPT3,),
     "C4SpmdPipelineGpt3AdamMLPerfHP": (Trait.MLPERF,),
+    "LmCloudSpmd": (Trait.FIXED_ADAM,),
+    "LmCloudSpmdPipeline": (Trait.FIXED_ADAM,),
+}
+_DATASETS = {Trait.C4, Trait.SYNTHETIC}
+_UPSTREAM_TYPO = "MICROBATCH_SIAZE"
+# Pax also takes a policy as its enum's value, which is the name in lower case but for these.
+_POLICY_VALUES = {name.lower(): name for name in REMAT_POLICIES.choices} | {
+    "save_context_and_out_proj": None,
+    "save_encoded_and_out_proj": "SAVE_CONTEXT_AND_OUT_PROJ",
+    "save_dot_with_no_batch_dim": None,
+    "save_dot_with_no_batch_dims": "SAVE_DOT_WITH_NO_BATCH_DIM",
 }
 
 
@@ -34,6 +46,8 @@ def plain(value: Any) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=str)
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
@@ -45,14 +59,14 @@ def plain(value: Any) -> Any:
         return value.__name__ if is_dtype or known else f"{value.__module__}.{value.__qualname__}"
     if hasattr(value, "tolist"):
         return plain(value.tolist())
-    return str(value)
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))  # the same in every process
 
 
 def _plain_setting(name: str, value: Any) -> Any:
     """Quotes a name that stands where Pax needs the object, so that it fails the type check."""
     needs_object = name in ATTRIBUTES and ATTRIBUTES[name].type in (ACTIVATIONS, MODELS)
     if type(value) is str and ATTRIBUTES.get(name) and ATTRIBUTES[name].type is REMAT_POLICIES:
-        return value.upper() if value.islower() else repr(value)  # Pax takes the enum's value
+        return _POLICY_VALUES.get(value) or repr(value)
     return repr(value) if type(value) is str and needs_object else plain(value)
 
 
@@ -63,7 +77,11 @@ def _is_library(cls: type) -> bool:
 def _traits(classes: list[type]) -> frozenset[Trait]:
     traits: set[Trait] = set()
     for cls in classes:
-        traits.update(vars(cls).get("_traits", ()))
+        own = set(vars(cls).get("_traits", ()))
+        if not (own & _DATASETS and traits & _DATASETS):  # only the first dataset mixin counts
+            traits.update(own)
+        if "datasets" in vars(cls) and not _is_library(cls):
+            traits.add(Trait.OWN_INPUT)
         if cls.__module__.startswith("paxml.") and cls.__name__ != "BaseExperiment":
             traits.update(_UPSTREAM_TRAITS.get(cls.__name__, ()), (Trait.UPSTREAM, Trait.CUSTOM))
         elif not _is_library(cls) and any(map(inspect.isroutine, _code_of(cls))):
@@ -99,7 +117,9 @@ def describe(experiment: Any) -> Spec:
             _plain_setting(name, getattr(experiment, name)),
             origin=OVERRIDE if overridden else owners[0].__name__,
             by_user=overridden or not _is_library(owners[0]),
-            declared=declared or (overridden and name == STEPS),
+            declared=(declared and name != _UPSTREAM_TYPO)
+            or name in getattr(experiment, "_read_if_set", ())
+            or (overridden and name == STEPS),
             read_by_user=name in read,
             computed_from=() if overridden else source.computed_from(owners[0]).get(name, ()),
         )

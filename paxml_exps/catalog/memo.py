@@ -60,7 +60,9 @@ def recall(question: Any) -> Any | None:
         return None
 
 
-def remember(question: Any, answer: Any, sources: Sources) -> None:
+def remember(question: Any, answer: Any, sources: Sources | None) -> None:
+    if sources is None:
+        return
     entry = {"answer": answer, "sources": dataclasses.asdict(sources)}
     try:
         write_atomically(_file(question), json.dumps(entry).encode())

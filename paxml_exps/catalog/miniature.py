@@ -14,6 +14,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 STEPS = 20
 WARMUP = 2
 LEARNING_RATE = 0.01
+SGD_RATE = 0.3
 PMAP_DEVICES = 2
 _SEQUENCE = 32
 _HEAD_WIDTH = 8
@@ -79,7 +80,7 @@ def _data(spec: Spec, original: Spec) -> dict[str, Any]:
         pieces = None if has_own_task else inputs.count_pieces(chosen.tokenizer)
     if getattr(a, "TRAINING_NUM_BATCHES_TO_SKIP", None):
         changes["TRAINING_NUM_BATCHES_TO_SKIP"] = 1
-    if pieces and spec.has(Trait.TRANSFORMER):
+    if pieces and spec.has(Trait.TRANSFORMER) and not spec.has(Trait.OWN_INPUT):
         is_padded = bool(a.VOCAB_SIZE % _axis(original, "mdl"))
         changes["VOCAB_SIZE"] = math.ceil(pieces / 4) * 4 + is_padded
     return changes
@@ -99,6 +100,7 @@ def _run(spec: Spec) -> dict[str, Any]:
         prefix = "LR_COS" if spec.values.LR_SCHEDULE == COSINE else "LR_LRED"
         points = {"WARMUP": WARMUP, "DECAY_START": WARMUP + 1, "DECAY_END": 2 * STEPS}
         changes.update({f"{prefix}_{part}": step for part, step in points.items()})
+        changes[f"{prefix}_MAX"] = 1.0
     return changes
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from paxml_exps.errors import InputError
 
 
-def nearest(name: str, known: Iterable[str], count: int = 1) -> list[str]:
+def nearest(name: str, known: Iterable[str], count: int = 1, cutoff: float = 0.6) -> list[str]:
     by_folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.casefold(), by_folded, count, cutoff=0.6)
+    close = difflib.get_close_matches(name.casefold(), by_folded, count, cutoff)
     return [by_folded[match] for match in close]
 
 

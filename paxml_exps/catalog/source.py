@@ -13,7 +13,9 @@ from collections.abc import Iterable
 from paxml_exps.errors import ExpsError
 
 _LIBRARIES = ("paxml_exps", "paxml", "praxis", "builtins", "abc", "typing")
-_INSTALLED = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
+_GETTERS = ("environ.get", "environ.setdefault", "getenv")
+_PROBES = {"exists", "isfile", "isdir", "is_file", "is_dir", "glob", "rglob", "listdir", "iterdir"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def is_library(module: str) -> bool:
@@ -21,7 +23,7 @@ def is_library(module: str) -> bool:
 
 
 def is_installed(path: str) -> bool:
-    return path.startswith(_INSTALLED)
+    return path.startswith(_STANDARD_LIBRARY) or "-packages/" in path
 
 
 def is_local_file(module: types.ModuleType) -> bool:
@@ -95,13 +97,24 @@ def computed_from(cls: type) -> dict[str, tuple[str, ...]]:
     return result
 
 
-def variables_named(module: types.ModuleType) -> set[str]:
-    """The environment variables that a module may read: its strings, if it reads any at all."""
+def variables_read(module: types.ModuleType) -> set[str] | None:
+    """The environment variables that a module reads.
+
+    None if its result may depend on more than can be listed: on computed variable names, or on
+    which files exist.
+    """
     tree = _tree(module)
-    if not {"environ", "getenv"} & set(_reads(tree)):
-        return set()
-    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return {text for text in constants if isinstance(text, str) and text.isidentifier()}
+    reads = list(_reads(tree))
+    keys = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ"):
+            keys.append(node.slice)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_GETTERS):
+            keys.extend(node.args[:1])
+    names = [str(key.value) for key in keys if isinstance(key, ast.Constant)]
+    if len(names) < reads.count("environ") + reads.count("getenv") or _PROBES.intersection(reads):
+        return None
+    return set(names)
 
 
 def explain(problem: BaseException, modules: Iterable[str]) -> str:

@@ -48,7 +48,12 @@ def class_among(*choices: str) -> Type:
     )
 
 
-_AXES = ("stage", "replica", "data", "mdl")
+def _are_distinct(axes: list[Any], allowed: tuple[Any, ...]) -> bool:
+    return all(axis in allowed for axis in axes) and len(set(axes)) == len(axes)
+
+
+_BATCH_AXES = ("stage", "replica", "data")
+_WEIGHT_AXES = ("replica", "data", "mdl", 0, 1, 2)
 
 BOOL = Type("True or False", lambda value: isinstance(value, int) and value in (0, 1))
 COUNT = Type("a whole number above 0", lambda value: _is_int(value) and value > 0)
@@ -64,11 +69,16 @@ FRACTION = Type("a number from 0 to below 1", lambda value: _is_number(value) an
 TEXT = Type("text", lambda value: isinstance(value, str) and bool(value), is_text=True)
 MESH = Type("a list of whole numbers above 0, such as [1, 4, 2]", _list_of(COUNT.accepts))
 AXES = Type(
-    f"a mesh axis ({', '.join(_AXES)}) or a list of them",
-    lambda value: value in _AXES or _list_of(_AXES.__contains__)(value),
+    "one of the mesh axes stage, replica and data, or a list of them",
+    lambda value: _are_distinct(value if isinstance(value, list) else [value], _BATCH_AXES),
     is_text=True,
 )
 SPLIT = Type(
-    "two mesh axes by name or number, -1 for none, such as [-1, -1]",
-    lambda value: isinstance(value, list) and len(value) == 2,
+    "two of replica, data and mdl, by name or number, with -1 for none",
+    lambda value: (
+        isinstance(value, list)
+        and len(value) == 2
+        and _are_distinct([axis for axis in value if axis not in (-1, None)], _WEIGHT_AXES)
+    ),
 )
+INTERVAL = Type("a whole number above 0", lambda value: STEPS.accepts(value) and value > 0)

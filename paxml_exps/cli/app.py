@@ -1,5 +1,6 @@
 """`paxml-exps`."""
 
+import os
 import sys
 
 import click
@@ -16,8 +17,11 @@ _COMMANDS = (setup, doctor, listing, show, diff, check, smoke, golden, run)
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(paxml_exps.__version__)
-def app() -> None:
+@click.pass_context
+def app(context: click.Context) -> None:
     """Define, prove and run language-model experiments on Pax."""
+    if context.invoked_subcommand not in ("run", "doctor"):
+        os.environ["JAX_PLATFORMS"] = "cpu"  # so as not to take a running job's chips
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """`paxml-exps check`."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 
 import click
@@ -21,7 +22,7 @@ def _data_findings(entry: Entry) -> Iterator[Finding]:
     from paxml_exps.data import discovery
 
     try:
-        corpus = discovery.find_corpus(data)
+        corpus = discovery.find_corpus(os.path.expanduser(data))
         if entry.spec.attributes.get("EVAL_INTERVAL_STEPS") and not corpus.tokenized_validation:
             discovery.require_validation(corpus)
     except InputError as problem:

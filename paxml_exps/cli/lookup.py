@@ -59,11 +59,6 @@ def quiet_pax() -> Iterator[None]:
         yield
 
 
-def _looking() -> contextlib.AbstractContextManager[None]:
-    os.environ["JAX_PLATFORMS"] = "cpu"  # so as not to take a running job's chips
-    return quiet_pax()
-
-
 def _specs_in(module: str) -> list[Spec]:
     question = ["specs", module]
     if (answer := memo.recall(question)) is None:
@@ -95,10 +90,10 @@ class Entry:
         return dataclasses.replace(self, overrides=parsed)
 
     def consequences(self) -> list[str]:
-        """How the overrides move the batch, the rate and the warm-up, where formulas can tell."""
-        if not self.overrides or self.base.has(Trait.CUSTOM):
+        """How the overrides move the batch, the rate and the warm-up."""
+        if not self.overrides:
             return []
-        before, after = (Examined.by_formula(spec).figures for spec in (self.base, self.spec))
+        before, after = (e.examine().figures for e in (Entry(self.base, self.module), self))
         return figures.training_changes(before, after) if before and after else []
 
     def load(self, **methods: Any) -> Any:
@@ -112,7 +107,7 @@ class Entry:
     @contextlib.contextmanager
     def inspected(self) -> Iterator[Any]:
         """An instance of the real class, for looking at."""
-        with _looking():
+        with quiet_pax():
             yield self.load()
 
     def config_fields(self) -> dict[str, str]:
@@ -124,7 +119,7 @@ class Entry:
     def _built(self) -> Examined:
         question = ["examine", self.module, self.base.path, dict(self.overrides)]
         if (answer := memo.recall(question)) is None:
-            with _looking():
+            with quiet_pax():
                 from paxml_exps.inspection import examine, modules
 
                 modules.import_module(self.module)

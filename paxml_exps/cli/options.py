@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from paxml_exps.catalog.spec import STEPS, Spec
+from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
 
@@ -29,7 +29,7 @@ def assignments(
     steps: int | None = None,
 ) -> list[str]:
     """The `--set` values, followed by those that the other flags stand for."""
-    if (data, tokenizer) != (None, None) and "DATA" not in spec.settings:
+    if (data, tokenizer) != (None, None) and not spec.has(Trait.C4):
         raise InputError(
             f"{spec.name} brings its own input, so --data and --tokenizer would do nothing. "
             "Leave them out, or use a C4 experiment such as C4SpmdGpt3Tiny."
@@ -59,6 +59,6 @@ def chosen_entries(
     entries = [catalog.find(name)] if name else list(catalog.given.values()) or catalog.entries
     chosen = []
     for entry in entries:
-        inputs = (data, tokenizer) if name or "DATA" in entry.base.settings else (None, None)
+        inputs = (data, tokenizer) if name or entry.base.has(Trait.C4) else (None, None)
         chosen.append(entry.with_assignments(assignments(entry.base, sets, *inputs)))
     return chosen

@@ -38,10 +38,10 @@ def command(
         raise InputError("--job-dir is empty. Name a folder for the run.")
     entry = Catalog(modules).find(name)
     entry = entry.with_assignments(options.assignments(entry.base, sets, data, tokenizer, steps))
-    if not entry.base.has(Trait.CUSTOM):  # at once, before the slow import
+    if not entry.base.has(Trait.CUSTOM):  # what formulas tell at once, before the slow import
         checks.require_no_errors(checks.check_structure(entry.spec))
-    for change in entry.consequences():
-        output.note(change)
+        for change in entry.consequences():
+            output.note(change)
     folder = job_dir if "://" in job_dir else os.path.abspath(os.path.expanduser(job_dir))
     if outcome := train(entry, folder, fresh=fresh):
         state, step = outcome

@@ -69,7 +69,8 @@ def _describe(mini: _Miniature) -> None:
     was = before.schedule
     instead = f", not {was.peak:g} after {was.warmup_steps}" if was else ""
     print(
-        f"The rate is {miniature.LEARNING_RATE} after {miniature.WARMUP} steps of warm-up{instead}."
+        f"The rate is {miniature.LEARNING_RATE} ({miniature.SGD_RATE} for SGD) after "
+        f"{miniature.WARMUP} steps of warm-up{instead}."
         f"\nTraining {miniature.STEPS} steps, then restoring the checkpoint ...",
         flush=True,
     )
@@ -77,7 +78,6 @@ def _describe(mini: _Miniature) -> None:
 
 def _train_in_child(entry: Entry, devices: int, job_dir: str) -> dict[str, Any]:
     """JAX fixes its number of devices when it starts, so each miniature needs a new process."""
-    os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_FLAGS"] = (
         f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
     )

@@ -52,8 +52,7 @@ def _train(entry: Entry, job_dir: str, fresh: bool, capture: Any, display: Displ
 def logged(entry: Entry, job_dir: str) -> Iterator[log_capture.LogCapture]:
     """Captures Pax's log, and turns any failure into a few lines that point to it."""
     require_pax()
-    paths = (entry.spec.attributes.get(name) for name in ("DATA", "TOKENIZER"))
-    environment.keep_off_metadata_server(job_dir, *paths)
+    environment.keep_off_metadata_server(job_dir)
     with log_capture.capture_log() as capture:
         try:
             yield capture

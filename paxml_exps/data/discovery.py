@@ -25,6 +25,7 @@ _INFO = "dataset_info.json"
 _JSON = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 # On a bucket, asking whether a name is a folder is a request of its own.
 _SURELY_A_FILE = re.compile(r"\.(jsonl?|gz|parquet|tfrecord.*|array_record.*)$")
+_TFDS_FILE = re.compile(r"^features\.json$|\.(tfrecord|array_record)")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
 _MLPERF_VALIDATION = "validation_24567exp"
@@ -36,7 +37,10 @@ def _walk(root: epath.Path, depth: int = _DEPTH) -> Iterator[epath.Path]:
         entries = sorted(path for path in root.iterdir() if not path.name.startswith("."))
     except PermissionError:
         return
-    for entry in [path for path in entries if path.name == _INFO] or entries:
+    # Hugging Face's datasets write a file of the same name, beside other things.
+    is_tfds = any(_TFDS_FILE.search(path.name) for path in entries)
+    info = [path for path in entries if path.name == _INFO]
+    for entry in info if info and is_tfds else [path for path in entries if path not in info]:
         if _SURELY_A_FILE.search(entry.name) or not entry.is_dir():
             yield entry
         elif depth:
@@ -168,7 +172,7 @@ def find_corpus(location: str) -> Corpus:
     is_file = not path.is_dir()
     folder = path.parent if is_file else path
     files = list(_walk(folder, 0 if is_file else _DEPTH))
-    if (folder / _INFO).exists():
+    if folder / _INFO in files:
         corpus = _tfds_in_version_folder(folder)
     else:
         corpus = _tfds_among(files) or _json_among(files, path if is_file else None)

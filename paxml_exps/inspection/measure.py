@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import fiddle as fdl
 import jax
 from jax import numpy as jnp
 from paxml import base_experiment
@@ -13,12 +12,10 @@ from praxis import base_hyperparams, base_layer, layers
 from paxml_exps.catalog import sizes
 from paxml_exps.catalog.figures import Figures, Pipeline
 from paxml_exps.catalog.mesh import Mesh, batch_on
-from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.synthetic import SyntheticInput
 from paxml_exps.recipes import configs
-from paxml_exps.recipes.optimizer import SCHEDULES
-from paxml_exps.training.preflight import real_mesh
+from paxml_exps.training.config_facts import real_mesh, real_schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +39,14 @@ def _global_batch(experiment: base_experiment.BaseExperiment, mesh: Mesh | None)
     input_p = experiment.train_datasets()[0]
     if mesh and issubclass(input_p.cls, C4Input | SyntheticInput):
         return input_p.batch_size * (input_p.num_infeed_hosts or 1)
-    # Any other input may count the devices that are attached.
-    each = getattr(experiment, "PERCORE_BATCH_SIZE", None)
-    return batch_on(mesh.devices, each) if mesh and each else None
+    size = getattr(
+        input_p, "batch_size", None
+    )  # of one host, and perhaps of this machine's devices
+    if mesh and (each := getattr(experiment, "PERCORE_BATCH_SIZE", None)):
+        declared = batch_on(mesh.devices, each)
+        if size in (None, declared, batch_on(jax.device_count(), each)):
+            return declared
+    return size if mesh and mesh.devices == 1 else None
 
 
 def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
@@ -72,18 +74,6 @@ def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
     return result
 
 
-def _schedule(task_p: Any) -> Schedule | None:
-    optimizer_p: Any = getattr(task_p.train.learner, "optimizer", None)
-    schedule_p = optimizer_p and optimizer_p.lr_schedule
-    for kind, cls in SCHEDULES.items():
-        if schedule_p is not None and fdl.get_callable(schedule_p) is cls:
-            shape = [field.name for field in dataclasses.fields(Schedule)][2:]
-            return Schedule(
-                kind, optimizer_p.learning_rate, *(getattr(schedule_p, f) for f in shape)
-            )
-    return None
-
-
 def _pipeline(stack_p: Any, batch: int | None) -> Pipeline | None:
     if not (batch and stack_p and configs.is_a(stack_p, layers.PipelinedTransformer)):
         return None
@@ -98,6 +88,8 @@ def _flops_per_token(task_p: Any, seq_len: int | None) -> int | None:
         return None
     stack = configs.layer_stack(task_p)
     if not configs.is_a(stack, layers.StackedTransformer) or stack.num_experts:
+        return None
+    if stack.dim_per_head and stack.dim_per_head * stack.num_heads != lm.model_dims:
         return None
     layer, outer, count = stack.transformer_layer_params_tpl, lm.stacked_transformer_tpl, 1
     if isinstance(layer, list | tuple) or not configs.is_a(
@@ -130,6 +122,6 @@ def measure(experiment: base_experiment.BaseExperiment) -> Figures:
         global_batch=batch,
         seq_len=seq_len,
         steps=int(task_p.train.num_train_steps),
-        schedule=_schedule(task_p),
+        schedule=real_schedule(task_p),
         pipeline=_pipeline(lm and lm.stacked_transformer_tpl, batch),
     )

@@ -20,6 +20,7 @@ from paxml_exps.training.experiment import Experiment
 
 _opened: set[str] = set()
 _imported: set[str] = set()
+_first_digests: dict[str, str | None] = {}
 
 
 def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
@@ -56,10 +57,11 @@ def import_module(name: str) -> None:
         raise InputError(f"Importing {name} failed. {explain(problem)}") from problem
     finally:
         sys.dont_write_bytecode = before
+    sources()  # notes the files as they are now
 
 
-def sources() -> Sources:
-    """All of the user's own that has been imported or read so far."""
+def sources() -> Sources | None:
+    """All of the user's own that was imported or read so far, as it was then. None: unknowable."""
     modules = [
         module
         for name, module in list(sys.modules.items())
@@ -69,10 +71,14 @@ def sources() -> Sources:
         and not source.is_library(name)
         and (name.partition(".")[0] in _imported or source.is_local_file(module))
     ]
-    return Sources.of(
+    variables = [source.variables_read(module) for module in modules]
+    now = Sources.of(
         {str(module.__file__) for module in modules} | _opened,
-        {name for module in modules for name in source.variables_named(module)},
+        {name for names in variables for name in names or ()},
     )
+    # A file that was edited since is not what this process has in memory.
+    files = {path: _first_digests.setdefault(path, digest) for path, digest in now.files.items()}
+    return None if None in variables else dataclasses.replace(now, files=files)
 
 
 def experiment_class(path: str) -> type:

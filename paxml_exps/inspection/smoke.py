@@ -13,11 +13,10 @@ from praxis import optimizers, pax_fiddle, schedules
 from paxml_exps.catalog import miniature
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.errors import ExpsError
-from paxml_exps.recipes.optimizer import SCHEDULES
 from paxml_exps.training import trainer
+from paxml_exps.training.config_facts import SCHEDULES
 from paxml_exps.training.trackers import Summary, Tracker, Validation
 
-_SGD_RATE = 0.3
 _VALIDATION_WINDOWS = 256
 _LEAST_FALL = 0.01  # weight decay alone moves a loss by less
 
@@ -46,10 +45,12 @@ def _speed_up(task_p: Any, steps: int) -> Any:
     """On the config, so that it also holds where attributes do not set these."""
     optimizer_p = task_p.train.learner.optimizer
     is_sgd = fdl.get_callable(optimizer_p) in (optimizers.Sgd, optimizers.ShardedSgd)
-    optimizer_p.learning_rate = _SGD_RATE if is_sgd else miniature.LEARNING_RATE
+    optimizer_p.learning_rate = miniature.SGD_RATE if is_sgd else miniature.LEARNING_RATE
     if fdl.get_callable(optimizer_p.lr_schedule) in SCHEDULES.values():
         warmup, end = miniature.WARMUP, 2 * miniature.STEPS
-        optimizer_p.lr_schedule.set(warmup_steps=warmup, decay_start=warmup + 1, decay_end=end)
+        optimizer_p.lr_schedule.set(
+            warmup_steps=warmup, decay_start=warmup + 1, decay_end=end, max=1.0
+        )
     else:
         optimizer_p.lr_schedule = pax_fiddle.Config(schedules.Constant, value=1.0)
     task_p.train.set(

@@ -42,6 +42,7 @@ class Mlp(Model):
     MLP_WEIGHT_SHARDING = [-1, -1]
     SOFTMAX_WEIGHT_SHARDING = [-1, -1]
     TRAINING_OPTIMIZED_SHARDING = True
+    DECAY_END = 300_000
 
     def architecture(self) -> Any:
         task_p = model_params.ClassificationModelAdam.task(self)

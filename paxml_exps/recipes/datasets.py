@@ -48,6 +48,7 @@ class SyntheticDataset(Experiment):
     _traits = {Trait.SYNTHETIC}
 
     PERCORE_BATCH_SIZE: float = 16
+    PERCORE_EVAL_BATCH_SIZE: float | None = None
     MAX_SEQ_LEN = 1024
 
     def datasets(self) -> list[Any]:

@@ -13,6 +13,8 @@ from paxml_exps.training.experiment import Experiment
 class Model(Experiment):
     """Builds the task in steps that a subclass can replace one by one."""
 
+    _read_if_set = {"DECAY_END"}
+
     LEARNING_RATE: float | None = 1e-3
     WEIGHT_DECAY = 1e-3
     CLIP_GRADIENT_NORM_TO_VALUE = 5.0
@@ -49,6 +51,7 @@ class ScheduledAdam(Model):
     """Adam and its schedule, with an attribute for each of their settings."""
 
     _traits = {Trait.CHOSEN_SCHEDULE}
+    _read_if_set: set[str] = set()
 
     LEARNING_RATE: float | None = 1e-3
     ADAM_BETA1 = 0.9

@@ -3,16 +3,11 @@
 import dataclasses
 from typing import Any
 
-from praxis import optimizers, pax_fiddle, schedules
+from praxis import optimizers, pax_fiddle
 
-from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL
 from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.catalog.schedule import Schedule, chosen_schedule, default_schedule
-
-SCHEDULES = {
-    EXPONENTIAL: schedules.LinearRampupExponentialDecay,
-    COSINE: schedules.LinearRampupCosineDecay,
-}
+from paxml_exps.training.config_facts import SCHEDULES
 
 
 def _or_default(value: float | None, default: float) -> float:

@@ -3,9 +3,21 @@
 import glob
 import os
 
+from paxml_exps.catalog import inputs
+
+_SET_BY_US = "_PAXML_EXPS_NO_GCE_CHECK"
+
 
 def on_tpu_vm() -> bool:
     return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+
+
+def allow_credentials_for(*values: object) -> None:
+    """On a cloud VM, the metadata server is what grants access to a bucket that the user names."""
+    given = (*values, *map(os.environ.get, inputs.VARIABLES.values()))
+    if any("gs://" in str(value) for value in given) and _SET_BY_US in os.environ:
+        del os.environ[_SET_BY_US]
+        os.environ.pop("NO_GCE_CHECK", None)
 
 
 def keep_off_metadata_server(*paths: object) -> None:
@@ -13,6 +25,6 @@ def keep_off_metadata_server(*paths: object) -> None:
     if on_tpu_vm():
         return
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    given = (*paths, os.environ.get("PAXML_EXPS_DATA"), os.environ.get("PAXML_EXPS_TOKENIZER"))
-    if not any("gs://" in str(path) for path in given):
-        os.environ.setdefault("NO_GCE_CHECK", "true")
+    if "NO_GCE_CHECK" not in os.environ:
+        os.environ.update({"NO_GCE_CHECK": "true", _SET_BY_US: "1"})
+    allow_credentials_for(*paths)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,40 +10,20 @@ from paxml import seqio_input
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.checks import devices
-from paxml_exps.catalog.checks.finding import error
 from paxml_exps.catalog.describe import describe
-from paxml_exps.catalog.mesh import Mesh, declared_mesh, mesh_attribute
+from paxml_exps.catalog.mesh import Mesh
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.errors import InputError
+from paxml_exps.training import environment
+from paxml_exps.training.config_facts import config_findings, real_mesh, real_vocab_size
 
 _log = logging.getLogger(__name__)
-
-
-def real_mesh(model_p: Any) -> Mesh | None:
-    """The mesh that Pax will build for a model config."""
-    if (ici := model_p.ici_mesh_shape) is None:
-        return None
-    dcn = model_p.dcn_mesh_shape or [1] * len(ici)
-    return Mesh(tuple(model_p.mesh_axis_names), tuple(ici), tuple(dcn))
-
-
-def undeclared_mesh(spec: Spec, mesh: Mesh | None) -> Iterator[checks.Finding]:
-    """A task() that resizes the mesh leaves the batch and the rate at the declared one's."""
-    declared = declared_mesh(spec.values)
-    if mesh and declared and declared.devices != mesh.devices:
-        name = mesh_attribute(spec.values)
-        yield error(
-            name,
-            f"task() builds a mesh of {mesh.devices} devices, but the batch follows from {name}, "
-            f"which has {declared.devices}. Set {name}={list(mesh.ici)} instead.",
-        )
 
 
 def _check_mesh(spec: Spec, mesh: Mesh | None) -> None:
     if mesh is None:
         return
-    checks.require_no_errors(undeclared_mesh(spec, mesh))
     checks.require_no_errors(
         devices.attached(spec, mesh, jax.device_count(), jax.default_backend())
     )
@@ -79,11 +58,13 @@ def preflight(experiment: Any) -> None:
     spec = describe(experiment)
     findings = checks.check(spec)
     checks.require_no_errors(findings)
-    task_p = experiment.task()
+    environment.allow_credentials_for(*spec.attributes.values())
+    task_p, datasets = experiment.task(), experiment.datasets()
+    findings = list(dict.fromkeys([*findings, *config_findings(spec, task_p, datasets)]))
+    checks.require_no_errors(findings)
     _check_mesh(spec, real_mesh(task_p.model))
-    vocab_size = getattr(getattr(task_p.model, "lm_tpl", None), "vocab_size", None)
-    for input_p in experiment.datasets():
+    for input_p in datasets:
         if input_p.is_training or task_p.train.eval_interval_steps:
-            _check_dataset(input_p, vocab_size)
+            _check_dataset(input_p, real_vocab_size(task_p))
     for finding in findings:
         _log.warning("%s", finding.message)

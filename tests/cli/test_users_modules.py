@@ -4,11 +4,13 @@ import json
 import os
 import sys
 import textwrap
+import uuid
+from unittest import mock
 
 import pytest
 from helpers import invoke, invoke_json, look
 
-from paxml_exps.catalog import memo
+from paxml_exps.catalog import memo, source
 
 HEADER = """\
 from paxml.experiment_registry import register
@@ -23,8 +25,10 @@ def module(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     memo._installation.cache_clear()
 
-    def write(source, name=f"own_{tmp_path.name}"):
-        (tmp_path / f"{name}.py").write_text(HEADER + textwrap.dedent(source))
+    name = f"own_{uuid.uuid4().hex}"
+
+    def write(text):
+        (tmp_path / f"{name}.py").write_text(HEADER + textwrap.dedent(text))
         return "--module", name
 
     return write
@@ -48,11 +52,14 @@ def test_unknown_attributes_are_errors_unless_the_users_code_reads_them(module):
             _NOTE = "private"
             MICROBATCH_SIZE = 2
             NUM_LAYRES = 3
+            HIDDEN_DIM = 3  # the MLPs have it, but here it is a slip
+            CHECKPOINT_POLICY = "save_dot_with_no_batch_dims"
             learning_rate = 0.1
     """)
     found = findings("Own", *own)
     assert set(found) == {
         ("error", "NUM_LAYRES"),
+        ("error", "HIDDEN_DIM"),
         ("error", "learning_rate"),
         ("warning", "MICROBATCH_SIZE"),
     }
@@ -92,17 +99,19 @@ def test_a_class_built_on_upstreams_is_checked_and_warned_of(module):
         class Own(theirs.C4SpmdPipelineGpt3AdamMLPerfHPBS2k512Replicas):
             NUM_LAYERS = 8
             USE_BIAS = False
+            ADAM_BETA1 = 0.0
     """)
     found = findings("Own", *own)
     assert "plain paxml.main" in found["warning", None]
     assert "ignore it" in found["warning", "USE_BIAS"]
+    assert "replace 0" in found["warning", "ADAM_BETA1"]
     record = invoke_json("show", "Own", *own)
     assert (record["global_batch"], record["warmup_steps"]) == (2048, 199)
     assert invoke_json("show", "C4SpmdAdam", *own)["path"] == "paxml_exps.params.c4.C4SpmdAdam"
 
 
 @pytest.mark.parametrize(
-    ("source", "status", "said"),
+    ("text", "status", "said"),
     [
         ("class Own(c4.C4SpmdGpt3Tiny): pass", 2, "registers no experiment"),
         ("x = y", 2, "NameError: name 'y' is not defined (HERE, line 3)"),
@@ -115,8 +124,8 @@ def test_a_class_built_on_upstreams_is_checked_and_warned_of(module):
         ("@register\nclass Own(c4.C4SpmdGpt3Tiny): ACTIVATION_CLS = 'GELU'", 1, "layers.GELU"),
     ],
 )
-def test_a_broken_module_gets_a_line_that_says_where(module, tmp_path, source, status, said):
-    own = module(source)
+def test_a_broken_module_gets_a_line_that_says_where(module, tmp_path, text, status, said):
+    own = module(text)
     result = invoke("check", "Own", *own)
     assert result[0] == status
     assert said.replace("HERE", f"{tmp_path / own[1]}.py") in result[1]
@@ -185,3 +194,61 @@ def test_the_second_look_needs_no_jax_until_a_source_changes(module, tmp_path):
     assert "OWN_LENGTH" in sources["variables"]
     (tmp_path / "widths.py").write_text("WIDTH = 48")
     assert look("show", "Own", *own, cwd=tmp_path)[0]["attributes"]["MODEL_DIMS"] == 48
+
+
+def test_a_class_with_its_own_input_is_judged_by_that_input(module):
+    own = module("""
+        from praxis import pax_fiddle
+        from paxml_exps.data.synthetic import SyntheticInput
+
+        class OwnInput(SyntheticInput):
+            pass
+
+        @register
+        class Own(c4.C4SpmdGpt3Tiny):
+            VOCAB_SIZE = 256
+
+            def datasets(self):
+                return [pax_fiddle.Config(OwnInput, batch_size=32, seq_len=8, is_training=True)]
+
+        @register
+        class Wrapping(Own):
+            def datasets(self):
+                return c4.C4SpmdGpt3Tiny.datasets(self)
+
+        @register
+        class Meshed(lm_cloud.LmCloudTransformerAdamTest):
+            ICI_MESH_SHAPE = [1, 4, 1]
+    """)
+    assert set(findings("Own", *own)) == {("warning", "TARGET_LOG_PPLX")}
+    assert invoke_json("show", "Own", *own)["global_batch"] == 32
+    assert set(findings("Wrapping", *own)) == {("error", "VOCAB_SIZE")}
+    assert set(findings("Meshed", *own)) == {("error", "ICI_MESH_SHAPE")}
+
+
+def test_a_module_that_was_edited_after_its_import_is_not_cached_as_the_new_one(module, tmp_path):
+    from paxml_exps.inspection import modules
+
+    _, name = module("LAYERS = 2")
+    modules.import_module(name)
+    path = str(tmp_path / f"{name}.py")
+    imported = memo.Sources.of([path], []).files[path]
+    module("LAYERS = 8")
+    with mock.patch.object(source, "variables_read", return_value=set()):  # tests probe files
+        assert modules.sources().files[path] == imported != memo.Sources.of([path], []).files[path]
+
+
+@pytest.mark.parametrize(
+    ("line", "read"),
+    [
+        ("os.environ.get('A'), os.getenv('B'), os.environ['PATH']", {"A", "B", "PATH"}),
+        ("os.environ.get(f'A{1}')", None),
+        ("os.path.exists('local.json')", None),
+    ],
+)
+def test_a_module_whose_inputs_cannot_be_listed_is_not_cached(module, line, read):
+    from paxml_exps.inspection import modules
+
+    _, name = module(f"import os\nVALUE = {line}")
+    modules.import_module(name)
+    assert source.variables_read(sys.modules[name]) == read

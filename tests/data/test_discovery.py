@@ -96,3 +96,9 @@ def test_a_missing_folder_and_several_corpora_are_refused(tmp_path):
         write_json_lines(tmp_path / name, ["a"])
     with pytest.raises(InputError, match=r"(?s)several corpora.*books.*news"):
         find_corpus(str(tmp_path))
+
+
+def test_a_hugging_face_info_file_does_not_make_a_folder_tfds(tmp_path):
+    write_json_lines(tmp_path / "train.jsonl", ["a"])
+    (tmp_path / "dataset_info.json").write_text('{"splits": {"train": {}}}')
+    assert names(find_corpus(str(tmp_path)).train) == ["train.jsonl"]

@@ -53,4 +53,6 @@ def check(spec: Spec) -> list[Finding]:
     if not errors_in(findings):
         for rule in (model.vocabulary, optimizer.run_length, optimizer.mlperf_rules, effect.idle):
             findings += rule(spec)
-    return errors_first([*settings.unknown(spec), *findings])
+    unknown = list(settings.unknown(spec))
+    named = {finding.attribute for finding in unknown}
+    return errors_first([*unknown, *(f for f in findings if f.attribute not in named)])

@@ -18,6 +18,10 @@ _ONLY_WITH = {
     "DCN_MESH_SHAPE": "ICI_MESH_SHAPE",
     "TRAINING_OPTIMIZED_SHARDING": "ICI_MESH_SHAPE",
 }
+_ZERO_MEANS_DEFAULT = (
+    *("ADAM_BETA1", "ADAM_BETA2", "ADAM_EPSILON", "ADAM_CLIP_THRESHOLD"),
+    "CLIP_GRADIENT_NORM_TO_VALUE",
+)
 
 
 def _ignored_upstream(spec: Spec, name: str) -> bool:
@@ -28,7 +32,9 @@ def _ignored_upstream(spec: Spec, name: str) -> bool:
         "USE_BIAS": gpt3,
         "SOFTMAX_CAP_LOGITS": gpt3,
         "CHECKPOINT_POLICY": not (get("USE_REPEATED_LAYER") or spec.has(Trait.PIPELINE)),
-        "DECAY_END": spec.has(Trait.CHOSEN_SCHEDULE),
+        "DECAY_END": spec.has(Trait.CHOSEN_SCHEDULE) or spec.has(Trait.FIXED_ADAM),
+        "CLIP_GRADIENT_NORM_TO_VALUE": spec.has(Trait.FIXED_ADAM),
+        "PACKED_INPUT": spec.has(Trait.PIPELINE) and not spec.has(Trait.CHOSEN_SCHEDULE),
         "USE_FP8": spec.has(Trait.PIPELINE),
     }.get(name, False)
 
@@ -45,6 +51,11 @@ def _why_idle(spec: Spec, name: str) -> str | None:
         return "none of this experiment's base classes reads it. Remove it"
     if spec.has(Trait.UPSTREAM) and _ignored_upstream(spec, name):
         return "Pax's own classes ignore it. Build on paxml_exps.params instead"
+    takes_default = name in _ZERO_MEANS_DEFAULT and values[name] == 0
+    if takes_default and spec.has(Trait.UPSTREAM) and spec.has(Trait.CHOSEN_SCHEDULE):
+        return "Pax's own classes replace 0 by a default. Build on paxml_exps.params instead"
+    if name in ("DATA", "TOKENIZER") and not spec.has(Trait.C4):
+        return "another of this experiment's base classes brings the data. Remove it"
     if name.startswith(("LR_COS_", "LR_LRED_")):
         used = "LR_COS_" if values["LR_SCHEDULE"] == COSINE else "LR_LRED_"
         if not name.startswith(used):

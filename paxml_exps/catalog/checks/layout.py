@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from paxml_exps.catalog import mesh as meshes
 from paxml_exps.catalog.checks.finding import (
@@ -38,7 +39,9 @@ def mesh_rank(spec: Spec) -> Iterator[Finding]:
 
 
 def _batch_attributes(spec: Spec) -> list[str]:
-    names = ("PERCORE_BATCH_SIZE", "PERCORE_EVAL_BATCH_SIZE")
+    names = ["PERCORE_BATCH_SIZE"]
+    if getattr(spec.values, "EVAL_INTERVAL_STEPS", True):
+        names.append("PERCORE_EVAL_BATCH_SIZE")
     known = spec.traits & {Trait.MLP, Trait.TRANSFORMER}
     return [name for name in names if known and getattr(spec.values, name, None)]
 
@@ -140,6 +143,19 @@ def _batch_shards(mesh: meshes.Mesh) -> int:
     return mesh.sizes["replica"] * mesh.sizes["data"]
 
 
+def _fitting(a: Any, name: str, value: int, size: int) -> list[str]:
+    """Nearby values that an axis of `size` divides, and that leave the heads whole."""
+    also = " with DIMS_PER_HEAD=None" if a.NUM_HEADS and a.DIMS_PER_HEAD else ""
+    if name == "NUM_HEADS":
+        also = " with DIMS_PER_HEAD=None" if a.DIMS_PER_HEAD else ""
+        options = neighbours(value, lambda n: n % size == a.MODEL_DIMS % n == 0, a.MODEL_DIMS)
+    elif name == "MODEL_DIMS":
+        options = multiples_near(value, math.lcm(size, a.NUM_HEADS or a.DIMS_PER_HEAD))
+    else:  # a smaller vocabulary may no longer hold the tokenizer
+        also, options = "", multiples_near(value, size)[-1 if name == "VOCAB_SIZE" else 0 :]
+    return [f"{name}={either(options)}{also}"] if options else []
+
+
 def padding(spec: Spec) -> Iterator[Finding]:
     """Pax pads what an axis does not divide: the numbers stay right, and devices do idle work."""
     a = spec.values
@@ -153,14 +169,14 @@ def padding(spec: Spec) -> Iterator[Finding]:
     ]
     for name, value, axis in split:
         if value % (size := mesh.sizes[axis]):
-            # A smaller vocabulary may no longer hold the tokenizer.
-            options = multiples_near(value, size)[-1 if name == "VOCAB_SIZE" else 0 :]
-            axes = divisors_near(size, value)
+            fixes = [
+                *_fitting(a, name, value, size),
+                f"{axis}={either(divisors_near(size, value))}",
+            ]
             yield warning(
                 name,
                 f"{name} ({value}) is no multiple of the mesh's {axis} axis ({size}), so Pax pads "
-                f"it to {options[-1]}. {name}={either(options)} would fit, "
-                f"or {axis}={either(axes)}.",
+                f"it to {multiples_near(value, size)[-1]}. What fits: {'; '.join(fixes)}.",
             )
     if spec.has(Trait.PIPELINE) or "PERCORE_BATCH_SIZE" not in spec.settings:
         return

@@ -24,18 +24,20 @@ def heads(spec: Spec) -> Iterator[Finding]:
     name, value = ("NUM_HEADS", count) if count else ("DIMS_PER_HEAD", each)
     if value is None:
         yield error("NUM_HEADS", f"NUM_HEADS is None. Set it to a divisor of MODEL_DIMS ({width}).")
-    elif width % value:
-        divisors = divisors_near(value, width)
-        yield error(
-            name,
-            f"{name} ({value}) does not divide MODEL_DIMS ({width}). Use {name}="
-            f"{either(divisors)}, or MODEL_DIMS={either(multiples_near(width, value))}.",
-        )
     elif count and each and count * each != width:
+        fixes = [f"NUM_HEADS={width // each}"] * (width % each == 0)
+        fixes += [f"DIMS_PER_HEAD={width // count}"] * (width % count == 0)
         yield error(
             "NUM_HEADS",
             f"NUM_HEADS ({count}) x DIMS_PER_HEAD ({each}) is {count * each}, not MODEL_DIMS "
-            f"({width}). Use DIMS_PER_HEAD={width // count}, or MODEL_DIMS={count * each}.",
+            f"({width}). Use {either([*fixes, f'MODEL_DIMS={count * each}'])}.",
+        )
+    elif width % value:
+        yield error(
+            name,
+            f"{name} ({value}) does not divide MODEL_DIMS ({width}). "
+            f"Use {name}={either(divisors_near(value, width))}, "
+            f"or MODEL_DIMS={either(multiples_near(width, value))}.",
         )
     elif spec.has(Trait.SPMD) and a.USE_ROTARY_POSITION_EMB and width // num_heads(a) % 2:
         yield error(
@@ -74,13 +76,15 @@ def mlp_widths(spec: Spec) -> Iterator[Finding]:
 
 
 def vocabulary(spec: Spec) -> Iterator[Finding]:
-    if not spec.has(Trait.C4):
+    if not spec.has(Trait.C4) or spec.has(Trait.OWN_INPUT):
         return
     if spec.values.MAX_SEQ_LEN < 2:
         yield error("MAX_SEQ_LEN", "MAX_SEQ_LEN is 1, which leaves no token to predict. Use 128.")
-    if spec.values.TRAIN_MIXTURE:
-        return
-    chosen = inputs.chosen_inputs(spec.values, spec.overrides)
+    if not spec.values.TRAIN_MIXTURE:
+        yield from tokenizer_fit(inputs.chosen_inputs(spec.values, spec.overrides))
+
+
+def tokenizer_fit(chosen: inputs.Inputs) -> Iterator[Finding]:
     pieces = inputs.count_pieces(chosen.tokenizer)
     if pieces and chosen.vocab_size and pieces > chosen.vocab_size:
         yield error("VOCAB_SIZE", inputs.too_small(chosen.vocab_size, pieces, chosen.tokenizer))

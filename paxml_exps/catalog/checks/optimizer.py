@@ -62,7 +62,7 @@ def schedule_against_run(spec: Spec, schedule: Schedule, steps: int) -> Iterator
             f"rate reaches only {last:.4g}, short of {schedule.peak:g}. {fix} gets past it.",
         )
     elif steps < schedule.decay_end:
-        name = _name(spec, "DECAY_END") or "NUM_TRAIN_STEPS"
+        name = (steps > schedule.decay_start and _name(spec, "DECAY_END")) or "NUM_TRAIN_STEPS"
         fix = f"{name}={schedule.decay_end if name == 'NUM_TRAIN_STEPS' else steps}"
         yield warning(
             name,
@@ -72,16 +72,21 @@ def schedule_against_run(spec: Spec, schedule: Schedule, steps: int) -> Iterator
         )
 
 
-def run_length(spec: Spec) -> Iterator[Finding]:
-    if _follows_attributes(spec) and not spec.has(Trait.CUSTOM):
-        yield from schedule_against_run(spec, schedule_of(spec), int(spec.values.NUM_TRAIN_STEPS))
-    target = getattr(spec.values, "TARGET_LOG_PPLX", None)
-    if target is not None and not getattr(spec.values, "EVAL_INTERVAL_STEPS", True):
+def untested_target(target: float | None, eval_interval: int | None) -> Iterator[Finding]:
+    if target is not None and not eval_interval:
         yield warning(
             "TARGET_LOG_PPLX",
-            f"TARGET_LOG_PPLX ({target}) is never tested, since EVAL_INTERVAL_STEPS turns "
-            "validation off. Use EVAL_INTERVAL_STEPS=100, or TARGET_LOG_PPLX=None.",
+            f"TARGET_LOG_PPLX ({target}) is never tested, since validation is off. "
+            "Use EVAL_INTERVAL_STEPS=100, or TARGET_LOG_PPLX=None.",
         )
+
+
+def run_length(spec: Spec) -> Iterator[Finding]:
+    """A CUSTOM experiment is held to the same on its real config."""
+    if _follows_attributes(spec) and not spec.has(Trait.CUSTOM):
+        a = spec.values
+        yield from schedule_against_run(spec, schedule_of(spec), int(a.NUM_TRAIN_STEPS))
+        yield from untested_target(a.TARGET_LOG_PPLX, a.EVAL_INTERVAL_STEPS)
 
 
 def mlperf_rules(spec: Spec) -> Iterator[Finding]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.checks.finding import Finding, error
-from paxml_exps.catalog.names import did_you_mean
+from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.names import did_you_mean, nearest
 from paxml_exps.catalog.spec import Spec, Trait
 
 _OBJECTS = {
@@ -15,11 +15,17 @@ _OBJECTS = {
 
 
 def unknown(spec: Spec) -> Iterator[Finding]:
+    """A real attribute of another family is only a warning, unless it passes for one of ours."""
     known = [name for name, setting in spec.settings.items() if setting.declared]
     for name, setting in spec.settings.items():
-        if not (setting.declared or setting.read_by_user or name in ATTRIBUTES):
+        if setting.declared or setting.read_by_user:
+            continue
+        said = f"{setting.origin} sets {name}, which nothing reads."
+        if name not in ATTRIBUTES or nearest(name, known, cutoff=0.8):
             hint = did_you_mean(name, known) or f" Remove it, or call it _{name}."
-            yield error(name, f"{setting.origin} sets {name}, which nothing reads.{hint}")
+            yield (error if setting.by_user else warning)(name, said + hint)
+        elif name.endswith("MESH_SHAPE"):  # the batch would follow it, and the model would not
+            yield error(name, f"{said} For a mesh, build on an SPMD experiment.")
 
 
 def types(spec: Spec) -> Iterator[Finding]:

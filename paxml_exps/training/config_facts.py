@@ -1,0 +1,72 @@
+"""What real configs say, and the checks that need them because code, not attributes, made them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import fiddle as fdl
+from praxis import schedules
+
+from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL
+from paxml_exps.catalog.checks import model, optimizer
+from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.inputs import Inputs
+from paxml_exps.catalog.mesh import Mesh, declared_mesh, mesh_attribute
+from paxml_exps.catalog.schedule import Schedule
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.data.c4_input import C4Input
+
+SCHEDULES = {
+    EXPONENTIAL: schedules.LinearRampupExponentialDecay,
+    COSINE: schedules.LinearRampupCosineDecay,
+}
+
+
+def real_mesh(model_p: Any) -> Mesh | None:
+    """The mesh that Pax will build for a model config."""
+    if (ici := model_p.ici_mesh_shape) is None:
+        return None
+    dcn = model_p.dcn_mesh_shape or [1] * len(ici)
+    return Mesh(tuple(model_p.mesh_axis_names), tuple(ici), tuple(dcn))
+
+
+def real_schedule(task_p: Any) -> Schedule | None:
+    """None for a kind other than our two."""
+    optimizer_p: Any = getattr(task_p.train.learner, "optimizer", None)
+    schedule_p = optimizer_p and optimizer_p.lr_schedule
+    for kind, cls in SCHEDULES.items():
+        if schedule_p is not None and fdl.get_callable(schedule_p) is cls:
+            shape = (getattr(schedule_p, field.name) for field in dataclasses.fields(Schedule)[2:])
+            return Schedule(kind, optimizer_p.learning_rate, *shape)
+    return None
+
+
+def real_vocab_size(task_p: Any) -> int | None:
+    return getattr(getattr(task_p.model, "lm_tpl", None), "vocab_size", None)
+
+
+def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterator[Finding]:
+    if not spec.has(Trait.CUSTOM):
+        return
+    mesh, declared = real_mesh(task_p.model), declared_mesh(spec.values)
+    if mesh and declared and declared.devices != mesh.devices:
+        name = mesh_attribute(spec.values)
+        yield error(
+            name,
+            f"task() builds a mesh of {mesh.devices} devices, but the batch follows from {name}, "
+            f"which has {declared.devices}. Set {name}={list(mesh.ici)} instead.",
+        )
+    if schedule := real_schedule(task_p):
+        yield from optimizer.schedule_against_run(spec, schedule, int(task_p.train.num_train_steps))
+    for input_p in datasets:
+        if input_p.is_training and issubclass(input_p.cls, C4Input):
+            yield from model.tokenizer_fit(Inputs(None, input_p.tokenizer, real_vocab_size(task_p)))
+    target = getattr(task_p.early_stopping_fn, "target_log_pplx", None)
+    if target is not None and all(input_p.is_training for input_p in datasets):
+        yield warning(
+            "TARGET_LOG_PPLX",
+            f"TARGET_LOG_PPLX ({target}) is never tested, since datasets() has no validation set. "
+            "Add one, or use TARGET_LOG_PPLX=None.",
+        )
+    else:
+        yield from optimizer.untested_target(target, task_p.train.eval_interval_steps)
