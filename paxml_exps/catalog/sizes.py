@@ -28,7 +28,7 @@ def _attention_params(spec: Spec) -> int:
         count += heads * _RELATIVE_BUCKETS if a.RELATIVE_BIAS else 0
         count += 3 * _DCONV_KERNEL * width if a.ENABLE_DCONV else 0
     elif a.REL_POS_EMB_DIM:
-        count += (a.REL_POS_EMB_DIM + 2) * width
+        count += a.REL_POS_EMB_DIM * width
     return count
 
 

@@ -56,6 +56,16 @@ _RENAMES = (
     ),
 )
 
+_FP8 = tuple(
+    Edit(
+        ("praxis/layers/injection/fp8_nvidia_gpu.py",),
+        f"fp8_ops.{function}(\n        comp_dtype,",
+        f"fp8_ops.{function}(\n        comp_dtype, jnp.{dtype},",
+        "Flax now takes as an argument the FP8 type that it used to fix.",
+    )
+    for function, dtype in (("in_qdq", "float8_e4m3fn"), ("out_qdq", "float8_e5m2"))
+)
+
 _SHARDING = (
     Edit(
         ("paxml/tasks_lib.py",),
@@ -197,7 +207,7 @@ _IMPORTS = (
     ),
 )
 
-EDITS = (*_RENAMES, *_SHARDING, *_PMAP, *_IMPORTS)
+EDITS = (*_RENAMES, *_FP8, *_SHARDING, *_PMAP, *_IMPORTS)
 
 
 def stamp() -> str:

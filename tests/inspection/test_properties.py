@@ -131,3 +131,12 @@ def test_what_the_checks_pass_really_trains(case):
     assume(not checks.errors_in(checks.check(SPECS[name].overridden(overrides))))
     with tempfile.TemporaryDirectory() as job_dir:
         assert losses(train(make(BASES[name], **overrides), job_dir))[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("LmCloudTransformerAdam", {"REL_POS_EMB_DIM": 4}), ("LmCloudSpmdTest", {"USE_FP8": True})],
+)
+def test_options_that_fifty_examples_miss(name, change):
+    sound = {key: value for key, value in SOUND.items() if key in SPECS[name].settings}
+    hold_against_pax(name, sound | change)
