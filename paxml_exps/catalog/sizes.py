@@ -6,6 +6,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 
 _RELATIVE_BUCKETS = 32
 _DCONV_KERNEL = 3
+_FP8_STATE = 3 * (1 + 1024)  # of a product: a scale and a history for input, kernel and gradient
 
 
 def num_heads(experiment: Any) -> int:
@@ -28,7 +29,7 @@ def _attention_params(spec: Spec) -> int:
         count += heads * _RELATIVE_BUCKETS if a.RELATIVE_BIAS else 0
         count += 3 * _DCONV_KERNEL * width if a.ENABLE_DCONV else 0
     elif a.REL_POS_EMB_DIM:
-        count += a.REL_POS_EMB_DIM * width
+        count += (a.REL_POS_EMB_DIM + (2 if a.USE_BIAS else 0)) * width
     return count
 
 
@@ -40,6 +41,9 @@ def _transformer_params(spec: Spec) -> int:
     norms = 4 * norm if is_spmd and a.NORM_POLICY == "primer_hybrid" else 2 * norm
     count = a.NUM_LAYERS * (_attention_params(spec) + feed_forward + norms) + norm
     count += a.VOCAB_SIZE * (width if spec.has(Trait.GPT3) else width + 1)
+    if is_spmd and a.USE_FP8:
+        products = (2 if a.COMBINE_QKV else 4) + ways_up + 1
+        count += a.NUM_LAYERS * products * _FP8_STATE
     if is_spmd and a.SEPARATE_EMBEDDING:
         count += a.VOCAB_SIZE * width
     if is_spmd and a.TRAINABLE_POSITION_EMB:

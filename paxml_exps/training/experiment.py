@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from typing import Any
 
+from absl import flags
 from etils import epath
 from paxml import base_experiment, programs
 
@@ -23,6 +24,13 @@ def _under_plain_paxml_main() -> bool:
     return spec is not None and spec.name == "paxml.main"
 
 
+def _make_job_dir_absolute() -> None:
+    """With a relative one, Pax looks for the latest checkpoint under that path twice over."""
+    if "job_log_dir" in flags.FLAGS and (folder := flags.FLAGS["job_log_dir"].value):
+        is_local = "://" not in str(folder)
+        flags.FLAGS["job_log_dir"].value = folder.resolve() if is_local else folder
+
+
 class Experiment(base_experiment.BaseExperiment):
     """Adds checks before training, full validation, metrics.jsonl and run.json."""
 
@@ -31,6 +39,7 @@ class Experiment(base_experiment.BaseExperiment):
     EVAL_AT_START = False
 
     def validate(self) -> None:
+        _make_job_dir_absolute()
         try:
             preflight(self)
         except InputError as problem:

@@ -1,6 +1,7 @@
 """The checks and the formulas, held against Pax itself on random tiny experiments."""
 
 import tempfile
+from random import Random
 
 import pytest
 from helpers import SPECS, losses, make, train
@@ -70,7 +71,7 @@ STAGED_MESHES = ([2, 1, 2, 1], [2, 1, 1, 2], [2, 2, 1, 1])
 
 @st.composite
 def experiments(draw):
-    random = draw(st.randoms(use_true_random=True))  # Hypothesis's own choices lean to the first
+    random = Random(draw(st.integers(0, 2**32)))  # Hypothesis's own choices lean to the first
     spec = SPECS[random.choice(sorted(BASES))]
     mesh = random.choice(STAGED_MESHES if spec.has(Trait.PIPELINE) else MESHES)
     values = {**SOUND, "ICI_MESH_SHAPE": mesh, "DCN_MESH_SHAPE": [1] * len(mesh)}
@@ -135,8 +136,12 @@ def test_what_the_checks_pass_really_trains(case):
 
 @pytest.mark.parametrize(
     ("name", "change"),
-    [("LmCloudTransformerAdam", {"REL_POS_EMB_DIM": 4}), ("LmCloudSpmdTest", {"USE_FP8": True})],
+    [
+        ("LmCloudTransformerAdam", {"REL_POS_EMB_DIM": 4, "USE_BIAS": True}),
+        ("LmCloudSpmdTest", {"USE_FP8": True}),
+        ("LmCloudSpmdTest", {"USE_FP8": True, "COMBINE_QKV": False, "USE_GATED_ACTIVATION": True}),
+    ],
 )
-def test_options_that_fifty_examples_miss(name, change):
+def test_rare_options_are_counted_too(name, change):
     sound = {key: value for key, value in SOUND.items() if key in SPECS[name].settings}
     hold_against_pax(name, sound | change)
