@@ -1,8 +1,10 @@
 """Reading documents from JSON lines, gzipped or not."""
 
+import functools
 import gzip
 import io
 import json
+import logging
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
@@ -10,6 +12,8 @@ from typing import IO, Any
 from etils import epath
 
 from paxml_exps.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 20
 
@@ -64,6 +68,11 @@ def _text(line: str) -> bytes:
     return (text or "").encode(errors="replace")
 
 
+@functools.cache  # once, not every epoch
+def _note_empty(path: str) -> None:
+    _log.warning("%s is empty. If a download failed, fetch it again.", path)
+
+
 def read_texts(path: str) -> Iterator[bytes]:
     """The documents of a file as UTF-8. Blank lines and empty texts hold none."""
     number = 0
@@ -76,6 +85,8 @@ def read_texts(path: str) -> Iterator[bytes]:
                     raise InputError(f"{path}, line {number}: {problem}.") from None
                 if text:
                     yield text
+        if number == 0:
+            _note_empty(path)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as problem:
         raise InputError(
             f"{path} is cut short or damaged after line {number} ({problem}). Download it again."

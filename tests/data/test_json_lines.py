@@ -45,3 +45,9 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, content, said):
     path.write_bytes(content)
     with pytest.raises(InputError, match=f"{re.escape(str(path))}.*{re.escape(said)}"):
         list(read_texts(str(path)))
+
+
+def test_an_empty_shard_is_announced(tmp_path, caplog):
+    (tmp_path / "train.json").touch()
+    assert list(read_texts(str(tmp_path / "train.json"))) == []
+    assert "train.json is empty" in caplog.text
