@@ -1,13 +1,10 @@
 """Synthetic sequences with something to learn."""
 
-import math
-
 import numpy as np
 from praxis import base_input, py_utils
 
 SYMBOLS = 64
 SUCCESSORS = 4
-BEST_LOSS = math.log(SUCCESSORS)
 _VALIDATION_SEQUENCES = 16
 
 
