@@ -36,7 +36,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (b'{"text": 3}\n', 'line 1: its "text" is int'),
         (b'[{"text": "a"}]', "line 1: it is no object"),
         ('{"text": "a"}\n{"text": "née"}'.encode("latin-1"), "line 2: it is not UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-12], "is cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "is cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
