@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 # Attributes
 
 Every attribute that the recipes read. `paxml-exps show NAME` gives those of one experiment, with
-their values. `make generated` writes this page from `paxml_exps/catalog/attributes.py`.
+their values. `make generated` writes this page from `paxml_exps/catalog/attribute_groups/`.
 """
 
 

@@ -1,0 +1,1 @@
+"""The tables behind `attributes.ATTRIBUTES`: group, then name, then type and meaning."""
