@@ -52,11 +52,18 @@ def batch_on(devices: int, per_device: float) -> int:
     return int(per_device * devices + 1e-6)  # so that 1/3 on 3 devices is 1
 
 
+def accumulation_steps(experiment: Any) -> int:
+    """The forward and backward passes that make one update."""
+    return getattr(experiment, "GRADIENT_ACCUMULATION_STEPS", 1)
+
+
 def global_batch(experiment: Any, *, training: bool = True) -> int | None:
+    """The sequences of one update, or of one validation batch."""
     mesh = declared_mesh(experiment)
     if mesh is None:
         return None
-    return batch_on(mesh.devices, per_device_batch(experiment, training=training))
+    at_once = batch_on(mesh.devices, per_device_batch(experiment, training=training))
+    return at_once * (accumulation_steps(experiment) if training else 1)
 
 
 @dataclasses.dataclass(frozen=True)

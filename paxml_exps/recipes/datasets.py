@@ -24,6 +24,7 @@ def input_settings(experiment: Any, *, training: bool) -> dict[str, Any]:
     if batch is None:  # pmap
         each = mesh.per_device_batch(experiment, training=training)
         batch = mesh.batch_on(jax.device_count(), each)
+        batch *= mesh.accumulation_steps(experiment) if training else 1
     infeed = mesh.plan_infeed(
         batch, hosts=jax.process_count(), devices_per_host=jax.local_device_count()
     )

@@ -1,0 +1,30 @@
+"""What a training input can offer, so that a run resumes exactly and on the same data."""
+
+import dataclasses
+from typing import Any, Protocol, runtime_checkable
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Digests that stay the same when the files move, and change when they do."""
+
+    data: str
+    tokenizer: str  # the SHA-256 of its file
+
+
+@runtime_checkable
+class HasOrigin(Protocol):
+    @classmethod
+    def origin(cls, config: Any) -> Origin:
+        """Takes the input's config. Raises InputError if its data cannot be used."""
+
+
+@runtime_checkable
+class Seekable(Protocol):
+    """An input whose global batch N depends on N alone, whatever the number of hosts."""
+
+    def seek(self, step: int) -> None:
+        """Makes the next batch the one for a run that has taken `step` steps.
+
+        The input adds any batches that it was told to skip.
+        """
