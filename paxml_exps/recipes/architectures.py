@@ -112,6 +112,8 @@ class SpmdTransformer(Transformer):
     FPROP_DTYPE = jnp.bfloat16
     USE_FP8 = False
     CHECKPOINT_POLICY = Remat.SAVE_NOTHING
+    ATTENTION = "plain"
+    LOSS_CHUNK_TOKENS: int | None = None
 
     ICI_MESH_SHAPE: list[int] | None = None
     DCN_MESH_SHAPE = [1, 1, 1]
@@ -135,6 +137,10 @@ class SpmdTransformer(Transformer):
                 dense.linear_tpl,
             ):
                 projection.einsum_tpl = pax_fiddle.Config(fp8_nvidia_gpu.Fp8EinsumOp)
+        if self.ATTENTION == "flash":
+            configs.use_flash_attention(task_p)
+        if self.LOSS_CHUNK_TOKENS:
+            configs.use_chunked_loss(task_p, self.LOSS_CHUNK_TOKENS)
         is_unrolled = configs.is_a(lm.stacked_transformer_tpl, layers.StackedTransformer)
         if is_unrolled and self.CHECKPOINT_POLICY != Remat.SAVE_EVERYTHING:
             lm.stacked_transformer_tpl.set(remat=True, checkpoint_policy=self.CHECKPOINT_POLICY)

@@ -1,9 +1,13 @@
-"""Finding one's way in a transformer's config."""
+"""Finding one's way in a transformer's config, and swapping its parts."""
 
 from typing import Any
 
 import fiddle as fdl
 from praxis import layers
+
+from paxml_exps.errors import InputError
+from paxml_exps.modeling.attention import FlashAttention, FlashLm
+from paxml_exps.modeling.softmax import ChunkedSharedSoftmax, ChunkedSoftmax
 
 
 def is_a(config: Any, cls: type) -> bool:
@@ -33,3 +37,29 @@ def set_lookup_style(task_p: Any, style: str) -> None:
     positions = task_p.model.lm_tpl.position_emb_tpl
     if positions is not None and is_a(positions, layers.TrainablePositionalEmbedding):
         positions.lookup_style = style
+
+
+def _swap(config: Any, plain: type, ours: type, *, otherwise: str) -> None:
+    """Keeps the config's settings. Replacing any class but `plain` would drop a user's code."""
+    if (cls := fdl.get_callable(config)) is plain:
+        fdl.update_callable(config, ours)
+    elif not issubclass(cls, ours):
+        raise InputError(
+            f"The model has a {cls.__name__} in place of Praxis's {plain.__name__}. "
+            f"Derive it from {ours.__module__}.{ours.__name__}, or use {otherwise}."
+        )
+
+
+def use_flash_attention(task_p: Any) -> None:
+    attention, otherwise = transformer_layer(task_p).tr_atten_tpl, "ATTENTION='plain'"
+    _swap(task_p.model.lm_tpl, layers.TransformerLm, FlashLm, otherwise=otherwise)
+    _swap(attention, layers.DotProductAttention, FlashAttention, otherwise=otherwise)
+
+
+def use_chunked_loss(task_p: Any, chunk_tokens: int) -> None:
+    softmax, otherwise = task_p.model.lm_tpl.softmax_tpl, "LOSS_CHUNK_TOKENS=None"
+    if is_a(softmax, layers.SharedEmbeddingSoftmax):
+        _swap(softmax, layers.SharedEmbeddingSoftmax, ChunkedSharedSoftmax, otherwise=otherwise)
+    else:
+        _swap(softmax, layers.FullSoftmax, ChunkedSoftmax, otherwise=otherwise)
+    softmax.chunk_tokens = chunk_tokens

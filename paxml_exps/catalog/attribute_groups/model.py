@@ -67,6 +67,8 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "USE_FP8": (BOOL, "FP8 matrix products, for GPUs that have them."),
         "USE_REPEATED_LAYER": (BOOL, "Scan over layers, which compiles one instead of all."),
         "CHECKPOINT_POLICY": (REMAT_POLICIES, "What the backward pass keeps; the rest is redone."),
+        "ATTENTION": (one_of("plain", "flash"), "Flash attention never holds all its logits."),
+        "LOSS_CHUNK_TOKENS": (COUNT.or_none(), "Tokens whose logits a device holds. None: all."),
         "REPEAT_PREFIX_SEP": (TEXT, "Separator in checkpoints' names for scanned layers."),
     },
     "Mesh": {

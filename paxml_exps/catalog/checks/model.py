@@ -63,6 +63,25 @@ def positions(spec: Spec) -> Iterator[Finding]:
             "RELATIVE_BIAS",
             "RELATIVE_BIAS and USE_ROTARY_POSITION_EMB exclude each other. Set one to False.",
         )
+    yield from _flash_attention(spec)
+
+
+def _flash_attention(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if getattr(a, "ATTENTION", None) != "flash":
+        return
+    if a.RELATIVE_BIAS:
+        yield error(
+            "ATTENTION",
+            "ATTENTION='flash' cannot add RELATIVE_BIAS to the logits. "
+            "Use ATTENTION='plain' or RELATIVE_BIAS=False.",
+        )
+    if a.DROPOUT_PROB:
+        yield error(
+            "ATTENTION",
+            f"ATTENTION='flash' cannot apply DROPOUT_PROB ({a.DROPOUT_PROB}) to attention's "
+            "probabilities. Use ATTENTION='plain' or DROPOUT_PROB=0.",
+        )
 
 
 def mlp_widths(spec: Spec) -> Iterator[Finding]:

@@ -1,0 +1,153 @@
+"""Cross-entropy over a large vocabulary, a chunk of tokens at a time. It imports only JAX.
+
+The gradient of the weighted sum is known up to a factor as soon as a chunk's logits are. So it is
+taken in the same pass, and the logits are neither kept nor computed twice.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+from jax import numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from paxml_exps.modeling.flash import Axes, shard_count
+
+
+class Head(NamedTuple):
+    """What the loss is differentiated by. The logits are `inputs @ matrix + bias`."""
+
+    inputs: jax.Array  # [batch, length, width]
+    matrix: jax.Array  # [width, vocabulary]
+    bias: jax.Array | None
+
+
+class Scores(NamedTuple):
+    total: jax.Array  # the weighted sum of `xent`
+    xent: jax.Array  # [batch, length]
+    argmax: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    chunk_tokens: int  # of each shard of the batch
+    cap: float | None = None
+    mesh: Mesh | None = None
+    batch_axes: Axes = None
+    vocab_axes: Axes = None
+    width_axes: Axes = None  # of the stored matrix
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.mesh is None else shard_count(self.mesh, self.batch_axes)
+
+    def place(self, array: jax.Array, *axes: Axes) -> jax.Array:
+        if self.mesh is None or self.mesh.size == 1:
+            return array
+        sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
+        return jax.lax.with_sharding_constraint(array, sharding)
+
+
+def _to_chunks(plan: Plan, array: jax.Array) -> jax.Array:
+    """[batch, length, ...] to [chunks, shards, tokens, ...]. Each token stays on its devices."""
+    rest, whole = array.shape[2:], [(0, 0)] * (array.ndim - 2)
+    array = jnp.pad(array, [(0, -len(array) % plan.shards), (0, 0), *whole])
+    array = array.reshape(plan.shards, -1, *rest)
+    chunks = math.ceil(array.shape[1] / plan.chunk_tokens)
+    array = jnp.pad(array, [(0, 0), (0, -array.shape[1] % chunks), *whole])
+    array = array.reshape(plan.shards, chunks, -1, *rest).swapaxes(0, 1)
+    return plan.place(array, None, plan.batch_axes, None, *[plan.vocab_axes] * len(rest))
+
+
+def _from_chunks(plan: Plan, array: jax.Array, batch: int, length: int) -> jax.Array:
+    rest, tokens = array.shape[3:], math.ceil(batch / plan.shards) * length
+    array = array.swapaxes(0, 1).reshape(plan.shards, -1, *rest)[:, :tokens]
+    return array.reshape(-1, length, *rest)[:batch]
+
+
+def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
+
+
+def _sweep(
+    plan: Plan, head: Head, labels: jax.Array, weights: jax.Array, *, with_gradients: bool
+) -> tuple[Scores, Head | None]:
+    """One pass over the chunks: the scores, and the gradients of their total."""
+    (batch, length), (width, vocabulary) = labels.shape, head.matrix.shape
+    rows, columns, dtype = plan.batch_axes, plan.vocab_axes, head.inputs.dtype
+    matrix = plan.place(head.matrix.astype(dtype), None, columns)  # gathered once, not a chunk
+
+    def step(sums: Any, chunk: tuple[jax.Array, ...]) -> tuple[Any, Any]:
+        inputs, label, weight = chunk
+        inputs = plan.place(inputs, rows, None, None)
+        logits = plan.place(_product("std,dv->stv", inputs, matrix), rows, None, columns)
+        if head.bias is not None:
+            logits += head.bias
+        if plan.cap:
+            logits = plan.cap * jnp.tanh(logits / plan.cap)
+        # Only plain reductions along the vocabulary: they shard, and a CPU vectorises them.
+        ids = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2)
+        is_label = ids == label[..., None]
+        top = logits.max(-1, keepdims=True)
+        argmax = jnp.where(logits == top, ids, vocabulary - 1).min(-1)
+        exps = jnp.exp(logits - top)
+        mass = exps.sum(-1, keepdims=True)
+        counts = (label >= 0) & (label < vocabulary)  # as Praxis's one-hot labels have it
+        xent = counts * ((top + jnp.log(mass))[..., 0] - jnp.where(is_label, logits, 0).sum(-1))
+        if not with_gradients:
+            return sums, (xent, argmax, None)
+        slopes = (exps / mass - is_label) * (counts * weight)[..., None]
+        if plan.cap:
+            slopes *= 1 - jnp.square(logits / plan.cap)
+        by_matrix, by_bias = sums
+        if by_bias is not None:
+            by_bias += slopes.sum(1)
+        slopes = slopes.astype(dtype)
+        by_matrix += _product("std,stv->sdv", inputs, slopes)
+        by_inputs = plan.place(_product("stv,dv->std", slopes, matrix), rows, None, columns)
+        sums = (plan.place(by_matrix, rows, None, columns), by_bias)
+        return sums, (xent, argmax, by_inputs.astype(dtype))
+
+    # Each shard of the batch keeps sums of its own, so that they cross the network only once.
+    zeros = (
+        plan.place(jnp.zeros((plan.shards, width, vocabulary)), rows, None, columns),
+        None if head.bias is None else jnp.zeros((plan.shards, vocabulary)),
+    )
+    chunks = tuple(_to_chunks(plan, array) for array in (head.inputs, labels, weights))
+    sums, by_chunk = jax.lax.scan(step, zeros if with_gradients else None, chunks)
+    xent, argmax, by_inputs = jax.tree.map(lambda x: _from_chunks(plan, x, batch, length), by_chunk)
+    scores = Scores((xent * weights).sum(), xent, argmax)
+    if not with_gradients:
+        return scores, None
+    by_matrix, by_bias = jax.tree.map(lambda array: array.sum(0), sums)
+    return scores, Head(by_inputs, plan.place(by_matrix, plan.width_axes, columns), by_bias)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def cross_entropy(plan: Plan, head: Head, labels: jax.Array, weights: jax.Array) -> Scores:
+    """Of int32 `labels` under float32 `weights`, both [batch, length]."""
+    return _sweep(plan, head, labels, weights, with_gradients=False)[0]
+
+
+def _forward(plan: Plan, *primals: Any) -> tuple[Scores, Any]:
+    head, labels, weights = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    scores, gradients = _sweep(plan, head, labels, weights, with_gradients=True)
+    return scores, (head, labels, weights, scores.xent, gradients)
+
+
+def _backward(plan: Plan, saved: Any, by: Scores) -> tuple[Head, None, jax.Array]:
+    head, labels, weights, xent, gradients = saved
+    by_total = factor = 0.0 if isinstance(by.total, SymbolicZero) else by.total
+    if not isinstance(by.xent, SymbolicZero):  # a loss that weighs the tokens in its own way
+        factor, effective = 1.0, by_total * weights + by.xent
+        _, gradients = _sweep(plan, head, labels, effective, with_gradients=True)
+    by_head = jax.tree.map(
+        lambda slope, like: (factor * slope.astype(jnp.float32)).astype(like.dtype), gradients, head
+    )
+    return by_head, None, by_total * xent
+
+
+cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)

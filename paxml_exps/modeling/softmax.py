@@ -1,0 +1,70 @@
+"""Praxis's softmax layers with a loss that never holds all logits. The weights are the same."""
+
+import jax
+from jax import numpy as jnp
+from praxis import layers, py_utils
+from praxis.layers import base_ops
+
+from paxml_exps.modeling import chunked_loss
+from paxml_exps.modeling.meshes import current_mesh, named_axes
+
+
+class ChunkedSoftmax(layers.FullSoftmax):
+    """Its output has no `logits` or `log_probs`. `get_logits` still gives them, for decoding.
+
+    Attributes:
+        chunk_tokens: The most tokens whose logits a device holds at once.
+    """
+
+    chunk_tokens: int = 1024
+
+    def _is_plain_cross_entropy(self) -> bool:
+        extras = (self.label_smoothing_prob, self.z_loss_weight, self.bi_tempered_loss_tpl)
+        if any(extras) or self.scale_before_logits or self.feed_forward_tpl is None:
+            return False
+        linear = self.feed_forward_tpl.linear_tpl
+        return linear.cls is layers.Linear and linear.einsum_tpl.cls is base_ops.EinsumOp
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        class_weights: jax.Array,
+        class_ids: jax.Array | None = None,
+        class_probabilities: jax.Array | None = None,
+        input_ids: jax.Array | None = None,
+    ) -> py_utils.NestedMap:
+        has_labels = class_ids is not None and class_probabilities is None and inputs.ndim == 3
+        if self.is_initializing() or not (has_labels and self._is_plain_cross_entropy()):
+            return super().__call__(
+                inputs, class_weights, class_ids, class_probabilities, input_ids
+            )
+        assert class_ids is not None
+        batch_axes, _, vocab_axes = named_axes(self, self.activation_split_dims_mapping.out, 3)
+        plan = chunked_loss.Plan(
+            chunk_tokens=self.chunk_tokens,
+            cap=self.soft_cap_logits,
+            mesh=current_mesh(self),
+            batch_axes=batch_axes,
+            vocab_axes=vocab_axes,
+            width_axes=named_axes(self, self.weight_split_dims_mapping.wt, 2)[0],
+        )
+        dense = self.logits_ffn
+        bias = dense.bias.theta.b if dense.has_bias else None
+        labels, weights = class_ids[..., 0], class_weights[..., 0].astype(jnp.float32)
+        head = chunked_loss.Head(inputs, dense.linear.theta.w, bias)
+        scores = chunked_loss.cross_entropy(plan, head, labels, weights)
+        total_weight = weights.sum()
+        return py_utils.NestedMap(
+            logits=None,
+            log_probs=None,
+            per_example_argmax=scores.argmax,
+            per_example_xent=scores.xent,
+            total_xent=scores.total,
+            total_weight=total_weight,
+            avg_xent=scores.total / (total_weight + 1e-6),
+            accuracy=((scores.argmax == labels) * weights).sum() / total_weight,
+        )
+
+
+class ChunkedSharedSoftmax(layers.SharedEmbeddingSoftmax, ChunkedSoftmax):
+    """The same, where the matrix is also the input embedding."""
