@@ -1,15 +1,19 @@
 """Pax's SeqIO input over the C4 tasks."""
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import seqio
 import tensorflow as tf
+from etils import epath
 from paxml import seqio_input
 
 from paxml_exps.catalog.inputs import MLPERF, Inputs
 from paxml_exps.data.c4_tasks import register_c4_task
+from paxml_exps.data.protocols import Origin
 from paxml_exps.errors import InputError
 
 
@@ -49,6 +53,13 @@ class C4Input(seqio_input.SeqIOInput):
         with plain_data_errors(config.data):
             chosen = Inputs(config.data, config.tokenizer, config.vocab_size)
             return register_c4_task(chosen, config.split_name)
+
+    @classmethod
+    def origin(cls, config: Any) -> Origin:
+        task = seqio.get_mixture_or_task(cls.register_task(config))
+        tokenizer = epath.Path(task.output_features["targets"].vocabulary.sentencepiece_model_file)
+        contents = repr(task.source.signature()).encode(), tokenizer.read_bytes()
+        return Origin(*(hashlib.sha256(content).hexdigest() for content in contents))
 
     def __post_init__(self) -> None:
         self.mixture_name = self.register_task(self)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import seqio
 import tensorflow as tf
 import tensorflow_datasets as tfds
@@ -45,6 +47,28 @@ def host_share(files: Sequence[str], host: int, hosts: int) -> list[FileShare]:
     ]
 
 
+class _Chunks:
+    """Chunk N of a share, as a function of N alone, which tf.data can checkpoint.
+
+    It cannot checkpoint a generator. Files stay open from one chunk to the next, so only a
+    restored iterator reads its open files again up to its place.
+    """
+
+    def __init__(self, shares: Sequence[FileShare]) -> None:
+        self._shares = shares
+        self._open: dict[tuple[int, int], Iterator[bytes]] = {}
+
+    def __call__(self, share: int, number: int) -> np.ndarray:
+        texts = self._open.pop((share, number), None) or itertools.islice(
+            self._shares[share].texts(), int(number) * _DOCUMENTS_A_CALL, None
+        )
+        if chunk := list(itertools.islice(texts, _DOCUMENTS_A_CALL)):
+            self._open[share, number + 1] = texts
+        for abandoned in list(self._open)[: -4 * _OPEN_FILES]:
+            self._open.pop(abandoned, None)
+        return np.array(chunk, dtype=object)
+
+
 class _SplitSource(seqio.DataSource):
     """One split, which SeqIO knows as `name`. Unshuffled, it is read in file order."""
 
@@ -72,6 +96,10 @@ class _SplitSource(seqio.DataSource):
     def _read(self, shuffle: bool, seed: int | None, shard: seqio.ShardInfo) -> tf.data.Dataset:
         raise NotImplementedError
 
+    def signature(self) -> object:
+        """What tells this data from other data, wherever it lies, without reading it."""
+        raise NotImplementedError
+
     def _no_documents(self, shard: seqio.ShardInfo) -> InputError:
         if shard.num_shards == 1:
             return InputError(f"There are no documents in {self._split}. Download it again.")
@@ -84,20 +112,25 @@ class _SplitSource(seqio.DataSource):
 class JsonLinesSource(_SplitSource):
     _split: JsonSplit
 
+    def signature(self) -> object:
+        files = self._split.files
+        sizes = [epath.Path(path).stat().length for path in (files[0], files[-1])]
+        return [*map(os.path.basename, files), *sizes]
+
     def _read(self, shuffle: bool, seed: int | None, shard: seqio.ShardInfo) -> tf.data.Dataset:
         shares = host_share(self._split.files, shard.index, shard.num_shards)
         if not any(next(share.texts(), None) for share in shares):
             raise self._no_documents(shard)
 
-        def chunks(index: int) -> Iterator[list[bytes]]:
-            texts = shares[index].texts()
-            while chunk := list(itertools.islice(texts, _DOCUMENTS_A_CALL)):
-                yield chunk
+        read = _Chunks(shares)
 
         def documents(index: tf.Tensor) -> tf.data.Dataset:
-            spec = tf.TensorSpec([None], tf.string)
-            chunked = tf.data.Dataset.from_generator(chunks, output_signature=spec, args=(index,))
-            return chunked.unbatch()
+            def chunk(number: tf.Tensor) -> tf.Tensor:
+                texts = tf.numpy_function(read, (index, number), tf.string, stateful=False)
+                return tf.ensure_shape(texts, [None])
+
+            chunks = tf.data.Dataset.range(tf.int64.max).map(chunk)
+            return chunks.take_while(lambda texts: tf.size(texts) > 0).unbatch()
 
         indices = tf.data.Dataset.range(len(shares))
         if shuffle:
@@ -110,6 +143,10 @@ class TfdsSource(_SplitSource):
     """Reads the folder as it is, whatever its builder was called, and asks no bucket."""
 
     _split: TfdsSplit
+
+    def signature(self) -> object:
+        split = self._builder().info.splits[self._split.name]
+        return [split.name, int(split.num_bytes), *split.shard_lengths]
 
     def _builder(self) -> tfds.core.DatasetBuilder:
         split = self._split

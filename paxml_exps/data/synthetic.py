@@ -45,6 +45,10 @@ class SyntheticInput(base_input.BaseInput):
             segment_pos=np.tile(np.arange(self.seq_len, dtype=np.int32), (self.batch_size, 1)),
         )
 
+    def seek(self, step: int) -> None:
+        self.reset()
+        self._batches = step
+
     def reset(self) -> None:
         super().reset()
         self._batches = 0
