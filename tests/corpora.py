@@ -50,6 +50,23 @@ def write_tfds(folder, splits, feature="text"):
     return folder
 
 
+def hugging_face_tokenizer(path, **settings):
+    """A tokenizer.json with GPT-2's 256 bytes, so "!" is id 0, then its EOS, and no merges."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    symbols = map(chr, [*shown, *range(256, 512 - len(shown))])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    bytes_ = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    config = {
+        "version": "1.0",
+        "added_tokens": [{"id": 256, "content": "<|endoftext|>", "special": True, **flags}],
+        "pre_tokenizer": bytes_,
+        "decoder": bytes_,
+        "model": {"type": "BPE", "vocab": {s: i for i, s in enumerate(symbols)}, "merges": []},
+    }
+    path.write_text(json.dumps(config | settings))
+    return path
+
+
 class Corpus:
     def __init__(self, root):
         self.train, self.validation = documents(120, seed=1), documents(25, seed=2)

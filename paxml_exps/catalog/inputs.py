@@ -1,13 +1,19 @@
 """Which data and tokenizer an experiment asks for."""
 
 import dataclasses
+import json
 import os
+from pathlib import Path
 from typing import Any
+
+from paxml_exps.catalog import manifest
+from paxml_exps.errors import InputError
 
 DEMO = "demo"
 T5 = "t5"
 MLPERF = "mlperf"
 PIECES = {T5: 32_000, MLPERF: 50_257, DEMO: 1024}
+NO_EOS = -1  # as SentencePiece says it. No token matches it
 VARIABLES = {"DATA": "PAXML_EXPS_DATA", "TOKENIZER": "PAXML_EXPS_TOKENIZER"}
 
 
@@ -23,6 +29,26 @@ def vocab_size(experiment: Any) -> int | None:
     return getattr(experiment, "VOCAB_SIZE", None) or getattr(experiment, "INPUT_DIM", None)
 
 
+def store_of(data: str | None) -> Path | None:
+    return None if data == DEMO else manifest.store_at(data)
+
+
+def _tokenizer_in_store(data: str | None) -> str | None:
+    if not (folder := store_of(data)):
+        return None
+    hugging_face = folder / manifest.HUGGING_FACE_FILE
+    return str(hugging_face if hugging_face.exists() else folder / manifest.SENTENCEPIECE_FILE)
+
+
+def stored_tokenizer(data: str | None) -> manifest.StoredTokenizer | None:
+    """None unless `data` is a whole store. What is wrong with one is said when it is opened."""
+    folder = store_of(data)
+    try:
+        return manifest.read_manifest(folder).tokenizer if folder else None
+    except InputError:
+        return None
+
+
 def chosen_inputs(experiment: Any, overridden: Any = ()) -> Inputs:
     """The command line wins over the environment, and that over the class."""
 
@@ -32,26 +58,73 @@ def chosen_inputs(experiment: Any, overridden: Any = ()) -> Inputs:
         return value and os.path.expanduser(value)
 
     data = choose("DATA")
-    default = DEMO if data == DEMO else experiment.DEFAULT_TOKENIZER
+    default = DEMO if data == DEMO else _tokenizer_in_store(data) or experiment.DEFAULT_TOKENIZER
     return Inputs(data, choose("TOKENIZER") or default, vocab_size(experiment))
 
 
 def too_small(vocabulary: int, pieces: int, tokenizer: str) -> str:
     """What to say of a VOCAB_SIZE below the tokenizer's size."""
+    in_store = manifest.store_at(os.path.dirname(tokenizer))
     return (
         f"VOCAB_SIZE is {vocabulary:,}, but the tokenizer ({tokenizer}) has {pieces:,} pieces. "
         "The others would cost no loss, and it would read too low. "
-        f"Use VOCAB_SIZE={-(-pieces // 128) * 128}, or a smaller --tokenizer."
+        f"Use VOCAB_SIZE={-(-pieces // 128) * 128}, or "
+        f"{'prepare the data with ' if in_store else ''}a smaller --tokenizer."
     )
+
+
+def other_than_the_stores(chosen: Inputs) -> str | None:
+    """What to say of a tokenizer that surely did not make the store."""
+    stored, given = stored_tokenizer(chosen.data), chosen.tokenizer
+    if stored is None or given == _tokenizer_in_store(chosen.data):
+        return None
+    if given in PIECES:
+        differs = PIECES[given] != stored.pieces
+    else:
+        differs = os.path.isfile(given) and manifest.sha256_of(Path(given)) != stored.sha256
+    return wrong_for_store(chosen, stored) if differs else None
+
+
+def wrong_for_store(chosen: Inputs, stored: manifest.StoredTokenizer) -> str:
+    return (
+        f"The token store {chosen.data} was made with {stored.name} ({stored.pieces:,} pieces), "
+        f"not with {chosen.tokenizer}. It brings its own: leave out --tokenizer, "
+        f"{VARIABLES['TOKENIZER']} and TOKENIZER, or prepare the data again."
+    )
+
+
+def hugging_face_pieces(config: Any) -> int:
+    """Of a parsed tokenizer.json. One more than its largest id, since ids may have gaps."""
+    vocabulary = config["model"]["vocab"]
+    ids = vocabulary.values() if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
+    return 1 + max([*ids, *(token["id"] for token in config.get("added_tokens") or ())])
+
+
+def _sentencepiece(tokenizer: str) -> Any | None:
+    if tokenizer in PIECES or not os.path.isfile(tokenizer):
+        return None
+    import sentencepiece
+
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=tokenizer)
+    except (OSError, RuntimeError, ValueError):
+        return None
 
 
 def count_pieces(tokenizer: str) -> int | None:
     """None for a file that is elsewhere or unreadable, which `run` deals with."""
-    if tokenizer in PIECES or not os.path.isfile(tokenizer):
-        return PIECES.get(tokenizer)
-    import sentencepiece
+    if tokenizer.endswith(".json"):
+        try:
+            return hugging_face_pieces(json.loads(Path(tokenizer).read_bytes()))
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+    processor = _sentencepiece(tokenizer)
+    return PIECES.get(tokenizer) if processor is None else processor.get_piece_size()
 
-    try:
-        return sentencepiece.SentencePieceProcessor(model_file=tokenizer).get_piece_size()
-    except (OSError, RuntimeError):
-        return None
+
+def eos_id(chosen: Inputs) -> int | None:
+    """NO_EOS if the tokenizer has none, and None if that cannot be told here."""
+    if stored := stored_tokenizer(chosen.data):
+        return NO_EOS if stored.eos_id is None else stored.eos_id
+    processor = _sentencepiece(chosen.tokenizer)
+    return None if processor is None else processor.eos_id()

@@ -16,9 +16,11 @@ modules = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 data = click.option(
-    "--data", metavar="PATH", help="C4 as JSON lines or TFDS, local or gs://; or demo."
+    "--data", metavar="PATH", help="A token store; a corpus, local or gs://; or demo."
 )
-tokenizer = click.option("--tokenizer", metavar="FILE", help="A SentencePiece model, or t5.")
+tokenizer = click.option(
+    "--tokenizer", metavar="FILE", help="A SentencePiece model, or t5. A store has its own."
+)
 
 
 def assignments(

@@ -9,7 +9,7 @@ import seqio
 import tensorflow as tf
 from t5.data import preprocessors
 
-from paxml_exps.catalog import inputs
+from paxml_exps.catalog import inputs, manifest
 from paxml_exps.data import discovery
 from paxml_exps.data.corpus import Corpus, Split, TfdsSplit
 from paxml_exps.data.demo import demo_folder
@@ -19,8 +19,11 @@ from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-TRAIN, VALIDATION = "train", "validation"
-_DOCUMENTS_JOINED = 4096
+TRAIN, VALIDATION = manifest.TRAIN, manifest.VALIDATION
+INTO_WINDOWS = (
+    functools.partial(preprocessors.reduce_concat_tokens, batch_size=manifest.DOCUMENTS_JOINED),
+    preprocessors.split_tokens_to_targets_length,
+)
 _SHUFFLE_BUFFER = 10_000
 _MLPERF_PIECES = inputs.PIECES[inputs.MLPERF]
 
@@ -46,12 +49,15 @@ def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
         return task_name
     if _is_tokenized(split):
         # Already joined into sequences; they are only cut, if the experiment's are shorter.
-        steps = [seqio.map_over_dataset(lambda row: {"targets": tf.cast(row["ids"], tf.int32)})]
+        steps = [
+            seqio.map_over_dataset(lambda row: {"targets": tf.cast(row["ids"], tf.int32)}),
+            preprocessors.split_tokens_to_targets_length,
+        ]
     else:
         steps = [
             functools.partial(preprocessors.rekey, key_map={"inputs": None, "targets": "text"}),
             seqio.preprocessors.tokenize,
-            functools.partial(preprocessors.reduce_concat_tokens, batch_size=_DOCUMENTS_JOINED),
+            *INTO_WINDOWS,
         ]
     vocabulary = seqio.SentencePieceVocabulary(tokenizer.path)
     seqio.TaskRegistry.add_provider(
@@ -59,7 +65,7 @@ def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
         (seqio.Task if name == TRAIN else _ValidationTask)(
             task_name,
             source=source_for(split, name),
-            preprocessors=[*steps, preprocessors.split_tokens_to_targets_length],
+            preprocessors=steps,
             output_features={"targets": seqio.Feature(vocabulary, add_eos=False)},
             shuffle_buffer_size=_SHUFFLE_BUFFER if name == TRAIN else None,
         ),

@@ -2,9 +2,11 @@
 
 import dataclasses
 
+PREPARE = "`paxml-exps data prepare PATH --out STORE --tokenizer FILE`, then --data STORE."
+
 
 @dataclasses.dataclass(frozen=True)
-class JsonSplit:
+class FileSplit:
     files: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -22,7 +24,16 @@ class TfdsSplit:
         return f"{self.folder} (TFDS split {self.name})"
 
 
-Split = JsonSplit | TfdsSplit
+@dataclasses.dataclass(frozen=True)
+class StoreSplit:
+    folder: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.folder} (token store)"
+
+
+Split = FileSplit | TfdsSplit | StoreSplit
 
 
 @dataclasses.dataclass(frozen=True)

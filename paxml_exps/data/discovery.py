@@ -4,11 +4,14 @@ import collections
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from etils import epath
 
-from paxml_exps.data.corpus import Corpus, JsonSplit, Split, TfdsSplit
+from paxml_exps.catalog import manifest
+from paxml_exps.data import documents
+from paxml_exps.data.corpus import PREPARE, Corpus, FileSplit, Split, StoreSplit, TfdsSplit
+from paxml_exps.data.store import TokenStore, no_validation
 from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -22,29 +25,67 @@ HOW_TO_GET_C4 = (
 
 _DEPTH = 4  # reaches ROOT/tensorflow_datasets/c4/en/3.0.1
 _INFO = "dataset_info.json"
-_JSON = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 # On a bucket, asking whether a name is a folder is a request of its own.
-_SURELY_A_FILE = re.compile(r"\.(jsonl?|gz|parquet|tfrecord.*|array_record.*)$")
+_SURELY_A_FILE = re.compile(r"\.(jsonl?|gz|zst|txt|parquet|tfrecord.*|array_record.*)$")
 _TFDS_FILE = re.compile(r"^features\.json$|\.(tfrecord|array_record)")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
 _MLPERF_VALIDATION = "validation_24567exp"
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|dataset_(infos?|dict)|features|state|config|tokenizer(_config)?"
+    r"|special_tokens_map|vocab|merges)(\.(md|txt|json))?",
+    re.IGNORECASE,
+)
 
 
-def _walk(root: epath.Path, depth: int = _DEPTH) -> Iterator[epath.Path]:
-    """The files below `root`. Of a TFDS folder, only its dataset_info.json."""
+def walk(root: epath.Path, depth: int = _DEPTH) -> Iterator[epath.Path]:
+    """The files below `root`. Of a TFDS folder or a token store, only the one that describes it."""
     try:
         entries = sorted(path for path in root.iterdir() if not path.name.startswith("."))
     except PermissionError:
+        _log.warning("%s may not be read, so its files are left out.", root)
+        return
+    names = {path.name for path in entries}
+    if names & {manifest.PROGRESS, manifest.FIRST_SHARD}:
+        yield root / manifest.FIRST_SHARD
         return
     # Hugging Face's datasets write a file of the same name, beside other things.
-    is_tfds = any(_TFDS_FILE.search(path.name) for path in entries)
-    info = [path for path in entries if path.name == _INFO]
-    for entry in info if info and is_tfds else [path for path in entries if path not in info]:
-        if _SURELY_A_FILE.search(entry.name) or not entry.is_dir():
+    if _INFO in names and any(map(_TFDS_FILE.search, names)):
+        yield root / _INFO
+        return
+    for entry in entries:
+        if entry.name == _INFO:
+            continue
+        # Spark calls the folder that holds its parts NAME.parquet.
+        if ("://" in str(entry) and _SURELY_A_FILE.search(entry.name)) or not entry.is_dir():
             yield entry
         elif depth:
-            yield from _walk(entry, depth - 1)
+            yield from walk(entry, depth - 1)
+
+
+def is_incidental(file: epath.Path) -> bool:
+    """Whether it is of a kind that lies beside data, and is never missed."""
+    is_ours = file.name == manifest.FIRST_SHARD or file.suffix in (".model", ".vocab")
+    return is_ours or bool(_NOT_DATA.fullmatch(file.name))
+
+
+def data_files(files: Iterable[epath.Path]) -> list[epath.Path]:
+    return [f for f in files if documents.format_by_name(f.name) and not is_incidental(f)]
+
+
+def split_of(file: epath.Path) -> tuple[str | None, epath.Path]:
+    """The split that the name of the file or of its folder gives, and the folder of its corpus."""
+    folder = file.parent.name.removesuffix(".parquet")
+    in_split = _TRAIN.fullmatch(folder) or _VALIDATION.fullmatch(folder)
+    label, corpus = (folder, file.parent.parent) if in_split else (file.name, file.parent)
+    if _VALIDATION.search(label):
+        return manifest.VALIDATION, corpus
+    return manifest.TRAIN if _TRAIN.search(label) else None, corpus
+
+
+def listed(files: Sequence[object]) -> str:
+    more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
+    return ", ".join(map(str, files[:3])) + more
 
 
 def _one_of(folders: Sequence[epath.Path]) -> epath.Path:
@@ -52,8 +93,8 @@ def _one_of(folders: Sequence[epath.Path]) -> epath.Path:
     english = [folder for folder in folders if folder.name == "en"]
     candidates = [folder for folder in english if folder.parent.name == "c4"] or english or folders
     if len(candidates) > 1:
-        listed = "\n".join(f"  {folder}" for folder in candidates[:6])
-        raise InputError(f"There are several corpora here. Pass one of them as --data:\n{listed}")
+        lines = "\n".join(f"  {folder}" for folder in candidates[:6])
+        raise InputError(f"There are several corpora here. Pass one of them:\n{lines}")
     return candidates[0]
 
 
@@ -110,13 +151,26 @@ def _tfds_among(files: Sequence[epath.Path]) -> Corpus | None:
     return corpora[_one_of(usable)] if usable else None
 
 
-def _json_split(files: Sequence[epath.Path]) -> JsonSplit | None:
-    """A shard that is there both packed and unpacked counts once."""
-    by_shard = {str(file).removesuffix(".gz"): str(file) for file in sorted(files, key=str)}
-    return JsonSplit(tuple(by_shard.values())) if by_shard else None
+def _rank(file: epath.Path) -> int:
+    return list(documents.ENDINGS).index(documents.format_by_name(file.name) or documents.TEXT)
 
 
-def _note_missing_shards(split: JsonSplit | None) -> None:
+def _file_split(files: Sequence[epath.Path]) -> FileSplit | None:
+    """A shard that is there packed and unpacked, or in two formats, counts once.
+
+    Plain text counts only where there is nothing else, for it is as likely a log or a list.
+    """
+    by_shard = {}
+    structured = [file for file in files if documents.format_by_name(file.name) != documents.TEXT]
+    for file in sorted(structured or files, key=lambda file: (-_rank(file), str(file))):
+        bare = documents.PACKED.sub("", str(file))
+        by_shard[re.sub(r"\.[a-zA-Z]+$", "", bare)] = str(file)
+    if left_out := sorted(set(map(str, files)) - set(by_shard.values())):
+        _log.warning("Left out, as copies in another form or as notes: %s", listed(left_out))
+    return FileSplit(tuple(sorted(by_shard.values()))) if by_shard else None
+
+
+def _note_missing_shards(split: FileSplit | None) -> None:
     total = split and re.search(r"-of-(\d+)\.", split.files[0].rpartition("/")[2])
     if split and total and int(total[1]) > len(split.files):
         _log.warning(
@@ -126,67 +180,87 @@ def _note_missing_shards(split: JsonSplit | None) -> None:
         )
 
 
-def _json_among(files: Sequence[epath.Path], only: epath.Path | None = None) -> Corpus | None:
-    train, validation = collections.defaultdict(list), collections.defaultdict(list)
-    for file in files:
-        if not _JSON.search(file.name):
-            continue
-        # The split is in the file's name, or is the name of its folder.
-        in_split = _TRAIN.fullmatch(file.parent.name) or _VALIDATION.fullmatch(file.parent.name)
-        folder = file.parent.parent if in_split else file.parent
-        label = file.parent.name if in_split else file.name
-        if _VALIDATION.search(label):
-            validation[folder].append(file)
-        elif _TRAIN.search(label):
-            train[folder].append(file)
-    if not train:
+def _files_among(files: Sequence[epath.Path], only: epath.Path | None = None) -> Corpus | None:
+    found = collections.defaultdict(list)
+    for file in data_files(files):
+        found[split_of(file)].append(file)
+    ranks = {at: min(map(_rank, held)) for (s, at), held in found.items() if s == manifest.TRAIN}
+    if not ranks:
         return None
-    folder = _one_of(list(train))
-    mlperf = [file for file in validation[folder] if _MLPERF_VALIDATION in file.name]
-    held_out = _json_split(mlperf or validation[folder])
+    folder = _one_of([at for at, rank in ranks.items() if rank == min(ranks.values())])
+    train, validation = found[manifest.TRAIN, folder], found[manifest.VALIDATION, folder]
+    mlperf = [file for file in validation if _MLPERF_VALIDATION in file.name]
+    held_out = _file_split(mlperf or validation)
     _note_missing_shards(held_out)
-    shards = _json_split([only] if only in train[folder] else train[folder])
+    shards = _file_split([only] if only in train else train)
     return Corpus(shards, held_out) if shards else None
 
 
+def corpus_among(
+    folder: epath.Path, files: Sequence[epath.Path], only: epath.Path | None = None
+) -> Corpus | None:
+    """The corpus whose splits are named, among the files that a walk of `folder` gave."""
+    if folder / _INFO in files:
+        return _tfds_in_version_folder(folder)
+    return _tfds_among(files) or _files_among(files, only)
+
+
 def _nothing_found(folder: epath.Path, files: Sequence[epath.Path]) -> InputError:
-    if any(file.suffix == ".parquet" for file in files):
-        held = "It holds Parquet, which is not read: convert it to JSON lines."
-    elif files:
-        held = f"It holds {', '.join(file.name for file in files[:3])}{', ...' * (len(files) > 3)}"
-    else:
-        held = "It is empty."
+    stores = [file.parent for file in files if file.name == manifest.FIRST_SHARD]
+    if stores and "://" in str(folder):
+        return InputError(
+            f"{stores[0]} is a token store, which is memory-mapped and so must be on a disk. "
+            "Copy it to each host, or mount the bucket with gcsfuse, and pass that folder."
+        )
+    if stores:
+        return InputError(f"Pass the token store's own folder as --data: {listed(stores)}")
+    held = f"It holds {listed([file.name for file in files])}" if files else "It is empty."
     return InputError(
         f"No training data in {folder}, or up to {_DEPTH} folders below it. {held}\n"
-        "Looked for JSON lines with 'train' in the name (c4-train.*.json.gz), and for a TFDS "
-        f"{_INFO} with a split train or train2.\n{HOW_TO_GET_C4}"
+        "Looked for a token store, for files with 'train' in the name (c4-train.*.json.gz), and "
+        f"for a TFDS {_INFO} with a split train or train2.\n"
+        f"For files of other names, run {PREPARE}\n{HOW_TO_GET_C4}"
     )
+
+
+def _in_store(folder: str) -> Corpus:
+    has_validation = TokenStore(folder).manifest.validation.tokens
+    validation = StoreSplit(folder, manifest.VALIDATION) if has_validation else None
+    return Corpus(StoreSplit(folder, manifest.TRAIN), validation)
 
 
 def find_corpus(location: str) -> Corpus:
     path = epath.Path(location)
     if not path.exists():
-        raise InputError(f"The data folder {location} does not exist.\n{HOW_TO_GET_C4}")
+        is_pattern = re.search(r"[*?]", location)
+        advice = f"For a pattern, run {PREPARE}" if is_pattern else HOW_TO_GET_C4
+        raise InputError(f"The data folder {location} does not exist.\n{advice}")
+    if store := manifest.store_at(location):
+        return _in_store(str(store))
     if "://" not in location:
         path = path.resolve()
     is_file = not path.is_dir()
     folder = path.parent if is_file else path
-    files = list(_walk(folder, 0 if is_file else _DEPTH))
-    if folder / _INFO in files:
-        corpus = _tfds_in_version_folder(folder)
-    else:
-        corpus = _tfds_among(files) or _json_among(files, path if is_file else None)
+    files = list(walk(folder, 0 if is_file else _DEPTH))
+    corpus = corpus_among(folder, files, path if is_file else None)
     if corpus is None:
         raise _nothing_found(folder, files)
+    if is_file and isinstance(corpus.train, FileSplit) and corpus.train.files != (str(path),):
+        raise InputError(
+            f"{path} has no 'train' in its name. To train on {corpus.train}, pass the folder. "
+            f"To train on this file, run {PREPARE}"
+        )
     return corpus
 
 
 def require_validation(corpus: Corpus) -> Split:
+    if corpus.validation is None and isinstance(corpus.train, StoreSplit):
+        raise no_validation(corpus.train.folder)
     if corpus.validation is None:
         raise InputError(
             f"There is training data, {corpus.train}, but no validation data beside it.\n"
-            "Looked for JSON lines with 'validation' in the name, and for a TFDS split "
-            "validation. allenai/c4 has en/c4-validation.00000-of-00008.json.gz. To train "
-            "without validation, add --set EVAL_INTERVAL_STEPS=0."
+            "Looked for files with 'validation' in the name, and for a TFDS split validation. "
+            "allenai/c4 has en/c4-validation.00000-of-00008.json.gz, and `paxml-exps data prepare` "
+            "can hold out a share. To train without validation, add --set EVAL_INTERVAL_STEPS=0."
         )
     return corpus.validation

@@ -8,6 +8,7 @@ import numpy as np
 from paxml import seqio_input
 from praxis import base_input, pax_fiddle, py_utils
 
+from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
 
 
@@ -35,7 +36,7 @@ class TokenBatchSpecs(base_input.BaseInputSpecsProvider):
 def static_specs(input_p: Any) -> Any | None:
     """A config of TokenBatchSpecs, or None for an input whose batches may hold anything else."""
     is_seqio = issubclass(input_p.cls, seqio_input.SeqIOInput)
-    if input_p.cls is SyntheticInput:
+    if input_p.cls in (SyntheticInput, StoreInput):
         length = input_p.seq_len
     elif (
         is_seqio
@@ -51,4 +52,5 @@ def static_specs(input_p: Any) -> Any | None:
     hosts = jax.process_count()
     batch = input_p.batch_size * (input_p.num_infeed_hosts or hosts)
     rows = batch // math.gcd(batch, hosts)
-    return pax_fiddle.Config(TokenBatchSpecs, rows=rows, length=length, has_sample_weights=is_seqio)
+    weighted = input_p.cls is not SyntheticInput
+    return pax_fiddle.Config(TokenBatchSpecs, rows=rows, length=length, has_sample_weights=weighted)

@@ -12,8 +12,8 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from etils import epath
 
-from paxml_exps.data.corpus import JsonSplit, Split, TfdsSplit
-from paxml_exps.data.json_lines import read_texts
+from paxml_exps.data.corpus import FileSplit, Split, TfdsSplit
+from paxml_exps.data.documents import read_texts
 from paxml_exps.errors import InputError
 
 _OPEN_FILES = 16
@@ -109,12 +109,13 @@ class _SplitSource(seqio.DataSource):
         )
 
 
-class JsonLinesSource(_SplitSource):
-    _split: JsonSplit
+class FileSource(_SplitSource):
+    _split: FileSplit
 
     def signature(self) -> object:
         files = self._split.files
-        sizes = [epath.Path(path).stat().length for path in (files[0], files[-1])]
+        measured = (files[0], files[-1]) if "://" in files[0] else files  # each is a request there
+        sizes = [epath.Path(path).stat().length for path in measured]
         return [*map(os.path.basename, files), *sizes]
 
     def _read(self, shuffle: bool, seed: int | None, shard: seqio.ShardInfo) -> tf.data.Dataset:
@@ -183,10 +184,14 @@ class TfdsSource(_SplitSource):
             interleave_cycle_length=_OPEN_FILES if shuffle else 1,
             try_autocache=False,
         )
-        return builder.as_dataset(
+        rows = builder.as_dataset(
             split=f"{name}[{start}:{stop}]", shuffle_files=shuffle, read_config=config
         )
+        if self._split.feature != "text":
+            return rows
+        # As in every other format, a blank text is no document.
+        return rows.filter(lambda row: tf.strings.length(tf.strings.strip(row["text"])) > 0)
 
 
 def source_for(split: Split, name: str) -> seqio.DataSource:
-    return (JsonLinesSource if isinstance(split, JsonSplit) else TfdsSource)(split, name)
+    return (FileSource if isinstance(split, FileSplit) else TfdsSource)(split, name)

@@ -7,6 +7,7 @@ import sentencepiece
 from etils import epath
 
 from paxml_exps.catalog import inputs
+from paxml_exps.data.corpus import PREPARE
 from paxml_exps.data.demo import demo_folder
 from paxml_exps.errors import InputError
 
@@ -18,6 +19,7 @@ _HOW_TO_GET_MLPERF = (
     f"MLPerf's {MLPERF_FILE} is in the GitHub repository nvjax-svc-0/assets, under "
     "sentencepiece_c4/. --tokenizer t5 downloads T5's."
 )
+_ONLY_IN_A_STORE = f"A Hugging Face tokenizer works through a token store: {PREPARE}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,8 @@ def _mlperf_file(data: str | None) -> str:
     )
 
 
-def _locate(chosen: inputs.Inputs) -> str:
+def locate(chosen: inputs.Inputs) -> str:
+    """The tokenizer's file, downloaded or made if need be."""
     if chosen.tokenizer == inputs.T5:
         return _t5_file()
     if chosen.tokenizer == inputs.DEMO:
@@ -69,8 +72,9 @@ def _locate(chosen: inputs.Inputs) -> str:
     if not path.exists():
         raise InputError(f"The tokenizer {path} does not exist.\n{_HOW_TO_GET_MLPERF}")
     if path.is_dir():
-        example = next((f", such as {model}" for model in sorted(path.glob("*.model"))), "")
-        raise InputError(f"{path} is a folder. Pass a SentencePiece file as --tokenizer{example}.")
+        files = [*sorted(path.glob("*.model")), *path.glob("tokenizer.json")]
+        example = f", such as {files[0]}" if files else ""
+        raise InputError(f"{path} is a folder. Pass a file as --tokenizer{example}.")
     return str(path)
 
 
@@ -82,19 +86,22 @@ def _check_piece_zero(tokenizer: Tokenizer) -> None:
         return
     said = f"Id 0 of {tokenizer.path} is {processor.id_to_piece(0)!r}, and SeqIO drops id 0"
     if not processor.is_unknown(0):
-        raise InputError(f"{said} as padding. Use a tokenizer trained with pad_id=0.")
+        raise InputError(
+            f"{said} as padding. Use a tokenizer trained with pad_id=0, or a token store, which "
+            f"scores id 0: {PREPARE}"
+        )
     _log.warning("%s: unknown characters are not scored. Train it with pad_id=0.", said)
 
 
 def load_tokenizer(chosen: inputs.Inputs) -> Tokenizer:
-    path = _locate(chosen)
+    path = locate(chosen)
     processor = sentencepiece.SentencePieceProcessor()
     try:
         processor.LoadFromSerializedProto(epath.Path(path).read_bytes())
     except (OSError, RuntimeError, ValueError):
         raise InputError(
             f"Cannot read {path} as a SentencePiece model (a binary *.model file).\n"
-            f"{_HOW_TO_GET_MLPERF}"
+            + (_ONLY_IN_A_STORE if path.endswith(".json") else _HOW_TO_GET_MLPERF)
         ) from None
     tokenizer = Tokenizer(path, processor)
     if chosen.vocab_size and tokenizer.pieces > chosen.vocab_size:

@@ -10,6 +10,7 @@ from paxml_exps.catalog import inputs, mesh
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import c4_tasks, synthetic
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.store_input import StoreInput
 from paxml_exps.training.experiment import Experiment
 
 GPT_EOS_ID = 1  # in MLPerf's tokenizer and in T5's
@@ -39,7 +40,9 @@ def input_settings(experiment: Any, *, training: bool) -> dict[str, Any]:
 
 def set_decoder_for_c4(experiment: Any, task_p: Any) -> None:
     if hasattr(task_p.model, "decoder_tpl"):
-        task_p.model.decoder_tpl.eos_id = GPT_EOS_ID
+        reads_data = isinstance(experiment, C4UnsupervisedDataset) and not experiment.TRAIN_MIXTURE
+        eos_id = inputs.eos_id(experiment._inputs()) if reads_data else None
+        task_p.model.decoder_tpl.eos_id = GPT_EOS_ID if eos_id is None else eos_id
         task_p.model.decoder_tpl.seqlen = experiment.MAX_SEQ_LEN
 
 
@@ -87,25 +90,36 @@ class C4UnsupervisedDataset(Experiment):
     def _inputs(self) -> inputs.Inputs:
         return inputs.chosen_inputs(self, getattr(self, "_overrides", ()))
 
-    def _source(self, training: bool) -> Any:
-        if mixture := self.TRAIN_MIXTURE if training else self.EVAL_MIXTURE:
-            split = self.TRAIN_SPLIT if training else self.EVAL_SPLIT
-            return pax_fiddle.Config(seqio_input.SeqIOInput, mixture_name=mixture, split_name=split)
-        split = c4_tasks.TRAIN if training else c4_tasks.VALIDATION
-        return pax_fiddle.Config(C4Input, split_name=split, **vars(self._inputs()))
-
-    def _dataset(self, training: bool) -> Any:
+    def _through_seqio(self, cls: type, training: bool, **fields: Any) -> Any:
         # No start token is added: a window's first token is only ever an input.
         features = seqio_input.LanguageModelFeatures(
             pack=training, reverse_bos_padding=True, eos_id=GPT_EOS_ID
         )
-        return self._source(training).set(
-            name="C4Train" if training else "C4Validation",
+        return pax_fiddle.Config(
+            cls,
             task_feature_lengths={"targets": self.MAX_SEQ_LEN},
             feature_converter=features,
             repeat=training,
             drop_remainder=training,
             annotate_padding_fields=True,
+            **fields,
+        )
+
+    def _source(self, training: bool) -> Any:
+        if mixture := self.TRAIN_MIXTURE if training else self.EVAL_MIXTURE:
+            split = self.TRAIN_SPLIT if training else self.EVAL_SPLIT
+            return self._through_seqio(
+                seqio_input.SeqIOInput, training, mixture_name=mixture, split_name=split
+            )
+        chosen = self._inputs()
+        fields = {"split_name": c4_tasks.TRAIN if training else c4_tasks.VALIDATION, **vars(chosen)}
+        if inputs.store_of(chosen.data):
+            return pax_fiddle.Config(StoreInput, seq_len=self.MAX_SEQ_LEN, **fields)
+        return self._through_seqio(C4Input, training, **fields)
+
+    def _dataset(self, training: bool) -> Any:
+        return self._source(training).set(
+            name="C4Train" if training else "C4Validation",
             input_random_seed=self.TRAINING_SEED if training else None,
             num_batches_to_skip=self.TRAINING_NUM_BATCHES_TO_SKIP if training else None,
             **input_settings(self, training=training),

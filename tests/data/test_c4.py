@@ -20,7 +20,7 @@ from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import tokenizers
 from paxml_exps.data.demo import demo_folder, train_tokenizer
 from paxml_exps.data.discovery import find_corpus
-from paxml_exps.data.json_lines import read_texts
+from paxml_exps.data.documents import read_texts
 from paxml_exps.data.sources import host_share, source_for
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4

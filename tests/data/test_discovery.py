@@ -77,7 +77,7 @@ def test_a_partial_validation_set_is_announced(tmp_path, caplog):
         ((), "It is empty"),
         (("notes.txt",), "It holds notes.txt"),
         (("c4-validation.json",), "No training data"),
-        (("c4-train-0.parquet",), "Parquet"),
+        (("books.parquet",), "data prepare"),
     ],
 )
 def test_a_folder_without_training_data_says_where_it_looked(tmp_path, files, said):

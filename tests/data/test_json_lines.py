@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from paxml_exps.data.json_lines import read_texts
+from paxml_exps.data.documents import read_texts
 from paxml_exps.errors import InputError
 
 CLEAN = '{"text": "née"}\n{"text": "two\\nlines \u2028 here"}\n'
@@ -34,7 +34,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (CLEAN.encode()[:-5], "line 2: it is not JSON"),
         (b'{"text": "a"}\n{"body": "b"}\n', "line 2: it has the fields ['body']"),
         (b'{"text": 3}\n', 'line 1: its "text" is int'),
-        (b'[{"text": "a"}]', "line 1: it is no object"),
+        (b'{"text": "a"}\n3', "line 2: it is no object"),
         ('{"text": "a"}\n{"text": "née"}'.encode("latin-1"), "line 2: it is not UTF-8"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "is cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

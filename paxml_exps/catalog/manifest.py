@@ -1,0 +1,139 @@
+"""The manifest of a token store. It is written last, so a store that has one is whole."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from paxml_exps.errors import InputError
+
+FORMAT, VERSION = "paxml_exps token store", 1
+MANIFEST, PROGRESS = "manifest.json", "unfinished.json"
+TRAIN, VALIDATION = "train", "validation"
+SENTENCEPIECE_FILE, HUGGING_FACE_FILE = "tokenizer.model", "tokenizer.json"
+TOKENS, INDEX = ".tokens", ".index"
+FIRST_SHARD = f"{TRAIN}-00000{TOKENS}"
+INDEX_BYTES = 4
+DOCUMENTS_JOINED = 4096  # by MLPerf, before it cuts windows
+COPY_AGAIN = "Copy the store again, or run `paxml-exps data prepare` with --overwrite."
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    name: str  # of two files: the ids, and where each document ends among them
+    documents: int
+    length: int  # ids, with any separators
+    tokens_sha256: str
+    index_sha256: str
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredSplit:
+    documents: int
+    tokens: int  # without separators
+    empty_texts: int  # that the input had, and that are not among the documents
+    documents_joined: int  # no validation window crosses the end of such a run
+    shards: tuple[Shard, ...]
+
+    @property
+    def digest(self) -> str:
+        checksums = (shard.tokens_sha256 + shard.index_sha256 for shard in self.shards)
+        return hashlib.sha256("".join(checksums).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTokenizer:
+    file: str
+    name: str  # what it was called when the store was prepared
+    sha256: str
+    pieces: int
+    eos_id: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    tokenizer: StoredTokenizer
+    token_bytes: int  # of a little-endian unsigned id
+    eos_after_documents: bool
+    request: str  # a digest of the files and options, to know the same command again
+    train: StoredSplit
+    validation: StoredSplit
+
+    def split(self, name: str) -> StoredSplit:
+        return {TRAIN: self.train, VALIDATION: self.validation}[name]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "format_version": VERSION, **dataclasses.asdict(self)}
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _is_ours(manifest: Path) -> bool:
+    try:
+        with manifest.open("rb") as file:
+            return FORMAT.encode() in file.read(200)
+    except OSError:
+        return False
+
+
+def store_at(data: str | None) -> Path | None:
+    """The folder of the store, whole or not, that a local path names."""
+    if not data or "://" in data:
+        return None
+    folder = Path(data)
+    if folder.name in (MANIFEST, PROGRESS) or folder.suffix in (TOKENS, INDEX):
+        folder = folder.parent
+    signs = (folder / PROGRESS, folder / FIRST_SHARD)
+    return folder if any(map(os.path.isfile, signs)) or _is_ours(folder / MANIFEST) else None
+
+
+def _built(cls: Any, record: dict[str, Any], **parts: Any) -> Any:
+    """Ignores other keys, so that a later release may add some within a version."""
+    built = cls(**{field.name: record[field.name] for field in dataclasses.fields(cls)} | parts)
+    for name, kind in cls.__annotations__.items():
+        if name not in parts and not isinstance(getattr(built, name), kind):
+            raise TypeError(name)
+    return built
+
+
+def _split(record: dict[str, Any], has_separators: bool) -> StoredSplit:
+    shards = tuple(_built(Shard, shard) for shard in record["shards"])
+    split = _built(StoredSplit, record, shards=shards)
+    totals = sum(shard.documents for shard in shards), sum(shard.length for shard in shards)
+    if totals != (split.documents, split.tokens + has_separators * split.documents):
+        raise ValueError("its counts do not add up")
+    return split
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists() and (folder / PROGRESS).exists():
+        raise InputError(
+            f"The token store {folder} is unfinished. Run the same `paxml-exps data prepare` "
+            "again: it goes on from where it stopped."
+        )
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] > VERSION:
+            raise InputError(
+                f"{folder} is a token store of version {record['format_version']}, and this "
+                f"release reads up to {VERSION}. Upgrade paxml_exps, or prepare the data again."
+            )
+        eos = record["eos_after_documents"]
+        splits = {name: _split(record[name], eos) for name in (TRAIN, VALIDATION)}
+        tokenizer = _built(StoredTokenizer, record["tokenizer"])
+        return _built(Manifest, record, tokenizer=tokenizer, **splits)
+    except InputError:
+        raise
+    except OSError as problem:
+        raise InputError(f"Cannot read {path}: {problem.strerror}. {COPY_AGAIN}") from None
+    except (ValueError, KeyError, TypeError) as problem:
+        raise InputError(f"{path} is damaged ({problem}). {COPY_AGAIN}") from None

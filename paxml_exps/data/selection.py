@@ -1,0 +1,174 @@
+"""From the files, folders and patterns that `data prepare` is given to the files of each split."""
+
+import dataclasses
+import glob
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from etils import epath
+
+from paxml_exps.catalog import inputs, manifest
+from paxml_exps.catalog.manifest import TRAIN, VALIDATION
+from paxml_exps.data import discovery, documents
+from paxml_exps.data.corpus import Corpus, FileSplit, Split, TfdsSplit
+from paxml_exps.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+_DEPTH = 20
+_TEST = re.compile(r"(.*/)?test(/[^/]*|[-_.\d][^/]*)", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A file to read."""
+
+    path: str
+    split: str
+    records: int | None = None  # where TFDS has counted them
+    holds_ids: bool = False
+
+    def stamp(self) -> tuple[int, int]:
+        """Its size, and when it changed."""
+        with documents.naming(self.path):
+            if "://" in self.path:
+                remote = epath.Path(self.path).stat()
+                return remote.length, remote.mtime
+            local = os.stat(self.path)
+            return local.st_size, local.st_mtime_ns
+
+
+def _tfds_sources(split: TfdsSplit, name: str) -> list[Source]:
+    folder = epath.Path(split.folder)
+    info = json.loads((folder / "dataset_info.json").read_bytes())
+    counts = next(s for s in info["splits"] if s["name"] == split.name).get("shardLengths", [])
+    shard = re.compile(rf"(^|-){re.escape(split.name)}\.(tfrecord|parquet)-\d+(-of-\d+)?$")
+    files = sorted(str(file) for file in folder.iterdir() if shard.search(file.name))
+    if info.get("fileFormat", "tfrecord") not in ("tfrecord", "parquet"):
+        raise InputError(
+            f"{split} is in the format {info['fileFormat']}, which is not read. "
+            "Build it with --file_format=tfrecord."
+        )
+    if len(files) != len(counts):
+        raise InputError(f"{split} has {len(files)} of its {len(counts)} files. Copy it again.")
+    pairs = zip(files, counts, strict=True)
+    return [Source(file, name, int(count), split.feature == "ids") for file, count in pairs]
+
+
+def _sources(split: Split | None, name: str) -> list[Source]:
+    if isinstance(split, TfdsSplit):
+        return _tfds_sources(split, name)
+    return [Source(file, name) for file in split.files] if isinstance(split, FileSplit) else []
+
+
+def _by_name(files: Sequence[epath.Path]) -> list[Source]:
+    """All are for training, but for those named for validation."""
+    held_out = {file for file in files if discovery.split_of(file)[0] == VALIDATION}
+    if len(held_out) == len(set(files)):
+        held_out = set()
+    return [Source(str(file), VALIDATION if file in held_out else TRAIN) for file in files]
+
+
+def _of_corpus(corpus: Corpus, takes_ids: bool) -> list[Source]:
+    validation = (takes_ids and corpus.tokenized_validation) or corpus.validation
+    if corpus.tokenized_validation and not validation:
+        _log.warning(
+            "%s is left out: its ids are of MLPerf's tokenizer, and have no separators.",
+            corpus.tokenized_validation,
+        )
+    return [*_sources(corpus.train, TRAIN), *_sources(validation, VALIDATION)]
+
+
+def _in_folder(folder: epath.Path, takes_ids: bool) -> list[Source]:
+    files = list(discovery.walk(folder, _DEPTH))
+    data = discovery.data_files(files)
+    splits = [discovery.split_of(file)[0] for file in data]
+    if TRAIN in splits or VALIDATION in splits:
+        data = [file for file in data if not _TEST.fullmatch(str(file.relative_to(folder)))]
+        splits = [discovery.split_of(file)[0] for file in data]
+    # Among many books, one about a train does not make a split.
+    is_laid_out = splits.count(TRAIN) >= splits.count(None)
+    if is_laid_out and (corpus := discovery.corpus_among(folder, files)):
+        found = _of_corpus(corpus, takes_ids)
+    else:
+        once = {documents.PACKED.sub("", str(file)): file for file in data}
+        found = _by_name(list(once.values()))
+    if not found:
+        held = f"It holds {discovery.listed([f.name for f in files])}" if files else "It is empty"
+        raise InputError(
+            f"No corpus in {folder}. {held}. Looked for .json, .jsonl, .parquet, .tfrecord and "
+            ".txt files, packed or not, and for TFDS. Name a file to have it read by its content."
+        )
+    used = {source.path for source in found}
+    if left_out := [f for f in files if str(f) not in used and not discovery.is_incidental(f)]:
+        _log.warning("Left out (name a file to have it read): %s", discovery.listed(left_out))
+    return found
+
+
+def _expand(given: str) -> list[epath.Path]:
+    """A name that exists is no pattern, whatever brackets it has."""
+    if given == inputs.DEMO and not os.path.exists(given):
+        from paxml_exps.data.demo import demo_folder
+
+        return [epath.Path(demo_folder())]
+    location = given if "://" in given else os.path.expanduser(given)
+    if location and epath.Path(location).exists():
+        matches = [location]
+    elif "://" in location:
+        bucket, _, pattern = location.partition("://")[2].partition("/")
+        root = epath.Path(f"{location.partition('://')[0]}://{bucket}")
+        matches = sorted(map(str, root.glob(pattern))) if glob.has_magic(pattern) else []
+    else:
+        matches = sorted(glob.glob(location, recursive=True))
+    if not matches:
+        said = "matches no file" if glob.has_magic(given) else "does not exist"
+        raise InputError(f"{given!r} {said}. Pass files, folders or patterns such as 'c4/*.gz'.")
+    return [epath.Path(path if "://" in path else os.path.abspath(path)) for path in matches]
+
+
+def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
+    found, files = [], []
+    for path in (path for location in given for path in _expand(location)):
+        if manifest.store_at(str(path)):
+            raise InputError(f"{path} is a token store already. Pass it to `run` as --data.")
+        if path.name == "dataset_info.json" and len(given) == 1 and given[0].endswith(path.name):
+            path = path.parent
+        if path.is_dir():
+            found += _in_folder(path, takes_ids)
+        elif "://" in str(path) or os.path.isfile(path):
+            files.append(path)
+        else:
+            raise InputError(f"{path} is a pipe or a device, or is gone. Pass a file on a disk.")
+    if (data := [file for file in files if not discovery.is_incidental(file)]) and data != files:
+        _log.warning("Left out, as not data: %s", discovery.listed(sorted({*files} - {*data})))
+        files = data
+    return [*found, *_by_name(files)]
+
+
+def _once_each(sources: Iterable[Source]) -> dict[str, Source]:
+    return {s.path if "://" in s.path else os.path.realpath(s.path): s for s in sources}
+
+
+def select(paths: Sequence[str], validation: Sequence[str], *, takes_ids: bool) -> list[Source]:
+    """The training files, then the validation files. `takes_ids` admits MLPerf's tokenized ones."""
+    found = _named(paths, takes_ids)
+    held_out = _once_each(source for source in found if source.split == VALIDATION)
+    if validation:
+        named = _named(validation, takes_ids)
+        # A corpus that is laid out in splits stands for its validation split.
+        has_folder = any(epath.Path(os.path.expanduser(path)).is_dir() for path in validation)
+        own = [source for source in named if source.split == VALIDATION and has_folder]
+        chosen = _once_each(dataclasses.replace(s, split=VALIDATION) for s in own or named)
+        if unused := [source.path for key, source in held_out.items() if key not in chosen]:
+            _log.warning("Left out, since --validation is given: %s", discovery.listed(unused))
+        held_out = chosen
+    train = _once_each(source for source in found if source.split == TRAIN)
+    if not (kept := [source for key, source in train.items() if key not in held_out]):
+        raise InputError(
+            "Every training file is also given as --validation. Name others, or hold out a "
+            "part with --validation-share 0.01."
+        )
+    return [*kept, *held_out.values()]

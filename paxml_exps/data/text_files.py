@@ -1,0 +1,145 @@
+"""From a file's bytes to its lines, however it was packed and saved."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+LONGEST_DOCUMENT = 32 << 20  # bytes. A long novel has 3 MiB
+TOO_LONG = f"it is over {LONGEST_DOCUMENT >> 20} MiB, the limit for one document. Split it"
+NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8"
+DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, UnicodeError)
+GZIP = b"\x1f\x8b"
+
+_CHUNK = 1 << 18
+_ZSTD_CHUNK = 2048  # what it unpacks to is held whole, and may be 32,000 times as much
+
+
+class BadRecordError(Exception):
+    """What is wrong at a line or a row. The caller knows the file."""
+
+    def __init__(self, place: str, cause: str) -> None:
+        super().__init__(f"{place}: {cause}")
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count
+
+
+def _buffered(chunks: Iterator[bytes]) -> io.BufferedReader:
+    """Also for a file on a bucket, whose own object has `read` and little else."""
+    return io.BufferedReader(_Chunks(chunks), _CHUNK)
+
+
+def _from_zstd(file: IO[bytes]) -> Iterator[bytes]:
+    """The library's own reader takes a file that is cut short for a whole one."""
+    import zstandard
+
+    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
+    packed = b""
+    while packed := packed or file.read(_ZSTD_CHUNK):
+        frame = frame or decompressor.decompressobj()
+        try:
+            yield frame.decompress(packed)
+        except zstandard.ZstdError as problem:
+            raise EOFError(str(problem)) from None
+        packed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame:
+        raise EOFError("the zstd frame does not end")
+
+
+def _from(packed: Any) -> Iterator[bytes]:
+    return iter(lambda: packed.read1(_CHUNK), b"")
+
+
+def unpacked(file: IO[Any]) -> io.BufferedReader:
+    """Goes by the first bytes, since browsers unpack a .gz and keep its name."""
+    stream = _buffered(iter(lambda: file.read(_CHUNK), b""))
+    while True:  # a server may pack a packed file again
+        start = stream.peek(10)[:10]
+        if start.startswith(GZIP):
+            stream = _buffered(_from(gzip.GzipFile(fileobj=stream)))
+        elif start.startswith(b"\x28\xb5\x2f\xfd") or start[1:4] == b"\x2a\x4d\x18":
+            stream = _buffered(_from_zstd(stream))
+        elif start.startswith(b"\xfd7zXZ"):
+            stream = _buffered(_from(lzma.LZMAFile(stream)))  # noqa: SIM115
+        elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":
+            stream = _buffered(_from(bz2.BZ2File(stream)))
+        else:
+            return stream
+
+
+def encoding_of(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows in the zero half of its Latin letters and line ends.
+    even, odd = start[:1024:2].count(0), start[1:1024:2].count(0)
+    if max(even, odd) > max(4 * min(even, odd), len(start[:1024]) // 32):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8-sig"
+
+
+class TextReader:
+    """Text with every kind of line end as one newline, and the line that reading has reached."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        encoding = encoding_of(stream.peek(1024))
+        # Bad bytes are kept, to be reported with their line.
+        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+        self._text = io.TextIOWrapper(stream, encoding=encoding, errors=errors)
+        self.line = 0
+
+    def read(self, characters: int) -> str:
+        text = self._text.read(characters)
+        self.line += text.count("\n")
+        return text
+
+    def lines(self) -> Iterator[str]:
+        """Never holds more of a line than a document may have."""
+        while line := self._text.readline(LONGEST_DOCUMENT + 2):
+            self.line += 1
+            if len(line) > LONGEST_DOCUMENT + 1:
+                raise self.error(TOO_LONG)
+            try:
+                line.isascii() or line.encode()
+            except UnicodeError:
+                raise self.error(NOT_UTF8) from None
+            yield line.lstrip("\ufeff")  # `cat` leaves each file's mark in the middle
+
+    def error(self, cause: str) -> BadRecordError:
+        return BadRecordError(f"line {self.line}", cause)
+
+
+def plain_texts(reader: TextReader, unit: str) -> Iterator[bytes]:
+    """A document is a "line", a "paragraph" between blank lines, or the whole "file"."""
+    held, size = list[bytes](), 0
+    for line in reader.lines():
+        if "\0" in line:
+            raise reader.error("it holds a NUL, so it is not text. Remove it, or the file")
+        text = line.encode()
+        if text.strip() or unit == "file":
+            held.append(text)
+            size += len(text)
+        if size > LONGEST_DOCUMENT + 1:
+            raise reader.error(f"{TOO_LONG}, or use a smaller --text-unit than {unit}")
+        if held and (unit == "line" or (unit == "paragraph" and not text.strip())):
+            yield b"".join(held).removesuffix(b"\n")
+            held, size = [], 0
+    if held:
+        yield b"".join(held).removesuffix(b"\n")
