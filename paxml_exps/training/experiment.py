@@ -12,6 +12,7 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.input_specs import static_specs
 from paxml_exps.errors import InputError
+from paxml_exps.training.device_mesh import fallback_partitioner
 from paxml_exps.training.executor import Executor
 from paxml_exps.training.job_folder import JobFolder
 from paxml_exps.training.preflight import preflight
@@ -69,6 +70,9 @@ class Experiment(base_experiment.BaseExperiment):
 
     def get_input_specs_provider_params(self) -> Any:
         return static_specs(self.train_datasets()[0]) or super().get_input_specs_provider_params()
+
+    def partitioner(self) -> Any:
+        return fallback_partitioner(self)
 
     def eval_programs(self) -> list[programs.BaseEvalProgram]:
         return [ValidationProgram(input_p) for input_p in self.eval_datasets()]
