@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paxml_exps.catalog import sizes
-from paxml_exps.catalog.mesh import Mesh, declared_mesh, global_batch
+from paxml_exps.catalog.mesh import Mesh, accumulation_steps, declared_mesh, global_batch
 from paxml_exps.catalog.schedule import Schedule, chosen_schedule, default_schedule
 from paxml_exps.catalog.spec import Spec, Trait
 
@@ -14,7 +14,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 class Pipeline:
     stages: int
     repeats: int
-    microbatches: int
+    microbatches: int  # of one pass, under gradient accumulation
 
     @property
     def bubble(self) -> float:
@@ -88,7 +88,7 @@ def derive(spec: Spec) -> Figures:
     batch = global_batch(a)
     pipeline = None
     if batch and spec.has(Trait.PIPELINE):
-        microbatches = a.NUM_MICROBATCHES or batch // a.MICROBATCH_SIZE
+        microbatches = a.NUM_MICROBATCHES or batch // accumulation_steps(a) // a.MICROBATCH_SIZE
         pipeline = Pipeline(a.NUM_STAGES, a.CIRCULAR_REPEAT, microbatches)
     return Figures(
         params=sizes.count_params(spec),

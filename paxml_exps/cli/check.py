@@ -9,9 +9,10 @@ import click
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks.finding import Finding, error
 from paxml_exps.catalog.inputs import DEMO
-from paxml_exps.cli import options, output
+from paxml_exps.cli import options, output, targets
 from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import InputError
+from paxml_exps.planning import advice
 
 
 def _data_findings(entry: Entry) -> Iterator[Finding]:
@@ -29,6 +30,14 @@ def _data_findings(entry: Entry) -> Iterator[Finding]:
         yield error("DATA", str(problem))
 
 
+def _findings(entry: Entry, target: str | None, slices: int | None) -> list[Finding]:
+    examined = entry.examine()
+    found = [*examined.findings, *_data_findings(entry)]
+    if target:
+        found += advice.findings(examined, targets.chosen(target, slices, examined.figures))
+    return checks.errors_first(found)
+
+
 def _tally(findings: list[Finding]) -> str:
     errors = len(checks.errors_in(findings))
     return f"{errors} error(s), {len(findings) - errors} warning(s)"
@@ -36,6 +45,7 @@ def _tally(findings: list[Finding]) -> str:
 
 @click.command("check")
 @options.name_or_all
+@targets.options(required=False)
 @options.data
 @options.tokenizer
 @options.sets
@@ -44,18 +54,22 @@ def _tally(findings: list[Finding]) -> str:
 def command(
     name: str | None,
     everything: bool,
+    target: str | None,
+    slices: int | None,
     data: str | None,
     tokenizer: str | None,
     sets: tuple[str, ...],
     modules: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Find an experiment's mistakes, without devices. Exits 1 if there is an error."""
+    """Find an experiment's mistakes, without devices. Exits 1 if there is an error.
+
+    With --target, also whether its mesh suits that slice and whether it fits there.
+    """
+    if slices and not target:
+        raise InputError("--slices needs a --target, such as v5p-128.")
     entries = options.chosen_entries(name, everything, modules, sets, data, tokenizer)
-    results = [
-        (entry.base, checks.errors_first([*entry.examine().findings, *_data_findings(entry)]))
-        for entry in entries
-    ]
+    results = [(entry.base, _findings(entry, target, slices)) for entry in entries]
     found = [finding for _, findings in results for finding in findings]
     if as_json:
         rows = [

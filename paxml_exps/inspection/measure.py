@@ -11,7 +11,7 @@ from praxis import base_hyperparams, base_layer, layers
 
 from paxml_exps.catalog import sizes
 from paxml_exps.catalog.figures import Figures, Pipeline
-from paxml_exps.catalog.mesh import Mesh, batch_on
+from paxml_exps.catalog.mesh import Mesh, accumulation_steps, batch_on
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.synthetic import SyntheticInput
 from paxml_exps.recipes import configs
@@ -114,6 +114,7 @@ def measure(experiment: base_experiment.BaseExperiment) -> Figures:
     task_p, input_p = experiment.task(), experiment.train_datasets()[0]
     mesh, seq_len = real_mesh(task_p.model), _seq_len(input_p)
     batch = _global_batch(experiment, mesh)
+    at_once = batch and batch // accumulation_steps(experiment)
     lm = getattr(task_p.model, "lm_tpl", None)
     return Figures(
         params=sum(weight.size for weight in weights(experiment)),
@@ -123,5 +124,5 @@ def measure(experiment: base_experiment.BaseExperiment) -> Figures:
         seq_len=seq_len,
         steps=int(task_p.train.num_train_steps),
         schedule=real_schedule(task_p),
-        pipeline=_pipeline(lm and lm.stacked_transformer_tpl, batch),
+        pipeline=_pipeline(lm and lm.stacked_transformer_tpl, at_once),
     )

@@ -1,0 +1,85 @@
+"""`paxml-exps plan`."""
+
+import click
+
+from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.spec import Trait
+from paxml_exps.cli import options, output, searching, targets
+from paxml_exps.cli.lookup import Catalog, Entry
+from paxml_exps.planning import advice, placement
+from paxml_exps.planning.estimate import BASIS, Estimate, estimate
+from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.workload import workload_of
+
+_LABELS = {"recompute": "recomputation", "ici": "ICI", "dcn": "DCN"}
+
+
+def _amount(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def _print_time(found: Estimate) -> None:
+    parts = {**found.step_parts, "total": found.step_seconds}
+    rows = [
+        (_LABELS.get(name, name), f"{seconds:.3g} s", f"{seconds / found.step_seconds:.0%}")
+        for name, seconds in parts.items()
+    ]
+    output.print_table(("Step, estimated", "", ""), rows, right=(1, 2))
+    print(
+        f"\nMFU {found.mfu:.1%}, {output.count(round(found.tokens_per_second))} tokens/s. "
+        f"Its {found.work.steps:,} steps take {_amount(found.days)} days and "
+        f"{_amount(found.chip_hours)} chip-hours.\n{BASIS}\n"
+    )
+
+
+def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> None:
+    targets.require_match(examined, target)
+    spec, capacity = examined.spec, target.chip.usable_bytes
+    found = estimate(workload_of(spec, examined.figures), target)
+    if placement.place(found.work.layout.mesh.ici, target).splits_axes:
+        output.note(advice.split_axes_note(spec, target))
+    verdict = advice.verdict(found)
+    if not found.fits:
+        verdict += f"\n{advice.remedy(spec, target, found.hbm_bytes)}"
+    if as_json:
+        more = {"capacity_bytes": capacity, "verdict": verdict, "basis": BASIS}
+        output.print_json(targets.identity(entry, target) | found.flat() | more)
+        return
+    targets.print_heading(entry, target)
+    targets.print_memory(found.hbm_parts, capacity)
+    _print_time(found)
+    print(verdict)
+
+
+@click.command("plan")
+@click.argument("name")
+@targets.options(required=True)
+@click.option("--search", is_flag=True, help="Rank other layouts, at the same global batch.")
+@click.option(
+    "--verify", type=click.IntRange(1), metavar="K", help="Search, and compile the best K."
+)
+@click.option("--emit", is_flag=True, help="Search, and print only the winner, as a subclass.")
+@options.sets
+@options.modules
+@options.as_json
+def command(
+    name: str,
+    target: str,
+    slices: int | None,
+    search: bool,
+    verify: int | None,
+    emit: bool,
+    sets: tuple[str, ...],
+    modules: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Estimate memory, speed and cost on a TPU slice, at once. A search exits 1 if nothing fits."""
+    entry = Catalog(modules).find(name, sets)
+    examined = targets.examine(entry)
+    if examined.spec.has(Trait.CUSTOM):
+        output.note(f"{name} has code of its own. Only `compile` sees what that does to memory.")
+    if search or verify or emit:
+        where = targets.chosen(target, slices, None)  # the declared slices are up for change too
+        searching.run(entry, examined, where, verify=verify or 0, emit=emit, as_json=as_json)
+    else:
+        _plan(entry, examined, targets.chosen(target, slices, examined.figures), as_json)

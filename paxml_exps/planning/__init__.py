@@ -1,0 +1,1 @@
+"""TPU slices, and what an experiment costs on one. Nothing here imports JAX."""

@@ -1,0 +1,115 @@
+"""What to change when an experiment does not fit, and the findings of `check --target`."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from paxml_exps.catalog import checks, figures
+from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.mesh import mesh_attribute
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.errors import InputError
+from paxml_exps.planning import placement
+from paxml_exps.planning.estimate import Estimate, estimate
+from paxml_exps.planning.hardware import GIB, Target
+from paxml_exps.planning.search import LOSS_CHUNK
+from paxml_exps.planning.workload import require_mesh, workload_of
+
+_WORTH_SAYING = 0.03  # of the memory
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.2f} GiB"
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    texts = (f"{name}={value}".replace(" ", "") for name, value in values.items())
+    return " ".join(f"--set {shlex.quote(text)}" for text in texts)
+
+
+def search_hint(target: Target) -> str:
+    return f"`paxml-exps plan` with {target.flags} --search ranks the layouts of this slice."
+
+
+def split_axes_note(spec: Spec, target: Target) -> str:
+    said = (
+        f"The mesh's axes are not products of whole axes of the slice ({target.topology}), so "
+        "some share its links. "
+    )
+    if spec.has(Trait.PROTECTED):
+        return said + "Pax's own builder refuses that; a run lays it out as `compile` does."
+    return said + "Plain paxml.main refuses that; `paxml-exps run` lays it out as `compile` does."
+
+
+def _savings(spec: Spec) -> Iterator[dict[str, Any]]:
+    """Changes that leave the numbers as they are, the cheapest in time first."""
+    a = spec.values
+    yield {"ATTENTION": "flash"}
+    yield {"LOSS_CHUNK_TOKENS": LOSS_CHUNK}
+    yield {"CHECKPOINT_POLICY": "SAVE_NOTHING"}
+    passes, each = getattr(a, "GRADIENT_ACCUMULATION_STEPS", 1), a.PERCORE_BATCH_SIZE
+    for factor in range(2, int(each) + 1):
+        if each % factor == 0:
+            smaller = int(each // factor)
+            yield {"GRADIENT_ACCUMULATION_STEPS": passes * factor, "PERCORE_BATCH_SIZE": smaller}
+
+
+def remedy(spec: Spec, target: Target, needed: int) -> str:
+    """For an experiment that was found to need `needed` bytes a device, which is too many."""
+
+    def size(changes: Mapping[str, Any]) -> float:
+        changed = spec.overridden(changes)
+        if not changes.keys() <= vars(spec.values).keys():
+            return math.inf
+        if checks.errors_in(checks.check_structure(changed)):
+            return math.inf
+        return estimate(workload_of(changed, figures.derive(changed)), target).hbm_bytes
+
+    if spec.has(Trait.CUSTOM):
+        return f"Lower PERCORE_BATCH_SIZE, or shard the weights further. {search_hint(target)}"
+    chosen: dict[str, Any] = {}
+    least = size(chosen)
+    scale = max(1, needed / least)  # where the compiler found more than the formulas do
+    for change in _savings(spec):
+        if (after := size(chosen | change)) < least * (1 - _WORTH_SAYING):
+            chosen, least = chosen | change, after
+            if least * scale <= target.chip.usable_bytes:
+                return (
+                    f"With {as_flags(chosen)} it needs about {gib(least)}, at the same global "
+                    f"batch. {search_hint(target)}"
+                )
+    return f"It needs a mesh that shards it further, or a larger slice. {search_hint(target)}"
+
+
+def verdict(found: Estimate) -> str:
+    capacity = found.target.chip.usable_bytes
+    sizes = f"about {gib(found.hbm_bytes)} a device, of {gib(capacity)} on {found.target}"
+    if found.is_close:
+        likely = "probably fits" if found.fits else "probably does not fit"
+        return f"It {likely}: it needs {sizes}. That is close, so ask `paxml-exps compile`."
+    return f"It {'fits' if found.fits else 'does not fit'}: it needs {sizes}."
+
+
+def findings(examined: Examined, target: Target) -> Iterator[Finding]:
+    """An error only where the estimate leaves no doubt."""
+    spec, known = examined.spec, examined.figures
+    if known is None:
+        return
+    name = mesh_attribute(spec.values)
+    try:
+        mesh = require_mesh(spec, known)
+        if problem := placement.mismatch(mesh, target):
+            yield error(name, f"{name}: {problem} {search_hint(target)}")
+            return
+        if placement.place(mesh.ici, target).splits_axes:
+            yield warning(name, f"{name} is {list(mesh.ici)}. {split_axes_note(spec, target)}")
+        found = estimate(workload_of(spec, known), target)
+    except InputError as reason:
+        yield warning(None, f"Its memory was not checked. {reason}")
+        return
+    if found.is_close or not found.fits:
+        said = verdict(found)
+        said += "" if found.fits else f" {remedy(spec, target, found.hbm_bytes)}"
+        yield (warning if found.is_close else error)("PERCORE_BATCH_SIZE", said)

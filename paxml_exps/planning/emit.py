@@ -1,0 +1,58 @@
+"""Writing overrides as the source of a subclass."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from paxml_exps.catalog import attributes
+from paxml_exps.catalog.spec import Spec
+from paxml_exps.planning.hardware import Target
+
+_ARCHITECTURES = "paxml_exps.recipes.architectures"
+
+
+def _source(name: str, value: Any) -> tuple[str, str | None]:
+    """An expression for a plain value, and the import that it needs."""
+    type_ = attributes.ATTRIBUTES[name].type if name in attributes.ATTRIBUTES else None
+    if type_ is attributes.DTYPES:
+        return f"jnp.{value}", "from jax import numpy as jnp"
+    if type_ is attributes.REMAT_POLICIES:
+        return f"Remat.{value}", f"from {_ARCHITECTURES} import Remat"
+    if type_ in (attributes.ACTIVATIONS, attributes.MODELS):
+        if "." in value:
+            return value, f"import {value.rpartition('.')[0]}"
+        module = "activations" if type_ is attributes.ACTIVATIONS else "models"
+        return f"{module}.{value}", f"from praxis.layers import {module}"
+    if name == "EMB_W_DATA_DIMS" and isinstance(value, list):
+        value = tuple(value)
+    text = repr(value)
+    return text if '"' in text or "\\" in text else text.replace("'", '"'), None
+
+
+def subclass(
+    base: Spec, target: Target, values: Mapping[str, Any], *, adds_pipeline: bool = False
+) -> str:
+    """A whole module, which `--module` can import."""
+    slices = f"x{target.slices}" if target.slices > 1 else ""
+    name = f"{base.name}On{target.name.capitalize().replace('-', '')}{slices}"
+    imports = {
+        "from paxml.experiment_registry import register",
+        f"from {base.path.rpartition('.')[0]} import {base.name}",
+    }
+    if adds_pipeline:
+        imports.add(f"from {_ARCHITECTURES} import Pipelined")
+    body = []
+    for key, value in values.items():
+        expression, needed = _source(key, value)
+        body.append(f"    {key} = {expression}")
+        imports.update([needed] if needed else [])
+    lines = [
+        *sorted(imports),
+        "",
+        "",
+        "@register",
+        f"class {name}({'Pipelined, ' * adds_pipeline}{base.name}):",
+        f'    """{base.name} on {target}."""',
+        *([""] if body else []),
+        *body,
+    ]
+    return "\n".join(lines)

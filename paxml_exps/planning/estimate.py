@@ -1,0 +1,69 @@
+"""The instant estimate: memory and time together, and what follows from them."""
+
+import dataclasses
+from typing import Any
+
+from paxml_exps.planning import memory, timing
+from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.workload import Workload
+
+HBM_TOLERANCE = 0.15  # within this of the capacity, only the compiler can tell
+BASIS = (
+    "Times are estimates: FLOPs and bytes against the chip's published rates, with two constants "
+    "fitted to Pax's published runs on v4. Nothing here was timed on a TPU."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    work: Workload
+    target: Target
+    hbm_parts: dict[str, int]  # of one device, at the step's peak
+    step_parts: dict[str, float]
+
+    @property
+    def hbm_bytes(self) -> int:
+        return sum(self.hbm_parts.values())
+
+    @property
+    def hbm_share(self) -> float:
+        return self.hbm_bytes / self.target.chip.usable_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.hbm_share <= 1
+
+    @property
+    def is_close(self) -> bool:
+        return abs(1 / self.hbm_share - 1) < HBM_TOLERANCE
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(self.step_parts.values())
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.work.batch * self.work.seq_len / self.step_seconds
+
+    @property
+    def mfu(self) -> float:
+        peak = self.target.chips * self.target.chip.flops
+        return self.tokens_per_second * self.work.flops_per_token / peak
+
+    @property
+    def days(self) -> float:
+        return self.work.steps * self.step_seconds / 86_400
+
+    @property
+    def chip_hours(self) -> float:
+        return 24 * self.days * self.target.chips
+
+    def flat(self) -> dict[str, Any]:
+        """The figures under their keys in `--json` output."""
+        names = ("hbm_bytes", "hbm_parts", "fits", "is_close", "step_seconds", "step_parts", "mfu")
+        return {n: getattr(self, n) for n in (*names, "tokens_per_second", "days", "chip_hours")}
+
+
+def estimate(work: Workload, target: Target) -> Estimate:
+    """For a target that the mesh matches."""
+    return Estimate(work, target, memory.hbm_parts(work, target), timing.step_parts(work, target))

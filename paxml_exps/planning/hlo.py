@@ -1,0 +1,73 @@
+"""Counting the collectives of one step in the text of a compiled program."""
+
+import collections
+import dataclasses
+import math
+import re
+
+_SHAPE = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.M)
+_COLLECTIVE = re.compile(
+    r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|send)"
+    r"(-start)?\("
+)
+_DCN = "DCN transfer"
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    kind: str
+    calls: int  # in one step, so once for each turn of the loops around it
+    bytes: int  # of the results of those calls, on one device
+
+
+def shape_bytes(text: str) -> int:
+    """Of all the arrays that `text` names."""
+    total = 0
+    for dtype, sizes in _SHAPE.findall(text):
+        bits = re.search(r"\d+", dtype)
+        elements = math.prod(int(size) for size in sizes.split(",") if size)
+        total += elements * (int(bits[0]) if bits else 8) // 8
+    return total
+
+
+def _turns(condition: str) -> int:
+    """JAX's loops count from 0 up to a constant."""
+    limits = re.findall(r"32\[\]\S* constant\((\d+)\)", condition)
+    return int(limits[0]) if len(limits) == 1 else 1
+
+
+def _result_bytes(shapes: str, kind: str, is_start: bool) -> int:
+    if kind == "all-reduce" or not (is_start or kind == "send"):
+        return shape_bytes(shapes)
+    # These return their operand and some flags beside the result.
+    return max((shape_bytes(shape[0]) for shape in _SHAPE.finditer(shapes)), default=0)
+
+
+def collectives(program: str) -> list[Collective]:
+    """By kind, most bytes first."""
+    found = _COMPUTATION.findall(program)
+    bodies = {name: body for _, name, body in found}
+    calls: collections.Counter[str] = collections.Counter()
+    sizes: collections.Counter[str] = collections.Counter()
+    seen = set()
+    pending = [(name, 1) for entry, name, _ in found if entry]
+    while pending:
+        name, times = pending.pop()
+        for line in bodies.get(name, "").splitlines():
+            if loop := re.search(r"condition=%([^\s,]+), body=%([^\s,]+)", line):
+                pending.append((loop[2], times * _turns(bodies.get(loop[1], ""))))
+            elif called := re.search(r"\bcalls=%([^\s,]+)", line):
+                pending.append((called[1], times))
+            elif match := _COLLECTIVE.search(line):
+                # One that overlaps with other work appears in each fusion that it spans.
+                channel = re.search(r"channel_id=\d+", line)
+                identity = (channel[0], match[2], times) if channel and "fus" in name else line
+                if identity in seen:
+                    continue
+                seen.add(identity)
+                kind = _DCN if match[2] == "send" else match[2]
+                kind = "reduce-scatter" if name.startswith("all-reduce-scatter") else kind
+                calls[kind] += times
+                sizes[kind] += times * _result_bytes(match[1], match[2], bool(match[3]))
+    return [Collective(kind, calls[kind], size) for kind, size in sizes.most_common()]

@@ -1,0 +1,157 @@
+"""The HBM that one device needs at the peak of a train step.
+
+The state is always there. On top of it comes the largest of three moments: the loss, the backward
+pass through one layer, and the update. Sizes follow from shapes. How many copies of an array the
+compiler keeps alive at once does not, so `Copies` holds those counts.
+"""
+
+import dataclasses
+import math
+
+from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.shares import Shares, shares_of
+from paxml_exps.planning.workload import Mlp, Transformer, Workload
+
+_FLOAT32, _BFLOAT16 = 4, 2
+_ADAM_MOMENTS = 2
+_SQUEEZE_TO = 0.95  # of the capacity: above this the compiler recomputes more than it was asked to
+
+
+@dataclasses.dataclass(frozen=True)
+class Copies:
+    """Set from the calibration compiles by benchmarks/planning/fit.py."""
+
+    score_bytes: float = 9.7  # a logit of plain attention, in the layer's backward pass
+    capped_score_bytes: float = 1.5  # more, under a cap
+    plain_activations: float = 1.4  # of a layer's activations, beside those logits
+    flash_activations: float = 3.0
+    gathered_inputs: float = 1.4  # whole inputs of a block, under tensor parallelism
+    gathered_weights: float = 0.2  # of one layer, under data sharding
+    logits: float = 2.0  # at the loss
+    lingering: float = 0.45  # of what the table's gradient is made from, which is computed late
+    squeezable: float = 0.1  # the share of a layer's work that the compiler can recompute
+
+
+FITTED = Copies()
+
+
+def _stored(work: Workload) -> float:
+    if isinstance(work.model, Mlp):
+        return work.params / math.prod(work.axes[axis] for axis in work.model.weight_axes)
+    return shares_of(work, work.model).stored
+
+
+def state_bytes(work: Workload) -> float:
+    return _FLOAT32 * (1 + _ADAM_MOMENTS) * _stored(work)
+
+
+def _saved_by_layer(work: Workload, model: Transformer, s: Shares, kept: frozenset[str]) -> float:
+    """The bytes that a layer keeps for its backward pass, beside its input."""
+    sizes = {"qkv": 3 * s.heads, "context": s.heads, "out": s.residual, "scores": s.scores}
+    sizes |= {"up": s.hidden, "gate": s.hidden, "rest": 3 * s.residual}
+    saved = work.item_bytes * sum(sizes[name] for name in kept)
+    if "rest" in kept:
+        if work.layout.scanned:  # a loop stores what fusion would have recomputed
+            saved += work.item_bytes * (5 * s.residual + 5 * s.hidden)
+        if work.layout.flash:  # its operands, transposed, and its statistics, padded
+            saved += work.item_bytes * (3 * s.heads + s.hidden) + _FLOAT32 * s.heads
+        else:
+            saved += _FLOAT32 * s.scores
+            saved += work.layout.scanned * (2 + model.caps_attention) * work.item_bytes * s.scores
+    return saved
+
+
+def _saved(work: Workload, model: Transformer, s: Shares) -> float:
+    """What the forward pass leaves for the backward pass."""
+    layout, one_input = work.layout, work.item_bytes * s.residual
+    each = _saved_by_layer(work, model, s, s.kept)
+    if not layout.pipeline:
+        return s.layers * (one_input + each)
+    # The input and output of every microbatch, which streaming spreads over the stages.
+    microbatches, stages = layout.pipeline.microbatches, layout.pipeline.stages
+    buffers = 2 * microbatches / stages if layout.stream_io else 2 * microbatches + s.iterations
+    if layout.pipeline.repeats > 1:
+        buffers += microbatches
+    masks = 0 if layout.flash else microbatches * s.tokens * work.seq_len * work.item_bytes
+    return s.iterations * (one_input + s.block * each) + buffers * one_input + masks
+
+
+def _layer(work: Workload, model: Transformer, s: Shares, copies: Copies) -> float:
+    """The arrays of the one layer whose gradient is being computed."""
+    size, axes, layout = work.item_bytes, work.axes, work.layout
+    activations = size * (4 * s.heads + 3 * s.residual + (1 + model.gated) * s.hidden)
+    if layout.flash:
+        used = copies.flash_activations * activations
+    else:
+        each = copies.score_bytes + copies.capped_score_bytes * model.caps_attention
+        each += model.dropout  # its mask
+        used = each * s.scores + copies.plain_activations * activations
+    if "rest" in s.kept:
+        used = max(used - _saved_by_layer(work, model, s, s.kept), used / 4)
+    elif layout.pipeline and layout.scanned:  # the stage is recomputed, a layer at a time
+        used += s.block * (size * s.residual + _saved_by_layer(work, model, s, s.kept))
+    elif layout.pipeline:  # or all at once
+        everything = frozenset({"qkv", "context", "out", "up", "rest"}) - s.kept
+        used += (s.block - 1) * _saved_by_layer(work, model, s, everything)
+    used += copies.gathered_inputs * _BFLOAT16 * s.gathered * (axes["mdl"] > 1)
+    return used + copies.gathered_weights * size * s.layer_weights * (axes["data"] > 1)
+
+
+def _loss(work: Workload, model: Transformer, s: Shares, copies: Copies) -> tuple[float, float]:
+    """The bytes at the loss, and those of them that stay through the backward pass."""
+    size, table = work.item_bytes, s.vocab * model.width
+    hidden = size * s.loss_tokens * s.residual / s.tokens
+    if chunk := work.layout.loss_chunk:
+        logits = _FLOAT32 * min(chunk, s.loss_tokens) * s.vocab
+        return logits + (_FLOAT32 + _BFLOAT16) * table + 4 * hidden, _FLOAT32 * table
+    logits = size * s.loss_tokens * s.vocab
+    return copies.logits * logits + size * table + 2 * hidden, logits
+
+
+def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[str, float]]:
+    s, layout, size = shares_of(work, model), work.layout, work.item_bytes
+    loss, lingering = _loss(work, model, s, copies)
+    saved, layer = _saved(work, model, s), _layer(work, model, s, copies)
+    # The compiler lifts the weights' cast to bfloat16 out of a loop, even for float32 layers.
+    in_loop = bool(layout.scanned or layout.pipeline)
+    cast = _BFLOAT16 * s.stored_layers * in_loop
+    gradients = size * s.stored_layers * (1 if in_loop else 0.5)
+    if layout.pipeline:  # the iteration's own, beside their sum
+        gradients += size * s.stored_layers * s.block / s.layers
+    summed = _FLOAT32 * s.stored * (layout.passes > 1)
+    # Gradients cross the DCN in float32, from one buffer to another.
+    crosses_dcn = math.prod(layout.mesh.dcn[-3:-1]) > 1
+    update = (2 * _FLOAT32 + _BFLOAT16 if crosses_dcn else _FLOAT32) * s.stored
+    return [
+        {"gradients": summed, "cast weights": cast, "activations": saved, "loss": loss},
+        {
+            "gradients": summed + gradients,
+            "cast weights": cast,
+            "activations": saved,
+            "one layer": layer,
+            "loss": copies.lingering * lingering,
+        },
+        {"gradients": max(update, summed)},
+    ]
+
+
+def _mlp_moment(work: Workload, model: Mlp, copies: Copies) -> dict[str, float]:
+    tokens = work.rows() * work.seq_len
+    return {
+        "gradients": _FLOAT32 * _stored(work) * (1 + (work.layout.passes > 1)),
+        "activations": _BFLOAT16 * model.layers * tokens * model.hidden,
+        "loss": copies.logits * _FLOAT32 * tokens * model.vocab,
+    }
+
+
+def hbm_parts(work: Workload, target: Target, copies: Copies = FITTED) -> dict[str, int]:
+    model, weights = work.model, _FLOAT32 * _stored(work)
+    if isinstance(model, Mlp):
+        peak = _mlp_moment(work, model, copies)
+    else:
+        peak = max(_moments(work, model, copies), key=lambda parts: sum(parts.values()))
+    parts = {"weights": weights, "optimizer": _ADAM_MOMENTS * weights, **peak}
+    excess = sum(parts.values()) - _SQUEEZE_TO * target.chip.usable_bytes
+    if excess > 0 and "one layer" in parts:
+        parts["one layer"] -= min(excess, copies.squeezable * parts["one layer"])
+    return {name: round(size) for name, size in parts.items() if size}

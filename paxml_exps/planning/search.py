@@ -1,0 +1,213 @@
+"""Ranking the layouts that train the same model on the same global batch."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from paxml_exps.catalog import checks
+from paxml_exps.catalog.figures import Pipeline
+from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh, plan_infeed
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.errors import InputError
+from paxml_exps.planning import memory, timing
+from paxml_exps.planning.estimate import Estimate
+from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.placement import place
+from paxml_exps.planning.workload import Layout, Transformer, Workload
+
+LOSS_CHUNK = 4096
+_POLICIES = (  # each keeps more than the one before
+    *("SAVE_NOTHING", "SAVE_CONTEXT", "SAVE_CONTEXT_AND_OUT_PROJ", "SAVE_DOT_FOR_MLPERF_200B"),
+    "SAVE_DOT_EXCEPT_LOGITS",
+)
+_MOST_PASSES = 64
+_MOST_STAGES = 16
+_HEADROOM = 0.9  # of the capacity: the estimate may be low
+_SHORTLIST = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    estimate: Estimate
+    changes: dict[str, Any]  # to the experiment's attributes
+    adds_pipeline: bool  # it also needs Pipelined among its bases
+
+    def applied_to(self, spec: Spec) -> Spec:
+        traits = spec.traits | {Trait.PIPELINE} if self.adds_pipeline else spec.traits
+        return dataclasses.replace(spec, traits=traits).overridden(self.changes)
+
+
+def _divisors(number: int, limit: float = math.inf) -> list[int]:
+    return [n for n in range(1, int(min(number, limit)) + 1) if number % n == 0]
+
+
+def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    if count == 1:
+        yield (number,)
+        return
+    for first in _divisors(number):
+        yield from ((first, *rest) for rest in _factorings(number // first, count - 1))
+
+
+def _meshes(model: Transformer, target: Target, *, stages: bool) -> Iterator[Mesh]:
+    """With four axes. Only stages, replicas or shards of data cross the DCN, one at a time."""
+    slices = target.slices
+    across = dict.fromkeys([(1, slices, 1, 1), (1, 1, slices, 1), (slices, 1, 1, 1)])
+    for ici, dcn in itertools.product(_factorings(target.devices_per_slice, 4), across):
+        mesh = Mesh(PIPELINE_AXES, ici, dcn)
+        stage, _, data, mdl = mesh.sizes.values()
+        is_even = not (model.heads % mdl or model.hidden % mdl or model.width % data)
+        if is_even and model.layers % stage == 0 and stage <= (_MOST_STAGES if stages else 1):
+            yield mesh
+
+
+def _pipelines(mesh: Mesh, layers: int, batch: int) -> Iterator[Pipeline]:
+    """Microbatches of a few sequences a device, with and without a circular schedule."""
+    stages, replica, data, _ = mesh.sizes.values()
+    rows = batch // (replica * data)
+    if stages == 1:
+        yield Pipeline(1, 1, 1)
+        return
+    sizes = [size for size in _divisors(rows) if rows // size >= stages][:3]
+    for size, repeats in itertools.product(sizes, _divisors(layers // stages, 4)):
+        yield Pipeline(stages, repeats, rows // size)
+
+
+def _can_feed(batch: int, target: Target) -> bool:
+    if batch > target.devices and batch % target.devices:
+        return False
+    try:
+        plan_infeed(batch, hosts=target.hosts, devices_per_host=target.devices // target.hosts)
+    except InputError:
+        return False
+    return True
+
+
+class _Space:
+    """The layouts that an experiment's class can express."""
+
+    def __init__(self, spec: Spec, work: Workload, target: Target) -> None:
+        if not isinstance(work.model, Transformer):
+            raise InputError(f"--search lays out transformers, and {spec.name} is none.")
+        self.spec, self.work, self.model, self.target = spec, work, work.model, target
+        has = spec.values.__dict__.__contains__
+        self.has_stages = spec.has(Trait.PIPELINE)
+        self.may_add_stages = not spec.has(Trait.CUSTOM)  # whose code may expect three axes
+        flash = spec.overridden({"ATTENTION": "flash"})
+        takes_flash = has("ATTENTION") and not checks.errors_in(checks.check_structure(flash))
+        self.attentions = (False, True) if takes_flash else (False,)
+        self.chunks = [work.layout.loss_chunk]
+        if has("LOSS_CHUNK_TOKENS") and not work.layout.loss_chunk:
+            self.chunks.append(LOSS_CHUNK)
+        most = _MOST_PASSES if has("GRADIENT_ACCUMULATION_STEPS") else 1
+        self.passes = [n for n in _divisors(work.batch, most) if _can_feed(work.batch // n, target)]
+
+    def frames(self, mesh: Mesh, passes: int) -> Iterator[Layout]:
+        """All but the choices within a layer."""
+        batch, sizes = self.work.batch // passes, mesh.sizes
+        if batch % (sizes["stage"] * sizes["replica"] * sizes["data"]):
+            return
+        frame = dataclasses.replace(self.work.layout, mesh=mesh, scanned=True, passes=passes)
+        if sizes["stage"] == 1 and not self.has_stages:
+            yield dataclasses.replace(frame, mesh=Mesh(AXES, mesh.ici[1:], mesh.dcn[1:]))
+            return
+        for pipeline in _pipelines(mesh, self.model.layers, batch):
+            yield dataclasses.replace(
+                frame,
+                pipeline=pipeline,
+                stream_io=pipeline.stages > 1 and pipeline.microbatches % pipeline.stages == 0,
+                embedding_axes=("replica", "data"),
+            )
+
+    def _options(self, frame: Layout) -> Iterator[tuple[Workload, dict[str, int]]]:
+        """Each attention and policy. The loss is chunked where that saves memory that is short."""
+        room = _HEADROOM * self.target.chip.usable_bytes
+        for flash in self.attentions:
+            for remat in _POLICIES:
+                sized = []
+                for chunk in self.chunks:
+                    layout = dataclasses.replace(frame, flash=flash, remat=remat, loss_chunk=chunk)
+                    work = dataclasses.replace(self.work, layout=layout)
+                    sized.append((work, memory.hbm_parts(work, self.target)))
+                    if sum(sized[-1][1].values()) <= room:
+                        break
+                work, parts = min(sized, key=lambda option: sum(option[1].values()))
+                yield work, parts
+                if sum(parts.values()) > room:
+                    break
+
+    def estimates(self, mesh: Mesh) -> Iterator[Estimate]:
+        """With more and more accumulation, until it could not make room for anything faster."""
+        for passes in self.passes:
+            found = [
+                Estimate(work, self.target, parts, timing.step_parts(work, self.target))
+                for frame in self.frames(mesh, passes)
+                for work, parts in self._options(frame)
+            ]
+            yield from found
+            roomy = [each for each in found if each.hbm_share <= _HEADROOM]
+            if any(each.work.layout.remat == _POLICIES[-1] for each in roomy):
+                return
+            if found and memory.state_bytes(found[0].work) > self.target.chip.usable_bytes:
+                return
+
+    def candidate(self, estimate: Estimate) -> Candidate:
+        layout, before = estimate.work.layout, self.spec.attributes
+        each = self.work.batch / layout.passes / self.target.devices
+        values: dict[str, Any] = {
+            "ICI_MESH_SHAPE": list(layout.mesh.ici),
+            "DCN_MESH_SHAPE": list(layout.mesh.dcn),
+            "PERCORE_BATCH_SIZE": int(each) if each >= 1 else each,
+            "PERCORE_EVAL_BATCH_SIZE": None,
+            "GRADIENT_ACCUMULATION_STEPS": layout.passes,
+            "USE_REPEATED_LAYER": True,
+            "CHECKPOINT_POLICY": layout.remat,
+            "ATTENTION": "flash" if layout.flash else "plain",
+            "LOSS_CHUNK_TOKENS": layout.loss_chunk,
+        }
+        changes = {n: value for n, value in values.items() if before.get(n, value) != value}
+        adds_pipeline = bool(layout.pipeline) and not self.has_stages
+        if pipeline := layout.pipeline:
+            values = {
+                "NUM_STAGES": pipeline.stages,
+                "CIRCULAR_REPEAT": pipeline.repeats,
+                "MICROBATCH_SIZE": self.work.batch // layout.passes // pipeline.microbatches,
+                "NUM_MICROBATCHES": None,
+                "STREAM_IO": layout.stream_io,
+                "EMB_W_DATA_DIMS": list(layout.embedding_axes),
+                "USE_REPEATED_LAYER": True,  # which Pipelined turns off
+            }
+            changes |= {n: v for n, v in values.items() if adds_pipeline or before[n] != v}
+        return Candidate(estimate, changes, adds_pipeline)
+
+
+def _rank(estimate: Estimate) -> tuple[float, ...]:
+    """Those with room to spare by speed, then those that only just fit, then the rest by size."""
+    if not estimate.fits:
+        return (2, estimate.hbm_bytes, estimate.step_seconds)
+    return (estimate.hbm_share > _HEADROOM, estimate.step_seconds, estimate.hbm_bytes)
+
+
+def search(spec: Spec, work: Workload, target: Target) -> list[Candidate]:
+    """Best first. If none fits, they are those that come nearest."""
+    space = _Space(spec, work, target)
+    meshes = list(_meshes(space.model, target, stages=space.has_stages or space.may_add_stages))
+    found: list[Estimate] = []
+    # A mesh that cuts an axis of the slice loses its rings, so it is a last resort.
+    for splits in (False, True):
+        if not any(estimate.fits for estimate in found):
+            chosen = (m for m in meshes if place(m.ici, target).splits_axes == splits)
+            found += (estimate for mesh in chosen for estimate in space.estimates(mesh))
+    if any(estimate.fits for estimate in found):
+        found = [estimate for estimate in found if estimate.fits]
+    candidates = map(space.candidate, sorted(found, key=_rank))
+    sound = (c for c in candidates if not checks.errors_in(checks.check(c.applied_to(spec))))
+    if best := list(itertools.islice(sound, _SHORTLIST)):
+        return best
+    raise InputError(
+        f"No mesh of {target} divides both the global batch of {work.batch} and the model's "
+        f"{space.model.heads} heads and width of {space.model.width}. Use another size of slice, "
+        f"or a global batch that is a multiple of its {target.devices} devices."
+    )

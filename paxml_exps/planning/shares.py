@@ -1,0 +1,103 @@
+"""One device's share of a transformer's arrays, in elements, and which of them are kept."""
+
+import dataclasses
+import math
+
+from paxml_exps.planning.workload import Transformer, Workload
+
+# What each of Praxis's checkpoint policies keeps of a layer, beside its input. It recomputes the
+# rest. Policies that are not here keep nothing.
+_PROJECTIONS = ("qkv", "out")
+_KEPT = {
+    "SAVE_CONTEXT": ("context",),
+    "SAVE_OUT_PROJ": ("out",),
+    "SAVE_CONTEXT_AND_OUT_PROJ": ("context", "out"),
+    "SAVE_QKV_OUT_PROJ": _PROJECTIONS,
+    "SAVE_QKV_OUT_PROJ_SEPARATE": _PROJECTIONS,
+    "SAVE_QUANTIZED": (*_PROJECTIONS, "context"),
+    "SAVE_DOT_FOR_MLPERF_200B": (*_PROJECTIONS, "context"),
+    "SAVE_DOT_EXCEPT_LOGITS_FFN1": (*_PROJECTIONS, "context"),
+    "SAVE_DOT_EXCEPT_LOGITS": (*_PROJECTIONS, "context", "up"),
+    "SAVE_DOT_WITH_NO_BATCH_DIM": (*_PROJECTIONS, "up", "gate"),
+    "SAVE_DOT_ONLY": (*_PROJECTIONS, "context", "up", "gate", "scores"),
+    "SAVE_EVERYTHING": (*_PROJECTIONS, "context", "up", "gate", "scores", "rest"),
+}
+_BY_OPERATION = ("SAVE_DOT_WITH_NO_BATCH_DIM", "SAVE_DOT_ONLY", "SAVE_EVERYTHING")
+
+
+def _kept(work: Workload, model: Transformer) -> frozenset[str]:
+    layout = work.layout
+    names = set(_KEPT.get(layout.remat, ()))
+    if layout.remat == "SAVE_DOT_WITH_NO_BATCH_DIM" and layout.pipeline:
+        names.clear()  # the stage is a batch dimension of every product
+    if not model.combined_qkv and layout.remat not in _BY_OPERATION:
+        names.discard("qkv")  # Praxis names only the combined projection
+    if layout.flash:
+        names.discard("scores")
+        if layout.remat == "SAVE_DOT_ONLY":
+            names.discard("context")  # a kernel is no dot
+    if not model.gated:
+        names.discard("gate")
+    return frozenset(names)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    layers: int  # that the device holds
+    block: int  # layers that it runs in one iteration
+    iterations: int  # of the pipeline, in one pass; 1 without one
+    # The activations of one layer, for one microbatch.
+    tokens: int
+    gathered: int  # tokens x width
+    residual: int  # the same, split over mdl
+    heads: int  # tokens x the width of the device's heads
+    hidden: int
+    scores: int
+    kept: frozenset[str]
+    # Weights, as a product uses them (gathered over data) and as they are stored.
+    attention_weights: int
+    matrix: int  # one of the feed-forward block's two or three
+    layer_weights: int
+    vocab: int
+    stored_layers: float
+    stored_embeddings: float
+    # The embedding and the loss work on a whole pass, which the stages share.
+    loss_tokens: int
+
+    @property
+    def stored(self) -> float:
+        return self.stored_layers + self.stored_embeddings
+
+
+def shares_of(work: Workload, model: Transformer) -> Shares:
+    axes, pipeline = work.axes, work.layout.pipeline
+    stages, data, mdl = axes["stage"], axes["data"], axes["mdl"]
+    microbatches, repeats = (pipeline.microbatches, pipeline.repeats) if pipeline else (1, 1)
+    tokens = work.rows(microbatches=microbatches) * work.seq_len
+    heads, hidden, vocab = (math.ceil(n / mdl) for n in (model.heads, model.hidden, model.vocab))
+    heads_width = heads * (model.width // model.heads)
+    attention, matrix = 4 * model.width * heads_width, model.width * hidden
+    layer = attention + (3 if model.gated else 2) * matrix
+    layers = model.layers // stages
+    embedding_shards = math.prod(axes[name] for name in work.layout.embedding_axes)
+    embeddings = model.embeddings * vocab / embedding_shards + model.positions / (data * mdl)
+    residual = math.ceil(model.width / mdl) if work.layout.shards_activations else model.width
+    return Shares(
+        layers=layers,
+        block=layers // repeats,
+        iterations=microbatches * repeats + stages - 1,
+        tokens=tokens,
+        gathered=tokens * model.width,
+        residual=tokens * residual,
+        heads=tokens * heads_width,
+        hidden=tokens * hidden,
+        scores=tokens * heads * work.seq_len,
+        kept=_kept(work, model),
+        attention_weights=attention,
+        matrix=matrix,
+        layer_weights=layer,
+        vocab=vocab,
+        stored_layers=layers * layer * math.ceil(model.width / data) / model.width,
+        stored_embeddings=embeddings * model.width,
+        loss_tokens=work.rows(stages=stages) * work.seq_len,
+    )

@@ -1,0 +1,173 @@
+"""An experiment reduced to what its memory and speed depend on."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from paxml_exps.catalog import figures as formulas
+from paxml_exps.catalog import sizes
+from paxml_exps.catalog.figures import Figures, Pipeline
+from paxml_exps.catalog.mesh import Mesh, accumulation_steps
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.errors import InputError
+
+_SAME_MODEL = 0.01  # a user's code may add this share of weights before formulas are refused
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformer:
+    layers: int
+    width: int
+    hidden: int
+    gated: bool
+    heads: int
+    vocab: int
+    positions: int  # rows of the learned position embedding
+    embeddings: int  # 1 if the softmax shares the input's, else 2
+    one_hot_lookup: bool
+    combined_qkv: bool
+    caps_attention: bool
+    caps_logits: bool
+    dropout: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Mlp:
+    layers: int
+    hidden: int
+    vocab: int
+    weight_axes: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The choices that change what a step costs, and not what it computes."""
+
+    mesh: Mesh
+    remat: str = "SAVE_EVERYTHING"
+    scanned: bool = False
+    flash: bool = False
+    loss_chunk: int | None = None
+    passes: int = 1  # of gradient accumulation
+    pipeline: Pipeline | None = None  # with the microbatches of one pass
+    stream_io: bool = False
+    embedding_axes: tuple[str, ...] = ("data",)  # of its width
+    shards_activations: bool = True  # over mdl, between layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: Transformer | Mlp
+    layout: Layout
+    params: int
+    flops_per_token: int
+    batch: int  # sequences of one update
+    seq_len: int
+    steps: int
+    item_bytes: int  # of an activation
+
+    @functools.cached_property
+    def axes(self) -> dict[str, int]:
+        return {"stage": 1, **self.layout.mesh.sizes}
+
+    def rows(self, *, microbatches: int = 1, stages: int = 1) -> int:
+        """The sequences of one pass that a device sees. Uneven shares are padded."""
+        shards = self.axes["replica"] * self.axes["data"] * stages * microbatches
+        return math.ceil(self.batch / self.layout.passes / shards)
+
+
+def _transformer(a: Any) -> Transformer:
+    return Transformer(
+        layers=a.NUM_LAYERS,
+        width=a.MODEL_DIMS,
+        hidden=a.HIDDEN_DIMS,
+        gated=a.USE_GATED_ACTIVATION,
+        heads=sizes.num_heads(a),
+        vocab=a.VOCAB_SIZE,
+        positions=a.TRAINABLE_PE_MAX_SEQ_LEN if a.TRAINABLE_POSITION_EMB else 0,
+        embeddings=2 if a.SEPARATE_EMBEDDING else 1,
+        one_hot_lookup=getattr(a, "EMBEDDING_LOOKUP_STYLE", "matmul") == "matmul",
+        combined_qkv=a.COMBINE_QKV,
+        caps_attention=(a.ATTEN_LOGIT_CAP or 0) > 0,
+        caps_logits=bool(a.SOFTMAX_CAP_LOGITS),
+        dropout=bool(a.DROPOUT_PROB),
+    )
+
+
+def _named(axes: Any, mesh: Mesh) -> tuple[str, ...]:
+    """The mesh axes in a split mapping, which gives them by name or by number."""
+    if isinstance(axes, list | tuple):
+        return tuple(name for axis in axes for name in _named(axis, mesh))
+    if axes in (None, -1):
+        return ()
+    return (axes if isinstance(axes, str) else mesh.axes[axes],)
+
+
+def _layout(spec: Spec, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
+    a, get = spec.values, spec.attributes.get
+    if spec.has(Trait.MLP):
+        return Layout(mesh, passes=accumulation_steps(a))
+    ignores_policy = spec.has(Trait.UPSTREAM) and not (a.USE_REPEATED_LAYER or pipeline)
+    return Layout(
+        mesh,
+        remat="SAVE_EVERYTHING" if ignores_policy else a.CHECKPOINT_POLICY,
+        scanned=a.USE_REPEATED_LAYER,
+        flash=getattr(a, "ATTENTION", None) == "flash",
+        loss_chunk=getattr(a, "LOSS_CHUNK_TOKENS", None),
+        passes=accumulation_steps(a),
+        pipeline=pipeline,
+        stream_io=bool(pipeline and get("STREAM_IO")),
+        embedding_axes=_named(a.EMB_W_DATA_DIMS, mesh) if pipeline else ("data",),
+        shards_activations=a.TRAINING_OPTIMIZED_SHARDING,
+    )
+
+
+def require_mesh(spec: Spec, figures: Figures) -> Mesh:
+    if figures.mesh is None:
+        raise InputError(
+            f"{spec.name} declares no mesh: it uses pmap on whatever is attached. Use an SPMD "
+            "experiment with an ICI_MESH_SHAPE, such as LmCloudSpmd2B."
+        )
+    if figures.global_batch is None:
+        raise InputError(
+            f"The global batch of {spec.name} is unknown, since its own input decides it on each "
+            "host. Give it a PERCORE_BATCH_SIZE, and make its input follow that."
+        )
+    return figures.mesh
+
+
+def _follows_attributes(spec: Spec, figures: Figures) -> bool:
+    if not spec.traits & {Trait.SPMD, Trait.MLP} or not figures.seq_len:
+        return False
+    flops = sizes.flops_per_token(spec) if "MAX_SEQ_LEN" in spec.settings else None
+    return (
+        math.isclose(sizes.count_params(spec), figures.params, rel_tol=_SAME_MODEL)
+        and (spec.has(Trait.MLP) or flops == figures.flops_per_token)
+        and bool(figures.pipeline) == spec.has(Trait.PIPELINE)
+    )
+
+
+def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
+    """`figures` are those of the real config, for a class that has code of its own."""
+    figures = figures or formulas.derive(spec)
+    a, mesh = spec.values, require_mesh(spec, figures)
+    if spec.has(Trait.CUSTOM) and not _follows_attributes(spec, figures):
+        raise InputError(
+            f"The code of {spec.name} builds a model that its attributes do not describe, so "
+            "formulas would mislead. `paxml-exps compile` takes any model."
+        )
+    assert figures.global_batch and figures.seq_len
+    is_mlp = spec.has(Trait.MLP)
+    return Workload(
+        model=Mlp(a.NUM_LAYER, a.HIDDEN_DIM, a.INPUT_DIM, _named(a.MLP_WEIGHT_SHARDING, mesh))
+        if is_mlp
+        else _transformer(a),
+        layout=_layout(spec, mesh, figures.pipeline),
+        params=figures.params,
+        flops_per_token=sizes.flops_per_token(spec),
+        batch=figures.global_batch,
+        seq_len=figures.seq_len,
+        steps=figures.steps,
+        item_bytes=4 if is_mlp or a.FPROP_DTYPE == "float32" else 2,
+    )
