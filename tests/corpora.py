@@ -32,6 +32,23 @@ def write_json_lines(path, texts):
     return path
 
 
+def write_parquet(path, texts, field="text"):
+    import pyarrow.parquet
+
+    table = pyarrow.table({field: texts, "n": range(len(texts))})
+    pyarrow.parquet.write_table(table, path, row_group_size=7)
+    return path
+
+
+def write_tfrecord(path, texts, field="text"):
+    with tf.io.TFRecordWriter(str(path), "GZIP" if path.suffix == ".gz" else "") as file:
+        for text in texts:
+            example = tf.train.Example()
+            example.features.feature[field].bytes_list.value.append(text.encode())
+            file.write(example.SerializeToString())
+    return path
+
+
 def write_tfds(folder, splits, feature="text"):
     kind = tfds.features.Text() if feature == "text" else tfds.features.Sequence(tf.int64)
     features = tfds.features.FeaturesDict({feature: kind})

@@ -79,7 +79,7 @@ def other_than_the_stores(chosen: Inputs) -> str | None:
     if stored is None or given == _tokenizer_in_store(chosen.data):
         return None
     if given in PIECES:
-        differs = PIECES[given] != stored.pieces
+        differs = (PIECES[given], manifest.SENTENCEPIECE_FILE) != (stored.pieces, stored.file)
     else:
         differs = os.path.isfile(given) and manifest.sha256_of(Path(given)) != stored.sha256
     return wrong_for_store(chosen, stored) if differs else None

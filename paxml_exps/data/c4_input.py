@@ -1,9 +1,6 @@
 """Pax's SeqIO input over the C4 tasks."""
 
-import contextlib
 import hashlib
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import seqio
@@ -14,26 +11,7 @@ from paxml import seqio_input
 from paxml_exps.catalog.inputs import MLPERF, Inputs
 from paxml_exps.data.c4_tasks import register_c4_task
 from paxml_exps.data.protocols import Origin
-from paxml_exps.errors import InputError
-
-
-@contextlib.contextmanager
-def plain_data_errors(data: str | None) -> Iterator[None]:
-    """Unwraps what tf.data says of a bad file."""
-    try:
-        yield
-    except tf.errors.DataLossError as problem:
-        detail = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", problem.message).strip()
-        raise InputError(f"A file of {data} is damaged ({detail}). Copy it again.") from problem
-    except tf.errors.OpError as problem:
-        if ours := re.search(r"InputError: (.*)", problem.message):
-            raise InputError(ours[1]) from problem
-        if "gs://" in problem.message:
-            raise InputError(
-                f"Cannot read from the bucket: {' '.join(problem.message.split())[:300]}\n"
-                "Check the path, the network, and `gcloud auth application-default login`."
-            ) from problem
-        raise
+from paxml_exps.data.tf_errors import plain_data_errors
 
 
 class C4Input(seqio_input.SeqIOInput):

@@ -20,12 +20,21 @@ from paxml_exps.errors import InputError
 _log = logging.getLogger(__name__)
 
 TRAIN, VALIDATION = manifest.TRAIN, manifest.VALIDATION
-INTO_WINDOWS = (
-    functools.partial(preprocessors.reduce_concat_tokens, batch_size=manifest.DOCUMENTS_JOINED),
-    preprocessors.split_tokens_to_targets_length,
-)
 _SHUFFLE_BUFFER = 10_000
 _MLPERF_PIECES = inputs.PIECES[inputs.MLPERF]
+
+
+def join_documents(documents: tf.data.Dataset) -> tf.data.Dataset:
+    """Gives what t5's `reduce_concat_tokens` gives.
+
+    That pads every document to the longest first: 16 GB, if one of them is a long book.
+    """
+    rows = documents.map(lambda row: tf.RaggedTensor.from_tensor(row["targets"][tf.newaxis]))
+    joined = rows.batch(manifest.DOCUMENTS_JOINED).map(lambda run: run.flat_values)
+    return joined.map(lambda ids: {"targets": tf.boolean_mask(ids, tf.not_equal(ids, 0))})
+
+
+INTO_WINDOWS = (join_documents, preprocessors.split_tokens_to_targets_length)
 
 
 class _ValidationTask(seqio.Task):

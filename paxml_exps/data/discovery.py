@@ -3,6 +3,7 @@
 import collections
 import json
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -59,8 +60,14 @@ def walk(root: epath.Path, depth: int = _DEPTH) -> Iterator[epath.Path]:
         # Spark calls the folder that holds its parts NAME.parquet.
         if ("://" in str(entry) and _SURELY_A_FILE.search(entry.name)) or not entry.is_dir():
             yield entry
-        elif depth:
+        elif depth and not _leads_back(entry):
             yield from walk(entry, depth - 1)
+
+
+def _leads_back(folder: epath.Path) -> bool:
+    """Whether it is a link to a folder that it lies in."""
+    above = map(os.path.realpath, folder.parents)
+    return os.path.islink(folder) and os.path.realpath(folder) in above
 
 
 def is_incidental(file: epath.Path) -> bool:
@@ -84,8 +91,14 @@ def split_of(file: epath.Path) -> tuple[str | None, epath.Path]:
 
 
 def listed(files: Sequence[object]) -> str:
-    more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
-    return ", ".join(map(str, files[:3])) + more
+    """The first few. Those in the folder of the one before go by their names."""
+    paths = [str(file) for file in files[:3]]
+    folders = [os.path.dirname(path) for path in paths]
+    shown = [
+        os.path.basename(path) if folders[i - 1 : i] == [folders[i]] else path
+        for i, path in enumerate(paths)
+    ]
+    return ", ".join(shown) + f" and {len(files) - 3:,} more" * (len(files) > 3)
 
 
 def _one_of(folders: Sequence[epath.Path]) -> epath.Path:

@@ -127,7 +127,11 @@ class _Preparation:
             _log.warning("Left out, since --validation-share is given: %s", left_out)
         for name, files in paths.items():
             if files:
-                _log.info("Files for %s: %s", name, discovery.listed(files))
+                _log.info(
+                    "Files for %s: %s",
+                    "training" if name == TRAIN else name,
+                    discovery.listed(files),
+                )
         kinds = {documents.format_by_name(source.path) for source in sources}
         if documents.TEXT in kinds and request.reading.text_unit == "line":
             _log.info("Each line of plain text is a document. --text-unit changes that.")
@@ -318,6 +322,16 @@ def _token_bytes(encoder: encoders.Encoder) -> int:
     return 2 if encoder.pieces <= 1 << 16 else 4
 
 
+def _bucket_errors(request: Request) -> contextlib.AbstractContextManager[None]:
+    """A bucket is read through TensorFlow, which nothing else here needs."""
+    given = (*request.paths, *request.validation, request.tokenizer or "")
+    if not (remote := [path for path in given if "://" in path]):
+        return contextlib.nullcontext()
+    from paxml_exps.data.tf_errors import plain_data_errors
+
+    return plain_data_errors(remote[0])
+
+
 def prepare(
     request: Request,
     out: str,
@@ -327,8 +341,9 @@ def prepare(
     progress: Progress = lambda *_: None,
 ) -> TokenStore:
     """Writes the store, or finishes it. The same request gives the same bytes either way."""
-    preparation = _Preparation(request, threads or usable_cores())
-    with claimed(out) as folder:
-        if overwrite or not preparation.is_done(folder):
-            preparation.run(folder, overwrite, progress)
+    with _bucket_errors(request):
+        preparation = _Preparation(request, threads or usable_cores())
+        with claimed(out) as folder:
+            if overwrite or not preparation.is_done(folder):
+                preparation.run(folder, overwrite, progress)
     return TokenStore(folder.path)

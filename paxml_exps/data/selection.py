@@ -66,10 +66,7 @@ def _sources(split: Split | None, name: str) -> list[Source]:
 
 def _by_name(files: Sequence[epath.Path]) -> list[Source]:
     """All are for training, but for those named for validation."""
-    held_out = {file for file in files if discovery.split_of(file)[0] == VALIDATION}
-    if len(held_out) == len(set(files)):
-        held_out = set()
-    return [Source(str(file), VALIDATION if file in held_out else TRAIN) for file in files]
+    return [Source(str(file), discovery.split_of(file)[0] or TRAIN) for file in files]
 
 
 def _of_corpus(corpus: Corpus, takes_ids: bool) -> list[Source]:
@@ -120,6 +117,8 @@ def _expand(given: str) -> list[epath.Path]:
     elif "://" in location:
         bucket, _, pattern = location.partition("://")[2].partition("/")
         root = epath.Path(f"{location.partition('://')[0]}://{bucket}")
+        if "**" in pattern:
+            raise InputError(f"A pattern on a bucket may have * but not **: {given}")
         matches = sorted(map(str, root.glob(pattern))) if glob.has_magic(pattern) else []
     else:
         matches = sorted(glob.glob(location, recursive=True))
@@ -130,10 +129,11 @@ def _expand(given: str) -> list[epath.Path]:
 
 
 def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
-    found, files = [], []
+    found, files, stores = [], [], []
     for path in (path for location in given for path in _expand(location)):
         if manifest.store_at(str(path)):
-            raise InputError(f"{path} is a token store already. Pass it to `run` as --data.")
+            stores.append(path)  # a pattern may well match the one that is being written
+            continue
         if path.name == "dataset_info.json" and len(given) == 1 and given[0].endswith(path.name):
             path = path.parent
         if path.is_dir():
@@ -142,6 +142,10 @@ def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
             files.append(path)
         else:
             raise InputError(f"{path} is a pipe or a device, or is gone. Pass a file on a disk.")
+    if stores and not (found or files):
+        raise InputError(f"{stores[0]} is a token store already. Pass it to `run` as --data.")
+    if stores:
+        _log.warning("Left out, as tokenized already: %s", discovery.listed(stores))
     if (data := [file for file in files if not discovery.is_incidental(file)]) and data != files:
         _log.warning("Left out, as not data: %s", discovery.listed(sorted({*files} - {*data})))
         files = data
@@ -155,14 +159,19 @@ def _once_each(sources: Iterable[Source]) -> dict[str, Source]:
 def select(paths: Sequence[str], validation: Sequence[str], *, takes_ids: bool) -> list[Source]:
     """The training files, then the validation files. `takes_ids` admits MLPerf's tokenized ones."""
     found = _named(paths, takes_ids)
+    if all(source.split == VALIDATION for source in found):
+        found = [dataclasses.replace(source, split=TRAIN) for source in found]
     held_out = _once_each(source for source in found if source.split == VALIDATION)
     if validation:
         named = _named(validation, takes_ids)
         # A corpus that is laid out in splits stands for its validation split.
-        has_folder = any(epath.Path(os.path.expanduser(path)).is_dir() for path in validation)
+        has_folder = any(path.is_dir() for given in validation for path in _expand(given))
         own = [source for source in named if source.split == VALIDATION and has_folder]
         chosen = _once_each(dataclasses.replace(s, split=VALIDATION) for s in own or named)
-        if unused := [source.path for key, source in held_out.items() if key not in chosen]:
+        used = {*chosen, *_once_each(source for source in found if source.split == TRAIN)}
+        if unused := [
+            s.path for key, s in (held_out | _once_each(named)).items() if key not in used
+        ]:
             _log.warning("Left out, since --validation is given: %s", discovery.listed(unused))
         held_out = chosen
     train = _once_each(source for source in found if source.split == TRAIN)

@@ -1,6 +1,7 @@
 import collections
 import io
 import itertools
+import json
 import shutil
 from unittest import mock
 
@@ -9,18 +10,29 @@ import pytest
 import sentencepiece
 import seqio
 import tensorflow as tf
-from corpora import documents, write_json_lines, write_tfds
+import zstandard
+from corpora import (
+    documents,
+    hugging_face_tokenizer,
+    write_json_lines,
+    write_parquet,
+    write_tfds,
+    write_tfrecord,
+)
 from etils import epath
 from helpers import SPECS, TINY, make
 from praxis import base_hyperparams
 from sentencepiece import sentencepiece_model_pb2
+from t5.data import preprocessors
 
 from paxml_exps.catalog.inputs import Inputs
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import tokenizers
+from paxml_exps.data.c4_tasks import join_documents
 from paxml_exps.data.demo import demo_folder, train_tokenizer
 from paxml_exps.data.discovery import find_corpus
 from paxml_exps.data.documents import read_texts
+from paxml_exps.data.prepare import Request, prepare
 from paxml_exps.data.sources import host_share, source_for
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4
@@ -62,6 +74,25 @@ def test_validation_windows_are_the_same_for_any_number_of_hosts(corpus):
     assert sorted(itertools.chain(*hosts)) == sorted(windows(corpus.settings()))
 
 
+WRITERS = {
+    "parquet": write_parquet,
+    "tfrecord": write_tfrecord,
+    "json": lambda path, texts: path.write_text(json.dumps(texts)),
+    "txt.zst": lambda path, texts: path.write_bytes(zstandard.compress("\n".join(texts).encode())),
+}
+
+
+@pytest.mark.parametrize("ending", WRITERS)
+def test_every_format_streams_and_can_be_checkpointed(corpus, tmp_path, ending):
+    WRITERS[ending](tmp_path / f"train.{ending}", corpus.train)
+    rows = source_for(find_corpus(str(tmp_path)).train, "train").get_dataset(shuffle=False)
+    first, second = iter(rows), iter(rows)
+    texts = [next(first)["text"].numpy().decode() for _ in range(30)]
+    saved = tf.train.Checkpoint(at=first).write(str(tmp_path / "saved"))
+    tf.train.Checkpoint(at=second).read(saved).assert_consumed()
+    assert texts + [row["text"].numpy().decode() for row in second] == corpus.train
+
+
 @pytest.mark.parametrize("layout", ["json", "tfds"])
 @pytest.mark.parametrize("hosts", [2, 5])
 def test_hosts_get_disjoint_even_shares_even_of_fewer_files(corpus, layout, hosts):
@@ -73,6 +104,16 @@ def test_hosts_get_disjoint_even_shares_even_of_fewer_files(corpus, layout, host
     ]
     assert sorted(itertools.chain(*shares)) == sorted(corpus.train)
     assert {len(share) for share in shares} == {len(corpus.train) // hosts}
+
+
+def test_documents_are_joined_as_t5_joins_them(monkeypatch):
+    monkeypatch.setattr("paxml_exps.catalog.manifest.DOCUMENTS_JOINED", 8)
+    short = tf.data.Dataset.range(12).map(
+        lambda n: {"targets": tf.range(tf.cast(n % 5, tf.int32)) * 2}
+    )
+    ours, theirs = join_documents(short), preprocessors.reduce_concat_tokens(short, batch_size=8)
+    runs = [[row["targets"].tolist() for row in ds.as_numpy_iterator()] for ds in (ours, theirs)]
+    assert runs[0] == runs[1] and len(runs[0]) == 2
 
 
 def test_a_host_of_a_pod_opens_few_files():
@@ -114,7 +155,7 @@ class FolderAsBucket:
         return local
 
 
-def test_json_and_the_tokenizer_can_be_on_a_bucket(corpus):
+def test_json_and_the_tokenizer_can_be_on_a_bucket(corpus, tmp_path):
     bucket = FolderAsBucket(corpus.json.parents[1])
     with mock.patch.object(type(epath.Path("gs://bucket")), "_backend", bucket):
         with pytest.raises(InputError, match="Cannot read from the bucket: 403"):
@@ -122,6 +163,10 @@ def test_json_and_the_tokenizer_can_be_on_a_bucket(corpus):
         found = find_corpus("gs://bucket/allenai")
         texts = [text.decode() for file in found.validation.files for text in read_texts(file)]
         tokenizer = tokenizers.load_tokenizer(Inputs(None, "gs://bucket/tokenizer.model", 256))
+        store = prepare(Request(["gs://bucket/allenai"], tokenizer.path), str(tmp_path))
+        with pytest.raises(InputError, match="Cannot read from the bucket: 403"):
+            prepare(Request(["gs://closed/c4"], tokenizer.path), str(tmp_path))
+    assert store.manifest.validation.tokens == len(corpus.validation_ids)
     assert found.train.files[0].startswith("gs://bucket/allenai/en/")
     assert (texts, tokenizer.pieces) == (corpus.validation, 200)
 
@@ -179,6 +224,11 @@ class TestMistakes:
         self.refused("is a folder.*tokenizer.model", **data, TOKENIZER=str(corpus.tokenizer.parent))
         (tmp_path / "x.json").write_text("{}")
         self.refused("as a SentencePiece model", **data, TOKENIZER=str(tmp_path / "x.json"))
+
+    def test_a_hugging_face_tokenizer_needs_a_store(self, corpus, tmp_path):
+        tokenizer = str(hugging_face_tokenizer(tmp_path / "tokenizer.json"))
+        settings = {"DATA": str(corpus.json), "TOKENIZER": tokenizer, "VOCAB_SIZE": 384}
+        self.refused("works through a token store: `paxml-exps data prepare", **settings)
 
     def test_tokenizer_larger_than_the_vocabulary(self, corpus):
         self.refused("VOCAB_SIZE is 199.*200 pieces", **corpus.settings(), VOCAB_SIZE=199)

@@ -102,3 +102,17 @@ def test_a_hugging_face_info_file_does_not_make_a_folder_tfds(tmp_path):
     write_json_lines(tmp_path / "train.jsonl", ["a"])
     (tmp_path / "dataset_info.json").write_text('{"splits": {"train": {}}}')
     assert names(find_corpus(str(tmp_path)).train) == ["train.jsonl"]
+
+
+def test_a_file_of_another_name_does_not_stand_for_its_neighbours(tmp_path):
+    for name in ("train.jsonl", "books.jsonl"):
+        write_json_lines(tmp_path / name, ["a"])
+    with pytest.raises(InputError, match="To train on this file, run `paxml-exps data prepare"):
+        find_corpus(str(tmp_path / "books.jsonl"))
+
+
+def test_one_format_of_a_corpus_is_used_and_the_rest_is_announced(tmp_path, caplog):
+    for name in ("a/train.jsonl", "a/train.parquet", "a/train_log.txt", "b/train.parquet"):
+        write_json_lines(tmp_path / name, ["a"])
+    assert names(find_corpus(str(tmp_path)).train) == ["train.jsonl"]
+    assert "train.parquet, train_log.txt" in caplog.text
