@@ -207,7 +207,54 @@ _IMPORTS = (
     ),
 )
 
-EDITS = (*_RENAMES, *_FP8, *_SHARDING, *_PMAP, *_IMPORTS)
+
+def _named_factory(file: str, name: str, value: str, *, defined_before: str) -> tuple[Edit, Edit]:
+    why = "To find a lambda's source, Fiddle parses its whole module: over a second for each."
+    definition = f"\ndef {name}():\n  return {value}\n\n"
+    return (
+        Edit((file,), f"default_factory=lambda: {value}", f"default_factory={name}", why),
+        Edit((file,), f"\n{defined_before}", f"{definition}\n{defined_before}", why),
+    )
+
+
+_START_UP = (
+    *_named_factory(
+        "praxis/optimizers.py",
+        "_split_over_axis_one",
+        "[-1, 1, -1]",
+        defined_before="class DistributedShampoo(",
+    ),
+    *(
+        edit
+        for mode in ("TRAIN", "EVAL", "DECODE")
+        for edit in _named_factory(
+            "paxml/tasks_lib.py",
+            f"_mutable_in_{mode.lower()}",
+            f"{mode}_DEFAULT_MUTABLE_LIST[:]",
+            defined_before=f"{mode}_DEFAULT_MUTABLE_LIST = ",
+        )
+    ),
+    Edit(
+        ("lingvo/core/hyperparams.py",),
+        "from lingvo.core import symbolic\n",
+        "symbolic = lazy_loader.LazyLoader('symbolic', globals(), 'lingvo.core.symbolic')\n",
+        "It imports SymPy, which only Lingvo's own models need.",
+    ),
+    Edit(
+        ("praxis/layers/ngrammer.py",),
+        "\nimport sympy\n",
+        "\nfrom etils import epy\nwith epy.lazy_imports():\n  import sympy\n",
+        "Only an N-Grammer layer needs it.",
+    ),
+    Edit(
+        ("t5/evaluation/metrics.py",),
+        "from rouge_score import rouge_scorer\n",
+        "from etils import epy\nwith epy.lazy_imports():\n  from rouge_score import rouge_scorer\n",
+        "It imports NLTK, which only ROUGE needs.",
+    ),
+)
+
+EDITS = (*_RENAMES, *_FP8, *_SHARDING, *_PMAP, *_IMPORTS, *_START_UP)
 
 
 def stamp() -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import enum
+import gc
 from importlib import metadata
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.stack import edits, support
 from paxml_exps.stack.upstream import WHEELS, Upstream
 
+_YOUNG_OBJECTS = 50_000  # between collections; Python's default is 700 or 2,000
 _REPORTED = (
     "paxml",
     "praxis",
@@ -68,9 +70,16 @@ def versions() -> dict[str, str]:
     return {name: dist.version for name in _REPORTED if (dist := find(name))}
 
 
+def _collect_garbage_seldom() -> None:
+    """Importing and tracing make millions of lasting objects, and each full pass visits all."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+
+
 def require_pax() -> None:
-    """Says in one line how to get Pax, if it cannot be used."""
+    """Call it before importing Pax. Says in one line how to get Pax, if it cannot be used."""
     support.require_supported_system()
+    _collect_garbage_seldom()
     if support.uses_stock_pax():
         if find("paxml") is None:
             raise InputError(

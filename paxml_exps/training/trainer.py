@@ -7,6 +7,7 @@ from absl.testing import flagsaver
 from paxml import main as pax_main
 from paxml import setup_jax
 
+from paxml_exps.training import compilation_cache
 from paxml_exps.training.experiment import Experiment
 
 
@@ -17,6 +18,7 @@ def prepare() -> None:
     logging.set_verbosity(logging.INFO)
     logging.get_absl_handler().python_handler.stream = sys.stderr
     setup_jax.setup_jax(flags.FLAGS.globally_use_hardware_rng, None, None, False)
+    compilation_cache.enable()
 
 
 def train(experiment: Experiment, job_dir: str) -> None:

@@ -137,6 +137,21 @@ def test_uv_is_used_where_there_is_no_pip(monkeypatch):
 
 
 @ported_only
+def test_what_was_edited_for_start_up_still_works():
+    from paxml import tasks_lib
+    from praxis import optimizers, pax_fiddle
+    from praxis.layers import ngrammer
+    from t5.evaluation import metrics
+
+    mutable = pax_fiddle.Config(tasks_lib.SingleTask).train.apply_mutable_list
+    assert mutable == tasks_lib.TRAIN_DEFAULT_MUTABLE_LIST
+    assert mutable is not tasks_lib.TRAIN_DEFAULT_MUTABLE_LIST
+    assert pax_fiddle.Config(optimizers.DistributedShampoo).tensor_split_dims_mapping == [-1, 1, -1]
+    assert ngrammer.sympy.prime(3) == 5
+    assert metrics.rouge_scorer.RougeScorer(["rouge1"]).score("a b", "a c")["rouge1"].recall == 0.5
+
+
+@ported_only
 def test_the_environment_is_consistent():
     assert {state.state_of(upstream) for upstream in WHEELS} == {state.State.READY}
     result = subprocess.run([sys.executable, "-m", "pip", "check"], capture_output=True, text=True)
