@@ -112,13 +112,16 @@ def _records(path: epath.Path, file: Any, how: Reading) -> Iterator[bytes]:
         stream = text_files.unpacked(file)
         start = stream.peek(_START)[:_START]
         _refuse_other_things(path.name, start)
+        is_tfrecord, gzipped = record_files.is_tfrecord(start), magic.startswith(text_files.GZIP)
+        is_packed = not start.startswith(magic)
         if not start:
             _note_empty(str(path))
+        elif is_packed and (start.startswith(b"PAR1") or (is_tfrecord and not gzipped)):
+            raise BadRecordError("record 1", "this format is not read packed so. Unpack the file")
         elif magic == b"PAR1" or kind == PARQUET:
             yield from record_files.parquet_texts(file, how.field)
-        elif kind == TFRECORD:
-            gzipped = magic.startswith(text_files.GZIP)
-            yield from record_files.tfrecord_texts(str(path), how.field, gzipped)
+        elif is_tfrecord or kind == TFRECORD:
+            yield from record_files.tfrecord_texts(str(path), how.field, gzipped and is_packed)
         else:
             opening = start.decode(text_files.encoding_of(start), "replace").lstrip("\ufeff \t\r\n")
             reader = TextReader(stream)

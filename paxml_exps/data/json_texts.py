@@ -94,7 +94,8 @@ class _Values:
                 if may_go_on and len(self._held) - self._at > LONGEST_DOCUMENT:
                     raise self.error(TOO_LONG) from None
                 if not (may_go_on and self._read_more()):
-                    state = "cut short" if may_go_on else "not JSON"
+                    ends_well = self._held.rstrip().endswith(("]", "}"))
+                    state = "cut short" if may_go_on and not ends_well else "not JSON"
                     cause = f"it is {state} ({problem.msg.removesuffix(' at')}). Repair the file"
                     raise self.error(cause, problem.pos) from None
 

@@ -48,6 +48,17 @@ def parquet_texts(file: IO[Any], field: str) -> Iterator[bytes]:
         raise BadRecordError(f"row {row}", cause) from None
 
 
+def is_tfrecord(start: bytes) -> bool:
+    """Such files often have no ending. They begin with a length, and its masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in start[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return start[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+
 def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple[Any, str]]:
     import tensorflow as tf
     from google.protobuf.message import DecodeError

@@ -65,6 +65,7 @@ BAD = {
     "line 7: the array is cut short": ARRAY.encode()[:-2],
     "line 5: the array lacks a comma": ARRAY.replace("},", "}").encode(),
     "line 3: it is not JSON": ARRAY.replace('"née"', "née").encode(),
+    "line 1: it is not JSON (Expecting value)": b'["a", "b",]',
     "line 3: it is not UTF-8": ARRAY.encode("latin-1", "replace"),
     "line 2: something follows the array": b'["a"]\n["b"]',
 }
@@ -140,10 +141,11 @@ def test_bad_parquet(tmp_path):
     refused(path, "it has the fields ['body', 'n'], and no \"text\"")
     refused(path, 'its "n" is int64', field="n")
     refused(path, "cut short or damaged", path.read_bytes()[:-20], field="body")
+    refused(path, "Unpack the file", gzip.compress(path.read_bytes()))
     refused(write_parquet(path, [b"a", b"\xe9"]), "row 2: its text is not UTF-8")
 
 
-@pytest.mark.parametrize("name", ["é [1].tfrecord-00000-of-00001", "a.tfrecords.gz"])
+@pytest.mark.parametrize("name", ["é [1].tfrecord-00000-of-00001", "a.tfrecords.gz", "shard-7"])
 def test_tfrecord(tmp_path, name):
     path = write_tfrecord(tmp_path / name, ["", *TEXTS], "body")
     assert read(path, field="body") == TEXTS
