@@ -1,14 +1,12 @@
 """The embedded corpus: the language reference that ships with Python, for `help()`."""
 
 import hashlib
-import io
 import json
 from pathlib import Path
 
-import sentencepiece
-
 from paxml_exps.cache import cache_dir, write_atomically
 from paxml_exps.catalog.inputs import DEMO, PIECES
+from paxml_exps.data.tokenizer_training import train_bpe
 from paxml_exps.errors import InputError
 
 _HELD_OUT = 16  # one paragraph in this many
@@ -30,21 +28,7 @@ def _paragraphs() -> list[str]:
 
 
 def train_tokenizer(texts: list[str], pieces: int) -> bytes:
-    """A SentencePiece model with the special ids of MLPerf's: pad 0, EOS 1, unknown 2."""
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=pieces,
-        pad_id=0,
-        eos_id=1,
-        unk_id=2,
-        bos_id=-1,
-        character_coverage=1.0,
-        minloglevel=2,
-    )
-    return model.getvalue()
+    return train_bpe(texts, pieces, character_coverage=1.0)
 
 
 def _json_lines(texts: list[str]) -> bytes:

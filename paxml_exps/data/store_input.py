@@ -21,12 +21,22 @@ _log = logging.getLogger(__name__)
 _ROWS_PLANNED = 4096  # NumPy finds their places in about the time of one
 
 
+def _is_file(path: epath.Path) -> bool:
+    return path.exists() and not path.is_dir()
+
+
 def _check_tokenizer(store: TokenStore, chosen: inputs.Inputs) -> None:
     stored = store.manifest.tokenizer
     if said := inputs.other_than_the_stores(chosen):
         raise InputError(said)
-    # A name stands for a file that may not be here, and the store has what it needs.
-    if chosen.tokenizer not in (inputs.MLPERF, stored.name, str(store.tokenizer_file)):
+    # The store has all that it needs, so nothing is fetched for the name that it was made with.
+    named = (inputs.MLPERF, stored.name) if chosen.tokenizer in inputs.PIECES else ()
+    if chosen.tokenizer not in (*named, str(store.tokenizer_file)):
+        if chosen.tokenizer not in inputs.PIECES and not _is_file(epath.Path(chosen.tokenizer)):
+            raise InputError(
+                f"The tokenizer {chosen.tokenizer} does not exist, or is a folder. The token store "
+                f"has its own: give none, or pass --tokenizer {store.tokenizer_file}"
+            )
         content = epath.Path(tokenizers.locate(chosen)).read_bytes()
         if hashlib.sha256(content).hexdigest() != stored.sha256:
             raise InputError(inputs.wrong_for_store(chosen, stored))

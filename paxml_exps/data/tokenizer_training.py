@@ -28,27 +28,37 @@ def sample(files: Sequence[_T], read: Callable[[_T], Iterator[bytes]]) -> list[s
     return sentences
 
 
-def train(sentences: list[str], pieces: int, threads: int) -> bytes:
-    """BPE with MLPerf's special ids. It normalises nothing, and spells the unknown in bytes."""
+def train_bpe(sentences: list[str], pieces: int, **options: object) -> bytes:
+    """A SentencePiece model with the special ids of MLPerf's: pad 0, EOS 1, unknown 2."""
     import sentencepiece
 
     model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=pieces,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        minloglevel=2,
+        **options,
+    )
+    return model.getvalue()
+
+
+def train(sentences: list[str], pieces: int, threads: int) -> bytes:
+    """One that loses nothing: it does not normalise, and spells the unknown in bytes."""
     try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(sentences),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=pieces,
-            pad_id=0,
-            eos_id=1,
-            unk_id=2,
-            bos_id=-1,
+        return train_bpe(
+            sentences,
+            pieces,
             byte_fallback=True,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             allow_whitespace_only_pieces=True,
             num_threads=min(threads, 64),
-            minloglevel=2,
         )
     except (RuntimeError, ValueError) as problem:
         if most := re.search(r"value <= (\d+)", str(problem)):
@@ -58,4 +68,3 @@ def train(sentences: list[str], pieces: int, threads: int) -> bytes:
         else:
             fix = f"SentencePiece says: {problem}"
         raise InputError(f"Cannot train a tokenizer of {pieces:,} pieces. {fix}") from None
-    return model.getvalue()
