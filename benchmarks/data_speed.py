@@ -7,8 +7,10 @@ gives medians. docs/token-store.md has the method.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import gzip
+import itertools
 import json
 import os
 import resource
@@ -23,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 SEQUENCE, BATCH = 2048, 8
+SEEDS = (1, 2, 3)
 SEEK_TO = 100_000
 MB = 1_000_000
 SHARD_MB = 100
@@ -157,7 +160,28 @@ def bare_sentencepiece(tokenizer: str, shard: str) -> dict[str, float]:
     return timed(lambda: sum(len(ids) for part in parts for ids in encode(part, num_threads=cores)))
 
 
-CHILDREN = {f.__name__: f for f in (stock_input, store_input, write_corpus, bare_sentencepiece)}
+def validation_losses(data: str, tokenizer: str, store: str, steps: str) -> dict[str, list[float]]:
+    """Trains C4SpmdGpt3Tiny from the store and from the stream, with each seed of the data."""
+    from paxml_exps.params import c4
+    from paxml_exps.recipes.variants import variant
+    from paxml_exps.training import trainer
+
+    trainer.prepare()
+    ends = ("NUM_TRAIN_STEPS", "LR_COS_DECAY_END", "EVAL_INTERVAL_STEPS", "SUMMARY_INTERVAL_STEPS")
+    settings = dict.fromkeys((*ends, "CHECKPOINT_EVERY_N_STEPS"), int(steps))
+    sources = {"store": {"DATA": store}, "stream": {"DATA": data, "TOKENIZER": tokenizer}}
+    losses: dict[str, list[float]] = {name: [] for name in sources}
+    for seed, name in itertools.product(SEEDS, sources):
+        chosen = {**settings, **sources[name], "TRAINING_SEED": seed, "EVAL_AT_START": False}
+        experiment, job = variant(c4.C4SpmdGpt3Tiny, chosen)(), Path(f"{store} {name} {seed}")
+        experiment.validate()
+        trainer.train(experiment, str(job))
+        rows = map(json.loads, (job / "metrics.jsonl").read_text().splitlines())
+        losses[name] += [found["eval_log_pplx"] for found in rows if "eval_log_pplx" in found]
+    return losses
+
+
+CHILDREN = (stock_input, store_input, write_corpus, bare_sentencepiece, validation_losses)
 
 
 def prepare(path: object, out: Path, tokenizer: str) -> Finished:
@@ -213,16 +237,32 @@ def compare_inputs(options: argparse.Namespace, scratch: Path, shards: Sequence[
     print(f"| Open, seek to step {SEEK_TO:,} and read, seconds | {seek:.3f} | | | under 1 |")
 
 
+def compare_losses(options: argparse.Namespace, scratch: Path) -> None:
+    prepare(options.data, store := scratch / "store", options.tokenizer)
+    found = in_child(validation_losses, options.data, options.tokenizer, store, options.losses)
+    print(f"| Data | {' | '.join(f'Seed {seed}' for seed in SEEDS)} | Mean | Spread |")
+    print("|---" * (len(SEEDS) + 3) + "|")
+    for name, losses in found.items():
+        cells = (*losses, statistics.mean(losses), max(losses) - min(losses))
+        print(f"| {name} | {' | '.join(f'{cell:.4f}' for cell in cells)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--data", required=True, help="a folder that holds C4 as TFDS")
     parser.add_argument("--tokenizer", required=True, help="a SentencePiece model")
-    parser.add_argument("--stock-python", required=True, help="Python 3.10 with Pax 1.4.0")
+    parser.add_argument("--stock-python", help="Python 3.10 with Pax 1.4.0")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-1gb", action="store_true", help="leave out the rows of 1 GB")
+    parser.add_argument("--losses", type=int, metavar="STEPS", help="compare only the losses")
     options = parser.parse_args()
-    print("| Measure | Ours | Against | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    if not (options.losses or options.stock_python):
+        parser.error("give --stock-python, or --losses")
     with tempfile.TemporaryDirectory(prefix="data-speed-") as folder:
+        if options.losses:
+            compare_losses(options, Path(folder))
+            return
+        print("| Measure | Ours | Against | Ratio | Target |\n|---|---|---|---|---|", flush=True)
         (corpus := Path(folder, "corpus")).mkdir()
         shards = in_child(write_corpus, options.data, corpus, 1 if options.no_1gb else 10)
         small = compare_preparing(options, Path(folder))
@@ -232,7 +272,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if child := CHILDREN.get("".join(sys.argv[1:2])):
-        print(json.dumps(child(*sys.argv[2:])))
+    if child := next((f for f in CHILDREN if [f.__name__] == sys.argv[1:2]), None):
+        with contextlib.redirect_stdout(sys.stderr):
+            answer = child(*sys.argv[2:])
+        print(json.dumps(answer))
     else:
         main()
