@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from paxml_exps.errors import InputError
 
@@ -28,7 +28,7 @@ def sample(files: Sequence[_T], read: Callable[[_T], Iterator[bytes]]) -> list[s
     return sentences
 
 
-def train_bpe(sentences: list[str], pieces: int, **options: object) -> bytes:
+def train_bpe(sentences: list[str], pieces: int, **options: Any) -> bytes:
     """A SentencePiece model with the special ids of MLPerf's: pad 0, EOS 1, unknown 2."""
     import sentencepiece
 
