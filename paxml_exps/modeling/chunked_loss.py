@@ -16,6 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxml_exps.modeling.flash import Axes, shard_count
 
+_EXACT_IN_FLOAT32 = 2**24
+
 
 class Head(NamedTuple):
     """What the loss is differentiated by. The logits are `inputs @ matrix + bias`."""
@@ -72,6 +74,12 @@ def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
 
 
+def _transposed(inputs: jax.Array) -> jax.Array:
+    """In memory. Folded into a product, the transposition takes a CPU off its fast kernel."""
+    barrier = getattr(jax.lax, "optimization_barrier", lambda array: array)  # Python 3.10 has none
+    return barrier(inputs.swapaxes(1, 2))
+
+
 def _sweep(
     plan: Plan, head: Head, labels: jax.Array, weights: jax.Array, *, with_gradients: bool
 ) -> tuple[Scores, Head | None]:
@@ -88,11 +96,12 @@ def _sweep(
             logits += head.bias
         if plan.cap:
             logits = plan.cap * jnp.tanh(logits / plan.cap)
-        # Only plain reductions along the vocabulary: they shard, and a CPU vectorises them.
+        # Only plain reductions of floats: they shard, and a CPU vectorises them.
         ids = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2)
         is_label = ids == label[..., None]
         top = logits.max(-1, keepdims=True)
-        argmax = jnp.where(logits == top, ids, vocabulary - 1).min(-1)
+        places = ids.astype(jnp.float32) if vocabulary <= _EXACT_IN_FLOAT32 else ids
+        argmax = jnp.where(logits == top, places, vocabulary - 1).min(-1).astype(jnp.int32)
         exps = jnp.exp(logits - top)
         mass = exps.sum(-1, keepdims=True)
         counts = (label >= 0) & (label < vocabulary)  # as Praxis's one-hot labels have it
@@ -106,7 +115,7 @@ def _sweep(
         if by_bias is not None:
             by_bias += slopes.sum(1)
         slopes = slopes.astype(dtype)
-        by_matrix += _product("std,stv->sdv", inputs, slopes)
+        by_matrix += _product("sdt,stv->sdv", _transposed(inputs), slopes)
         by_inputs = plan.place(_product("stv,dv->std", slopes, matrix), rows, None, columns)
         sums = (plan.place(by_matrix, rows, None, columns), by_bias)
         return sums, (xent, argmax, by_inputs.astype(dtype))
