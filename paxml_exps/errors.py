@@ -6,6 +6,10 @@ class ExpsError(Exception):
 
     exit_status = 1
 
+    @property
+    def report(self) -> str:
+        return f"Error: {self}"
+
 
 class InputError(ExpsError, ValueError):
     """Bad usage or input. The message names the cause and the fix."""
@@ -17,3 +21,7 @@ class StoppedError(ExpsError):
     """Stopped by a signal, and safe to resume."""
 
     exit_status = 75
+
+    @property
+    def report(self) -> str:
+        return str(self)

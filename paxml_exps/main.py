@@ -38,7 +38,7 @@ def main() -> None:
         params.register_all()
         runpy.run_module("paxml.main", run_name="__main__", alter_sys=True)
     except ExpsError as problem:
-        print(f"Error: {problem}", file=sys.stderr)
+        print(problem.report, file=sys.stderr)
         sys.exit(problem.exit_status)
 
 

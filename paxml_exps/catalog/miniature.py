@@ -8,7 +8,7 @@ from typing import Any
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.attributes import COSINE
-from paxml_exps.catalog.mesh import batch_on, declared_mesh
+from paxml_exps.catalog.mesh import accumulation_steps, batch_on, declared_mesh
 from paxml_exps.catalog.spec import Spec, Trait
 
 STEPS = 20
@@ -21,6 +21,10 @@ _HEAD_WIDTH = 8
 _ROWS = 16
 _SYNTHETIC_VOCABULARY = 128
 _MESHES = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE", "MESH_SHAPE")
+_FOR_THE_REAL_RUN = (
+    *("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "INITIAL_STEP", "NUM_TRAIN_EPOCHS"),
+    *("EVAL_TIMEOUT_SECONDS", "PROFILER_CAPTURE_STEP", "WANDB_PROJECT"),
+)
 
 
 def _mesh(spec: Spec) -> dict[str, Any]:
@@ -94,7 +98,8 @@ def _run(spec: Spec) -> dict[str, Any]:
         "CHECKPOINT_EVERY_N_STEPS": STEPS,
         "CHECKPOINT_MAX_TO_KEEP": 2,
         "EVAL_INTERVAL_STEPS": getattr(spec.values, "EVAL_INTERVAL_STEPS", True) and STEPS,
-        "PROFILER_CAPTURE_STEP": None,
+        "GRADIENT_ACCUMULATION_STEPS": min(accumulation_steps(spec.values), 2),
+        **dict.fromkeys(_FOR_THE_REAL_RUN),
     }
     if spec.has(Trait.CHOSEN_SCHEDULE):
         prefix = "LR_COS" if spec.values.LR_SCHEDULE == COSINE else "LR_LRED"

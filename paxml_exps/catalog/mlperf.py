@@ -21,3 +21,8 @@ def decay_end(batch: int) -> int:
 
 def eval_interval(batch: int) -> int:
     return math.ceil(24_576 / batch)
+
+
+def start_step(batch: int) -> int:
+    """The benchmark starts from a given checkpoint, 4,000 batches of 1,536 into the schedule."""
+    return math.ceil(4000 * 1536 / batch)

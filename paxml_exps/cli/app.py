@@ -45,5 +45,5 @@ def main() -> None:
     try:
         app(prog_name="paxml-exps")
     except ExpsError as problem:
-        print(f"Error: {problem}", file=sys.stderr)
+        print(problem.report, file=sys.stderr)
         sys.exit(problem.exit_status)

@@ -33,10 +33,11 @@ class Display(Tracker, logging.Handler):
         )
         self._first: tuple[int, float] | None = None  # a step, and when it ended
         self._printed_at = -float(_SECONDS_BETWEEN_LINES)
+        self.quiet = False  # leaves standard output to JSON
         self.outcome: tuple[RunState, int] | None = None
 
     def say(self, text: str) -> None:
-        self._out.print(text)
+        (self._err if self.quiet else self._out).print(text)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -47,7 +48,7 @@ class Display(Tracker, logging.Handler):
     def start(self, step: int, total: int) -> None:
         self._total = total
         if step and step >= total:
-            self.say(f"This folder already holds step {step:,}, so there is nothing to train.")
+            self.say(f"The run is already at its end, step {step:,}. There is nothing to train.")
         elif self._bar.disable:
             self.say("Compiling")
         self._task = self._bar.add_task("compiling", total=total, completed=step)
@@ -69,7 +70,8 @@ class Display(Tracker, logging.Handler):
     def validation(self, validation: Validation) -> None:
         self.say(
             f"step {validation.step}: validation loss {validation.eval_log_pplx:.4f} "
-            f"(log-perplexity over {validation.eval_tokens:,} tokens of {validation.dataset})"
+            f"(log-perplexity over {'' if validation.complete else 'only the first '}"
+            f"{validation.eval_tokens:,} tokens of {validation.dataset})"
         )
 
     def finish(self, state: RunState, step: int) -> None:

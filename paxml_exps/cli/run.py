@@ -1,6 +1,7 @@
 """`paxml-exps run`."""
 
 import os
+import re
 
 import click
 
@@ -13,37 +14,50 @@ from paxml_exps.errors import InputError
 
 @click.command("run")
 @click.argument("name")
-@click.option("--job-dir", required=True, metavar="DIR", help="For checkpoints, metrics and log.")
+@click.option("--job-dir", metavar="DIR", help="For checkpoints, metrics and log.")
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop at step N.")
 @options.data
 @options.tokenizer
 @click.option("--fresh", is_flag=True, help="Move an earlier run in DIR aside.")
+@click.option("--coordinator", metavar="HOST:PORT", help="Of host 0, for several hosts off TPU.")
+@click.option("--hosts", type=click.IntRange(min=1), metavar="N", help="How many there are.")
+@click.option("--host", type=click.IntRange(min=0), metavar="I", help="Which this is, from 0.")
 @options.sets
 @options.modules
 def command(
     name: str,
-    job_dir: str,
+    job_dir: str | None,
     steps: int | None,
     data: str | None,
     tokenizer: str | None,
     fresh: bool,
+    coordinator: str | None,
+    hosts: int | None,
+    host: int | None,
     sets: tuple[str, ...],
     modules: tuple[str, ...],
 ) -> None:
     """Train an experiment with Pax's trainer, or resume it."""
-    from paxml_exps.cli.training import train
+    from paxml_exps.cli.training import Peers, train
     from paxml_exps.training.trackers import RunState
 
-    if not job_dir.strip():
-        raise InputError("--job-dir is empty. Name a folder for the run.")
+    if (coordinator, hosts, host) != (None, None, None) and not (
+        re.fullmatch(r".+:\d+", coordinator or "") and hosts and host in range(hosts)
+    ):
+        raise InputError(
+            "Several hosts each need --coordinator HOST:PORT, --hosts N and --host I below N."
+        )
     entry = Catalog(modules).find(name)
     entry = entry.with_assignments(options.assignments(entry.base, sets, data, tokenizer, steps))
+    job_dir = entry.spec.attributes.get("JOB_DIR") if job_dir is None else job_dir
+    if not (isinstance(job_dir, str) and job_dir.strip()):
+        raise InputError("Name a folder for the run: pass --job-dir DIR, or set JOB_DIR.")
     if not entry.base.has(Trait.CUSTOM):  # what formulas tell at once, before the slow import
         checks.require_no_errors(checks.check_structure(entry.spec))
         for change in entry.consequences():
             output.note(change)
     folder = job_dir if "://" in job_dir else os.path.abspath(os.path.expanduser(job_dir))
-    if outcome := train(entry, folder, fresh=fresh):
+    if outcome := train(entry, folder, fresh=fresh, peers=Peers(coordinator, hosts, host)):
         state, step = outcome
         ended = "Reached the target" if state is RunState.TARGET_REACHED else "Finished"
         print(f"{ended} at step {step:,}. Checkpoints, metrics.jsonl and the log are in {job_dir}")

@@ -1,7 +1,9 @@
 """Training an entry of the catalogue, with Pax's log in a file and progress on the terminal."""
 
 import contextlib
+import dataclasses
 import logging
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,39 +14,52 @@ from paxml_exps.cli.lookup import Entry
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import ExpsError, InputError, StoppedError
 from paxml_exps.stack.state import require_pax
-from paxml_exps.training import environment, log_capture
+from paxml_exps.training import environment, failures, log_capture
 from paxml_exps.training.trackers import RunState
 
 
-def _open_folder(job_dir: str, fresh: bool, capture: log_capture.LogCapture) -> Any | None:
-    """Returns where an earlier run went, if one was moved."""
-    from etils import epath
+@dataclasses.dataclass(frozen=True)
+class Peers:
+    """Where this process stands among several. A TPU VM needs none of it."""
 
-    from paxml_exps.training import job_folder
+    coordinator: str | None = None
+    hosts: int | None = None
+    host: int | None = None
 
-    folder = epath.Path(job_dir)
+
+def _log_into(job_dir: str, host: int, capture: log_capture.LogCapture) -> None:
+    from paxml_exps.training.job_folder import LOG_FILE
+
+    name = LOG_FILE.replace(".", f".host{host}.") if host else LOG_FILE
     try:
-        aside = job_folder.move_aside(folder) if fresh else None
-        folder.mkdir(parents=True, exist_ok=True)
-        capture.move_to(str(folder / job_folder.LOG_FILE))
+        capture.move_to(f"{job_dir.rstrip('/')}/{name}")
     except OSError as problem:
         raise InputError(
-            f"Cannot use {job_dir} as the job folder: {problem.strerror}. Pass another --job-dir."
+            f"Cannot write to {job_dir}: {problem.strerror}. Mend that, or pass another --job-dir."
         ) from None
-    return aside
 
 
-def _train(entry: Entry, job_dir: str, fresh: bool, capture: Any, display: Display) -> None:
-    from paxml_exps.training import trainer
+def _train(
+    entry: Entry, job_dir: str, fresh: bool, peers: Peers, capture: Any, display: Display
+) -> None:
+    import jax
+
+    from paxml_exps.training import hosts, trainer
 
     def trackers(self: Any, folder: Any) -> list[Any]:
         return [*super(type(self), self).trackers(folder), display]
 
-    trainer.prepare()
-    experiment = entry.load(trackers=trackers)
-    experiment.validate()
-    if aside := _open_folder(job_dir, fresh, capture):
-        display.say(f"Moved the earlier run to {aside}")
+    hosts.join(peers.coordinator, peers.hosts, peers.host)
+    try:
+        trainer.prepare()
+        experiment = entry.load(trackers=trackers)
+        experiment.validate()
+        experiment.claim(job_dir, fresh=fresh)
+        _log_into(job_dir, jax.process_index(), capture)
+    except BaseException as problem:
+        is_stop = isinstance(problem, KeyboardInterrupt)
+        hosts.leave_soon(getattr(StoppedError if is_stop else problem, "exit_status", 1))
+        raise
     trainer.train(experiment, job_dir)
 
 
@@ -61,24 +76,33 @@ def logged(entry: Entry, job_dir: str) -> Iterator[log_capture.LogCapture]:
         except KeyboardInterrupt:
             raise StoppedError("Interrupted.") from None
         except Exception as problem:
-            traceback.print_exc(file=sys.stderr)
+            with contextlib.suppress(OSError):
+                traceback.print_exc(file=sys.stderr)
+            if isinstance(known := failures.explained(problem, job_dir), ExpsError):
+                raise known from None
             capture.keep_temporary = True
             said = source.explain(problem, {entry.module})
             raise ExpsError(f"The run failed. {said}\nThe full log is {capture.path}") from None
 
 
-def train(entry: Entry, job_dir: str, *, fresh: bool = False) -> tuple[RunState, int] | None:
-    """Returns the final state and step, on the host that records them."""
+@contextlib.contextmanager
+def displayed(entry: Entry, job_dir: str) -> Iterator[tuple[log_capture.LogCapture, Display]]:
+    """`logged`, with our own messages on the terminal."""
     logger = logging.getLogger("paxml_exps")
     logger.setLevel(logging.INFO)
     with logged(entry, job_dir) as capture:
         logger.addHandler(display := Display(capture))
         try:
-            _train(entry, job_dir, fresh, capture, display)
-        except KeyboardInterrupt:
-            raise StoppedError(
-                "Interrupted. The same command, without --fresh, goes on from the last checkpoint."
-            ) from None
+            yield capture, display
         finally:
             logger.removeHandler(display)
+
+
+def train(
+    entry: Entry, job_dir: str, *, fresh: bool = False, peers: Peers | None = None
+) -> tuple[RunState, int] | None:
+    """Returns the final state and step, on the host that records them."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the executor takes over
+    with displayed(entry, job_dir) as (capture, display):
+        _train(entry, job_dir, fresh, peers or Peers(), capture, display)
     return display.outcome

@@ -28,3 +28,10 @@ class Seekable(Protocol):
 
         The input adds any batches that it was told to skip.
         """
+
+
+@runtime_checkable
+class Counted(Protocol):
+    @classmethod
+    def sequences_per_epoch(cls, config: Any) -> int:
+        """Takes the input's config, and answers without reading the data."""

@@ -3,8 +3,11 @@
 import abc
 from typing import Any
 
+from praxis import pax_fiddle
+
 from paxml_exps.catalog.attributes import EXPONENTIAL
 from paxml_exps.catalog.spec import Trait
+from paxml_exps.modeling.accumulation import AccumulatedGradient
 from paxml_exps.recipes import optimizer
 from paxml_exps.recipes.early_stopping import set_early_stopping
 from paxml_exps.training.experiment import Experiment
@@ -20,11 +23,18 @@ class Model(Experiment):
     CLIP_GRADIENT_NORM_TO_VALUE = 5.0
 
     NUM_TRAIN_STEPS = 10_000_000
+    NUM_TRAIN_EPOCHS: float | None = None
+    GRADIENT_ACCUMULATION_STEPS = 1
+    RANDOM_SEED = 1234
     TARGET_LOG_PPLX: float | None = None
     EVAL_INTERVAL_STEPS = 100
     SUMMARY_INTERVAL_STEPS = 100
     CHECKPOINT_EVERY_N_STEPS = 5000
     CHECKPOINT_MAX_TO_KEEP = 10
+    LOG_INTERVAL_STEPS: int | None = None
+    PROFILER_CAPTURE_STEP: int | None = None
+    PROFILER_NUM_STEPS = 2
+    PROFILER_MIN_DURATION_SEC = 1
 
     @abc.abstractmethod
     def architecture(self) -> Any:
@@ -37,12 +47,25 @@ class Model(Experiment):
         task_p = self.architecture()
         self.configure_optimizer(task_p)
         task_p.train.set(
-            num_train_steps=self.NUM_TRAIN_STEPS,
+            num_train_steps=self._epoch_steps or self.NUM_TRAIN_STEPS,
+            random_seed=self.RANDOM_SEED,
             eval_interval_steps=self.EVAL_INTERVAL_STEPS,
             summary_interval_steps=self.SUMMARY_INTERVAL_STEPS,
             save_interval_steps=self.CHECKPOINT_EVERY_N_STEPS,
             save_max_to_keep=self.CHECKPOINT_MAX_TO_KEEP,
+            log_train_output_interval_steps=self.LOG_INTERVAL_STEPS,
+            profiler_capture_step=self.PROFILER_CAPTURE_STEP,
+            profiler_num_steps=self.PROFILER_NUM_STEPS,
+            profiler_min_duration_sec=self.PROFILER_MIN_DURATION_SEC,
         )
+        if self.GRADIENT_ACCUMULATION_STEPS > 1:
+            learner = task_p.train.learner
+            learner.stochastic_gradient = pax_fiddle.Config(
+                AccumulatedGradient,
+                passes=self.GRADIENT_ACCUMULATION_STEPS,
+                loss_name=learner.loss_name,
+            )
+            task_p.train.eval_skip_train = True  # which would take all the passes at once
         self.fit_task_to_data(task_p)
         return set_early_stopping(task_p, self.TARGET_LOG_PPLX)
 

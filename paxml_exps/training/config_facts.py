@@ -56,6 +56,17 @@ def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterato
             f"task() builds a mesh of {mesh.devices} devices, but the batch follows from {name}, "
             f"which has {declared.devices}. Set {name}={list(mesh.ici)} instead.",
         )
+    own_source = task_p.train.init_from_checkpoint_rules or task_p.train.external_checkpoint_path
+    for name in ("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS"):
+        if own_source and spec.attributes.get(name):
+            yield error(name, f"task() loads initial weights too. Remove that, or {name}.")
+    averages = getattr(getattr(task_p.train.learner, "optimizer", None), "ema_decay", 0)
+    if averages and spec.attributes.get("INITIAL_WEIGHTS"):
+        yield error(
+            "INITIAL_WEIGHTS",
+            "With INITIAL_WEIGHTS, the optimizer's moving average (ema_decay) would start from "
+            "random weights. Use INITIAL_CHECKPOINT.",
+        )
     if schedule := real_schedule(task_p):
         yield from optimizer.schedule_against_run(spec, schedule, int(task_p.train.num_train_steps))
     for input_p in datasets:

@@ -1,58 +1,26 @@
-"""Pax's executor, with validation on by default and everything recorded."""
+"""Pax's executor, made to validate, to record, to resume exactly and to stop when it should."""
 
+import contextlib
 import logging
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 from paxml import eval_lib, executors, programs
 
-from paxml_exps.training.recorder import DivergedError, Recorder
-from paxml_exps.training.trackers import RunState, Tracker
+from paxml_exps.errors import ExpsError, StoppedError
+from paxml_exps.training import failures, hosts
+from paxml_exps.training.checkpoint_files import CheckpointFiles, Note
+from paxml_exps.training.checkpointer import Checkpointer
+from paxml_exps.training.controls import Controls
+from paxml_exps.training.meeting import Meeting
+from paxml_exps.training.position import Position
+from paxml_exps.training.program import GuardedProgram
+from paxml_exps.training.recorder import DivergedError, Recorder, scalar
+from paxml_exps.training.signals import StopRequest
+from paxml_exps.training.trackers import RunState
 from paxml_exps.training.validation import ValidationProgram
 
 _log = logging.getLogger(__name__)
-
-
-def _state_after(problem: BaseException) -> RunState:
-    if isinstance(problem, DivergedError):
-        return RunState.DIVERGED
-    # Pax exits after its checkpoint on a preemption notice.
-    stopped = isinstance(problem, KeyboardInterrupt | SystemExit)
-    return RunState.PREEMPTED if stopped else RunState.FAILED
-
-
-class _RecordedProgram:
-    """Stands in for any train program, and reports each of its steps."""
-
-    def __init__(self, program: Any, recorder: Recorder, before_first: Callable[..., None]) -> None:
-        self._program = program
-        self._recorder = recorder
-        self._before_first: Callable[..., None] | None = before_first
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._program, name)
-
-    def setup(self, task: Any, train_input: Any, partitioner: Any, *args: Any) -> None:
-        self._program.setup(task, train_input, partitioner, *args)
-        self._train_p = task.train
-        self._rate_at = jax.jit(task.learners[0].optimizer.get_learning_rate)
-        ids = getattr(partitioner.train_inputs_shape_dtype, "ids", None)
-        length = 1 if ids is None else math.prod(ids.shape[1:])
-        self._tokens = self._program.train_unpadded_global_batch_size * length
-
-    def run(self, state: Any, step: int) -> programs.TrainProgramOutput:
-        if self._before_first:
-            self._before_first(state, step)
-            self._before_first = None
-            self._recorder.restart_clock()
-        output = self._program.run(state, step)
-        done, train_p = output.new_train_step, self._train_p
-        is_summary = done % train_p.summary_interval_steps == 0 or done >= train_p.num_train_steps
-        rate = self._rate_at(done - 1) if is_summary else None
-        self._recorder.step(done, output.loss, self._tokens * (done - step), rate)
-        return output
 
 
 class _StopWatcher:
@@ -68,19 +36,31 @@ class _StopWatcher:
         return self.stopped
 
 
+def _still_at_target(note: Note | None, target: float | None) -> bool:
+    """A run goes on once its target is lowered or removed."""
+    if note is None or not note.stopped_early:
+        return False
+    if target is None or note.target is None:
+        return target == note.target
+    return target >= note.target
+
+
 class Executor(executors.DefaultExecutor):
-    def __init__(
-        self,
-        *,
-        eval_programs: Callable[[], Sequence[programs.BaseEvalProgram]],
-        trackers: Callable[[Any], Sequence[Tracker]],
-        validates_before: Callable[[int], bool],
-    ) -> None:
+    _train_program: Any
+
+    def __init__(self, experiment: Any) -> None:
         super().__init__()
-        self._make_eval_programs = eval_programs
-        self._make_trackers = trackers
-        self._validates_before = validates_before
+        self._experiment = experiment
+        self._controls = Controls.of(experiment.spec())
+        self._cleanup = contextlib.ExitStack()
+        self._recorder = Recorder()
         self._watcher: _StopWatcher | None = None
+        self._at_target = False
+
+    def _maybe_create_train_input(self, task: Any, step: Any, train_input_p: Any) -> Any:
+        inputs = super()._maybe_create_train_input(task, step, train_input_p)
+        self._position = Position(train_input_p, inputs[0], self._admission.facts["input"]["data"])
+        return inputs
 
     def setup(
         self,
@@ -96,41 +76,86 @@ class Executor(executors.DefaultExecutor):
         early_stopping_fn: Callable[..., bool] | None,
         **options: Any,
     ) -> None:
-        step, total = checkpointer.step_to_restore or 0, int(jax_task.train.num_train_steps)
-        if 0 < step < total and not jax_task.train.enable_input_checkpointing:
-            _log.warning(
-                "Resuming from the checkpoint of step %d. The training data starts again from its "
-                "beginning, so the training loss will read low until it passes that point.",
-                step,
-            )
+        with failures.without_traceback():
+            self._admission = self._experiment.claim(job_log_dir)
+        self._cleanup.callback(self._experiment.release)
+        self._files = CheckpointFiles(self._admission.folder)
+        self._request = self._cleanup.enter_context(contextlib.closing(StopRequest()))
+        self._cleanup.enter_context(self._recorder.noting_warnings())
         if not eval_programs and jax_task.train.eval_interval_steps:  # no --eval_on_test
-            eval_programs = self._make_eval_programs()
-        trackers = self._make_trackers(job_log_dir) if jax.process_index() == 0 else []
-        self._recorder = Recorder(trackers, step, total)
-        for program in eval_programs:
-            if isinstance(program, ValidationProgram):
-                program.report = self._recorder.validation
+            eval_programs = self._experiment.eval_programs()
         self._watcher = early_stopping_fn and _StopWatcher(early_stopping_fn)
-        try:
+        with self._recording_failure():
             super().setup(
                 jax_task,
                 job_log_dir,
-                checkpointer,
+                Checkpointer(checkpointer, self._files, self._controls, self._before_save),
                 partitioner,
                 input_specs_provider,
                 train_input_p,
-                _RecordedProgram(train_program, self._recorder, self._validate_initial_weights),
+                train_program,
                 eval_programs,
                 decode_programs,
                 self._watcher,
-                **options,
+                **{**options, "exit_after_ondemand_checkpoint": False},  # GuardedProgram does that
             )
-        except BaseException as problem:
-            self._recorder.finish(_state_after(problem))
-            raise
+            self._begin(int(scalar(self._partitioned_train_state.step)))
+
+    def _begin(self, step: int) -> None:
+        total, earlier = int(self._task.train.num_train_steps), self._admission.earlier
+        is_resumed = self._checkpointer.step_to_restore is not None
+        note = self._files.note(step) if is_resumed else None
+        # The step at which the run took its first batch.
+        self._origin = step - note.batches if note else 0 if is_resumed else step
+        if is_resumed and not note and self._controls.initial:
+            self._origin = earlier.get("first_step", 0)
+        self._at_target = _still_at_target(note, self._controls.target)
+        if self._at_target:
+            total = step
+        elif is_resumed and step < total:
+            self._announce_resume(step, earlier)
+            stream, notes = note.stream if note else None, self._files.notes_of(step)
+            self._position.restore(notes, step - self._origin, stream, self._request.check)
+            self._train_input_pipeline = self._position.pipeline
+        elif self._controls.initial and not is_resumed and step >= total:
+            _log.warning("The run starts at step %d and ends at %d. Raise its steps.", step, total)
+        trackers = self._experiment.trackers(self._admission.folder) if hosts.is_first() else []
+        self._recorder.start(trackers, step, total)
+        self._guard(total)
+
+    def _announce_resume(self, step: int, earlier: dict[str, Any]) -> None:
+        if earlier.get("state") in (RunState.RUNNING, RunState.FAILED):
+            how = "was killed" if earlier["state"] == RunState.RUNNING else "failed"
+            _log.warning("The last start %s at step %d or later.", how, max(earlier["step"], step))
+        _log.info("Resuming from the checkpoint of step %d.", step)
+
+    def _guard(self, total: int) -> None:
+        watchdog = hosts.Watchdog(
+            self._controls.host_timeout_seconds, lambda: self._recorder.finish(RunState.FAILED)
+        )
+        self._cleanup.callback(watchdog.close)
+        for program in self._eval_programs:
+            if isinstance(program, ValidationProgram):
+                program.report, program.progress = self._recorder.validation, watchdog.progress
+        self._train_program = GuardedProgram(
+            self._train_program,
+            last_step=total,
+            recorder=self._recorder,
+            checkpointer=self._checkpointer,
+            meeting=Meeting(self._request, self._controls),
+            watchdog=watchdog,
+            before_first=self._validate_initial_weights,
+        )
+
+    def _before_save(self, step: int) -> Note:
+        self._recorder.wait()  # so a checkpoint is never ahead of metrics.jsonl, or of a bad loss
+        batches = step - self._origin
+        self._position.save(self._files.notes_of(step), batches)
+        stopped = self._watcher is not None and self._watcher.stopped
+        return Note(batches, "", "", self._position.stream, stopped, self._controls.target)
 
     def _validate_initial_weights(self, state: Any, step: int) -> None:
-        if self._eval_programs and self._validates_before(step):
+        if self._eval_programs and self._experiment.validates_before(step - self._origin):
             use_ema = self._task.train.eval_use_ema_states
             eval_lib.run_eval_programs(
                 eval_programs=self._eval_programs,
@@ -138,12 +163,67 @@ class Executor(executors.DefaultExecutor):
                 step=step,
             )
 
+    def _diverged(self, problem: DivergedError) -> DivergedError:
+        good = self._checkpointer.after_divergence(
+            problem.step, self._admission.earlier.get("step", 0)
+        )
+        kept = "" if good is None else f" The last good checkpoint is that of step {good}."
+        return DivergedError(
+            f"{problem} Lower LEARNING_RATE, or lengthen the warm-up.{kept}", problem.step
+        )
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        with failures.without_traceback():
+            try:
+                yield
+            except DivergedError as problem:  # on all hosts alike
+                with self._cleanup:
+                    self._recorder.finish(RunState.DIVERGED)
+                    for program in (self._train_program, *self._eval_programs):
+                        program.shutdown()  # so that TensorBoard shows the last steps
+                    raise self._diverged(problem) from None
+            except BaseException as cause:
+                problem_ = failures.explained(cause, self._admission.folder)
+                if isinstance(cause, KeyboardInterrupt):
+                    problem_ = StoppedError("Interrupted, without a new checkpoint.")
+                hosts.leave_soon(problem_.exit_status if isinstance(problem_, ExpsError) else 1)
+                with self._cleanup, contextlib.suppress(Exception):  # the disk may be full
+                    self._record_failure(cause, isinstance(problem_, StoppedError))
+                if problem_ is cause:
+                    raise
+                raise problem_ from cause
+
+    def _record_failure(self, cause: BaseException, is_stop: bool) -> None:
+        if hosts.is_first() and failures.is_full_disk(cause):
+            self._files.drop_unfinished()
+        # A resume that never began leaves the record of the run as it was.
+        if hosts.is_first() and not self._recorder.has_started and not self._files.steps():
+            self._recorder.start(self._experiment.trackers(self._admission.folder), 0, 1)
+        self._recorder.finish(RunState.PREEMPTED if is_stop else RunState.FAILED)
+
     def start(self) -> None:
-        try:
-            super().start()
+        program = self._train_program
+        with self._recording_failure():
+            try:
+                super().start()
+            finally:
+                if program.profiler:
+                    program.profiler.close()
             self._recorder.wait()
-        except BaseException as problem:
-            self._recorder.finish(_state_after(problem))
-            raise
-        reached = self._watcher is not None and self._watcher.stopped
-        self._recorder.finish(RunState.TARGET_REACHED if reached else RunState.FINISHED)
+            if not program.stopped_by:  # or else the next start tries the newest checkpoint
+                self._checkpointer.drop_old()
+            if program.stopped_by:
+                state = RunState.PREEMPTED
+            elif self._at_target or (self._watcher and self._watcher.stopped):
+                state = RunState.TARGET_REACHED
+            else:
+                state = RunState.FINISHED
+            self._recorder.finish(state)
+        self._cleanup.close()
+        if program.stopped_by:
+            with failures.without_traceback():
+                raise StoppedError(
+                    f"Stopped by {program.stopped_by} after step {self._recorder.last_step}. "
+                    "The same command, without --fresh, goes on from there."
+                )

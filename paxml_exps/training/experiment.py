@@ -1,7 +1,6 @@
 """The base of every experiment: the hooks that make a run correct under any entry point."""
 
 import dataclasses
-import sys
 from typing import Any
 
 from absl import flags
@@ -9,45 +8,79 @@ from etils import epath
 from paxml import base_experiment, programs
 
 from paxml_exps.catalog.describe import describe
-from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.data.input_specs import static_specs
-from paxml_exps.errors import InputError
+from paxml_exps.training import epochs, failures
+from paxml_exps.training.admission import Admission, admit
 from paxml_exps.training.device_mesh import fallback_partitioner
 from paxml_exps.training.executor import Executor
 from paxml_exps.training.job_folder import JobFolder
 from paxml_exps.training.preflight import preflight
 from paxml_exps.training.trackers import Tracker
-from paxml_exps.training.validation import ValidationProgram
+from paxml_exps.training.validation import Limits, ValidationProgram
+from paxml_exps.training.wandb_tracker import WandbTracker
 
 
-def _under_plain_paxml_main() -> bool:
-    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
-    return spec is not None and spec.name == "paxml.main"
+def _flag(name: str) -> Any:
+    return flags.FLAGS[name].value if name in flags.FLAGS else None
 
 
-def _make_job_dir_absolute() -> None:
-    """With a relative one, Pax looks for the latest checkpoint under that path twice over."""
-    if "job_log_dir" in flags.FLAGS and (folder := flags.FLAGS["job_log_dir"].value):
-        is_local = "://" not in str(folder)
-        flags.FLAGS["job_log_dir"].value = folder.resolve() if is_local else folder
+def _absolute(folder: epath.PathLike) -> epath.Path:
+    return epath.Path(folder) if "://" in str(folder) else epath.Path(folder).resolve()
 
 
 class Experiment(base_experiment.BaseExperiment):
-    """Adds checks before training, full validation, metrics.jsonl and run.json."""
+    """Adds checks before training, full validation, exact resume, metrics.jsonl and run.json."""
 
     _traits = {Trait.PROTECTED}
+    _admission: Admission | None = None
+    _epoch_steps: int | None = None
+
+    JOB_DIR: str | None = None
+    ALLOW_TF32 = True
 
     EVAL_AT_START = False
+    EVAL_STEPS = -1
+    EVAL_TIMEOUT_SECONDS: float | None = None
+    EVAL_LOG_INTERVAL_STEPS: int | None = None
+
+    CHECKPOINT_MILESTONE_STEPS: int | None = None
+    INITIAL_CHECKPOINT: str | None = None
+    INITIAL_WEIGHTS: str | None = None
+    INITIAL_STEP: int | None = None
+
+    SLOW_HOST_ACTION = "warn"
+    SLOW_HOST_WINDOW_STEPS = 20
+    HOST_TIMEOUT_SECONDS: float | None = 1800
+
+    WANDB_PROJECT: str | None = None
+    WANDB_ENTITY: str | None = None
+    WANDB_MODE = "online"
 
     def validate(self) -> None:
-        _make_job_dir_absolute()
-        try:
+        """Under `paxml.main`, this is the only hook before Pax writes to the job folder."""
+        if folder := _flag("job_log_dir"):
+            # With a relative one, Pax looks for the latest checkpoint under that path twice over.
+            flags.FLAGS["job_log_dir"].value = folder = _absolute(folder)
+        with failures.without_traceback():
+            count = vars(self.spec().values).get("NUM_TRAIN_EPOCHS")
             preflight(self)
-        except InputError as problem:
-            if not _under_plain_paxml_main():
-                raise
-            print(f"Error: {problem}", file=sys.stderr)  # there it would end in a traceback
-            sys.exit(problem.exit_status)
+            if count and _flag("mode") in ("train", None) and STEPS not in self.spec().overrides:
+                self._epoch_steps = epochs.steps_for(count, self.train_datasets()[0])
+            if folder and _flag("mode") == "train":
+                self.claim(folder)
+
+    def claim(self, job_dir: epath.PathLike, *, fresh: bool = False) -> Admission:
+        """Locks the job folder until the run ends. Refuses one that is in use, or another run's."""
+        if self._admission is None or self._admission.folder != _absolute(job_dir):
+            self.release()
+            self._admission = admit(self, self.spec(), _absolute(job_dir), fresh=fresh)
+        return self._admission
+
+    def release(self) -> None:
+        if self._admission:
+            self._admission.release()
+        self._admission = None
 
     def fit_task_to_data(self, task_p: Any) -> None:
         """Lets a dataset mixin tell the model what depends on its data."""
@@ -56,7 +89,8 @@ class Experiment(base_experiment.BaseExperiment):
         """The attributes whose value in effect comes from outside the class."""
         return {}
 
-    def _spec(self) -> Spec:
+    def spec(self) -> Spec:
+        """The attributes as they are in effect."""
         spec = describe(self)
         resolved = {
             name: dataclasses.replace(spec.settings[name], value=value)
@@ -66,24 +100,25 @@ class Experiment(base_experiment.BaseExperiment):
 
     def trackers(self, job_dir: epath.Path) -> list[Tracker]:
         """Who hears of the run's progress, on the first host. Extend it to add your own."""
-        return [JobFolder(job_dir, self._spec())]
+        spec, facts = self.spec(), self._admission.facts if self._admission else {}
+        trackers: list[Tracker] = [JobFolder(job_dir, spec, facts)]
+        if self.WANDB_PROJECT and self.WANDB_MODE != "disabled":
+            trackers.append(WandbTracker(job_dir, spec, facts["run_id"]))
+        return trackers
 
     def get_input_specs_provider_params(self) -> Any:
         return static_specs(self.train_datasets()[0]) or super().get_input_specs_provider_params()
 
-    def partitioner(self) -> Any:
-        return fallback_partitioner(self)
-
     def eval_programs(self) -> list[programs.BaseEvalProgram]:
-        return [ValidationProgram(input_p) for input_p in self.eval_datasets()]
+        limits = Limits(self.EVAL_STEPS, self.EVAL_TIMEOUT_SECONDS, self.EVAL_LOG_INTERVAL_STEPS)
+        return [ValidationProgram(input_p, limits) for input_p in self.eval_datasets()]
 
     def validates_before(self, first_step: int) -> bool:
-        """Whether a run that starts from this step first scores the weights that it has."""
+        """Whether a run that has taken this many steps first scores the weights that it has."""
         return self.EVAL_AT_START and first_step == 0
 
     def executor(self) -> Executor:
-        return Executor(
-            eval_programs=self.eval_programs,
-            trackers=self.trackers,
-            validates_before=self.validates_before,
-        )
+        return Executor(self)
+
+    def partitioner(self) -> Any:
+        return fallback_partitioner(self)

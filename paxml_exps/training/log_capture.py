@@ -19,8 +19,9 @@ class LogCapture:
         self.keep_temporary = False
 
     def _redirect(self, descriptor: int) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError):  # the log's disk is full
+                stream.flush()
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
 

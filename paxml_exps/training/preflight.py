@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.mesh import Mesh
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
 from paxml_exps.training import environment
 from paxml_exps.training.config_facts import config_findings, real_mesh, real_vocab_size
@@ -38,6 +40,9 @@ def _check_mesh(spec: Spec, mesh: Mesh | None) -> None:
 def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
     if issubclass(input_p.cls, C4Input):
         name = C4Input.register_task(input_p)
+    elif isinstance(input_p.cls, HasOrigin):
+        input_p.cls.origin(input_p)
+        return
     elif issubclass(input_p.cls, seqio_input.SeqIOInput):
         name = input_p.mixture_name
     else:
@@ -53,6 +58,12 @@ def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
             raise InputError(inputs.too_small(vocab_size, pieces, f"of the task {task.name}"))
 
 
+def _set_precision(allow_tf32: bool) -> None:
+    """Leaves a precision that the user chose through JAX's own variable."""
+    if not allow_tf32 or "JAX_DEFAULT_MATMUL_PRECISION" not in os.environ:
+        jax.config.update("jax_default_matmul_precision", None if allow_tf32 else "float32")
+
+
 def preflight(experiment: Any) -> None:
     """Raises InputError for a mistake in the attributes, the devices or the data."""
     spec = describe(experiment)
@@ -66,5 +77,6 @@ def preflight(experiment: Any) -> None:
     for input_p in datasets:
         if input_p.is_training or task_p.train.eval_interval_steps:
             _check_dataset(input_p, real_vocab_size(task_p))
+    _set_precision(experiment.ALLOW_TF32)
     for finding in findings:
         _log.warning("%s", finding.message)

@@ -2,9 +2,11 @@
 
 import collections
 import concurrent.futures
+import contextlib
+import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,72 +15,119 @@ import numpy as np
 from paxml_exps.errors import ExpsError
 from paxml_exps.training.trackers import RunState, Summary, Tracker, Validation
 
+_SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
+
 
 class DivergedError(ExpsError):
-    pass
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
 
 
-def _scalar(value: Any) -> float:
+def scalar(value: Any) -> float:
     """The value of a replicated array, under pjit or pmap."""
     local = value.addressable_data(0) if isinstance(value, jax.Array) else value
     return float(np.asarray(local).flat[0])
 
 
+class _Warnings(logging.Handler):
+    def __init__(self, note: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._note = note
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._note(record.getMessage())
+
+
 class Recorder:
     """Reading a loss blocks until its step is done, so a thread of its own does that."""
 
-    def __init__(self, trackers: Sequence[Tracker], step: int, total: int) -> None:
-        self._trackers = trackers
-        self._first_step = step + 1
-        self._step = step
+    def __init__(self) -> None:
+        self._trackers: Sequence[Tracker] = ()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Recorder")
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        self._warnings: collections.deque[str] = collections.deque()
         self._tokens, self._seconds = 0, 0.0  # since the last summary
         self._clock = time.monotonic()
+        self._newest_loss: Any = 0.0
+        self._has_failed = False
+        self.has_started = False
+        self.last_step = 0
+
+    @contextlib.contextmanager
+    def noting_warnings(self) -> Iterator[None]:
+        """Within this, our warnings also reach the trackers."""
+        logger, handler = logging.getLogger("paxml_exps"), _Warnings(self._warnings.append)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
+    def _pass_on_warnings(self) -> None:
+        while self._warnings:
+            text = self._warnings.popleft()
+            for tracker in self._trackers:
+                tracker.notice(self.last_step, text)
+
+    def start(self, trackers: Sequence[Tracker], step: int, total: int) -> None:
+        self._first_step, self.last_step, self.has_started = step + 1, step, True
         for tracker in trackers:
             tracker.start(step, total)
+            self._trackers = [*self._trackers, tracker]
+        self._pass_on_warnings()
 
     def restart_clock(self) -> None:
         self.wait()
         self._clock = time.monotonic()
 
     def step(self, step: int, loss: Any, tokens: int, learning_rate: Any | None) -> None:
-        """`learning_rate` is given on summary steps. Raises what earlier steps ran into."""
+        """`learning_rate` is given on summary steps."""
+        self._newest_loss = loss
         self._pending.append(self._thread.submit(self._record, step, loss, tokens, learning_rate))
-        while self._pending and self._pending[0].done():
-            self._pending.popleft().result()
 
     def _record(self, step: int, device_loss: Any, tokens: int, rate: Any | None) -> None:
-        loss, now = _scalar(device_loss), time.monotonic()
-        self._step, self._tokens = step, self._tokens + tokens
+        if self._has_failed:
+            return
+        self._has_failed = True  # until the end of this, so that no row follows a torn one
+        loss, now = scalar(device_loss), time.monotonic()
+        self._pass_on_warnings()
+        self.last_step, self._tokens = step, self._tokens + tokens
         self._seconds, self._clock = self._seconds + now - self._clock, now
         speed = self._tokens / max(self._seconds, 1e-9)
         for tracker in self._trackers:
             tracker.step(step, loss, speed)
             if rate is not None:
-                tracker.summary(Summary(step, loss, _scalar(rate), speed))
+                tracker.summary(Summary(step, loss, scalar(rate), speed))
         if rate is not None or step == self._first_step:  # whose time is mostly compilation
             self._tokens, self._seconds = 0, 0.0
         if not math.isfinite(loss):
-            raise DivergedError(
-                f"The loss at step {step} is {loss}. Lower LEARNING_RATE, or lengthen the warm-up."
-            )
+            raise DivergedError(f"The loss at step {step} is {loss}.", step)
+        self._has_failed = False
 
     def validation(self, validation: Validation) -> None:
         self.restart_clock()
         for tracker in self._trackers:
             tracker.validation(validation)
-        if not math.isfinite(validation.eval_log_pplx):
-            raise DivergedError(
-                f"The validation loss at step {validation.step} is {validation.eval_log_pplx}. "
-                "Lower LEARNING_RATE, or lengthen the warm-up."
-            )
+        if not math.isfinite(score := validation.eval_log_pplx):
+            raise DivergedError(f"The validation loss at step {validation.step} is {score}.")
+
+    def check(self, *, wait_for_loss: bool) -> None:
+        """Raises what the finished steps ran into."""
+        if wait_for_loss and not math.isfinite(scalar(self._newest_loss)):
+            self.wait()
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
 
     def wait(self) -> None:
         while self._pending:
             self._pending.popleft().result()
 
     def finish(self, state: RunState) -> None:
-        self._thread.shutdown()
-        for tracker in self._trackers:
-            tracker.finish(state, self._step)
+        concurrent.futures.wait(list(self._pending), _SECONDS_TO_FINISH)
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        with contextlib.ExitStack() as all_told:  # also if one of them fails
+            for tracker in reversed(self._trackers):
+                all_told.callback(tracker.finish, state, self.last_step)
+            self._pass_on_warnings()
+            self._trackers = ()

@@ -25,12 +25,13 @@ class Summary:
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
-    """A full pass over a validation set, after `step` updates."""
+    """A pass over a validation set, after `step` updates."""
 
     step: int
     eval_log_pplx: float
     eval_tokens: int
     dataset: str
+    complete: bool = True  # False if EVAL_STEPS or EVAL_TIMEOUT_SECONDS cut it short
 
 
 class Tracker:
@@ -47,6 +48,9 @@ class Tracker:
 
     def validation(self, validation: Validation) -> None:
         pass
+
+    def notice(self, step: int, text: str) -> None:
+        """A warning that belongs in the run's record: a damaged checkpoint, a slow host."""
 
     def finish(self, state: RunState, step: int) -> None:
         pass

@@ -1,57 +1,91 @@
-"""Two processes on loopback, under plain paxml.main."""
+"""Two processes on loopback."""
 
-import socket
-import subprocess
-import sys
+import signal
 
 import pytest
-from helpers import TINY, child_environment, python, validations
+from helpers import run_record, validations
+from jobs import Jobs, history
 
-MODULE = """
-from paxml import experiment_registry
-from paxml_exps.params import c4
+pytestmark = pytest.mark.slow
 
-@experiment_registry.register
-class Own(c4.C4SpmdGpt3Tiny):
-    ICI_MESH_SHAPE = [1, 2, 2]
-    NUM_TRAIN_STEPS = 2
-"""
+TWO = {"ICI_MESH_SHAPE": [1, 2, 1], "PERCORE_BATCH_SIZE": 2}
+WATCHED = {"EVAL_INTERVAL_STEPS": 0, "CHECKPOINT_EVERY_N_STEPS": 999, "SLOW_HOST_WINDOW_STEPS": 10}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("each", "in_validation"), [(0.25, 0.75), (0.75, 0.5), (1.5, 2)])
 def test_fractional_batches_validate_as_on_one_process(tmp_path, corpus, each, in_validation):
-    batches = {"PERCORE_BATCH_SIZE": each, "PERCORE_EVAL_BATCH_SIZE": in_validation}
-    if in_validation == 0.75 or each == 0.75:  # three sequences need hosts of four devices
-        batches["ICI_MESH_SHAPE"] = [1, 4, 2]
-    devices = 8 if "ICI_MESH_SHAPE" in batches else 4
-    settings = {**TINY, **corpus.settings(), **batches}
-    lines = "".join(f"    {name} = {value!r}\n" for name, value in settings.items())
-    (tmp_path / "own.py").write_text(MODULE + lines)
-    main = ["-m", "paxml.main", "--exp=own.Own"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = ["--job_log_dir=two", "--multiprocess_gpu", f"--server_addr={address}", "--num_hosts=2"]
-    with (tmp_path / "hosts.log").open("w") as log:
-        hosts = [
-            subprocess.Popen(
-                [sys.executable, *main, *flags, f"--host_idx={host}"],
-                cwd=tmp_path,
-                env=child_environment(devices // 2),
-                stderr=log,
-            )
-            for host in (0, 1)
-        ]
-        try:
-            statuses = [host.wait(timeout=400) for host in hosts]
-        finally:
-            for host in hosts:
-                host.kill()
-    assert statuses == [0, 0], (tmp_path / "hosts.log").read_text()[-3000:]
-    assert python(*main, "--job_log_dir=one", cwd=tmp_path, devices=devices).returncode == 0
-
+    devices = 4 if each == 1.5 else 8  # three sequences need hosts of four devices
+    settings = {
+        "ICI_MESH_SHAPE": [1, devices // 2, 2],
+        "PERCORE_BATCH_SIZE": each,
+        "PERCORE_EVAL_BATCH_SIZE": in_validation,
+        "NUM_TRAIN_STEPS": 2,
+    }
+    with Jobs(tmp_path, **corpus.settings(), **settings) as jobs:
+        for host in jobs.start_two("two", plain=True, devices=devices // 2):
+            host.ends_with(0)
+        jobs.start("one", plain=True, devices=devices).ends_with(0)
     one, two = validations(tmp_path / "one"), validations(tmp_path / "two")
     assert [row["step"] for row in two] == [0, 2]
     assert {row["eval_tokens"] for row in two} == {corpus.scored_tokens(16)}
     assert two[0]["eval_log_pplx"] == pytest.approx(one[0]["eval_log_pplx"], abs=1e-6)
+
+
+def test_a_signal_a_kill_and_a_damaged_shard_on_one_host_lose_nothing(tmp_path, corpus):
+    """There is one training file, which the two hosts share out."""
+    from corpora import write_json_lines
+
+    for split in ("train", "validation"):
+        write_json_lines(tmp_path / f"c4/c4-{split}.00000-of-00001.json", getattr(corpus, split))
+    job = tmp_path / "job"
+    with Jobs(tmp_path, **corpus.settings(tmp_path / "c4"), **TWO) as jobs:
+        for host in jobs.start_two("whole"):
+            host.ends_with(0)
+
+        hosts = jobs.start_two(job, "--jax_fully_async_checkpoint", plain=True, HOLD_AT=5)
+        with jobs.held(*hosts):
+            hosts[1].send_signal(signal.SIGTERM)
+        for host in hosts:
+            assert "Stopped by SIGTERM on host 1 after step 6" in host.ends_with(75)
+
+        jobs.hold_again()
+        hosts = jobs.start_two(job, HOLD_AT=14)
+        with jobs.held(*hosts):
+            hosts[1].kill()
+        assert "Lost contact with another host" in hosts[0].ends_with(1, seconds=200)
+
+        chunks = sorted(job.glob("checkpoints/*12/state/mdl_vars*linear.w/[0-9]*"))
+        chunks[-1].write_bytes(b"\0")  # one that only host 1 reads
+        said, _ = (host.ends_with(0) for host in jobs.start_two(job))
+        assert "step 12 is damaged" in said and "Resuming from the checkpoint of step 8" in said
+        assert "dropping" not in said
+        assert history(job) == history(tmp_path / "whole")
+
+        said = jobs.start(job, "--steps", 17, devices=2).ends_with(0)
+        assert "The number of hosts has changed, so this resume is not exact" in said
+
+
+def test_a_slow_host_is_named_and_a_healthy_run_raises_no_alarm(tmp_path, corpus):
+    settings = {**TWO, **WATCHED, "SLOW_HOST_ACTION": "exit", "NUM_TRAIN_STEPS": 400}
+    with Jobs(tmp_path, **corpus.settings(), **settings) as jobs:
+        for host in jobs.start_two("job", second={"SLOW_FROM": 200, "DELAY": 0.3}):
+            assert "Stopped by slow host 1" in host.ends_with(75)
+    record = run_record(tmp_path / "job")
+    [alarm] = [notice for notice in record["notices"] if "slow" in notice["text"]]
+    assert alarm["text"].startswith("Host 1 is slow")
+    assert 200 < alarm["step"] == record["step"] <= 240
+    assert list((tmp_path / "job/checkpoints").glob(f"*{record['step']}"))
+
+
+def test_a_host_that_hangs_ends_the_others_in_bounded_time(tmp_path, corpus):
+    with Jobs(tmp_path, **corpus.settings(), **TWO, **WATCHED, HOST_TIMEOUT_SECONDS=10) as jobs:
+        first, _ = jobs.start_two("job", second={"HOLD_AT": 5})
+        assert "No progress for 10 s" in first.ends_with(1)
+    assert run_record(tmp_path / "job")["state"] == "failed"
+
+
+def test_divergence_stops_both_hosts(tmp_path, corpus):
+    with Jobs(tmp_path, **corpus.settings(), **TWO, **WATCHED, LEARNING_RATE=1e30) as jobs:
+        for host in jobs.start_two("job"):
+            assert "The loss at step 3 is" in host.ends_with(1)
+    assert run_record(tmp_path / "job")["state"] == "diverged"

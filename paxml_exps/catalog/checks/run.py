@@ -1,0 +1,47 @@
+"""Rules about the controls of a run."""
+
+from collections.abc import Iterator
+
+from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.mesh import accumulation_steps
+from paxml_exps.catalog.spec import STEPS, Spec, Trait
+
+
+def controls(spec: Spec) -> Iterator[Finding]:
+    get = vars(spec.values).get
+    if get("INITIAL_CHECKPOINT") and get("INITIAL_WEIGHTS"):
+        yield error(
+            "INITIAL_WEIGHTS",
+            "INITIAL_CHECKPOINT and INITIAL_WEIGHTS are both set, and a run has one source of "
+            "weights. Keep the first to take the optimizer's state too, or else the second.",
+        )
+    if get("INITIAL_STEP") is not None and not (
+        get("INITIAL_CHECKPOINT") or get("INITIAL_WEIGHTS")
+    ):
+        yield warning(
+            "INITIAL_STEP",
+            f"INITIAL_STEP ({get('INITIAL_STEP')}) has no effect: the weights are random. "
+            "Set INITIAL_CHECKPOINT too, or remove it.",
+        )
+    if get("NUM_TRAIN_EPOCHS") and spec.has(Trait.SYNTHETIC) and not spec.has(Trait.OWN_INPUT):
+        yield error(
+            "NUM_TRAIN_EPOCHS", f"Synthetic data has no end. Use {STEPS}, not NUM_TRAIN_EPOCHS."
+        )
+    elif get("NUM_TRAIN_EPOCHS") and spec.settings[STEPS].by_user and STEPS not in spec.overrides:
+        yield warning(
+            STEPS,
+            f"{STEPS} ({get(STEPS)}) has no effect: NUM_TRAIN_EPOCHS sets the run's length. "
+            "Remove one of them.",
+        )
+    if get("EVAL_STEPS", -1) > 0 and get("TARGET_LOG_PPLX") is not None:
+        yield warning(
+            "EVAL_STEPS",
+            f"TARGET_LOG_PPLX ({get('TARGET_LOG_PPLX')}) is tested on only the first EVAL_STEPS "
+            f"({get('EVAL_STEPS')}) batches of the validation set. EVAL_STEPS=-1 scores it all.",
+        )
+    if accumulation_steps(spec.values) > 1 and get("USE_FP8"):
+        yield error(
+            "GRADIENT_ACCUMULATION_STEPS",
+            "USE_FP8 carries its scales in the gradients, which accumulation would average. "
+            "Use GRADIENT_ACCUMULATION_STEPS=1, or USE_FP8=False.",
+        )

@@ -1,0 +1,37 @@
+"""The attributes that the executor reads, rather than Pax's task."""
+
+import dataclasses
+from typing import Any
+
+from paxml_exps.catalog import mlperf
+from paxml_exps.catalog.mesh import global_batch
+from paxml_exps.catalog.spec import Spec, Trait
+
+
+@dataclasses.dataclass(frozen=True)
+class Controls:
+    initial: str | None
+    initial_weights_only: bool
+    initial_step: int | None  # None: the checkpoint's own, or 0 for weights alone
+    milestone_steps: int | None
+    target: float | None
+    slow_host_action: str
+    slow_host_window: int
+    host_timeout_seconds: float | None
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Controls":
+        a: Any = spec.values
+        step = a.INITIAL_STEP
+        if step is None and a.INITIAL_CHECKPOINT and spec.has(Trait.MLPERF):
+            step = (batch := global_batch(a)) and mlperf.start_step(batch)
+        return cls(
+            initial=a.INITIAL_CHECKPOINT or a.INITIAL_WEIGHTS,
+            initial_weights_only=not a.INITIAL_CHECKPOINT,
+            initial_step=step,
+            milestone_steps=a.CHECKPOINT_MILESTONE_STEPS and int(a.CHECKPOINT_MILESTONE_STEPS),
+            target=spec.attributes.get("TARGET_LOG_PPLX"),
+            slow_host_action=a.SLOW_HOST_ACTION,
+            slow_host_window=a.SLOW_HOST_WINDOW_STEPS,
+            host_timeout_seconds=a.HOST_TIMEOUT_SECONDS,
+        )

@@ -1,0 +1,53 @@
+"""The steps that a number of passes over the training data takes."""
+
+import logging
+from typing import Any
+
+from paxml import seqio_input
+from praxis import base_hyperparams
+
+from paxml_exps.data.protocols import Counted
+from paxml_exps.errors import InputError
+from paxml_exps.training import hosts
+
+_log = logging.getLogger(__name__)
+
+_MOST_TOKENS_TO_COUNT = 200_000_000  # some minutes of tokenizing, at every start
+
+
+def _count_stream(input_p: Any) -> int:
+    _log.info("Counting the training data, for NUM_TRAIN_EPOCHS.")
+    once = input_p.clone().set(
+        repeat=False,
+        shuffle=False,
+        drop_remainder=False,
+        num_batches_to_skip=None,
+        num_infeed_hosts=1,
+        infeed_host_index=0,
+        batch_size=256,
+    )
+    sequences, length = 0, sum(input_p.task_feature_lengths.values())
+    pipeline = base_hyperparams.instantiate(once)
+    while pipeline.peek_padded() is not None:
+        sequences += len(pipeline.get_next_padded().eval_sample_weights)
+        if sequences * length > _MOST_TOKENS_TO_COUNT:
+            raise InputError(
+                "The training data is too large to count for NUM_TRAIN_EPOCHS. Make a token store "
+                "of it (paxml-exps data prepare), or use NUM_TRAIN_STEPS."
+            )
+    return sequences
+
+
+def steps_for(epochs: float, input_p: Any) -> int:
+    if isinstance(input_p.cls, Counted):
+        sequences = input_p.cls.sequences_per_epoch(input_p)
+    elif issubclass(input_p.cls, seqio_input.SeqIOInput):
+        sequences = hosts.from_first(lambda: _count_stream(input_p))
+    else:
+        raise InputError(
+            f"{input_p.cls.__name__} has no epochs. Use NUM_TRAIN_STEPS, not NUM_TRAIN_EPOCHS."
+        )
+    batch = input_p.batch_size * (input_p.num_infeed_hosts or hosts.count())
+    steps = max(round(epochs * sequences / batch), 1)
+    _log.info("%g epoch(s) of %s sequences take %s steps.", epochs, f"{sequences:,}", f"{steps:,}")
+    return steps

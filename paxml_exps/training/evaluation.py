@@ -1,0 +1,59 @@
+"""Scoring one checkpoint on the validation sets, without writing to its job folder."""
+
+import contextlib
+import tempfile
+from typing import Any
+
+import jax
+from etils import epath
+from jax import numpy as jnp
+from paxml import checkpoint_types, partitioning, programs, trainer_lib
+from praxis import base_hyperparams
+
+from paxml_exps.errors import InputError
+from paxml_exps.training import restoring, shapes
+from paxml_exps.training.admission import input_facts
+from paxml_exps.training.preflight import preflight
+from paxml_exps.training.trackers import Validation
+from paxml_exps.training.validation import ValidationProgram
+
+
+def _partitioner(experiment: Any, task: Any) -> Any:
+    return partitioning.create_experiment_or_default_partitioner(
+        experiment_config=experiment,
+        jax_task=task,
+        running_mode=trainer_lib.RunningMode.EVAL,
+        checkpoint_type=checkpoint_types.retrieve_checkpoint_type(False, task),
+        input_p=experiment.train_datasets()[0],
+        enable_auto_sharding=False,
+    )
+
+
+def evaluate(
+    experiment: Any, step: int, checkpoint: epath.Path, tokenizer: str | None
+) -> list[Validation]:
+    """`tokenizer` is the digest of the one that the run was trained with, if that is known."""
+    preflight(experiment)
+    if tokenizer and input_facts(experiment)["tokenizer"] not in (tokenizer, None):
+        raise InputError("The run was trained with another tokenizer. Pass its own as --tokenizer.")
+    shapes.require_fit(experiment, checkpoint)
+    chosen = [p for p in experiment.eval_programs() if isinstance(p, ValidationProgram)]
+    if not chosen:
+        raise InputError(f"{type(experiment).__name__} has no validation set in datasets().")
+    task_p = experiment.task()
+    task_p.model.fprop_dtype = jnp.dtype(task_p.model.fprop_dtype)
+    task, scores = base_hyperparams.instantiate(task_p), list[Validation]()
+    partitioner, use_ema = _partitioner(experiment, task), task.train.eval_use_ema_states
+    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+    with partitioner.global_mesh or contextlib.nullcontext(), tempfile.TemporaryDirectory() as out:
+        key = jax.random.PRNGKey(task.train.random_seed)
+        specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
+        partitioner.setup(task, key, train_inputs_shape_dtype=specs, job_log_dir=epath.Path(out))
+        state = restoring.load(step, checkpoint, partitioner, weights_only=not use_ema)
+        state = programs.get_eval_train_state(task, state, use_ema)
+        for program in chosen:
+            program.report = scores.append
+            program.setup(task, partitioner, epath.Path(out), partitioner.preprocess_prng_key(key))
+            program.run(state, step)
+            program.shutdown()
+    return scores

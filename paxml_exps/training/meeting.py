@@ -1,0 +1,68 @@
+"""What the hosts settle before each step: whether to stop, and who keeps the others waiting."""
+
+import dataclasses
+import logging
+import signal
+import time
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+
+from paxml_exps.training import hosts
+from paxml_exps.training.controls import Controls
+from paxml_exps.training.signals import StopRequest
+from paxml_exps.training.slow_hosts import Detector, Timing
+
+_log = logging.getLogger(__name__)
+
+_PROBE_ROUNDS = 7
+
+
+def _probe() -> np.ndarray:
+    size = 768 if jax.default_backend() == "cpu" else 4096
+    work = jax.jit(lambda x: jax.lax.fori_loop(0, 8, lambda _, y: y @ x, x).sum())
+    seconds = []
+    with jax.sharding.Mesh(np.empty((), object), ()):  # these run outside the run's mesh
+        matrices = [
+            jax.device_put(np.eye(size, dtype=jnp.bfloat16), device)
+            for device in jax.local_devices()
+        ]
+        for _ in range(1 + _PROBE_ROUNDS):  # the first one compiles
+            began = time.monotonic()
+            jax.block_until_ready([work(matrix) for matrix in matrices])
+            seconds.append(time.monotonic() - began)
+    return hosts.gather(seconds[1:])
+
+
+class Meeting:
+    def __init__(self, request: StopRequest, controls: Controls) -> None:
+        self._request, self._action = request, controls.slow_host_action
+        self._detector = Detector(controls.slow_host_window, _probe)
+        self._timing = Timing()
+        self._ended: float | None = None
+        self._before_step = 0.0
+
+    def step_is_dispatched(self) -> None:
+        self._before_step = time.monotonic() - (self._ended or 0)
+
+    def hold(self, *, was_plain_step: bool) -> str | None:
+        """Returns why the run stops. A plain step had no compilation, validation or checkpoint."""
+        if not hosts.several():
+            return self._request.signal.name if self._request.signal else None
+        began = time.monotonic()
+        rows = hosts.gather([self._request.signal or 0, *dataclasses.astuple(self._timing)])
+        ended, was_timed = time.monotonic(), bool(rows[:, 1].all())
+        self._timing = Timing()
+        if was_plain_step and self._ended:
+            self._timing = Timing(ended - self._ended, self._before_step, ended - began)
+        if signalled := np.flatnonzero(rows[:, 0]).tolist():
+            return f"{signal.Signals(int(rows[signalled[0], 0])).name} on host {signalled[0]}"
+        slow = self._detector.add(rows[:, 1:]) if was_timed and self._action != "ignore" else None
+        self._ended = time.monotonic()
+        if slow is None:
+            return None
+        _log.log(logging.INFO if slow.host is None else logging.WARNING, "%s", slow.message)
+        return (
+            f"slow host {slow.host}" if slow.host is not None and self._action == "exit" else None
+        )

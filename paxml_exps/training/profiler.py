@@ -1,0 +1,37 @@
+"""A window of steps traced by JAX's profiler. The profiler in Pax's release records nothing."""
+
+import logging
+import time
+from typing import Any
+
+import jax
+from etils import epath
+
+_log = logging.getLogger(__name__)
+
+
+class Profiler:
+    def __init__(self, train_p: Any, job_dir: epath.Path) -> None:
+        self._train_p, self._folder = train_p, job_dir / "summaries" / "train"
+        self._began: float | None = None
+
+    def before_step(self, step: int, state: Any) -> None:
+        """`step` is the number of updates done."""
+        first = self._train_p.profiler_capture_step
+        if self._began is not None:
+            is_long_enough = (
+                time.monotonic() - self._began >= self._train_p.profiler_min_duration_sec
+            )
+            if step >= first + self._train_p.profiler_num_steps and is_long_enough:
+                jax.block_until_ready(state)
+                self.close()
+        elif step == first and jax.process_index() < (self._train_p.profiler_max_num_hosts or 1):
+            jax.block_until_ready(state)
+            jax.profiler.start_trace(str(self._folder))
+            self._began = time.monotonic()
+
+    def close(self) -> None:
+        if self._began is not None:
+            self._began = None
+            jax.profiler.stop_trace()
+            _log.info("The profile is in %s.", self._folder / "plugins" / "profile")

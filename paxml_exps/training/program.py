@@ -1,0 +1,92 @@
+"""Any train program, with our checks between its steps."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from paxml import programs
+
+from paxml_exps.training import hosts
+from paxml_exps.training.checkpointer import Checkpointer
+from paxml_exps.training.meeting import Meeting
+from paxml_exps.training.profiler import Profiler
+from paxml_exps.training.recorder import Recorder
+
+
+class GuardedProgram:
+    """Reports each step, and ends Pax's loop on a request, so that Pax itself saves and closes."""
+
+    def __init__(
+        self,
+        program: Any,
+        *,
+        last_step: int,
+        recorder: Recorder,
+        checkpointer: Checkpointer,
+        meeting: Meeting,
+        watchdog: hosts.Watchdog,
+        before_first: Callable[[Any, int], None],
+    ) -> None:
+        self._program, self._last_step = program, last_step
+        self._recorder, self._checkpointer = recorder, checkpointer
+        self._meeting, self._watchdog, self._before_first = meeting, watchdog, before_first
+        self._steps_run = 0
+        self.profiler: Profiler | None = None
+        self.stopped_by: str | None = None
+        if train_step := getattr(program, "train_step", None):
+
+            def timed(*args: Any, **kwargs: Any) -> Any:
+                meeting.step_is_dispatched()
+                return train_step(*args, **kwargs)
+
+            program.train_step = timed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._program, name)
+
+    def setup(
+        self, task: Any, train_input: Any, partitioner: Any, job_dir: Any, *args: Any
+    ) -> None:
+        self._program.setup(task, train_input, partitioner, job_dir, *args)
+        self._train_p, self._input = task.train, train_input
+        self.profiler = Profiler(task.train, job_dir)
+        self._rate_at = jax.jit(task.learners[0].optimizer.get_learning_rate)
+        ids = getattr(partitioner.train_inputs_shape_dtype, "ids", None)
+        length = 1 if ids is None else math.prod(ids.shape[1:])
+        self._tokens = self._program.train_unpadded_global_batch_size * length
+
+    def _was_plain(self, step: int) -> bool:
+        interval = self._train_p.eval_interval_steps
+        validated = bool(interval) and step % interval == 0
+        return self._steps_run > 1 and not validated and self._checkpointer.saved_step != step
+
+    def should_run(self, state: Any, step: int) -> bool:
+        if step >= self._last_step or not self._program.should_run(state, step):
+            return False
+        if hosts.several():  # the meeting waits for the devices, so read while they still work
+            self._input.peek_padded()
+        self.stopped_by = self._meeting.hold(was_plain_step=self._was_plain(step))
+        if not self.stopped_by and self._checkpointer.reached_preemption(step):
+            self.stopped_by = "a preemption notice"
+        # Hosts must learn of a bad loss at the same step. One host need not wait for it.
+        self._recorder.check(wait_for_loss=hosts.several())
+        self._watchdog.arm() if self._steps_run else self._watchdog.progress()
+        return not self.stopped_by
+
+    def run(self, state: Any, step: int) -> programs.TrainProgramOutput:
+        if not self._steps_run:
+            self._before_first(state, step)
+            self._recorder.restart_clock()
+        if self.profiler:
+            self.profiler.before_step(step, state)
+        output = self._program.run(state, step)
+        self._steps_run += 1
+        done, train_p = output.new_train_step, self._train_p
+        is_summary = done % train_p.summary_interval_steps == 0 or done >= train_p.num_train_steps
+        rate = self._rate_at(done - 1) if is_summary else None
+        self._recorder.step(done, output.loss, self._tokens * (done - step), rate)
+        if self._checkpointer.is_on_trial(done):
+            self._recorder.wait()
+            self._checkpointer.drop_old()
+        return output

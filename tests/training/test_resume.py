@@ -1,0 +1,141 @@
+"""Stopping and going on, in this process where a signal is not the point."""
+
+import importlib.util
+import json
+import shutil
+import signal
+import tarfile
+from pathlib import Path
+
+import pytest
+from helpers import TINY, losses, make, run_record, train
+from jobs import Jobs, history
+
+from paxml_exps.data.demo import train_tokenizer
+from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.params import c4, lm_cloud
+
+FIXTURES = Path(__file__).with_name("fixtures")
+MESH = {"ICI_MESH_SHAPE": [1, 2, 2], "PERCORE_BATCH_SIZE": 1}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory, corpus):
+    """The folder of the class Own, the class, and its uninterrupted run."""
+    root = tmp_path_factory.mktemp("resume")
+    with Jobs(root, **corpus.settings(), **MESH) as jobs:
+        spec = importlib.util.spec_from_file_location("own", root / "own.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        yield jobs, module.Own, train(make(module.Own), root / "whole")
+
+
+@pytest.fixture
+def copy(base, tmp_path):
+    return shutil.copytree(base[2], tmp_path / "job")
+
+
+def notices(job):
+    return " ".join(notice["text"] for notice in run_record(job)["notices"])
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.short
+def test_after_sigterm_the_run_goes_on_bit_for_bit(base):
+    jobs, own, whole = base
+    job = jobs.root / "stopped"
+    host = jobs.start(job, devices=4, HOLD_AT=7)
+    with jobs.held(host):
+        with pytest.raises(InputError, match="Another run is using"):
+            make(own).claim(job, fresh=True)
+        host.send_signal(signal.SIGTERM)
+    assert "Stopped by SIGTERM after step 8" in host.ends_with(75)
+    assert (run_record(job)["state"], run_record(job)["step"]) == ("preempted", 8)
+
+    train(make(own), job)
+    assert history(job) == history(whole)
+    assert len(losses(job)) == 16
+    assert "dropping" not in notices(job)
+    assert [start["step"] for start in run_record(job)["starts"]] == [0, 8]
+
+
+def test_damaged_checkpoints_are_set_aside_down_to_the_last_good_one(base, copy):
+    def chunk(step):
+        return next((copy / f"checkpoints/checkpoint_{step:08}/state").glob("mdl_vars*.w/0*"))
+
+    (copy / "checkpoints/checkpoint_00000016/metadata/metadata").write_text('{"versi')
+    chunk(12).unlink()  # which TensorStore reads as zeros
+    chunk(8).write_bytes(chunk(8).read_bytes()[:9])
+    for path in (copy / "resume/4").glob("host-0.data*"):
+        path.write_bytes(b"")
+    train(make(base[1], TRAINING_NUM_BATCHES_TO_SKIP=None), copy)  # which has already applied
+    assert history(copy) == history(base[2])
+    assert run_record(copy)["starts"][-1]["step"] == 4
+    assert len(list((copy / "set-aside").iterdir())) == 3
+    assert "step 12 is damaged: its weights are not those that were saved" in notices(copy)
+    assert "Reading and dropping 4 batches" in notices(copy)
+
+
+@pytest.mark.slow
+def test_a_new_order_of_the_data_is_announced_and_itself_resumes_exactly(base, copy, tmp_path):
+    twice = tmp_path / "twice"
+    changed = make(base[1], TRAINING_SEED=1, NUM_TRAIN_STEPS=24)
+    train(changed, copy)
+    assert "TRAINING_SEED has changed, so this resume is not exact" in notices(copy)
+    assert run_record(copy)["starts"][-1]["changed"]["TRAINING_SEED"] == [9876, 1]
+    shutil.copytree(copy, twice, ignore=shutil.ignore_patterns("checkpoint_00000024"))
+    assert history(train(changed, twice)) == history(copy)
+
+
+def test_another_run_is_refused_with_the_difference_and_nothing_is_touched(base, copy, corpus):
+    tokenizer = copy.parent / "other.model"
+    tokenizer.write_bytes(train_tokenizer(corpus.train, 150))
+    before = contents(copy)
+    other = make(c4.C4SpmdGpt3Tiny, **TINY, **MESH, **corpus.settings())
+    for experiment, said in [
+        (other, "own.Own there, paxml_exps.params.c4.C4SpmdGpt3Tiny here"),
+        (
+            make(base[1], HIDDEN_DIMS=64),
+            r"HIDDEN_DIMS: 32 there, 64 here\n.*32\] there, .* 64\] here",
+        ),
+        (make(base[1], TOKENIZER=str(tokenizer)), "other.model here is another"),
+        (make(base[1], PERCORE_BATCH_SIZE=2), "the global batch: 4 there, 8 here"),
+    ]:
+        with pytest.raises(InputError, match=said):
+            train(experiment, copy)
+    assert contents(copy) == before
+    other.claim(copy, fresh=True)
+    other.release()
+    assert run_record(copy.with_name("job.old-1"))["step"] == 16
+
+
+def test_a_run_whose_checkpoints_are_all_lost_is_not_started_over(base, copy):
+    before = losses(copy)
+    for state in copy.glob("checkpoints/*/state"):
+        shutil.rmtree(next(state.glob("mdl_vars*.w")))
+    with pytest.raises(ExpsError, match=r"No checkpoint in .* can be restored"):
+        train(make(base[1], NUM_TRAIN_STEPS=20), copy)
+    assert not (copy / "set-aside").exists()
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(InputError, match="no checkpoint that it could go on from"):
+        train(make(base[1]), copy)
+    assert (losses(copy), run_record(copy)["state"]) == (before, "finished")
+
+
+@pytest.mark.parametrize("name", ["job-v1", "stock-1.4.0"])
+def test_a_stored_folder_resumes_with_the_losses_that_its_writer_got(name, tmp_path):
+    """tests/training/fixtures/write.py made these. They are never written again."""
+    with tarfile.open(FIXTURES / f"{name}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    job = train(make(lm_cloud.LmCloudSpmdTest, **expected["settings"]), tmp_path / "job")
+    assert losses(job) == pytest.approx(expected["losses"], abs=1e-5)
+    assert run_record(job)["starts"][-1]["step"] == 3
+
+
+def test_another_tools_files_are_not_taken_for_a_runs(base, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "accuracy": 0.5}\n')
+    with pytest.raises(InputError, match="a run would replace its metrics"):
+        make(base[1]).claim(tmp_path)
