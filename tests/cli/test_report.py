@@ -1,0 +1,73 @@
+import html.parser
+import json
+
+import pytest
+from helpers import SPECS, invoke
+
+from paxml_exps.training.job_folder import JobFolder
+from paxml_exps.training.trackers import RunState, Summary, Validation
+
+HOSTILE = "<script>alert('$x$')<\\script> & é"
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.texts = [], [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+
+    def handle_data(self, data):
+        self.texts.append(" ".join(data.split()))
+
+
+def write_run(folder, steps, state=RunState.FINISHED, **settings):
+    tracker = JobFolder(folder, SPECS["C4SpmdGpt3Tiny"].overridden(settings), {"run_id": "a"})
+    tracker.start(steps[0] - 1, 99)
+    for step in steps:
+        tracker.summary(Summary(step, 1 / step, 0.1, 5.0))
+    tracker.validation(Validation(steps[-1], 2.5, 7, HOSTILE))
+    tracker.notice(steps[-1], HOSTILE)
+    tracker.finish(state, steps[-1])
+    return folder
+
+
+def test_the_page_stands_alone_and_names_stay_text(tmp_path):
+    first = write_run(tmp_path / HOSTILE, [1, 2, 3], RunState.PREEMPTED, DATA=HOSTILE)
+    write_run(first, [4, 5], DATA=HOSTILE, LEARNING_RATE=0.25)
+    second = write_run(tmp_path / "second", [1], RunState.DIVERGED)
+    assert invoke("report", first, second, "--out", tmp_path / "new/page.html")[0] == 0
+    page = Page(tmp_path / "new/page.html")
+    assert (page.tags.count("svg"), page.tags.count("script")) == (4, 0)
+    assert [link for link in page.links if not link.startswith("#")] == []
+    assert {str(first), HOSTILE, "preempted at step 3", "diverged"} <= set(page.texts)
+    assert "LEARNING_RATE: 0.003 → 0.25" in page.texts
+    differing = page.texts[page.texts.index("Settings that differ") :]
+    differing = differing[: differing.index("Settings that they share")]
+    assert [text for text in differing if text.isupper()] == ["DATA", "LEARNING_RATE"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "said"),
+    [
+        ("run.json", "{", "run.json is damaged"),
+        ("run.json", "[]", "run.json is damaged"),
+        ("run.json", json.dumps({"format_version": 2}), "Upgrade it"),
+        ("metrics.jsonl", '{"step": 1}\n{"st\n{"step": 3}\n', "line 2"),
+    ],
+)
+def test_a_damaged_folder_is_named(tmp_path, file, content, said):
+    (write_run(tmp_path, [1]) / file).write_text(content)
+    status, text = invoke("report", tmp_path, "--out", tmp_path)
+    assert (status, said in text) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["report", "eval"])
+def test_a_folder_that_holds_no_run_is_refused(tmp_path, name):
+    write_run(tmp_path / "inner", [1])
+    for folder, said in [(tmp_path / "absent", "does not exist"), (tmp_path, "job folder")]:
+        status, text = invoke(name, folder)
+        assert (status, said in text) == (2, True)
