@@ -17,6 +17,7 @@ from paxml_exps.data.documents import read_texts
 from paxml_exps.errors import InputError
 
 _OPEN_FILES = 16
+_FILES_MEASURED = 32  # on a bucket, each is a request
 _DOCUMENTS_A_CALL = 64  # each call from TensorFlow into Python is slow
 
 
@@ -114,7 +115,7 @@ class FileSource(_SplitSource):
 
     def signature(self) -> object:
         files = self._split.files
-        measured = (files[0], files[-1]) if "://" in files[0] else files  # each is a request there
+        measured = files[:: -(-len(files) // _FILES_MEASURED)]
         sizes = [epath.Path(path).stat().length for path in measured]
         return [*map(os.path.basename, files), *sizes]
 

@@ -82,6 +82,11 @@ class StoreInput(base_input.BaseInput):
         found = _open(config).manifest
         return Origin(found.split(config.split_name).digest, found.tokenizer.sha256)
 
+    @classmethod
+    def sequences_per_epoch(cls, config: Any) -> int:
+        tokens = _open(config).split(config.split_name).length
+        return order.windows_an_epoch(tokens, config.seq_len)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._store = _open(self)

@@ -13,6 +13,7 @@ from paxml_exps.catalog import sizes
 from paxml_exps.catalog.figures import Figures, Pipeline
 from paxml_exps.catalog.mesh import Mesh, accumulation_steps, batch_on
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
 from paxml_exps.recipes import configs
 from paxml_exps.training.config_facts import real_mesh, real_schedule
@@ -37,7 +38,7 @@ def _seq_len(input_p: Any) -> int | None:
 
 def _global_batch(experiment: base_experiment.BaseExperiment, mesh: Mesh | None) -> int | None:
     input_p = experiment.train_datasets()[0]
-    if mesh and issubclass(input_p.cls, C4Input | SyntheticInput):
+    if mesh and issubclass(input_p.cls, C4Input | StoreInput | SyntheticInput):
         return input_p.batch_size * (input_p.num_infeed_hosts or 1)
     size = getattr(
         input_p, "batch_size", None

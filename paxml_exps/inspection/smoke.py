@@ -12,6 +12,7 @@ from praxis import optimizers, pax_fiddle, schedules
 
 from paxml_exps.catalog import miniature
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import ExpsError
 from paxml_exps.training import trainer
 from paxml_exps.training.config_facts import SCHEDULES
@@ -72,7 +73,7 @@ def _train(load: Callable[..., Any], job_dir: str, steps: int) -> _Results:
     def datasets(self: Any) -> list[Any]:
         configs = super(type(self), self).datasets()
         for input_p in configs:
-            if issubclass(input_p.cls, C4Input) and not input_p.is_training:
+            if issubclass(input_p.cls, C4Input | StoreInput) and not input_p.is_training:
                 input_p.max_windows = _VALIDATION_WINDOWS
         return configs
 

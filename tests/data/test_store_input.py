@@ -217,6 +217,10 @@ class TestMistakes:
         (other := tmp_path / "other.model").write_bytes(train_tokenizer(documents(99, 5), PIECES))
         for tokenizer in (str(other), "t5", "mlperf"):
             self.refused("was made with tokenizer.model", store, TOKENIZER=tokenizer)
+            found = invoke_json(
+                "check", "C4SpmdGpt3Tiny", "--data", store, "--tokenizer", tokenizer
+            )
+            assert "TOKENIZER" in [finding["attribute"] for finding in found["findings"]]
         self.refused("does not exist", store, TOKENIZER="absent.model")
         assert pipeline(store, settings={"TOKENIZER": str(corpus.tokenizer)}).get_next().ids.any()
 

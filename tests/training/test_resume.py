@@ -8,7 +8,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from helpers import TINY, losses, make, run_record, train
+from helpers import TINY, invoke, losses, make, run_record, train
 from jobs import Jobs, history
 
 from paxml_exps.data.demo import train_tokenizer
@@ -139,3 +139,20 @@ def test_another_tools_files_are_not_taken_for_a_runs(base, tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "accuracy": 0.5}\n')
     with pytest.raises(InputError, match="a run would replace its metrics"):
         make(base[1]).claim(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_token_store_resumes_by_seeking_and_counts_its_epochs(base, corpus, tmp_path):
+    store = tmp_path / "store"
+    assert (
+        invoke("data", "prepare", corpus.json, "--out", store, "--tokenizer", corpus.tokenizer)[0]
+        == 0
+    )
+    on_store = {"DATA": str(store), "NUM_TRAIN_EPOCHS": 0.25}
+    whole = train(make(base[1], **on_store), tmp_path / "whole")
+    tokens = sum(len(corpus.encode(text)) for text in corpus.train)
+    assert len(losses(whole)) == pytest.approx(0.25 * tokens / 16 / 4, abs=1)
+    train(make(base[1], **on_store, NUM_TRAIN_STEPS=4), job := tmp_path / "job")
+    train(make(base[1], **on_store, TRAINING_NUM_BATCHES_TO_SKIP=50), job)
+    assert history(job) == history(whole)
+    assert list(job.glob("resume/*/host*")) == []

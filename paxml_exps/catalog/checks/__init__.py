@@ -6,7 +6,7 @@ Whatever Pax runs correctly is at most a warning.
 
 from collections.abc import Callable, Iterable
 
-from paxml_exps.catalog.checks import effect, layout, model, optimizer, run, settings
+from paxml_exps.catalog.checks import data, effect, layout, model, optimizer, run, settings
 from paxml_exps.catalog.checks.finding import (
     Finding,
     Severity,
@@ -54,6 +54,7 @@ def check(spec: Spec) -> list[Finding]:
         for rule in (model.vocabulary, optimizer.run_length, optimizer.mlperf_rules, effect.idle):
             findings += rule(spec)
         findings += run.controls(spec)
+        findings += data.store_tokenizer(spec)
     unknown = list(settings.unknown(spec))
     named = {finding.attribute for finding in unknown}
     return errors_first([*unknown, *(f for f in findings if f.attribute not in named)])
