@@ -5,6 +5,7 @@ python tests/modeling/test_flash.py
 
 import functools
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -73,6 +74,53 @@ def test_a_mesh_need_divide_neither_the_batch_nor_the_heads(heads, key_heads):
     assert worst_error(attend, batch=3, length=16, heads=heads, key_heads=key_heads) < 1e-5
 
 
+@pytest.mark.parametrize(("saved", "kernels"), [("context", 3), ("out_proj", 4)])
+def test_splash_is_not_redone_under_a_policy_that_saves_its_output(saved, kernels):
+    def layer(x):
+        return jnp.sin(on_mesh(Kernel.SPLASH, (1, 1))(x, x, x, np.ones((1, 128)))).sum()
+
+    layer = jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(saved))
+    step = jax.jit(jax.value_and_grad(layer)).trace(jax.ShapeDtypeStruct((1, 128, 1, 128), "f4"))
+    assert step.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == kernels
+
+
+@pytest.mark.parametrize(
+    ("generation", "width", "dtype", "cap", "in_vmap", "kernel"),
+    [
+        ("8.0", 128, "bfloat16", None, False, "cudnn"),
+        ("10.0", 256, "float16", None, False, "cudnn"),
+        ("8.0", 256, "bfloat16", None, False, "blockwise"),
+        ("7.5", 64, "float16", None, False, "blockwise"),
+        ("9.0", 12, "bfloat16", None, False, "blockwise"),
+        ("9.0", 64, "float32", None, False, "blockwise"),
+        ("9.0", 64, "bfloat16", 50.0, False, "blockwise"),
+        ("9.0", 64, "bfloat16", None, True, "blockwise"),
+    ],
+)
+def test_the_kernel_follows_the_device(generation, width, dtype, cap, in_vmap, kernel):
+    client = SimpleNamespace(platform_version="PJRT C API\ncuda 12090")
+    gpu = SimpleNamespace(platform="gpu", client=client, compute_capability=generation)
+    query = jax.ShapeDtypeStruct((1, 8, 1, width), dtype)
+    choose = functools.partial(flash.choose_kernel, query=query, cap=cap, in_vmap=in_vmap)
+    assert choose(gpu) is Kernel(kernel)
+    assert choose(SimpleNamespace(platform="tpu")) is Kernel.SPLASH
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_the_gpus_kernel_is_lowered_with_each_devices_share(monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    attend = on_mesh(Kernel.CUDNN, (2, 2))
+    operands = [jax.ShapeDtypeStruct((4, 100, n, 64), "bfloat16") for n in (6, 2, 2)]
+    segments = jax.ShapeDtypeStruct((4, 100), "int32")
+    step = jax.jit(jax.grad(lambda *x: attend(*x).sum(), (0, 1, 2))).trace(*operands, segments)
+    text = step.lower(lowering_platforms=("cuda",)).as_text()
+    calls = [line for line in text.splitlines() if "custom_call @__cudnn$fmha" in line]
+    assert len(calls) == 2  # forward and backward
+    assert all("tensor<2x104x3x64xbf16>, tensor<2x104x1x64xbf16>" in call for call in calls)
+
+
 @on_gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
@@ -110,4 +158,4 @@ def test_what_cudnn_lacks_goes_blockwise(dtype, cap):
 
 
 if __name__ == "__main__":  # without conftest.py, which keeps JAX to the CPU
-    sys.exit(pytest.main([__file__, "--noconftest", "-k", "cudnn", "-sv"]))
+    sys.exit(pytest.main([__file__, "--noconftest", "-k", "test_cudnn or cudnn_lacks", "-sv"]))

@@ -108,6 +108,29 @@ def test_the_same_weights_scores_and_gradients(cls, kernel, settings):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-6), ours, plain)
 
 
+@pytest.mark.slow
+def test_decoding_from_a_prefix_gives_the_plain_models_tokens():
+    prompts = jax.tree.map(jax.numpy.asarray, batch())
+    prompts.prefix_lengths = jax.numpy.int32([16, 5, 1, 7])
+
+    def decoded(**settings):
+        model_p = make(c4.C4SpmdGpt3Tiny, **TINY, **settings).task().model
+        model_p.decoder_tpl.fprop_for_prefix, model_p.decoder_tpl.max_decode_steps = True, 4
+        model = base_layer.instantiate(model_p)
+
+        def run(key):
+            weights = model.init(key, batch())
+            options = {"mutable": [base_layer.DECODE_CACHE], "rngs": {base_layer.RANDOM: key}}
+            (_, found, _), _ = model.apply(weights, prompts, method=model.decode, **options)
+            return found.output_ids, found.logprobs
+
+        with base_layer.JaxContext.new_context():
+            return jax.jit(run)(jax.random.PRNGKey(0))
+
+    for ours, plain in zip(decoded(**FAST), decoded(LOSS_CHUNK_TOKENS=None), strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=1e-5)
+
+
 @pytest.mark.parametrize("setting", ["RELATIVE_BIAS=True", "DROPOUT_PROB=0.1"])
 def test_check_refuses_what_flash_cannot_express(setting):
     status, said = invoke("check", "C4SpmdAdam", "--set", "ATTENTION=flash", "--set", setting)
