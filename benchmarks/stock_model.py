@@ -39,7 +39,9 @@ class Recorded(seqio_input.SeqIOInput):
     def get_next(self) -> Any:
         self._number = getattr(self, "_number", -1) + 1
         batch = super().get_next()
-        np.savez(Path(os.environ["BENCH_BATCHES"], f"{self._number}.npz"), **batch)
+        partial = Path(os.environ["BENCH_BATCHES"], "partial.npz")  # run.py may kill us at any time
+        np.savez(partial, **batch)
+        partial.replace(partial.with_stem(str(self._number)))
         return batch
 
 
