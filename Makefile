@@ -2,11 +2,12 @@
 #   make test PYTHON=python3.12 VENV=.venv312
 PYTHON ?= $(shell scripts/find-python)
 VENV ?= .venv
+ROUNDS ?= 3
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-families test-slow lint generated lock
+.PHONY: install demo test test-families test-slow test-compiler bench lint generated lock
 
 install: $(INSTALLED)
 	@$(BIN)/paxml-exps setup
@@ -27,6 +28,19 @@ test-families: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+# libtpu is in no main lock, since plain paxml.main would load it. This takes it out again.
+test-compiler: install
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --require-hashes \
+		-r requirements/libtpu-python$$($(BIN)/python -c 'import sys; print("%d.%d" % sys.version_info[:2])').txt
+	$(BIN)/pytest -m compiler; status=$$?; $(BIN)/python -m pip uninstall --quiet --yes libtpu; exit $$status
+
+# make bench DATA=c4-as-tfds TOKENIZER=c4_en_301_5Mexp2_spm.model
+bench: install
+	@test -n "$(DATA)" -a -n "$(TOKENIZER)" || { echo "Give DATA= (C4 as TFDS) and TOKENIZER=." >&2; exit 2; }
+	$(BIN)/python benchmarks/run.py --data "$(DATA)" --tokenizer "$(TOKENIZER)" --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/data_speed.py --data "$(DATA)" --tokenizer "$(TOKENIZER)" \
+		--rounds $(ROUNDS) --stock-python .venv-stock/bin/python $(DATA_FLAGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -54,8 +54,6 @@ def train(experiment, job_dir):
 
     trainer.prepare()
     experiment.validate()
-    if hasattr(experiment, "claim"):
-        experiment.claim(job_dir)
     trainer.train(experiment, str(job_dir))
     return job_dir
 

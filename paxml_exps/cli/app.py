@@ -1,12 +1,13 @@
 """`paxml-exps`."""
 
-import importlib.util
+import importlib
 import os
 import sys
 
 import click
 
 import paxml_exps
+from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.errors import ExpsError
 
 _COMMANDS = (
@@ -20,13 +21,14 @@ class _Commands(click.Group):
     """Imports only the command that is asked for."""
 
     def list_commands(self, context: click.Context) -> list[str]:
-        return [name for name in _COMMANDS if self.get_command(context, name)]
+        return list(_COMMANDS)
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        module = f"paxml_exps.cli.{_MODULES.get(name, name)}"
-        if name not in _COMMANDS or not importlib.util.find_spec(module):
-            return None
-        return importlib.import_module(module).command
+        if name in _COMMANDS:
+            return importlib.import_module(f"paxml_exps.cli.{_MODULES.get(name, name)}").command
+        if hint := did_you_mean(name, _COMMANDS):
+            context.fail(f"There is no command {name!r}.{hint}")
+        return None
 
 
 @click.group(

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -58,6 +59,7 @@ class _Chunks:
     def __init__(self, shares: Sequence[FileShare]) -> None:
         self._shares = shares
         self._open: dict[tuple[int, int], Iterator[bytes]] = {}
+        weakref.finalize(self, self._open.clear)  # while the readers' modules are still there
 
     def __call__(self, share: int, number: int) -> np.ndarray:
         texts = self._open.pop((share, number), None) or itertools.islice(

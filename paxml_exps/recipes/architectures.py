@@ -119,10 +119,6 @@ class SpmdTransformer(Transformer):
     DCN_MESH_SHAPE = [1, 1, 1]
     TRAINING_OPTIMIZED_SHARDING = True
 
-    PROFILER_CAPTURE_STEP: int | None = None
-    PROFILER_NUM_STEPS = 2
-    PROFILER_MIN_DURATION_SEC = 1
-
     def architecture(self) -> Any:
         task_p = self._pax_builder.task(_ForPax(self))
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)

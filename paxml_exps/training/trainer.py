@@ -23,5 +23,7 @@ def prepare() -> None:
 
 def train(experiment: Experiment, job_dir: str) -> None:
     """Trains, or resumes. Call `prepare()` and `experiment.validate()` first."""
+    if isinstance(experiment, Experiment):
+        experiment.claim(job_dir)  # before Pax writes to it
     with flagsaver.as_parsed(exp=type(experiment).__name__, job_log_dir=job_dir):
         pax_main.run(experiment)
