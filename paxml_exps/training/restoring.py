@@ -38,7 +38,8 @@ def agreed(read: Callable[[], Any]) -> Any:
                 str(problem)
             ):
                 raise
-            said = " ".join(str(problem).split())[:160] or type(problem).__name__
+            brief = re.sub(r'[^"]*/checkpoint_\d+/(?=state)', "", " ".join(str(problem).split()))
+            said = brief.partition(" [")[0][:240] or type(problem).__name__
     if failed := hosts.those_where(said is not None):
         raise UnreadableError(said or f"host {failed[0]} cannot read it")
     return result
