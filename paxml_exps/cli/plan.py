@@ -3,10 +3,11 @@
 import click
 
 from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output, searching, targets
 from paxml_exps.cli.lookup import Catalog, Entry
-from paxml_exps.planning import advice, placement
+from paxml_exps.planning import advice
 from paxml_exps.planning.estimate import BASIS, Estimate, estimate
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.workload import workload_of
@@ -18,7 +19,7 @@ def _amount(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
-def _print_time(found: Estimate) -> None:
+def _print_time(found: Estimate, schedule: Schedule | None) -> None:
     parts = {**found.step_parts, "total": found.step_seconds}
     rows = [
         (_LABELS.get(name, name), f"{seconds:.3g} s", f"{seconds / found.step_seconds:.0%}")
@@ -28,15 +29,22 @@ def _print_time(found: Estimate) -> None:
     print(
         f"\nMFU {found.mfu:.1%}, {output.count(round(found.tokens_per_second))} tokens/s. "
         f"Its {found.work.steps:,} steps take {_amount(found.days)} days and "
-        f"{_amount(found.chip_hours)} chip-hours.\n{BASIS}\n"
+        f"{_amount(found.chip_hours)} chip-hours."
     )
+    if schedule and (share := schedule.decay_end / found.work.steps) < 1:
+        days, hours = _amount(share * found.days), _amount(share * found.chip_hours)
+        print(
+            f"The {schedule.decay_end:,.0f} to the end of its decay take "
+            f"{days} days and {hours} chip-hours."
+        )
+    print(f"{BASIS}\n")
 
 
 def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> None:
     targets.require_match(examined, target)
     spec, capacity = examined.spec, target.chip.usable_bytes
     found = estimate(workload_of(spec, examined.figures), target)
-    if placement.place(found.work.layout.mesh.ici, target).splits_axes:
+    if found.splits_axes:
         output.note(advice.split_axes_note(spec, target))
     verdict = advice.verdict(found)
     if not found.fits:
@@ -47,7 +55,7 @@ def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> No
         return
     targets.print_heading(entry, target)
     targets.print_memory(found.hbm_parts, capacity)
-    _print_time(found)
+    _print_time(found, examined.require_figures().schedule)
     print(verdict)
 
 

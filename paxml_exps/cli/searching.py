@@ -32,14 +32,14 @@ class _PipelinedEntry(Entry):
 
 
 @dataclasses.dataclass
-class _Ranked:
+class Ranked:
     candidate: Candidate
     entry: Entry
     compiled: Compiled | None = None
     failure: str | None = None  # of the compiler, for a reason other than HBM
 
     @classmethod
-    def of(cls, candidate: Candidate, entry: Entry) -> "_Ranked":
+    def of(cls, candidate: Candidate, entry: Entry) -> "Ranked":
         overrides = {**entry.overrides, **candidate.changes}
         if not candidate.adds_pipeline:
             return cls(candidate, dataclasses.replace(entry, overrides=overrides))
@@ -98,7 +98,7 @@ class _Ranked:
         ]
 
 
-def _print_ranking(ranking: list[_Ranked], verify: int) -> None:
+def _print_ranking(ranking: list[Ranked], verify: int) -> None:
     header = ["Mesh", "Microbatches", "Passes", "Remat", "Attention", "Loss chunk", "HBM", "Step"]
     header += ["MFU", "Compiler" if verify else ""]
     rows = [each.row() for each in ranking[: max(_SHOWN, verify)]]
@@ -106,7 +106,7 @@ def _print_ranking(ranking: list[_Ranked], verify: int) -> None:
     print(f"\n{BASIS}")
 
 
-def _note_other_checkpoints(examined: Examined, best: _Ranked) -> None:
+def _note_other_checkpoints(examined: Examined, best: Ranked) -> None:
     before = workload_of(examined.spec, examined.figures).layout
     shapes = [
         (layout.scanned, layout.pipeline and (layout.pipeline.stages, layout.pipeline.repeats))
@@ -116,7 +116,7 @@ def _note_other_checkpoints(examined: Examined, best: _Ranked) -> None:
         output.note("The best layout stacks its layers anew, so old checkpoints do not load.")
 
 
-def _no_winner(best: _Ranked, target: Target, verify: int) -> str:
+def _no_winner(best: Ranked, target: Target, verify: int) -> str:
     if verify and best.candidate.estimate.fits:
         return f"The compiler accepted none of the best {verify}. Raise --verify."
     return (
@@ -130,7 +130,7 @@ def run(
     entry: Entry, examined: Examined, target: Target, *, verify: int, emit: bool, as_json: bool
 ) -> None:
     work = workload_of(examined.spec, examined.figures)
-    ranking = [_Ranked.of(each, entry) for each in search(examined.spec, work, target)]
+    ranking = [Ranked.of(each, entry) for each in search(examined.spec, work, target)]
     if verify:
         for each in ranking[:verify]:
             each.verify(target)
@@ -157,6 +157,6 @@ def run(
         raise ExpsError(_no_winner(best, target, verify))
 
 
-def _source(entry: Entry, best: _Ranked, target: Target) -> str:
+def _source(entry: Entry, best: Ranked, target: Target) -> str:
     adds_pipeline = best.candidate.adds_pipeline
     return emit.subclass(entry.base, target, best.entry.overrides, adds_pipeline=adds_pipeline)

@@ -14,7 +14,7 @@ from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import InputError
 from paxml_exps.planning import advice, placement
 from paxml_exps.planning.hardware import Target, parse_target
-from paxml_exps.planning.workload import require_mesh
+from paxml_exps.planning.workload import mesh_and_batch
 
 
 def options(*, required: bool) -> Callable[[Any], Any]:
@@ -42,15 +42,15 @@ def examine(entry: Entry) -> Examined:
     """An experiment that has a mesh and no errors. Says how overrides changed its training."""
     examined = entry.examine()
     checks.require_no_errors(examined.findings)
-    require_mesh(examined.spec, examined.require_figures())
+    mesh_and_batch(examined.spec, examined.require_figures())
     for change in entry.consequences():
         output.note(change)
     return examined
 
 
 def require_match(examined: Examined, target: Target) -> None:
-    mesh = require_mesh(examined.spec, examined.require_figures())
-    if problem := placement.mismatch(mesh, target):
+    mesh, batch = mesh_and_batch(examined.spec, examined.require_figures())
+    if problem := placement.mismatch(mesh, batch, target):
         raise InputError(f"{problem}\n{advice.search_hint(target)}")
 
 

@@ -18,6 +18,7 @@ from praxis import base_hyperparams
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.planning import compiled, hlo
 from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.placement import fed_rows
 from paxml_exps.stack.state import versions
 from paxml_exps.training import device_mesh, trainer
 from paxml_exps.training.experiment import Experiment
@@ -61,14 +62,14 @@ def _bytes_on_one_device(placed: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def _lower(experiment: Any, devices: list[Any], batch: int) -> _Lowered:
+def _lower(experiment: Any, target: Target, batch: int) -> _Lowered:
     """Follows Pax's executor up to its first step, with shapes in the place of arrays."""
     if type(experiment).partitioner is not Experiment.partitioner:
         raise InputError(
             f"{type(experiment).__name__} has a partitioner() of its own, which would build its "
             "mesh from this machine's devices. Compile a subclass that has Experiment's."
         )
-    task_p = experiment.task()
+    devices, task_p = devices_of(target), experiment.task()
     task_p.model.fprop_dtype = jnp.dtype(task_p.model.fprop_dtype)
     task = base_hyperparams.instantiate(task_p)
     partitioner = device_mesh.partitioner_on(task, devices)
@@ -80,7 +81,7 @@ def _lower(experiment: Any, devices: list[Any], batch: int) -> _Lowered:
         partitioner.setup(task, key, train_inputs_shape_dtype=_with_rows(shapes, batch))
         metadata = partitioner.get_train_state_metadata()
         # The input pads a fractional batch to whole rows a device, and the step drops them.
-        inputs = _with_rows(shapes, math.ceil(batch / mesh.size) * mesh.size)
+        inputs = _with_rows(shapes, fed_rows(batch, target))
         program = experiment.train_programs()[0]
         program._task, program._partitioner = task, partitioner  # its setup() needs the data
         step, input_specs = program._get_train_step(inputs)
@@ -111,7 +112,7 @@ def compile_step(
     trainer.prepare()
     jax.config.update("jax_enable_compilation_cache", False)  # a hit would write no reports
     report("Tracing the train step")
-    lowered = _lower(load(), devices_of(target), batch)
+    lowered = _lower(load(), target, batch)
     report("Partitioning it and placing its buffers")
     pool = concurrent.futures.ThreadPoolExecutor(1)
     job = pool.submit(lowered.step.compile, {"xla_dump_to": str(folder)})

@@ -15,7 +15,7 @@ from paxml_exps.planning import placement
 from paxml_exps.planning.estimate import Estimate, estimate
 from paxml_exps.planning.hardware import GIB, Target
 from paxml_exps.planning.search import LOSS_CHUNK
-from paxml_exps.planning.workload import require_mesh, workload_of
+from paxml_exps.planning.workload import mesh_and_batch, workload_of
 
 _WORTH_SAYING = 0.03  # of the memory
 
@@ -93,14 +93,14 @@ def verdict(found: Estimate) -> str:
 
 
 def findings(examined: Examined, target: Target) -> Iterator[Finding]:
-    """An error only where the estimate leaves no doubt."""
+    """An error if it does not fit by the estimate, and a warning if it only just does."""
     spec, known = examined.spec, examined.figures
     if known is None:
         return
     name = mesh_attribute(spec.values)
     try:
-        mesh = require_mesh(spec, known)
-        if problem := placement.mismatch(mesh, target):
+        mesh, batch = mesh_and_batch(spec, known)
+        if problem := placement.mismatch(mesh, batch, target):
             yield error(name, f"{name}: {problem} {search_hint(target)}")
             return
         if placement.place(mesh.ici, target).splits_axes:
@@ -112,4 +112,4 @@ def findings(examined: Examined, target: Target) -> Iterator[Finding]:
     if found.is_close or not found.fits:
         said = verdict(found)
         said += "" if found.fits else f" {remedy(spec, target, found.hbm_bytes)}"
-        yield (warning if found.is_close else error)("PERCORE_BATCH_SIZE", said)
+        yield (warning if found.fits else error)("PERCORE_BATCH_SIZE", said)

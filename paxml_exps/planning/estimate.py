@@ -5,12 +5,17 @@ from typing import Any
 
 from paxml_exps.planning import memory, timing
 from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.placement import place
 from paxml_exps.planning.workload import Workload
 
 HBM_TOLERANCE = 0.15  # within this of the capacity, only the compiler can tell
 BASIS = (
     "Times are estimates: FLOPs and bytes against the chip's published rates, with two constants "
     "fitted to Pax's published runs on v4. Nothing here was timed on a TPU."
+)
+_KEYS = (
+    *("hbm_bytes", "hbm_parts", "fits", "is_close", "splits_axes", "step_seconds", "step_parts"),
+    *("mfu", "tokens_per_second", "days", "chip_hours"),
 )
 
 
@@ -38,6 +43,10 @@ class Estimate:
         return abs(1 / self.hbm_share - 1) < HBM_TOLERANCE
 
     @property
+    def splits_axes(self) -> bool:
+        return place(self.work.layout.mesh.ici, self.target).splits_axes
+
+    @property
     def step_seconds(self) -> float:
         return sum(self.step_parts.values())
 
@@ -60,8 +69,7 @@ class Estimate:
 
     def flat(self) -> dict[str, Any]:
         """The figures under their keys in `--json` output."""
-        names = ("hbm_bytes", "hbm_parts", "fits", "is_close", "step_seconds", "step_parts", "mfu")
-        return {n: getattr(self, n) for n in (*names, "tokens_per_second", "days", "chip_hours")}
+        return {key: getattr(self, key) for key in _KEYS}
 
 
 def estimate(work: Workload, target: Target) -> Estimate:

@@ -21,15 +21,15 @@ _SQUEEZE_TO = 0.95  # of the capacity: above this the compiler recomputes more t
 class Copies:
     """Set from the calibration compiles by benchmarks/planning/fit.py."""
 
-    score_bytes: float = 9.7  # a logit of plain attention, in the layer's backward pass
-    capped_score_bytes: float = 1.5  # more, under a cap
-    plain_activations: float = 1.4  # of a layer's activations, beside those logits
-    flash_activations: float = 3.0
-    gathered_inputs: float = 1.4  # whole inputs of a block, under tensor parallelism
-    gathered_weights: float = 0.2  # of one layer, under data sharding
-    logits: float = 2.0  # at the loss
-    lingering: float = 0.45  # of what the table's gradient is made from, which is computed late
-    squeezable: float = 0.1  # the share of a layer's work that the compiler can recompute
+    score_bytes: float = 9.3  # a logit of plain attention, in the layer's backward pass
+    capped_score_bytes: float = 1.45  # more, under a cap
+    plain_activations: float = 1.3  # of a layer's activations, beside those logits
+    flash_activations: float = 2.4
+    gathered_inputs: float = 2.2  # whole inputs of a block, under tensor parallelism
+    gathered_weights: float = 0.16  # of one layer, under data sharding
+    logit_gradients: float = 1.1  # at the loss, in bfloat16, beside the logits
+    lingering: float = 0.66  # of what the table's gradient is made from, which is computed late
+    squeezable: float = 0.13  # the share of a layer's work that the compiler can recompute
 
 
 FITTED = Copies()
@@ -54,7 +54,7 @@ def _saved_by_layer(work: Workload, model: Transformer, s: Shares, kept: frozens
         if work.layout.scanned:  # a loop stores what fusion would have recomputed
             saved += work.item_bytes * (5 * s.residual + 5 * s.hidden)
         if work.layout.flash:  # its operands, transposed, and its statistics, padded
-            saved += work.item_bytes * (3 * s.heads + s.hidden) + _FLOAT32 * s.heads
+            saved += _BFLOAT16 * (3 * s.heads + s.hidden) + _FLOAT32 * s.heads
         else:
             saved += _FLOAT32 * s.scores
             saved += work.layout.scanned * (2 + model.caps_attention) * work.item_bytes * s.scores
@@ -105,7 +105,8 @@ def _loss(work: Workload, model: Transformer, s: Shares, copies: Copies) -> tupl
         logits = _FLOAT32 * min(chunk, s.loss_tokens) * s.vocab
         return logits + (_FLOAT32 + _BFLOAT16) * table + 4 * hidden, _FLOAT32 * table
     logits = size * s.loss_tokens * s.vocab
-    return copies.logits * logits + size * table + 2 * hidden, logits
+    slopes = copies.logit_gradients * _BFLOAT16 * s.loss_tokens * s.vocab
+    return logits + slopes + size * table + 2 * hidden, logits
 
 
 def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[str, float]]:
@@ -139,8 +140,8 @@ def _mlp_moment(work: Workload, model: Mlp, copies: Copies) -> dict[str, float]:
     tokens = work.rows() * work.seq_len
     return {
         "gradients": _FLOAT32 * _stored(work) * (1 + (work.layout.passes > 1)),
-        "activations": _BFLOAT16 * model.layers * tokens * model.hidden,
-        "loss": copies.logits * _FLOAT32 * tokens * model.vocab,
+        "activations": (_BFLOAT16 + 1) * model.layers * tokens * model.hidden,  # and ReLU's mask
+        "loss": (_FLOAT32 + copies.logit_gradients * _BFLOAT16) * tokens * model.vocab,
     }
 
 

@@ -5,7 +5,8 @@ import functools
 import itertools
 import math
 
-from paxml_exps.catalog.mesh import Mesh
+from paxml_exps.catalog.mesh import Mesh, plan_infeed
+from paxml_exps.errors import InputError
 from paxml_exps.planning.hardware import Target, slice_with
 
 _DIE_TO_DIE = 6  # between the two devices of a tpu7x chip, in ICI links
@@ -17,10 +18,14 @@ class Placement:
     splits_axes: bool  # some mesh axis is not a product of whole axes of the slice
 
 
-def mismatch(mesh: Mesh, target: Target) -> str | None:
-    """Why the mesh is not one of this target, with the flags of one that it is."""
+def mismatch(mesh: Mesh, batch: int, target: Target) -> str | None:
+    """Why a run could not start on this target, with the flags of one that suits its mesh."""
     devices, slices = math.prod(mesh.ici), math.prod(mesh.dcn)
     if (devices, slices) == (target.devices_per_slice, target.slices):
+        try:
+            fed_rows(batch, target)
+        except InputError as problem:
+            return str(problem)
         return None
     said = (
         f"The mesh {list(mesh.ici)} needs {slices} slice(s) of {devices} device(s), but {target} "
@@ -29,6 +34,16 @@ def mismatch(mesh: Mesh, target: Target) -> str | None:
     if right := slice_with(target.chip, devices):
         said += f" It suits {dataclasses.replace(right, slices=slices).flags}."
     return said
+
+
+def fed_rows(batch: int, target: Target) -> int:
+    """The rows of the array that a step is given, which pads `batch` to the same on every device.
+
+    Raises if the target's hosts cannot feed that batch.
+    """
+    each = target.devices // target.hosts
+    share = plan_infeed(batch, hosts=target.hosts, devices_per_host=each).batch_per_host
+    return math.ceil(share / each) * target.devices
 
 
 def _sides(target: Target) -> list[int]:

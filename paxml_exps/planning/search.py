@@ -8,13 +8,13 @@ from typing import Any
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.figures import Pipeline
-from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh, plan_infeed
+from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.planning import memory, timing
 from paxml_exps.planning.estimate import Estimate
 from paxml_exps.planning.hardware import Target
-from paxml_exps.planning.placement import place
+from paxml_exps.planning.placement import fed_rows, place
 from paxml_exps.planning.workload import Layout, Transformer, Workload
 
 LOSS_CHUNK = 4096
@@ -76,13 +76,10 @@ def _pipelines(mesh: Mesh, layers: int, batch: int) -> Iterator[Pipeline]:
 
 
 def _can_feed(batch: int, target: Target) -> bool:
-    if batch > target.devices and batch % target.devices:
-        return False
     try:
-        plan_infeed(batch, hosts=target.hosts, devices_per_host=target.devices // target.hosts)
+        return fed_rows(batch, target) < batch + target.devices  # so that few hosts idle
     except InputError:
         return False
-    return True
 
 
 class _Space:
@@ -102,7 +99,7 @@ class _Space:
         if has("LOSS_CHUNK_TOKENS") and not work.layout.loss_chunk:
             self.chunks.append(LOSS_CHUNK)
         most = _MOST_PASSES if has("GRADIENT_ACCUMULATION_STEPS") else 1
-        self.passes = [n for n in _divisors(work.batch, most) if _can_feed(work.batch // n, target)]
+        self.passes = _divisors(work.batch, most) if _can_feed(work.batch, target) else []
 
     def frames(self, mesh: Mesh, passes: int) -> Iterator[Layout]:
         """All but the choices within a layer."""
@@ -159,7 +156,7 @@ class _Space:
         values: dict[str, Any] = {
             "ICI_MESH_SHAPE": list(layout.mesh.ici),
             "DCN_MESH_SHAPE": list(layout.mesh.dcn),
-            "PERCORE_BATCH_SIZE": int(each) if each >= 1 else each,
+            "PERCORE_BATCH_SIZE": each if each % 1 else int(each),
             "PERCORE_EVAL_BATCH_SIZE": None,
             "GRADIENT_ACCUMULATION_STEPS": layout.passes,
             "USE_REPEATED_LAYER": True,

@@ -15,8 +15,8 @@ from paxml_exps.planning.workload import Mlp, Transformer, Workload
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    matmul_efficiency: float = 0.84  # of the peak rate
-    memory_efficiency: float = 0.35  # of HBM's bandwidth, for the work between the products
+    matmul_efficiency: float = 0.83  # of the peak rate
+    memory_efficiency: float = 0.36  # of HBM's bandwidth, for the work between the products
 
 
 FITTED = Fit()

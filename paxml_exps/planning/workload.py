@@ -123,7 +123,7 @@ def _layout(spec: Spec, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
     )
 
 
-def require_mesh(spec: Spec, figures: Figures) -> Mesh:
+def mesh_and_batch(spec: Spec, figures: Figures) -> tuple[Mesh, int]:
     if figures.mesh is None:
         raise InputError(
             f"{spec.name} declares no mesh: it uses pmap on whatever is attached. Use an SPMD "
@@ -134,7 +134,7 @@ def require_mesh(spec: Spec, figures: Figures) -> Mesh:
             f"The global batch of {spec.name} is unknown, since its own input decides it on each "
             "host. Give it a PERCORE_BATCH_SIZE, and make its input follow that."
         )
-    return figures.mesh
+    return figures.mesh, figures.global_batch
 
 
 def _follows_attributes(spec: Spec, figures: Figures) -> bool:
@@ -151,13 +151,13 @@ def _follows_attributes(spec: Spec, figures: Figures) -> bool:
 def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
     """`figures` are those of the real config, for a class that has code of its own."""
     figures = figures or formulas.derive(spec)
-    a, mesh = spec.values, require_mesh(spec, figures)
+    a, (mesh, batch) = spec.values, mesh_and_batch(spec, figures)
     if spec.has(Trait.CUSTOM) and not _follows_attributes(spec, figures):
         raise InputError(
             f"The code of {spec.name} builds a model that its attributes do not describe, so "
             "formulas would mislead. `paxml-exps compile` takes any model."
         )
-    assert figures.global_batch and figures.seq_len
+    assert figures.seq_len
     is_mlp = spec.has(Trait.MLP)
     return Workload(
         model=Mlp(a.NUM_LAYER, a.HIDDEN_DIM, a.INPUT_DIM, _named(a.MLP_WEIGHT_SHARDING, mesh))
@@ -166,7 +166,7 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
         layout=_layout(spec, mesh, figures.pipeline),
         params=figures.params,
         flops_per_token=sizes.flops_per_token(spec),
-        batch=figures.global_batch,
+        batch=batch,
         seq_len=figures.seq_len,
         steps=figures.steps,
         item_bytes=4 if is_mlp or a.FPROP_DTYPE == "float32" else 2,
