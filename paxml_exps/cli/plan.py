@@ -46,6 +46,8 @@ def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> No
     found = estimate(workload_of(spec, examined.figures), target)
     if found.splits_axes:
         output.note(advice.split_axes_note(spec, target))
+    if spec.attributes.get("NUM_TRAIN_EPOCHS"):
+        output.note("The steps of an epoch depend on the data, so the run is NUM_TRAIN_STEPS here.")
     verdict = advice.verdict(found)
     if not found.fits:
         verdict += f"\n{advice.remedy(spec, target, found.hbm_bytes)}"

@@ -1,4 +1,4 @@
-"""`python -m paxml_exps.inspection.generate` rewrites the index and docs/attributes.md."""
+"""`python -m paxml_exps.inspection.generate` rewrites the index and the generated docs."""
 
 import itertools
 from pathlib import Path
@@ -9,6 +9,7 @@ from paxml_exps import params
 from paxml_exps.catalog import index
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.describe import describe
+from paxml_exps.inspection.planning_page import planning_results
 
 _INTRODUCTION = """\
 # Attributes
@@ -37,3 +38,5 @@ def attribute_reference() -> str:
 if __name__ == "__main__":
     index.INDEX_FILE.write_text(current_index(), encoding="utf-8")
     Path("docs/attributes.md").write_text(attribute_reference(), encoding="utf-8")
+    results = planning_results(Path("benchmarks/planning"))
+    Path("docs/planning-results.md").write_text(results, encoding="utf-8")

@@ -23,13 +23,14 @@ on a 2-core x86-64 machine that other jobs shared.
 ## The catalogue
 
 Each experiment with a mesh, on the slice that it was compiled for, or else on a v4 slice of its
-size. A star marks a mesh that splits an axis of the slice.
+size. A star marks a mesh that splits an axis of the slice. Several of these compiles are also
+calibration cases, so judge `plan` by the held-out ones below.
 
 {catalogue}
 
 ## What the compiles cost
 
-`paxml-exps compile`, with code generation.
+`paxml-exps compile`, after Pax has loaded. A step that does not fit ends before code generation.
 
 {costs}
 
@@ -87,7 +88,8 @@ def _cost_row(case: Case) -> list[object]:
     found = case.compiled
     assert found
     times = (f"{seconds:.0f} s" for seconds in (found.seconds, found.cpu_seconds))
-    return [case.experiment, *times, f"{found.host_bytes / 1e9:.1f} GB"]
+    mode = "whole" if found.generated_code or not found.fits else "`--memory-only`"
+    return [case.experiment, mode, *times, f"{found.host_bytes / 1e9:.1f} GB"]
 
 
 def _accuracy_row(name: str, cases: list[Case]) -> list[object]:
@@ -151,7 +153,7 @@ def planning_results(folder: Path) -> str:
             map(_catalogue_row, _with_a_mesh(catalogue)),
         ),
         costs=_table(
-            ("Experiment", "Wall time", "CPU time", "Host memory"),
+            ("Experiment", "Compile", "Wall time", "CPU time", "Host memory"),
             (_cost_row(case) for case in catalogue if not case.overrides),
         ),
         accuracy=_table(

@@ -2,7 +2,7 @@
 
 import importlib
 
-MODULES = ("paxml_exps.params.lm_cloud", "paxml_exps.params.c4")
+MODULES = ("paxml_exps.params.lm_cloud", "paxml_exps.params.c4", "paxml_exps.params.tuned")
 
 
 def register_all() -> None:

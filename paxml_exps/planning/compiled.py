@@ -65,8 +65,8 @@ class Buffers:
         hbm = re.search(r"\(color=0\)\nTotal bytes\D*(\d+)(.*?)(?:Memory Space|\Z)", usage, re.S)
         if not hbm:
             return None
-        temporaries = re.findall(
-            r"^allocation \d+: size (\d+), preallocated-temp",  # other memories have a colour
+        temporaries = re.findall(  # memories other than HBM have a colour
+            r"^allocation \d+: size (\d+), (?:page \d+, )?preallocated-temp",
             _report(folder, "-buffer-assignment"),
             re.M,
         )

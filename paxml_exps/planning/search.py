@@ -99,7 +99,11 @@ class _Space:
         if has("LOSS_CHUNK_TOKENS") and not work.layout.loss_chunk:
             self.chunks.append(LOSS_CHUNK)
         most = _MOST_PASSES if has("GRADIENT_ACCUMULATION_STEPS") else 1
-        self.passes = _divisors(work.batch, most) if _can_feed(work.batch, target) else []
+        self.passes = [
+            n
+            for n in _divisors(work.batch, most)  # validation takes the batch of one pass
+            if _can_feed(work.batch, target) and _can_feed(work.batch // n, target)
+        ]
 
     def frames(self, mesh: Mesh, passes: int) -> Iterator[Layout]:
         """All but the choices within a layer."""

@@ -14,7 +14,7 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.params import c4
 
-SHARED = [name for name in SPECS if name != "C4SpmdGpt3Tiny"]
+SHARED = [n for n, spec in SPECS.items() if n != "C4SpmdGpt3Tiny" and ".tuned." not in spec.path]
 MISSPELT = "C4SpmdPipelineGpt3AdamOrgHPBS1p5k768Replicas"
 GONE = "(none)"
 

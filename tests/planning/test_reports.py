@@ -58,10 +58,12 @@ def test_collectives_count_once_for_each_turn_of_their_loop():
     ]
 
 
-def test_only_hbm_counts(tmp_path):
+@pytest.mark.parametrize("page", ["", "page 0, "], ids=["libtpu 0.0.42", "libtpu 0.0.53"])
+def test_only_hbm_counts(page, tmp_path):
     assert compiled.Buffers.read(tmp_path) is None
     (tmp_path / "m.after_optimizations-memory-usage-report.txt").write_text(USAGE)
-    (tmp_path / "m.after_optimizations-buffer-assignment.txt").write_text(ASSIGNMENT)
+    assignment = ASSIGNMENT.replace("preallocated", f"{page}preallocated")
+    (tmp_path / "m.after_optimizations-buffer-assignment.txt").write_text(assignment)
     largest = ["f32[16,32]", "bf16[16,32]"]
     assert compiled.Buffers.read(tmp_path) == compiled.Buffers(5000, 3072, largest)
 
