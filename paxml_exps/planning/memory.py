@@ -21,15 +21,15 @@ _SQUEEZE_TO = 0.95  # of the capacity: above this the compiler recomputes more t
 class Copies:
     """Set from the calibration compiles by benchmarks/planning/fit.py."""
 
-    score_bytes: float = 9.3  # a logit of plain attention, in the layer's backward pass
-    capped_score_bytes: float = 1.45  # more, under a cap
+    score_bytes: float = 9.0  # a logit of plain attention, in the layer's backward pass
+    capped_score_bytes: float = 0.9  # more, under a cap
     plain_activations: float = 1.3  # of a layer's activations, beside those logits
-    flash_activations: float = 2.4
-    gathered_inputs: float = 2.2  # whole inputs of a block, under tensor parallelism
-    gathered_weights: float = 0.16  # of one layer, under data sharding
-    logit_gradients: float = 1.1  # at the loss, in bfloat16, beside the logits
-    lingering: float = 0.66  # of what the table's gradient is made from, which is computed late
-    squeezable: float = 0.13  # the share of a layer's work that the compiler can recompute
+    activations: float = 2.2  # of them at the layer's products
+    gathered_inputs: float = 2.4  # whole inputs of a block, under tensor parallelism
+    gathered_weights: float = 0.4  # of one layer, under data sharding
+    logit_gradients: float = 1.0  # at the loss, in bfloat16, beside the logits
+    lingering: float = 0.8  # of what the table's gradient is made from, which is computed late
+    squeezable: float = 0.12  # the share of a layer's work that the compiler can recompute
 
 
 FITTED = Copies()
@@ -48,9 +48,13 @@ def state_bytes(work: Workload) -> float:
 def _saved_by_layer(work: Workload, model: Transformer, s: Shares, kept: frozenset[str]) -> float:
     """The bytes that a layer keeps for its backward pass, beside its input."""
     sizes = {"qkv": 3 * s.heads, "context": s.heads, "out": s.residual, "scores": s.scores}
-    sizes |= {"up": s.hidden, "gate": s.hidden, "rest": 3 * s.residual}
-    saved = work.item_bytes * sum(sizes[name] for name in kept)
+    sizes |= {"up": s.hidden, "gate": s.hidden}
+    saved = work.item_bytes * sum(sizes[name] for name in kept - {"rest"})
+    if "context" in kept and not work.layout.flash:
+        # Only products read the context, the keys and the values, so bfloat16 will do for them.
+        saved -= (work.item_bytes - _BFLOAT16) * (3 if "qkv" in kept else 1) * s.heads
     if "rest" in kept:
+        saved += _BFLOAT16 * 3 * s.residual
         if work.layout.scanned:  # a loop stores what fusion would have recomputed
             saved += work.item_bytes * (5 * s.residual + 5 * s.hidden)
         if work.layout.flash:  # its operands, transposed, and its statistics, padded
@@ -80,12 +84,12 @@ def _layer(work: Workload, model: Transformer, s: Shares, copies: Copies) -> flo
     """The arrays of the one layer whose gradient is being computed."""
     size, axes, layout = work.item_bytes, work.axes, work.layout
     activations = size * (4 * s.heads + 3 * s.residual + (1 + model.gated) * s.hidden)
-    if layout.flash:
-        used = copies.flash_activations * activations
-    else:
+    weights = _BFLOAT16 * s.layer_weights * (axes["data"] > 1)
+    used = copies.activations * activations + copies.gathered_weights * weights
+    if not layout.flash:  # then the peak is more often in attention than in the products
         each = copies.score_bytes + copies.capped_score_bytes * model.caps_attention
         each += model.dropout  # its mask
-        used = each * s.scores + copies.plain_activations * activations
+        used = max(used, each * s.scores + copies.plain_activations * activations)
     if "rest" in s.kept:
         used = max(used - _saved_by_layer(work, model, s, s.kept), used / 4)
     elif layout.pipeline and layout.scanned:  # the stage is recomputed, a layer at a time
@@ -93,20 +97,22 @@ def _layer(work: Workload, model: Transformer, s: Shares, copies: Copies) -> flo
     elif layout.pipeline:  # or all at once
         everything = frozenset({"qkv", "context", "out", "up", "rest"}) - s.kept
         used += (s.block - 1) * _saved_by_layer(work, model, s, everything)
-    used += copies.gathered_inputs * _BFLOAT16 * s.gathered * (axes["mdl"] > 1)
-    return used + copies.gathered_weights * size * s.layer_weights * (axes["data"] > 1)
+    return used + copies.gathered_inputs * _BFLOAT16 * s.gathered * (axes["mdl"] > 1)
 
 
 def _loss(work: Workload, model: Transformer, s: Shares, copies: Copies) -> tuple[float, float]:
     """The bytes at the loss, and those of them that stay through the backward pass."""
     size, table = work.item_bytes, s.vocab * model.width
     hidden = size * s.loss_tokens * s.residual / s.tokens
+    whole_input = _BFLOAT16 * s.loss_tokens * model.width * (work.axes["mdl"] > 1)
     if chunk := work.layout.loss_chunk:
         logits = _FLOAT32 * min(chunk, s.loss_tokens) * s.vocab
-        return logits + (_FLOAT32 + _BFLOAT16) * table + 4 * hidden, _FLOAT32 * table
+        return logits + (_FLOAT32 + _BFLOAT16) * table + 4 * hidden + whole_input, _FLOAT32 * table
     logits = size * s.loss_tokens * s.vocab
     slopes = copies.logit_gradients * _BFLOAT16 * s.loss_tokens * s.vocab
-    return logits + slopes + size * table + 2 * hidden, logits
+    return logits + slopes + size * table + 2 * hidden + whole_input, _BFLOAT16 * (
+        s.loss_tokens * s.vocab + table
+    )
 
 
 def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[str, float]]:
@@ -116,6 +122,8 @@ def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[st
     # The compiler lifts the weights' cast to bfloat16 out of a loop, even for float32 layers.
     in_loop = bool(layout.scanned or layout.pipeline)
     cast = _BFLOAT16 * s.stored_layers * in_loop
+    if layout.passes > 1 and not in_loop:  # and their gathering out of accumulation's loop
+        cast = _BFLOAT16 * s.layers * s.layer_weights
     gradients = size * s.stored_layers * (1 if in_loop else 0.5)
     if layout.pipeline:  # the iteration's own, beside their sum
         gradients += size * s.stored_layers * s.block / s.layers
