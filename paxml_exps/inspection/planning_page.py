@@ -37,7 +37,9 @@ calibration cases, so judge `plan` by the held-out ones below.
 ## Memory against the compiler
 
 The constants of `plan` were set from the calibration cases. The held-out cases were drawn at random
-afterwards, and listed before any was compiled. Both sets were compiled with `--memory-only`.
+afterwards, and listed before any was compiled. None is on tpu7x. Both sets were compiled with
+`--memory-only`. The calibration cases include two earlier held-out sets, on which earlier versions
+of the model missed 4 of 28 and 3 of 20, so expect about one miss in ten.
 
 {accuracy}
 

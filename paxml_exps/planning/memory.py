@@ -27,7 +27,6 @@ class Copies:
     activations: float = 2.2  # of them at the layer's products
     gathered_inputs: float = 2.4  # whole inputs of a block, under tensor parallelism
     gathered_weights: float = 0.4  # of one layer, under data sharding
-    logit_gradients: float = 1.0  # at the loss, in bfloat16, beside the logits
     lingering: float = 0.8  # of what the table's gradient is made from, which is computed late
     squeezable: float = 0.12  # the share of a layer's work that the compiler can recompute
 
@@ -100,7 +99,7 @@ def _layer(work: Workload, model: Transformer, s: Shares, copies: Copies) -> flo
     return used + copies.gathered_inputs * _BFLOAT16 * s.gathered * (axes["mdl"] > 1)
 
 
-def _loss(work: Workload, model: Transformer, s: Shares, copies: Copies) -> tuple[float, float]:
+def _loss(work: Workload, model: Transformer, s: Shares) -> tuple[float, float]:
     """The bytes at the loss, and those of them that stay through the backward pass."""
     size, table = work.item_bytes, s.vocab * model.width
     hidden = size * s.loss_tokens * s.residual / s.tokens
@@ -108,16 +107,14 @@ def _loss(work: Workload, model: Transformer, s: Shares, copies: Copies) -> tupl
     if chunk := work.layout.loss_chunk:
         logits = _FLOAT32 * min(chunk, s.loss_tokens) * s.vocab
         return logits + (_FLOAT32 + _BFLOAT16) * table + 4 * hidden + whole_input, _FLOAT32 * table
-    logits = size * s.loss_tokens * s.vocab
-    slopes = copies.logit_gradients * _BFLOAT16 * s.loss_tokens * s.vocab
-    return logits + slopes + size * table + 2 * hidden + whole_input, _BFLOAT16 * (
-        s.loss_tokens * s.vocab + table
-    )
+    count = s.loss_tokens * s.vocab
+    with_gradients = _FLOAT32 * count  # float32 logits, or bfloat16 ones and their gradients
+    return with_gradients + size * table + 2 * hidden + whole_input, _BFLOAT16 * (count + table)
 
 
 def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[str, float]]:
     s, layout, size = shares_of(work, model), work.layout, work.item_bytes
-    loss, lingering = _loss(work, model, s, copies)
+    loss, lingering = _loss(work, model, s)
     saved, layer = _saved(work, model, s), _layer(work, model, s, copies)
     # The compiler lifts the weights' cast to bfloat16 out of a loop, even for float32 layers.
     in_loop = bool(layout.scanned or layout.pipeline)
@@ -144,19 +141,19 @@ def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[st
     ]
 
 
-def _mlp_moment(work: Workload, model: Mlp, copies: Copies) -> dict[str, float]:
+def _mlp_moment(work: Workload, model: Mlp) -> dict[str, float]:
     tokens = work.rows() * work.seq_len
     return {
         "gradients": _FLOAT32 * _stored(work) * (1 + (work.layout.passes > 1)),
         "activations": (_BFLOAT16 + 1) * model.layers * tokens * model.hidden,  # and ReLU's mask
-        "loss": (_FLOAT32 + copies.logit_gradients * _BFLOAT16) * tokens * model.vocab,
+        "loss": (_FLOAT32 + _BFLOAT16) * tokens * model.vocab,
     }
 
 
 def hbm_parts(work: Workload, target: Target, copies: Copies = FITTED) -> dict[str, int]:
     model, weights = work.model, _FLOAT32 * _stored(work)
     if isinstance(model, Mlp):
-        peak = _mlp_moment(work, model, copies)
+        peak = _mlp_moment(work, model)
     else:
         peak = max(_moments(work, model, copies), key=lambda parts: sum(parts.values()))
     parts = {"weights": weights, "optimizer": _ADAM_MOMENTS * weights, **peak}
