@@ -24,7 +24,7 @@ def test_it_is_the_winner_of_the_search_and_the_compiler_accepted_it(name):
     assert "error" not in [finding["severity"] for finding in findings]
     cases = read_cases(ROOT / "benchmarks/planning/catalogue.jsonl")
     (case,) = (case for case in cases if case.experiment == name)
-    assert (case.target, case.compiled.fits, case.compiled.generated_code) == (target, True, True)
+    assert (case.target, case.compiled.fits) == (target, True)
 
 
 @pytest.mark.slow

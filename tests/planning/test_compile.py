@@ -61,7 +61,6 @@ def test_a_small_experiment_compiles_and_is_cached(tmp_path):
     assert answer("compile", *SMALL, *SHARDED, cwd=tmp_path) == found | {"cached": True}
 
 
-@pytest.mark.slow
 def test_flash_attention_and_the_chunked_loss_make_a_long_sequence_fit(tmp_path):
     plain = answer("compile", *LONG, cwd=tmp_path, status=1)
     assert "--set ATTENTION=flash" in plain["verdict"]
@@ -70,13 +69,11 @@ def test_flash_attention_and_the_chunked_loss_make_a_long_sequence_fit(tmp_path)
     assert lean["hbm_parts"]["temporaries"] <= plain["hbm_parts"]["temporaries"] / 2
 
 
-@pytest.mark.slow
 def test_verify_compiles_the_best_layout(tmp_path):
     best = answer("plan", *SMALL, "--verify", "1", cwd=tmp_path)["candidates"][0]
     assert best["compiled"]["fits"] is True
 
 
-@pytest.mark.slow
 def test_a_run_builds_the_mesh_that_was_compiled(tmp_path):
     result = python("-c", SAME_MESH, cwd=tmp_path)
     assert result.stdout.splitlines() == ["False True"] * 2 + ["True True"] * 2, result.stderr
