@@ -1,6 +1,7 @@
 """Which data and tokenizer an experiment asks for."""
 
 import dataclasses
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -13,6 +14,7 @@ DEMO = "demo"
 T5 = "t5"
 MLPERF = "mlperf"
 PIECES = {T5: 32_000, MLPERF: 50_257, DEMO: 1024}
+MLPERF_SHA256 = "c7322204df14896c3bfecf35ddaf3e55a81944ea78b47b5f64427273330c0219"
 NO_EOS = -1  # as SentencePiece says it. No token matches it
 VARIABLES = {"DATA": "PAXML_EXPS_DATA", "TOKENIZER": "PAXML_EXPS_TOKENIZER"}
 
@@ -128,3 +130,8 @@ def eos_id(chosen: Inputs) -> int | None:
         return NO_EOS if stored.eos_id is None else stored.eos_id
     processor = _sentencepiece(chosen.tokenizer)
     return None if processor is None else processor.eos_id()
+
+
+def is_mlperfs(tokenizer: bytes) -> bool:
+    """Another tokenizer of the same size would misread MLPerf's tokenized validation set."""
+    return hashlib.sha256(tokenizer).hexdigest() == MLPERF_SHA256

@@ -89,10 +89,11 @@ def store_at(data: str | None) -> Path | None:
     if not data or "://" in data:
         return None
     folder = Path(data)
-    if folder.name in (MANIFEST, PROGRESS) or folder.suffix in (TOKENS, INDEX):
+    is_part = folder.name in (MANIFEST, PROGRESS) or folder.suffix in (TOKENS, INDEX)
+    if is_part and not os.path.isdir(folder):
         folder = folder.parent
-    signs = (folder / PROGRESS, folder / FIRST_SHARD)
-    return folder if any(map(os.path.isfile, signs)) or _is_ours(folder / MANIFEST) else None
+    is_marked = _is_ours(folder / MANIFEST) or _is_ours(folder / PROGRESS)
+    return folder if is_marked or os.path.isfile(folder / FIRST_SHARD) else None
 
 
 def _built(cls: Any, record: dict[str, Any], **parts: Any) -> Any:

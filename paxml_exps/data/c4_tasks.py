@@ -7,6 +7,7 @@ from typing import Any
 
 import seqio
 import tensorflow as tf
+from etils import epath
 from t5.data import preprocessors
 
 from paxml_exps.catalog import inputs, manifest
@@ -82,6 +83,10 @@ def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
     return task_name
 
 
+def _is_mlperfs(tokenizer: Tokenizer) -> bool:
+    return inputs.is_mlperfs(epath.Path(tokenizer.path).read_bytes())
+
+
 def _check_ids(split: TfdsSplit, tokenizer: Tokenizer, vocab_size: int | None) -> None:
     rows = source_for(split, VALIDATION).get_dataset(shuffle=False)
     largest = max(int(row["ids"].max(initial=0)) for row in rows.as_numpy_iterator())
@@ -97,7 +102,7 @@ def _check_ids(split: TfdsSplit, tokenizer: Tokenizer, vocab_size: int | None) -
             f"{split} has ids up to {largest:,}, so it was not made by {tokenizer.path}, which "
             f"has {tokenizer.pieces:,} pieces. {fix}, or add a text split validation_24567exp."
         )
-    if tokenizer.pieces != _MLPERF_PIECES:
+    if not _is_mlperfs(tokenizer):
         _log.warning(
             "%s holds ids. The score is right only if %s made them.", split, tokenizer.path
         )
@@ -105,7 +110,7 @@ def _check_ids(split: TfdsSplit, tokenizer: Tokenizer, vocab_size: int | None) -
 
 def _validation_split(corpus: Corpus, tokenizer: Tokenizer, chosen: inputs.Inputs) -> Split:
     tokenized = corpus.tokenized_validation
-    if tokenized and (tokenizer.pieces == _MLPERF_PIECES or corpus.validation is None):
+    if tokenized and (_is_mlperfs(tokenizer) or corpus.validation is None):
         _check_ids(tokenized, tokenizer, chosen.vocab_size)
         return tokenized
     return discovery.require_validation(corpus)

@@ -33,8 +33,8 @@ _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
 _MLPERF_VALIDATION = "validation_24567exp"
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|dataset_(infos?|dict)|features|state|config|tokenizer(_config)?"
-    r"|special_tokens_map|vocab|merges)(\.(md|txt|json))?",
+    r"(readme|licen[cs]e|notice)(\.(md|txt))?|(vocab|merges)\.(txt|json)"
+    r"|(dataset_(infos?|dict)|features|state|config|tokenizer(_config)?|special_tokens_map)\.json",
     re.IGNORECASE,
 )
 

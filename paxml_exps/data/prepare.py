@@ -118,7 +118,7 @@ class _Preparation:
 
     def _select(self) -> list[Source]:
         request, given = self._request, self._given
-        is_mlperfs = isinstance(given, encoders.SentencePiece) and given.pieces == _MLPERF_PIECES
+        is_mlperfs = given is not None and inputs.is_mlperfs(given.content)
         takes_ids = is_mlperfs and not request.eos
         sources = selection.select(request.paths, request.validation, takes_ids=takes_ids)
         paths = {name: [s.path for s in sources if s.split == name] for name in (TRAIN, VALIDATION)}
@@ -163,7 +163,8 @@ class _Preparation:
         if marks and marks[-1].ids > LITTLE_WORK:
             raise InputError(
                 f"{folder.path} holds an unfinished store of other files or options, or a file "
-                "in it has changed. Run its own command to go on, or add --overwrite."
+                "that it has begun has changed. To go on, use the files and options as they were. "
+                "To start again, add --overwrite."
             )
         return None
 
@@ -185,7 +186,7 @@ class _Preparation:
         next(_read(self._sources[0], self._request.reading, documents.Tally()), None)
         encoder = self._given or self._trained()
         _chosen_eos(self._request, encoder)
-        folder.clear()
+        folder.clear(self._request.tokenizer)
         splits = (TRAIN, VALIDATION)
         written = dict.fromkeys(splits, Written())
         return encoder, Mark(self._requests[0], 0, 0, dict.fromkeys(splits, 0), written)
@@ -306,7 +307,7 @@ class _Preparation:
         try:
             splits = {name: self._split(name, split) for name, split in written.items()}
         except InputError:
-            folder.abandon()
+            folder.abandon(self._request.tokenizer)
             raise
         finished = manifest.Manifest(
             tokenizer=self._tokenizer(encoder),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import itertools
 import json
 import logging
 import os
@@ -19,7 +20,8 @@ from paxml_exps.errors import InputError
 _log = logging.getLogger(__name__)
 
 _DEPTH = 20
-_TEST = re.compile(r"(.*/)?test(/[^/]*|[-_.\d][^/]*)", re.IGNORECASE)
+_TEST = re.compile(r"(.*/)?test(/.*|[-_.\d][^/]*)", re.IGNORECASE)
+_FORM = re.compile(r"\.(jsonl?|parquet)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +66,25 @@ def _sources(split: Split | None, name: str) -> list[Source]:
     return [Source(file, name) for file in split.files] if isinstance(split, FileSplit) else []
 
 
-def _by_name(files: Sequence[epath.Path]) -> list[Source]:
-    """All are for training, but for those named for validation."""
-    return [Source(str(file), discovery.split_of(file)[0] or TRAIN) for file in files]
+def _split_of(file: epath.Path, root: str) -> str | None:
+    """By its name, or that of any folder between it and `root`."""
+    folders = [p for p in file.parents if len(str(p)) > len(root)]
+    named = {discovery.split_of(path)[0] for path in (file, *(p / "-" for p in folders))}
+    return next((name for name in (VALIDATION, TRAIN) if name in named), None)
+
+
+def _without_test_split(files: Sequence[epath.Path], root: str) -> list[epath.Path]:
+    if not any(_split_of(file, root) for file in files):  # then "test" is just a name
+        return list(files)
+    return [file for file in files if not _TEST.fullmatch(str(file).removeprefix(root))]
+
+
+def _by_name(files: Sequence[epath.Path], root: str) -> list[Source]:
+    """All are for training, but for those named for validation. Two forms of one count once."""
+    once: dict[str, epath.Path] = {}
+    for file in files:
+        once.setdefault(_FORM.sub("", documents.PACKED.sub("", str(file))), file)
+    return [Source(str(file), _split_of(file, root) or TRAIN) for file in once.values()]
 
 
 def _of_corpus(corpus: Corpus, takes_ids: bool) -> list[Source]:
@@ -81,18 +99,14 @@ def _of_corpus(corpus: Corpus, takes_ids: bool) -> list[Source]:
 
 def _in_folder(folder: epath.Path, takes_ids: bool) -> list[Source]:
     files = list(discovery.walk(folder, _DEPTH))
-    data = discovery.data_files(files)
+    data = _without_test_split(discovery.data_files(files), str(folder))
     splits = [discovery.split_of(file)[0] for file in data]
-    if TRAIN in splits or VALIDATION in splits:
-        data = [file for file in data if not _TEST.fullmatch(str(file.relative_to(folder)))]
-        splits = [discovery.split_of(file)[0] for file in data]
     # Among many books, one about a train does not make a split.
     is_laid_out = splits.count(TRAIN) >= splits.count(None)
     if is_laid_out and (corpus := discovery.corpus_among(folder, files)):
         found = _of_corpus(corpus, takes_ids)
     else:
-        once = {documents.PACKED.sub("", str(file)): file for file in data}
-        found = _by_name(list(once.values()))
+        found = _by_name(data, str(folder))
     if not found:
         held = f"It holds {discovery.listed([f.name for f in files])}" if files else "It is empty"
         raise InputError(
@@ -128,6 +142,11 @@ def _expand(given: str) -> list[epath.Path]:
     return [epath.Path(path if "://" in path else os.path.abspath(path)) for path in matches]
 
 
+def _folder_of_all(files: Sequence[epath.Path]) -> str:
+    levels = zip(*(str(file).split("/")[:-1] for file in files), strict=False)
+    return "/".join(names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, levels))
+
+
 def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
     found, files, stores = [], [], []
     for path in (path for location in given for path in _expand(location)):
@@ -149,7 +168,11 @@ def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
     if (data := [file for file in files if not discovery.is_incidental(file)]) and data != files:
         _log.warning("Left out, as not data: %s", discovery.listed(sorted({*files} - {*data})))
         files = data
-    return [*found, *_by_name(files)]
+    root = _folder_of_all(files)
+    named = _by_name(_without_test_split(files, root), root)
+    if left_out := sorted({*map(str, files)} - {source.path for source in named}):
+        _log.warning("Left out, as a test split or a second form: %s", discovery.listed(left_out))
+    return [*found, *named]
 
 
 def _once_each(sources: Iterable[Source]) -> dict[str, Source]:

@@ -69,7 +69,11 @@ class StoreFolder:
             return []
 
     def save_marks(self, marks: Sequence[Mark]) -> None:
-        record = {"format_version": manifest.VERSION, "marks": [*map(dataclasses.asdict, marks)]}
+        record = {
+            "format": manifest.FORMAT,
+            "format_version": manifest.VERSION,
+            "marks": [*map(dataclasses.asdict, marks)],
+        }
         self.write(PROGRESS, json.dumps(record).encode())
 
     def reaches(self, mark: Mark, token_bytes: int) -> bool:
@@ -79,16 +83,18 @@ class StoreFolder:
             for name, size in written.file_sizes(split, token_bytes).items()
         )
 
-    def clear(self) -> None:
-        """Deletes the store's own files, and nothing else."""
+    def clear(self, tokenizer: str | None = None) -> None:
+        """Deletes the store's own files and nothing else, but for a `tokenizer` that is in use."""
         self.save_marks([])
         shards = [*shard_files(self.path, TRAIN), *shard_files(self.path, VALIDATION)]
         for file in (self.path / MANIFEST, *shards, *(self.path / name for name in _TOKENIZERS)):
-            file.unlink(missing_ok=True)
+            if not (tokenizer and file.resolve() == Path(tokenizer).expanduser().resolve()):
+                file.unlink(missing_ok=True)
 
-    def abandon(self) -> None:
-        self.clear()
-        (self.path / PROGRESS).unlink()
+    def abandon(self, tokenizer: str | None = None) -> None:
+        self.clear(tokenizer)
+        if not any((self.path / name).exists() for name in _TOKENIZERS):
+            (self.path / PROGRESS).unlink()
 
     def finish(self, finished: manifest.Manifest) -> None:
         self.write(MANIFEST, json.dumps(finished.to_json(), indent=1).encode() + b"\n")

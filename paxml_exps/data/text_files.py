@@ -6,7 +6,7 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 LONGEST_DOCUMENT = 32 << 20  # bytes. A long novel has 3 MiB
@@ -62,6 +62,23 @@ def _from_zstd(file: IO[bytes]) -> Iterator[bytes]:
         raise EOFError("the zstd frame does not end")
 
 
+def _from_streams(file: IO[bytes], decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """Python's readers of bzip2 and xz end without a word at a later stream that is damaged."""
+    stream, packed = None, b""
+    while (stream and not stream.needs_input) or (packed := packed or file.read(_CHUNK)):
+        if stream is None and not (packed := packed.lstrip(b"\0")):  # xz may pad between streams
+            continue
+        stream = stream or decompressor()
+        try:
+            text = stream.decompress(packed, _CHUNK)
+        except OSError as problem:
+            raise EOFError(str(problem)) from None
+        yield text
+        packed, stream = (stream.unused_data, None) if stream.eof else (b"", stream)
+    if stream:
+        raise EOFError("the packed data does not end")
+
+
 def _from(packed: Any) -> Iterator[bytes]:
     return iter(lambda: packed.read1(_CHUNK), b"")
 
@@ -76,9 +93,9 @@ def unpacked(file: IO[Any]) -> io.BufferedReader:
         elif start.startswith(b"\x28\xb5\x2f\xfd") or start[1:4] == b"\x2a\x4d\x18":
             stream = _buffered(_from_zstd(stream))
         elif start.startswith(b"\xfd7zXZ"):
-            stream = _buffered(_from(lzma.LZMAFile(stream)))  # noqa: SIM115
+            stream = _buffered(_from_streams(stream, lzma.LZMADecompressor))
         elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":
-            stream = _buffered(_from(bz2.BZ2File(stream)))
+            stream = _buffered(_from_streams(stream, bz2.BZ2Decompressor))
         else:
             return stream
 

@@ -58,6 +58,8 @@ def use_flash_attention(task_p: Any) -> None:
 
 def use_chunked_loss(task_p: Any, chunk_tokens: int) -> None:
     softmax, otherwise = task_p.model.lm_tpl.softmax_tpl, "LOSS_CHUNK_TOKENS=None"
+    if getattr(task_p.model.lm_tpl, "entropy_loss_weight", None):
+        raise InputError(f"entropy_loss_weight needs all the logits. Use {otherwise}.")
     if is_a(softmax, layers.SharedEmbeddingSoftmax):
         _swap(softmax, layers.SharedEmbeddingSoftmax, ChunkedSharedSoftmax, otherwise=otherwise)
     else:

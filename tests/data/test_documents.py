@@ -35,6 +35,8 @@ SAVED = {
     "zstd": zstandard.compress(CLEAN.encode("utf-16")),
     "zstd frames": b"".join(zstandard.compress(bytes([byte])) for byte in CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
+    "xz, padded streams": lzma.compress(b"") + bytes(8) + lzma.compress(CLEAN.encode()) + bytes(4),
+    "bzip2 streams": b"".join(bz2.compress(bytes([byte])) for byte in CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "array": ARRAY.encode(),
     "array, utf-16 and crlf": ARRAY.replace("\n", "\r\n").encode("utf-16"),
@@ -182,3 +184,14 @@ def test_an_endless_line_is_not_read_to_its_end(tmp_path):
 def test_an_empty_shard_is_announced(tmp_path, caplog):
     assert read(tmp_path / "train.json", b"") == []
     assert "train.json is empty" in caplog.text
+
+
+@pytest.mark.parametrize("library", [bz2, lzma], ids=["bzip2", "xz"])
+def test_a_damaged_later_stream_is_not_taken_for_the_end(tmp_path, library):
+    stream, path = library.compress(CLEAN.encode() * 20_000), tmp_path / "a.jsonl"
+    path.write_bytes(stream * 2)
+    assert len(list(read_texts(str(path)))) == 80_000
+    for second in (b"?" + stream[1:], stream[:-9]):
+        path.write_bytes(stream + second)
+        with pytest.raises(InputError, match="damaged"):
+            list(read_texts(str(path)))

@@ -268,3 +268,14 @@ class TestMistakes:
         assert "has 0 records, and dataset_info.json says 60" in prepare(folder)[1]
         shard.unlink()
         assert "has 1 of its 2 files" in prepare(folder)[1]
+
+
+def test_no_file_of_the_users_is_deleted(prepare, raw, tmp_path):
+    assert prepare(raw, out="c4.tokens")[0] == 0
+    own = {"out": "c4.tokens", "tokenizer": tmp_path / "c4.tokens/tokenizer.model"}
+    assert prepare(raw, "--overwrite", "--validation-share", 1e-9, **own)[0] == 2
+    assert prepare(raw, **own)[0] == 0
+
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/unfinished.json").write_text("{}")
+    assert "holds other files" in prepare(raw, out="mine")[1]

@@ -75,3 +75,17 @@ def test_a_link_that_loops_gives_each_file_once(chosen, tmp_path):
 def test_nothing_to_read(chosen, files, path, said):
     with pytest.raises(InputError, match=said):
         chosen(files, [path])
+
+
+@pytest.mark.parametrize("path", [".", "**/*.jsonl"])
+def test_splits_are_known_by_any_folder_above(chosen, caplog, path):
+    files = [f"{split}/web/0.jsonl" for split in ("train", "validation", "test")]
+    assert chosen(files, [path]) == [files[:1], files[1:2]]
+    assert "test/web/0.jsonl" in caplog.text
+
+
+@pytest.mark.parametrize("path", [".", "*"])
+def test_two_forms_of_a_file_count_once_and_no_document_passes_for_a_config(chosen, caplog, path):
+    files = ["a.json", "config.txt", "features.md", "a.json.gz", "a.jsonl"]
+    assert chosen(files, [path]) == [files[:3], []]
+    assert "a.json.gz" in caplog.text

@@ -106,7 +106,7 @@ def test_validation_cuts_after_each_run_of_documents_as_the_stream_does(corpus, 
 
 def test_mlperfs_tokenized_validation_is_stored_as_it_is(corpus, tmp_path):
     settings = corpus.settings(corpus.mlperf) | {"MAX_SEQ_LEN": 24}
-    with mock.patch("paxml_exps.data.prepare._MLPERF_PIECES", PIECES):
+    with mock.patch("paxml_exps.catalog.inputs.is_mlperfs", return_value=True):
         store = stored(corpus, tmp_path, corpus.mlperf)
     from_store = drained(pipeline(store, False, {"MAX_SEQ_LEN": 24}))
     assert rows(from_store) == rows(drained(pipeline(corpus.mlperf, False, settings)))
