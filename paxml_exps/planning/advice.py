@@ -21,7 +21,7 @@ _WORTH_SAYING = 0.03  # of the memory
 
 
 def gib(size: float) -> str:
-    return f"{size / GIB:,.2f} GiB"
+    return f"{size / GIB:,.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"
 
 
 def as_flags(values: Mapping[str, Any]) -> str:
