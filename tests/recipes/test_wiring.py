@@ -94,7 +94,7 @@ def test_the_public_functions_wire_a_class_of_paxs_as_upstreams_do():
         def datasets(self):
             return []
 
-    for name, value in vars(make(c4.C4SpmdGpt3Tiny)._spec().values).items():
+    for name, value in vars(make(c4.C4SpmdGpt3Tiny).spec().values).items():
         if not hasattr(Own, name):
             setattr(Own, name, value)
     Own.ACTIVATION_CLS = layers.GELU
