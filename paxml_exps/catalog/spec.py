@@ -67,6 +67,11 @@ class Spec:
     def overrides(self) -> list[str]:
         return [name for name, setting in self.settings.items() if setting.origin == OVERRIDE]
 
+    @property
+    def epochs(self) -> float | None:
+        """The run's length, where the data decides its steps. An override of the steps wins."""
+        return None if STEPS in self.overrides else vars(self.values).get("NUM_TRAIN_EPOCHS")
+
     def has(self, trait: Trait) -> bool:
         return trait in self.traits
 

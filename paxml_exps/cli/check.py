@@ -33,7 +33,7 @@ def _data_findings(entry: Entry) -> Iterator[Finding]:
 def _findings(entry: Entry, target: str | None, slices: int | None) -> list[Finding]:
     examined = entry.examine()
     found = [*examined.findings, *_data_findings(entry)]
-    if target:
+    if target is not None:
         found += advice.findings(examined, targets.chosen(target, slices, examined.figures))
     return checks.errors_first(found)
 

@@ -36,7 +36,7 @@ _ENVIRONMENT = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_ACCELERATOR_TYPE": "v4-8",  # of the machine, which libtpu insists on; not of the target
 }
-_COMPILER_FLAGS = ("LIBTPU_INIT_ARGS", "XLA_FLAGS")
+_COMPILER_FLAGS = ("LIBTPU_INIT_ARGS", "XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION")
 _REMINDER_SECONDS = 30
 _LOG = "compile.log"
 

@@ -31,7 +31,8 @@ def _print_time(found: Estimate, schedule: Schedule | None) -> None:
         f"Its {found.work.steps:,} steps take {_amount(found.days)} days and "
         f"{_amount(found.chip_hours)} chip-hours."
     )
-    if schedule and (share := schedule.decay_end / found.work.steps) < 1:
+    if schedule and schedule.decay_end < found.work.steps:
+        share = schedule.decay_end / found.work.steps
         days, hours = _amount(share * found.days), _amount(share * found.chip_hours)
         print(
             f"The {schedule.decay_end:,.0f} to the end of its decay take "
@@ -46,8 +47,6 @@ def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> No
     found = estimate(workload_of(spec, examined.figures), target)
     if found.splits_axes:
         output.note(advice.split_axes_note(spec, target))
-    if spec.attributes.get("NUM_TRAIN_EPOCHS"):
-        output.note("The steps of an epoch depend on the data, so the run is NUM_TRAIN_STEPS here.")
     verdict = advice.verdict(found)
     if not found.fits:
         verdict += f"\n{advice.remedy(spec, target, found.hbm_bytes)}"
@@ -88,6 +87,14 @@ def command(
     examined = targets.examine(entry)
     if examined.spec.has(Trait.CUSTOM):
         output.note(f"{name} has code of its own. Only `compile` sees what that does to memory.")
+    if examined.spec.epochs:
+        output.note(
+            "Days and chip-hours are for NUM_TRAIN_STEPS, since the steps of NUM_TRAIN_EPOCHS "
+            "depend on the data. For your run's, add --set NUM_TRAIN_STEPS=N."
+        )
+    get = examined.spec.attributes.get
+    if not get("ALLOW_TF32", True) and get("FPROP_DTYPE") == "float32":
+        output.note("The estimates leave out ALLOW_TF32=False, which makes products much slower.")
     if search or verify or emit:
         where = targets.chosen(target, slices, None)  # the declared slices are up for change too
         searching.run(entry, examined, where, verify=verify or 0, emit=emit, as_json=as_json)

@@ -100,6 +100,11 @@ def command(
     spec, figures = examined.spec, examined.require_figures()
     for change in entry.consequences():
         output.note(change)
+    if spec.epochs:
+        output.note(
+            f"The run is {spec.epochs:g} epoch(s), whose steps depend on the data. The steps and "
+            "tokens here are NUM_TRAIN_STEPS's."
+        )
     if plot and figures.schedule is None:
         raise InputError(f"{spec.name} has a schedule of its own kind, which cannot be drawn.")
     if plot and figures.schedule:

@@ -22,6 +22,7 @@ from paxml_exps.planning.placement import fed_rows
 from paxml_exps.stack.state import versions
 from paxml_exps.training import device_mesh, trainer
 from paxml_exps.training.experiment import Experiment
+from paxml_exps.training.preflight import set_precision
 
 _POLL_SECONDS = 0.1
 
@@ -112,7 +113,9 @@ def compile_step(
     trainer.prepare()
     jax.config.update("jax_enable_compilation_cache", False)  # a hit would write no reports
     report("Tracing the train step")
-    lowered = _lower(load(), target, batch)
+    experiment = load()
+    set_precision(experiment.ALLOW_TF32)
+    lowered = _lower(experiment, target, batch)
     report("Partitioning it and placing its buffers")
     pool = concurrent.futures.ThreadPoolExecutor(1)
     job = pool.submit(lowered.step.compile, {"xla_dump_to": str(folder)})

@@ -63,10 +63,12 @@ def remedy(spec: Spec, target: Target, needed: int) -> str:
         changed = spec.overridden(changes)
         if not changes.keys() <= vars(spec.values).keys():
             return math.inf
-        if checks.errors_in(checks.check_structure(changed)):
+        if changes and checks.errors_in(checks.check(changed)):
             return math.inf
         return estimate(workload_of(changed, figures.derive(changed)), target).hbm_bytes
 
+    if spec.has(Trait.MLP):
+        return "Lower PERCORE_BATCH_SIZE, or shard the weights further."
     if spec.has(Trait.CUSTOM):
         return f"Lower PERCORE_BATCH_SIZE, or shard the weights further. {search_hint(target)}"
     chosen: dict[str, Any] = {}

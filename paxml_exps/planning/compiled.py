@@ -35,7 +35,9 @@ class Compiled:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Compiled":
         """The inverse of `dataclasses.asdict`."""
-        return cls(**{**data, "collectives": [Collective(**row) for row in data["collectives"]]})
+        return cls(
+            **{**data, "collectives": [Collective(**row) for row in data.get("collectives", ())]}
+        )
 
 
 def _report(folder: Path, ending: str) -> str:

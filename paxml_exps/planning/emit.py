@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paxml_exps.catalog import attributes
-from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.spec import STEPS, Spec
 from paxml_exps.planning.hardware import Target
 
 _ARCHITECTURES = "paxml_exps.recipes.architectures"
@@ -41,6 +41,8 @@ def subclass(
     if adds_pipeline:
         imports.add(f"from {_ARCHITECTURES} import Pipelined")
     body = []
+    if STEPS in values and values.get("NUM_TRAIN_EPOCHS", base.epochs):
+        values = {**values, "NUM_TRAIN_EPOCHS": None}  # which in a class would come first
     for key, value in values.items():
         expression, needed = _source(key, value)
         body.append(f"    {key} = {expression}")

@@ -52,5 +52,8 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def write_cases(path: Path, cases: Iterable[Case]) -> None:
-    lines = (json.dumps(dataclasses.asdict(case), separators=(",", ":")) + "\n" for case in cases)
+    records = [dataclasses.asdict(case) for case in cases]
+    for record in records:  # the cases are about memory
+        (record["compiled"] or {}).pop("collectives", None)
+    lines = (json.dumps(record, separators=(",", ":")) + "\n" for record in records)
     write_atomically(path, "".join(lines).encode())

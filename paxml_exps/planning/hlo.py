@@ -6,7 +6,10 @@ import math
 import re
 
 _SHAPE = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.M)
+# The metadata of a Pallas kernel has lines that start in the first column, with a brace too.
+_COMPUTATION = re.compile(
+    r"^(ENTRY )?%(\S+) \(.*\{\n((?:.+\n)*?)\}(?:, execution_thread=.*)?$", re.M
+)
 _COLLECTIVE = re.compile(
     r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|send)"
     r"(-start)?\("

@@ -8,7 +8,7 @@ from etils import epath
 from paxml import base_experiment, programs
 
 from paxml_exps.catalog.describe import describe
-from paxml_exps.catalog.spec import STEPS, Spec, Trait
+from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.input_specs import static_specs
 from paxml_exps.training import epochs, failures
 from paxml_exps.training.admission import Admission, admit
@@ -63,9 +63,8 @@ class Experiment(base_experiment.BaseExperiment):
             # With a relative one, Pax looks for the latest checkpoint under that path twice over.
             flags.FLAGS["job_log_dir"].value = folder = _absolute(folder)
         with failures.without_traceback():
-            count = vars(self.spec().values).get("NUM_TRAIN_EPOCHS")
             preflight(self)
-            if count and _flag("mode") in ("train", None) and STEPS not in self.spec().overrides:
+            if (count := self.spec().epochs) and _flag("mode") in ("train", None):
                 self._epoch_steps = epochs.steps_for(count, self.train_datasets()[0])
             if folder and _flag("mode") == "train":
                 self.claim(folder)

@@ -58,7 +58,7 @@ def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
             raise InputError(inputs.too_small(vocab_size, pieces, f"of the task {task.name}"))
 
 
-def _set_precision(allow_tf32: bool) -> None:
+def set_precision(allow_tf32: bool) -> None:
     """Leaves a precision that the user chose through JAX's own variable."""
     if not allow_tf32 or "JAX_DEFAULT_MATMUL_PRECISION" not in os.environ:
         jax.config.update("jax_default_matmul_precision", None if allow_tf32 else "float32")
@@ -77,6 +77,6 @@ def preflight(experiment: Any) -> None:
     for input_p in datasets:
         if input_p.is_training or task_p.train.eval_interval_steps:
             _check_dataset(input_p, real_vocab_size(task_p))
-    _set_precision(experiment.ALLOW_TF32)
+    set_precision(experiment.ALLOW_TF32)
     for finding in findings:
         _log.warning("%s", finding.message)

@@ -80,3 +80,8 @@ def test_running_out_of_hbm_is_told_from_other_failures(message, capacity):
     message = f"RESOURCE_EXHAUSTED: Ran out of memory {message}"
     assert compiled.is_out_of_hbm(message) == bool(capacity)
     assert compiled.stated_capacity(message) == capacity
+
+
+def test_a_kernels_metadata_hides_no_collective():
+    metadata = '  %k = f32[] custom-call(), frontend_attributes={kernel_metadata={\n"a":"b"\n}}\n'
+    assert hlo.collectives(PROGRAM.replace(" {\n", f" {{\n{metadata}")) == hlo.collectives(PROGRAM)

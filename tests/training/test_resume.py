@@ -6,6 +6,7 @@ import shutil
 import signal
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import TINY, invoke, losses, make, run_record, train
@@ -19,13 +20,14 @@ FIXTURES = Path(__file__).with_name("fixtures")
 MESH = {"ICI_MESH_SHAPE": [1, 2, 2], "PERCORE_BATCH_SIZE": 1}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def base(tmp_path_factory, corpus):
     """The folder of the class Own, the class, and its uninterrupted run."""
     root = tmp_path_factory.mktemp("resume")
     with Jobs(root, **corpus.settings(), **MESH) as jobs:
         spec = importlib.util.spec_from_file_location("own", root / "own.py")
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        with mock.patch("paxml.experiment_registry.register", lambda cls: cls):
+            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         yield jobs, module.Own, train(make(module.Own), root / "whole")
 
 
