@@ -35,9 +35,8 @@ class Compiled:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Compiled":
         """The inverse of `dataclasses.asdict`."""
-        return cls(
-            **{**data, "collectives": [Collective(**row) for row in data.get("collectives", ())]}
-        )
+        collectives = [Collective(**row) for row in data.get("collectives", ())]
+        return cls(**{**data, "collectives": collectives})
 
 
 def _report(folder: Path, ending: str) -> str:
