@@ -60,7 +60,10 @@ class Detector:
             return None
         periods, before, waited = np.moveaxis(np.stack(self._steps), -1, 0)
         self._steps = []
-        delays = before + waited.max(axis=1, keepdims=True) - waited
+        # A late start may show as a late arrival too, so the two are not added.
+        delays = np.maximum(
+            before - before.min(axis=1, keepdims=True), waited.max(axis=1, keepdims=True) - waited
+        )
         return self._judge(float(_typical(periods).max()), _typical(delays), _typical(waited))
 
     def _judge(self, period: float, delays: np.ndarray, waited: np.ndarray) -> Slowdown | None:

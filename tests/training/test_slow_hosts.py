@@ -73,3 +73,8 @@ def test_the_probe_runs_on_this_hosts_devices_inside_a_runs_mesh():
         seconds = meeting._probe()
     assert seconds.shape == (1, 7)
     assert (seconds > 0).all()
+
+
+def test_the_delay_that_is_reported_is_the_one_that_was_caused():
+    [(_, report)] = simulate(dispatch=on_host_5(0.45))
+    assert "wait 0.4" in report.message
