@@ -12,7 +12,7 @@ from paxml_exps.errors import ExpsError
 
 _COMMANDS = (
     *("setup", "doctor", "list", "show", "diff", "check", "smoke", "golden", "plan", "compile"),
-    *("data", "run", "eval", "report"),
+    *("data", "run", "eval", "report", "hf", "launch", "export"),
 )
 _MODULES = {"list": "listing"}
 

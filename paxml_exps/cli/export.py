@@ -1,0 +1,5 @@
+"""`paxml-exps export`."""
+
+import click
+
+command = click.Group("export")

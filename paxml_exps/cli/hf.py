@@ -1,0 +1,5 @@
+"""`paxml-exps hf`."""
+
+import click
+
+command = click.Group("hf")

@@ -1,0 +1,5 @@
+"""`paxml-exps launch`."""
+
+import click
+
+command = click.Group("launch")

@@ -1,0 +1,1 @@
+"""Starting an experiment elsewhere: on TPU VMs, under Slurm, or as Megatron would run it."""
