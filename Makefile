@@ -55,13 +55,4 @@ generated: install
 
 # Needs uv.
 lock:
-	for version in 3.10 3.11 3.12 3.13; do \
-		uv pip compile --quiet --python-version $$version --python-platform x86_64-manylinux_2_31 \
-			--extra dev --generate-hashes --no-header --no-annotate pyproject.toml \
-			--output-file requirements/python$$version.txt || exit; \
-	done
-	for pin in 3.11:0.0.42.1 3.12:0.0.53.3 3.13:0.0.53.3; do \
-		echo libtpu==$${pin#*:} | uv pip compile --quiet --python-version $${pin%:*} --no-deps \
-			--python-platform x86_64-manylinux_2_31 --generate-hashes --no-header --no-annotate - \
-			--output-file requirements/libtpu-python$${pin%:*}.txt || exit; \
-	done
+	scripts/lock
