@@ -84,6 +84,27 @@ def hugging_face_tokenizer(path, **settings):
     return path
 
 
+def hellaswag_items(count):
+    """In HellaSwag's form, with the words of `documents`. Every tenth context is long."""
+    rng, contexts = random.Random(5), documents(count, seed=3)
+    words = " ".join(contexts[:9]).split()
+    return [
+        {
+            "ind": number,
+            "ctx": context[:50].strip(),
+            "endings": [f"{word} " + " ".join(rng.sample(words, n)) for n, word in pairs],
+            "label": rng.randrange(4),
+        }
+        for number, context in enumerate(contexts)
+        for pairs in [zip(rng.sample(range(1, 5), 4), "abcd", strict=True)]
+    ]
+
+
+def write_hellaswag(path, count):
+    path.write_text("".join(json.dumps(item) + "\n" for item in hellaswag_items(count)))
+    return path
+
+
 class Corpus:
     def __init__(self, root):
         self.train, self.validation = documents(120, seed=1), documents(25, seed=2)

@@ -35,7 +35,7 @@ def store_of(data: str | None) -> Path | None:
     return None if data == DEMO else manifest.store_at(data)
 
 
-def _tokenizer_in_store(data: str | None) -> str | None:
+def tokenizer_in_store(data: str | None) -> str | None:
     if not (folder := store_of(data)):
         return None
     hugging_face = folder / manifest.HUGGING_FACE_FILE
@@ -60,7 +60,7 @@ def chosen_inputs(experiment: Any, overridden: Any = ()) -> Inputs:
         return value and os.path.expanduser(value)
 
     data = choose("DATA")
-    default = DEMO if data == DEMO else _tokenizer_in_store(data) or experiment.DEFAULT_TOKENIZER
+    default = DEMO if data == DEMO else tokenizer_in_store(data) or experiment.DEFAULT_TOKENIZER
     return Inputs(data, choose("TOKENIZER") or default, vocab_size(experiment))
 
 
@@ -78,7 +78,7 @@ def too_small(vocabulary: int, pieces: int, tokenizer: str) -> str:
 def other_than_the_stores(chosen: Inputs) -> str | None:
     """What to say of a tokenizer that surely did not make the store."""
     stored, given = stored_tokenizer(chosen.data), chosen.tokenizer
-    if stored is None or given == _tokenizer_in_store(chosen.data):
+    if stored is None or given == tokenizer_in_store(chosen.data):
         return None
     if given in PIECES:
         differs = (PIECES[given], manifest.SENTENCEPIECE_FILE) != (stored.pieces, stored.file)

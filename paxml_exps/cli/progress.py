@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from paxml_exps.training.log_capture import LogCapture
-from paxml_exps.training.trackers import RunState, Tracker, Validation
+from paxml_exps.training.trackers import HellaSwag, RunState, Tracker, Validation
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
 
@@ -72,6 +72,13 @@ class Display(Tracker, logging.Handler):
             f"step {validation.step}: validation loss {validation.eval_log_pplx:.4f} "
             f"(log-perplexity over {'' if validation.complete else 'only the first '}"
             f"{validation.eval_tokens:,} tokens of {validation.dataset})"
+        )
+
+    def hellaswag(self, score: HellaSwag) -> None:
+        self.say(
+            f"step {score.step}: HellaSwag acc {score.acc:.4f}, acc_norm {score.acc_norm:.4f} "
+            f"({round(score.acc * score.items):,} and {round(score.acc_norm * score.items):,} "
+            f"of {score.items:,} items)"
         )
 
     def finish(self, state: RunState, step: int) -> None:

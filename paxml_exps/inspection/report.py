@@ -24,6 +24,7 @@ _CHARTS = {
     "learning_rate": "Learning rate",
     "tokens_per_second": "Tokens a second",
 }
+_CHARTS_IF_SCORED = {"hellaswag_acc_norm": "HellaSwag acc_norm", "hellaswag_acc": "HellaSwag acc"}
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("solid", "dashed", "dotted")
@@ -83,7 +84,7 @@ def _draw(axes: Any, run: Run, key: str) -> None:
     datasets: Sequence[str | None] = run.datasets if key == "eval_log_pplx" else [None]
     for number, dataset in enumerate(datasets):
         rows = run.series(key, dataset)
-        has_marks = dataset is not None or len(rows) == 1
+        has_marks = dataset is not None or len(rows) == 1 or key in _CHARTS_IF_SCORED
         axes.plot(
             [row["step"] for row in rows],
             [row[key] for row in rows],
@@ -139,9 +140,12 @@ def render(runs: Sequence[Run]) -> str:
     source = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
     settings = _settings(runs)
     differing = {name: values for name, values in settings.items() if len(set(values)) > 1}
+    has_hellaswag = any(run.series("hellaswag_acc") for run in runs)
+    titles = _CHARTS | (_CHARTS_IF_SCORED if has_hellaswag else {})
     return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         runs=runs,
-        charts={title: _chart(runs, key) for key, title in _CHARTS.items()},
+        charts={title: _chart(runs, key) for key, title in titles.items()},
+        has_hellaswag=has_hellaswag,
         differing=differing,
         shared={name: values[0] for name, values in settings.items() if name not in differing},
     )

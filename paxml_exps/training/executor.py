@@ -5,10 +5,11 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from paxml import eval_lib, executors, programs
+from paxml import eval_lib, executors, programs, summary_utils
+from praxis import base_layer
 
 from paxml_exps.errors import ExpsError, StoppedError
-from paxml_exps.training import failures, hosts
+from paxml_exps.training import failures, hellaswag, hosts
 from paxml_exps.training.checkpoint_files import CheckpointFiles, Note
 from paxml_exps.training.checkpointer import Checkpointer
 from paxml_exps.training.controls import Controls
@@ -56,6 +57,7 @@ class Executor(executors.DefaultExecutor):
         self._recorder = Recorder()
         self._watcher: _StopWatcher | None = None
         self._at_target = False
+        self._scorer: hellaswag.Scorer | None = None
 
     def _maybe_create_train_input(self, task: Any, step: Any, train_input_p: Any) -> Any:
         inputs = super()._maybe_create_train_input(task, step, train_input_p)
@@ -77,6 +79,7 @@ class Executor(executors.DefaultExecutor):
         **options: Any,
     ) -> None:
         with failures.without_traceback():
+            self._hellaswag_rows = self._experiment.hellaswag_rows()
             self._admission = self._experiment.claim(job_log_dir)
         self._cleanup.callback(self._experiment.release)
         self._files = CheckpointFiles(self._admission.folder)
@@ -137,6 +140,11 @@ class Executor(executors.DefaultExecutor):
         for program in self._eval_programs:
             if isinstance(program, ValidationProgram):
                 program.report, program.progress = self._recorder.validation, watchdog.progress
+        if self._hellaswag_rows:
+            self._scorer = hellaswag.Scorer(
+                self._experiment, self._hellaswag_rows, self._partitioner
+            )
+            self._scorer.progress = watchdog.progress
         self._train_program = GuardedProgram(
             self._train_program,
             last_step=total,
@@ -145,6 +153,7 @@ class Executor(executors.DefaultExecutor):
             meeting=Meeting(self._request, self._controls),
             watchdog=watchdog,
             before_first=self._validate_initial_weights,
+            after_step=self._score_if_due,
         )
 
     def _before_save(self, step: int) -> Note:
@@ -154,14 +163,38 @@ class Executor(executors.DefaultExecutor):
         stopped = self._watcher is not None and self._watcher.stopped
         return Note(batches, "", "", self._position.stream, stopped, self._controls.target)
 
+    def _for_evaluation(self, state: Any) -> Any:
+        use_ema = self._task.train.eval_use_ema_states
+        return programs.get_eval_train_state(self._task, state, use_ema)
+
     def _validate_initial_weights(self, state: Any, step: int) -> None:
-        if self._eval_programs and self._experiment.validates_before(step - self._origin):
-            use_ema = self._task.train.eval_use_ema_states
+        if not self._experiment.validates_before(step - self._origin):
+            return
+        if self._scorer:
+            self._score(self._scorer, state, step)
+        if self._eval_programs:
             eval_lib.run_eval_programs(
                 eval_programs=self._eval_programs,
-                train_state=programs.get_eval_train_state(self._task, state, use_ema),
+                train_state=self._for_evaluation(state),
                 step=step,
             )
+
+    def _score(self, scorer: hellaswag.Scorer, state: Any, step: int) -> None:
+        self._recorder.wait()  # which raises if the training loss is not finite
+        self._recorder.hellaswag(score := scorer.score(self._for_evaluation(state), step))
+        with self._train_program.summary_writer.as_default():
+            for name in ("acc", "acc_norm"):
+                summary_utils.write_summary_tensor(
+                    step, f"HellaSwag/{name}", getattr(score, name), base_layer.SummaryType.SCALAR
+                )
+
+    def _score_if_due(self, state: Any, step: int) -> bool:
+        if self._scorer is None:
+            return False
+        is_last = step >= self._task.train.num_train_steps
+        if is_due := is_last or step % self._experiment.HELLASWAG_INTERVAL_STEPS == 0:
+            self._score(self._scorer, state, step)
+        return is_due
 
     def _diverged(self, problem: DivergedError) -> DivergedError:
         good = self._checkpointer.after_divergence(

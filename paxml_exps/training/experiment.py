@@ -9,8 +9,9 @@ from paxml import base_experiment, programs
 
 from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
-from paxml_exps.training import epochs, failures
+from paxml_exps.training import epochs, failures, hellaswag
 from paxml_exps.training.admission import Admission, admit
 from paxml_exps.training.device_mesh import fallback_partitioner
 from paxml_exps.training.executor import Executor
@@ -35,6 +36,7 @@ class Experiment(base_experiment.BaseExperiment):
     _traits = {Trait.PROTECTED}
     _admission: Admission | None = None
     _epoch_steps: int | None = None
+    _hellaswag_rows: Rows | None = None
 
     JOB_DIR: str | None = None
     ALLOW_TF32 = True
@@ -43,6 +45,8 @@ class Experiment(base_experiment.BaseExperiment):
     EVAL_STEPS = -1
     EVAL_TIMEOUT_SECONDS: float | None = None
     EVAL_LOG_INTERVAL_STEPS: int | None = None
+    HELLASWAG_INTERVAL_STEPS: int | None = None
+    HELLASWAG_FILE: str | None = None
 
     CHECKPOINT_MILESTONE_STEPS: int | None = None
     INITIAL_CHECKPOINT: str | None = None
@@ -64,8 +68,10 @@ class Experiment(base_experiment.BaseExperiment):
             flags.FLAGS["job_log_dir"].value = folder = _absolute(folder)
         with failures.without_traceback():
             preflight(self)
-            if (count := self.spec().epochs) and _flag("mode") in ("train", None):
-                self._epoch_steps = epochs.steps_for(count, self.train_datasets()[0])
+            if _flag("mode") in ("train", None):
+                self.hellaswag_rows()
+                if count := self.spec().epochs:
+                    self._epoch_steps = epochs.steps_for(count, self.train_datasets()[0])
             if folder and _flag("mode") == "train":
                 self.claim(folder)
 
@@ -111,6 +117,12 @@ class Experiment(base_experiment.BaseExperiment):
     def eval_programs(self) -> list[programs.BaseEvalProgram]:
         limits = Limits(self.EVAL_STEPS, self.EVAL_TIMEOUT_SECONDS, self.EVAL_LOG_INTERVAL_STEPS)
         return [ValidationProgram(input_p, limits) for input_p in self.eval_datasets()]
+
+    def hellaswag_rows(self) -> Rows | None:
+        """The items that training scores at its interval, if it has one."""
+        if self.HELLASWAG_INTERVAL_STEPS and self._hellaswag_rows is None:
+            self._hellaswag_rows = hellaswag.prepare_rows(self, self.HELLASWAG_FILE)
+        return self._hellaswag_rows
 
     def validates_before(self, first_step: int) -> bool:
         """Whether a run that has taken this many steps first scores the weights that it has."""

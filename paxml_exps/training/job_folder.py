@@ -16,7 +16,7 @@ from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 from paxml_exps.stack.state import versions
 from paxml_exps.training.folder_lock import LEASE_FILE
-from paxml_exps.training.trackers import RunState, Summary, Tracker, Validation
+from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Tracker, Validation
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -143,11 +143,11 @@ class JobFolder(Tracker):
         _replace(self._folder / RUN_FILE, json.dumps(record | self._facts, indent=2) + "\n")
         self._saved_at = time.monotonic()
 
-    def _append(self, row: Summary | Validation) -> None:
+    def _append(self, row: dict[str, Any]) -> None:
         with (self._folder / METRICS_FILE).open("a") as file:
-            file.write(_line(dataclasses.asdict(row)))
+            file.write(_line(row))
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
-            self._save(RunState.RUNNING, row.step)
+            self._save(RunState.RUNNING, row["step"])
 
     def _add_start(self, step: int, total: int) -> None:
         facts, earlier = self._facts, read_record(self._folder)
@@ -178,10 +178,13 @@ class JobFolder(Tracker):
         self._save(RunState.RUNNING, step)
 
     def summary(self, summary: Summary) -> None:
-        self._append(summary)
+        self._append(dataclasses.asdict(summary))
 
     def validation(self, validation: Validation) -> None:
-        self._append(validation)
+        self._append(dataclasses.asdict(validation))
+
+    def hellaswag(self, score: HellaSwag) -> None:
+        self._append(score.row())
 
     def finish(self, state: RunState, step: int) -> None:
         self._save(state, step)

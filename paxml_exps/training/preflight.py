@@ -64,7 +64,7 @@ def set_precision(allow_tf32: bool) -> None:
         jax.config.update("jax_default_matmul_precision", None if allow_tf32 else "float32")
 
 
-def preflight(experiment: Any) -> None:
+def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     """Raises InputError for a mistake in the attributes, the devices or the data."""
     spec = describe(experiment)
     findings = checks.check(spec)
@@ -74,7 +74,7 @@ def preflight(experiment: Any) -> None:
     findings = list(dict.fromkeys([*findings, *config_findings(spec, task_p, datasets)]))
     checks.require_no_errors(findings)
     _check_mesh(spec, real_mesh(task_p.model))
-    for input_p in datasets:
+    for input_p in datasets if reads_data else ():
         if input_p.is_training or task_p.train.eval_interval_steps:
             _check_dataset(input_p, real_vocab_size(task_p))
     set_precision(experiment.ALLOW_TF32)

@@ -27,7 +27,10 @@ class GuardedProgram:
         meeting: Meeting,
         watchdog: hosts.Watchdog,
         before_first: Callable[[Any, int], None],
+        after_step: Callable[[Any, int], bool],
     ) -> None:
+        """`after_step` says whether it did any work."""
+        self._after_step, self._did_more = after_step, False
         self._program, self._last_step = program, last_step
         self._recorder, self._checkpointer = recorder, checkpointer
         self._meeting, self._watchdog, self._before_first = meeting, watchdog, before_first
@@ -58,7 +61,7 @@ class GuardedProgram:
 
     def _was_plain(self, step: int) -> bool:
         interval = self._train_p.eval_interval_steps
-        validated = bool(interval) and step % interval == 0
+        validated = self._did_more or (bool(interval) and step % interval == 0)
         return self._steps_run > 1 and not validated and self._checkpointer.saved_step != step
 
     def should_run(self, state: Any, step: int) -> bool:
@@ -89,4 +92,5 @@ class GuardedProgram:
         if self._checkpointer.is_on_trial(done):
             self._recorder.wait()
             self._checkpointer.drop_old()
+        self._did_more = self._after_step(output.state, done)
         return output

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from paxml_exps.errors import ExpsError
-from paxml_exps.training.trackers import RunState, Summary, Tracker, Validation
+from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Tracker, Validation
 
 _SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
 
@@ -111,6 +111,11 @@ class Recorder:
             tracker.validation(validation)
         if not math.isfinite(score := validation.eval_log_pplx):
             raise DivergedError(f"The validation loss at step {validation.step} is {score}.")
+
+    def hellaswag(self, score: HellaSwag) -> None:
+        self.restart_clock()
+        for tracker in self._trackers:
+            tracker.hellaswag(score)
 
     def check(self, *, wait_for_loss: bool) -> None:
         """Raises what the finished steps ran into."""

@@ -34,6 +34,21 @@ class Validation:
     complete: bool = True  # False if EVAL_STEPS or EVAL_TIMEOUT_SECONDS cut it short
 
 
+@dataclasses.dataclass(frozen=True)
+class HellaSwag:
+    """The shares of the items whose right ending has the lowest summed and mean loss."""
+
+    step: int
+    items: int
+    acc: float
+    acc_norm: float
+    shortened: int = 0  # items longer than the model's window, scored with less of their context
+
+    def row(self) -> dict[str, float]:
+        """With names that stand apart from a run's other figures."""
+        return {k if k == "step" else f"hellaswag_{k}": v for k, v in vars(self).items()}
+
+
 class Tracker:
     """Override what you need. Calls come in order, though not all from one thread."""
 
@@ -48,6 +63,9 @@ class Tracker:
 
     def validation(self, validation: Validation) -> None:
         pass
+
+    def hellaswag(self, score: HellaSwag) -> None:
+        """Every HELLASWAG_INTERVAL_STEPS, and the last step."""
 
     def notice(self, step: int, text: str) -> None:
         """A warning that belongs in the run's record: a damaged checkpoint, a slow host."""

@@ -11,7 +11,7 @@ from etils import epath
 
 from paxml_exps.cache import cache_dir
 from paxml_exps.catalog.spec import Spec
-from paxml_exps.training.trackers import RunState, Summary, Tracker, Validation
+from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Tracker, Validation
 
 _log = logging.getLogger(__name__)
 
@@ -78,6 +78,9 @@ class WandbTracker(Tracker):
             f"{validation.dataset}/eval_tokens": validation.eval_tokens,
         }
         self._send(lambda run: run.log(row))
+
+    def hellaswag(self, score: HellaSwag) -> None:
+        self._send(lambda run: run.log(score.row()))
 
     def finish(self, state: RunState, step: int) -> None:
         def close(run: Any) -> None:

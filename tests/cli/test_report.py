@@ -5,7 +5,7 @@ import pytest
 from helpers import SPECS, invoke
 
 from paxml_exps.training.job_folder import JobFolder
-from paxml_exps.training.trackers import RunState, Summary, Validation
+from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Validation
 
 HOSTILE = "<script>alert('$x$')<\\script> & é"
 
@@ -71,3 +71,13 @@ def test_a_folder_that_holds_no_run_is_refused(tmp_path, name):
     for folder, said in [(tmp_path / "absent", "does not exist"), (tmp_path, "job folder")]:
         status, text = invoke(name, folder)
         assert (status, said in text) == (2, True)
+
+
+def test_hellaswag_is_drawn_where_a_run_has_it(tmp_path):
+    scored, plain = write_run(tmp_path / "scored", [1]), write_run(tmp_path / "plain", [1])
+    with (scored / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps(HellaSwag(1, 10_042, 0.2859, 0.2955).row()) + "\n")
+    assert invoke("report", scored, plain, "--out", tmp_path / "page.html")[0] == 0
+    page = Page(tmp_path / "page.html")
+    assert page.tags.count("svg") == 6
+    assert {"0.2955", "of 10,042 at step 1"} <= set(page.texts)

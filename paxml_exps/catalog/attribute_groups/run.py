@@ -33,6 +33,8 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "EVAL_AT_START": (BOOL, "Also validate the initial weights."),
         "EVAL_STEPS": (_COUNT_OR_ALL, "Batches a validation; negative: the whole set."),
         "EVAL_TIMEOUT_SECONDS": (POSITIVE.or_none(), "Cuts a validation short, and marks it so."),
+        "HELLASWAG_INTERVAL_STEPS": (STEPS.or_none(), "Steps between HellaSwag scores; 0: none."),
+        "HELLASWAG_FILE": (TEXT.or_none(), "Its items. None: the public set, downloaded once."),
     },
     "Checkpoints": {
         "CHECKPOINT_EVERY_N_STEPS": (INTERVAL, "Steps between checkpoints."),

@@ -16,6 +16,7 @@ _ONLY_WITH = {
     "EVAL_STEPS": "EVAL_INTERVAL_STEPS",
     "EVAL_TIMEOUT_SECONDS": "EVAL_INTERVAL_STEPS",
     "EVAL_LOG_INTERVAL_STEPS": "EVAL_INTERVAL_STEPS",
+    "HELLASWAG_FILE": "HELLASWAG_INTERVAL_STEPS",
     "WANDB_ENTITY": "WANDB_PROJECT",
     "WANDB_MODE": "WANDB_PROJECT",
     "TRAIN_SPLIT": "TRAIN_MIXTURE",
@@ -65,6 +66,8 @@ def _why_idle(spec: Spec, name: str) -> str | None:
         used = "LR_COS_" if values["LR_SCHEDULE"] == COSINE else "LR_LRED_"
         if not name.startswith(used):
             return f"LR_SCHEDULE is {values['LR_SCHEDULE']}. Set {used}{name.split('_', 2)[2]}"
+    if name == "EVAL_AT_START" and values.get("HELLASWAG_INTERVAL_STEPS"):
+        return None
     switch = _ONLY_WITH.get(name)
     if switch in values and _is_off(switch, values[switch]):
         return f"{switch} is {values[switch]}. Set that too, or remove {name}"

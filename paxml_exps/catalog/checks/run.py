@@ -23,7 +23,14 @@ def controls(spec: Spec) -> Iterator[Finding]:
             f"INITIAL_STEP ({get('INITIAL_STEP')}) has no effect: the weights are random. "
             "Set INITIAL_CHECKPOINT too, or remove it.",
         )
-    if get("NUM_TRAIN_EPOCHS") and spec.has(Trait.SYNTHETIC) and not spec.has(Trait.OWN_INPUT):
+    is_synthetic = spec.has(Trait.SYNTHETIC) and not spec.has(Trait.OWN_INPUT)
+    if get("HELLASWAG_INTERVAL_STEPS") and (is_synthetic or spec.has(Trait.MLP)):
+        yield error(
+            "HELLASWAG_INTERVAL_STEPS",
+            "HellaSwag needs a transformer that trains on text, with a tokenizer. "
+            "Use HELLASWAG_INTERVAL_STEPS=None.",
+        )
+    if get("NUM_TRAIN_EPOCHS") and is_synthetic:
         yield error(
             "NUM_TRAIN_EPOCHS", f"Synthetic data has no end. Use {STEPS}, not NUM_TRAIN_EPOCHS."
         )

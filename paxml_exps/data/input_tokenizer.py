@@ -1,0 +1,67 @@
+"""The tokenizer of a training input, found without opening its data."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import seqio
+from paxml import seqio_input
+
+from paxml_exps.catalog import inputs
+from paxml_exps.data import encoders, tokenizers
+from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.store_input import StoreInput
+from paxml_exps.errors import InputError
+
+
+def _own_vocabulary(input_p: Any) -> Any:
+    """That of a SeqIO task of the user's own, or None."""
+    if issubclass(input_p.cls, C4Input) or not issubclass(input_p.cls, seqio_input.SeqIOInput):
+        return None
+    try:
+        task = input_p.mixture_or_task or seqio.get_mixture_or_task(input_p.mixture_name)
+    except ValueError:
+        raise InputError(
+            f"SeqIO has no task or mixture {input_p.mixture_name!r}. Import the module that "
+            "registers it."
+        ) from None
+    return getattr(task.output_features.get("targets"), "vocabulary", None)
+
+
+def tokenizer_file(experiment: Any) -> str | None:
+    """None for synthetic data. An input of the user's own may name its tokenizer in TOKENIZER."""
+    input_p = experiment.train_datasets()[0]
+    name, data = getattr(experiment, "TOKENIZER", None), None
+    if issubclass(input_p.cls, C4Input | StoreInput):
+        name, data = input_p.tokenizer, input_p.data
+        stored = inputs.tokenizer_in_store(data)
+        name = stored if stored and name in (None, *inputs.PIECES) else name
+    else:
+        name = getattr(_own_vocabulary(input_p), "sentencepiece_model_file", None) or name
+    return tokenizers.locate(inputs.Inputs(data, str(name), None)) if name else None
+
+
+def checked_encoder(file: str, vocab_size: int, digest: str | None) -> encoders.Encoder:
+    """`digest` is that of the tokenizer that the run was trained with, if that is known."""
+    encoder = encoders.load_encoder(file)
+    if digest and hashlib.sha256(encoder.content).hexdigest() != digest:
+        raise InputError(
+            f"The run was trained with another tokenizer than {file}. Pass its own as --tokenizer."
+        )
+    if encoder.pieces > vocab_size:
+        raise InputError(inputs.too_small(vocab_size, encoder.pieces, file))
+    return encoder
+
+
+def encode_function(
+    experiment: Any, vocab_size: int, digest: str | None
+) -> Callable[[list[str]], Sequence[Any]] | None:
+    """From texts to their ids, as in training. None where the input has no tokenizer."""
+    vocabulary = _own_vocabulary(experiment.train_datasets()[0])
+    if vocabulary is not None and not isinstance(vocabulary, seqio.PassThroughVocabulary):
+        return lambda texts: [vocabulary.encode(text) for text in texts]
+    if (file := tokenizer_file(experiment)) is None:
+        return None
+    encoder, threads = checked_encoder(file, vocab_size, digest), os.cpu_count() or 1
+    return lambda texts: encoder.encode([text.encode(errors="replace") for text in texts], threads)
