@@ -6,13 +6,16 @@ ROUNDS ?= 3
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Tests of generated scripts use shellcheck, once `make lint` has put it here.
+LINTERS := $(VENV)/linters
+export PATH := $(abspath $(LINTERS))/bin:$(PATH)
 
 .PHONY: install demo test test-families test-slow test-compiler bench lint generated lock
 
 install: $(INSTALLED)
 	@$(BIN)/paxml-exps setup
 
-$(INSTALLED): pyproject.toml $(wildcard requirements/*.txt)
+$(INSTALLED): pyproject.toml $(wildcard requirements/python*.txt)
 	scripts/install "$(PYTHON)" "$(VENV)"
 	@touch $@
 
@@ -42,16 +45,22 @@ bench: install
 	$(BIN)/python benchmarks/data_speed.py --data "$(DATA)" --tokenizer "$(TOKENIZER)" \
 		--rounds $(ROUNDS) --stock-python .venv-stock/bin/python $(DATA_FLAGS)
 
-lint: install
+.PHONY: lint-scripts
+lint-scripts: $(INSTALLED)
+	scripts/install-linters $(BIN)/python $(LINTERS)
+	scripts/lint
+
+lint: install lint-scripts
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# After a change to an experiment class.
+# After a change to an experiment class or a command.
 generated: install
 	$(BIN)/python -m paxml_exps.inspection.generate
 	$(BIN)/paxml-exps golden --dir tests/golden
+	$(BIN)/python -m paxml_exps.cli.reference
 
 # Needs uv.
 lock:
