@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 LINTERS := $(VENV)/linters
 export PATH := $(abspath $(LINTERS))/bin:$(PATH)
 
-.PHONY: install demo test test-families test-slow test-compiler bench lint generated lock
+.PHONY: install demo test test-families test-slow test-compiler test-gcloud test-slurm bench lint generated lock
 
 install: $(INSTALLED)
 	@$(BIN)/paxml-exps setup
@@ -37,6 +37,13 @@ test-compiler: install
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --require-hashes \
 		-r requirements/libtpu-python$$($(BIN)/python -c 'import sys; print("%d.%d" % sys.version_info[:2])').txt
 	$(BIN)/pytest -m compiler; status=$$?; $(BIN)/python -m pip uninstall --quiet --yes libtpu; exit $$status
+
+test-gcloud: install
+	scripts/with-gcloud "$(VENV)/gcloud" $(BIN)/pytest -m gcloud tests/launch
+	$(BIN)/pytest -m downloads tests/launch
+
+test-slurm: install
+	scripts/with-slurm $(BIN)/pytest -m slurm tests/launch
 
 # make bench DATA=c4-as-tfds TOKENIZER=c4_en_301_5Mexp2_spm.model
 bench: install

@@ -60,6 +60,15 @@ def recall(question: Any) -> Any | None:
         return None
 
 
+def sources_of(question: Any) -> Sources | None:
+    """What the remembered answer came from, if it is still current."""
+    try:
+        sources = Sources(**json.loads(_file(question).read_bytes())["sources"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return sources if sources.is_current() else None
+
+
 def remember(question: Any, answer: Any, sources: Sources | None) -> None:
     if sources is None:
         return

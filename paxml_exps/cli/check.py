@@ -15,7 +15,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.planning import advice
 
 
-def _data_findings(entry: Entry) -> Iterator[Finding]:
+def data_findings(entry: Entry) -> Iterator[Finding]:
     """For local data given to this command. A path in a class may well be the pod's."""
     data = entry.overrides.get("DATA")
     if not data or data == DEMO or "://" in data:
@@ -32,7 +32,7 @@ def _data_findings(entry: Entry) -> Iterator[Finding]:
 
 def _findings(entry: Entry, target: str | None, slices: int | None) -> list[Finding]:
     examined = entry.examine()
-    found = [*examined.findings, *_data_findings(entry)]
+    found = [*examined.findings, *data_findings(entry)]
     if target is not None:
         found += advice.findings(examined, targets.chosen(target, slices, examined.figures))
     return checks.errors_first(found)

@@ -145,8 +145,9 @@ class Catalog:
     def __init__(self, modules: Sequence[str] | None = None) -> None:
         self.built_in = {s.path: Entry(s, s.path.rpartition(".")[0]) for s in index.built_in()}
         self.users: dict[str, Entry] = {}
-        for module in modules or ():
-            if not self._add(_module_name(module)) and not module.startswith("paxml_exps."):
+        self.given_modules = [_module_name(module) for module in modules or ()]
+        for module in self.given_modules:
+            if not self._add(module) and not module.startswith("paxml_exps."):
                 raise InputError(
                     f"{module} registers no experiment. Put @experiment_registry.register "
                     "(from paxml import experiment_registry) above each class."

@@ -1,0 +1,188 @@
+"""What every launcher takes, and the check that comes before it starts anything."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import click
+
+from paxml_exps.catalog import checks, inputs, memo, source
+from paxml_exps.catalog.checks import Finding
+from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.cli import options, output
+from paxml_exps.cli.check import data_findings
+from paxml_exps.cli.lookup import Catalog, Entry
+from paxml_exps.errors import InputError
+from paxml_exps.launch import shell, shipping
+from paxml_exps.launch.job import Job
+
+_OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
+
+dry_run = click.option("--dry-run", is_flag=True, help="Print the script, and run nothing.")
+includes = click.option(
+    "--include", "includes", multiple=True, metavar="PATH", help="Also ship this. Repeatable."
+)
+_OPTIONS = (
+    click.argument("name"),
+    click.option("--job-dir", metavar="DIR", help="For checkpoints, metrics and log."),
+    click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop at step N."),
+    options.data,
+    options.tokenizer,
+    options.sets,
+    options.modules,
+    click.option(
+        "--env",
+        "variables",
+        multiple=True,
+        metavar="KEY[=VALUE]",
+        help="A variable for the run; without VALUE, as it is here. Repeatable.",
+    ),
+    dry_run,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The options that all launchers share."""
+
+    name: str
+    job_dir: str | None
+    steps: int | None
+    data: str | None
+    tokenizer: str | None
+    sets: tuple[str, ...]
+    modules: tuple[str, ...]
+    variables: tuple[str, ...]
+    dry_run: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    entry: Entry
+    examined: Examined
+    job: Job
+    dry_run: bool
+    environment: Mapping[str, str]  # as it was before Pax was imported, which adds to it
+    knows_what_is_read: bool
+
+    def users_files(self, includes: Iterable[str]) -> shipping.Files:
+        if not self.knows_what_is_read:
+            output.note(
+                "Your modules look at folders or at computed variables, so only their Python "
+                "files are shipped. Name what else they read with --include and --env."
+            )
+        return shipping.users_files(self.job, includes)
+
+    def check_data(self) -> None:
+        report(data_findings(self.entry))
+
+    def start(self, script: str) -> None:
+        run_or_print(script, self.dry_run, self.environment)
+
+
+def run_or_print(script: str, is_dry: bool, environment: Mapping[str, str]) -> None:
+    if is_dry:
+        print(script, end="")
+    else:
+        shell.become(script, environment)
+
+
+def report(findings: Iterable[Finding]) -> None:
+    checks.require_no_errors(findings := list(findings))
+    for finding in findings:
+        output.note(finding.message)
+
+
+def reads_data(spec: Spec) -> bool:
+    has_own = spec.has(Trait.OWN_INPUT) or spec.attributes.get("TRAIN_MIXTURE")
+    return spec.has(Trait.C4) and not has_own
+
+
+def _assignments(request: Request, base: Spec) -> list[str]:
+    """PAXML_EXPS_DATA and its like become overrides, since the run does not start here."""
+    given = options.assignments(base, request.sets, request.data, request.tokenizer, request.steps)
+    named = {assignment.partition("=")[0].strip() for assignment in given}
+    for name, variable in inputs.VARIABLES.items():
+        if base.has(Trait.C4) and name not in named and os.environ.get(variable):
+            given.append(f"{name}={os.environ[variable]!r}")
+    return given
+
+
+def _variables(
+    given: Iterable[str], read: Iterable[str], here: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Those with a value, and those taken from `here`. The user's modules `read` some."""
+    read = [name for name in read if name not in _OF_THE_MACHINE]
+    stated, taken = {}, {name: here[name] for name in read if name in here}
+    for text in given:
+        name, equals, value = text.partition("=")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise InputError(f"--env takes KEY or KEY=VALUE, not {text!r}.")
+        if not equals and name not in here:
+            raise InputError(f"--env {name}: it is not set here. Give it as {name}=VALUE.")
+        if equals and (name in read or name in inputs.VARIABLES.values()):
+            raise InputError(
+                f"{name} changes the experiment, so the check must see it too. Set it in this "
+                "shell, not with --env: it is passed on."
+            )
+        if equals:
+            stated[name] = value
+        else:
+            taken[name] = here[name]
+    return stated, taken
+
+
+def _prepare(request: Request) -> Launch:
+    environment = dict(os.environ)
+    catalog = Catalog(request.modules)
+    entry = catalog.find(request.name)
+    assignments = _assignments(request, entry.base)
+    entry = entry.with_assignments(assignments)
+    spec = entry.spec
+    job_dir = spec.attributes.get("JOB_DIR") if request.job_dir is None else request.job_dir
+    if not (isinstance(job_dir, str) and job_dir.strip()):
+        raise InputError("Name a folder for the run: pass --job-dir DIR, or set JOB_DIR.")
+    examined = entry.examine()
+    report(examined.findings)
+    for change in entry.consequences():
+        output.note(change)
+    if reads_data(spec) and not examined.spec.attributes["DATA"]:
+        raise InputError(
+            "No data is given. Pass --data PATH or --data demo, set PAXML_EXPS_DATA, or set DATA "
+            "in the class."
+        )
+    named = [*catalog.given_modules, entry.module]
+    modules = [module for module in dict.fromkeys(named) if not source.is_library(module)]
+    sources = [memo.sources_of(["specs", module]) for module in modules]
+    stated, taken = _variables(
+        request.variables, (name for s in sources if s for name in s.variables), environment
+    )
+    job = Job(
+        spec=examined.spec,
+        figures=examined.require_figures(),
+        job_dir=job_dir if "://" in job_dir else os.path.abspath(os.path.expanduser(job_dir)),
+        assignments=tuple(assignments),
+        modules=tuple(modules),
+        files_read=tuple(file for s in sources if s for file in s.files),
+        variables=stated,
+        private_variables=taken,
+    )
+    return Launch(entry, examined, job, request.dry_run, environment, None not in sources)
+
+
+def launcher(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the shared options, and calls `command` with a Launch that has passed `check`."""
+
+    @functools.wraps(command)
+    def checked(**values: Any) -> None:
+        shared = {field.name: values.pop(field.name) for field in dataclasses.fields(Request)}
+        command(_prepare(Request(**shared)), **values)
+
+    result: Callable[..., None] = checked
+    for option in reversed(_OPTIONS):
+        result = option(result)
+    return result

@@ -1,0 +1,157 @@
+"""`paxml-exps launch tpu`, and the commands for a run that it has started."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from paxml_exps.cli import output, targets
+from paxml_exps.cli.launch_job import Launch, dry_run, includes, launcher, report, run_or_print
+from paxml_exps.launch import tpu, tpu_bundle
+from paxml_exps.planning import advice
+
+_MEMORY = "PERCORE_BATCH_SIZE"  # the attribute that findings about memory name
+
+_yes = click.option("--yes", is_flag=True, help="Create and delete without asking.")
+
+
+def _place(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--internal-ip", is_flag=True, help="Connect from within the TPU's network."),
+        click.option("--project", metavar="ID", help="Default: that of gcloud's configuration."),
+        click.option("--zone", required=True, envvar="CLOUDSDK_COMPUTE_ZONE", metavar="ZONE"),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command("tpu")
+@launcher
+@targets.options(required=True)
+@_place
+@click.option(
+    "--tpu",
+    "tpu_name",
+    metavar="TPU",
+    help="A TPU VM or queued resource to use, or to create. Default: named after the job folder.",
+)
+@click.option("--spot", is_flag=True, help="Create it from spot capacity.")
+@click.option("--reserved", is_flag=True, help="Create it from your reservation.")
+@click.option("--runtime-version", metavar="NAME", help="Default: Google's for the generation.")
+@click.option(
+    "--create-flag",
+    "flags",
+    multiple=True,
+    metavar="FLAG",
+    help="For gcloud's queued-resources create, such as --network=NAME. Repeatable.",
+)
+@click.option("--image", metavar="IMAGE", help="Run in this Docker image; install nothing.")
+@click.option(
+    "--pip", "packages", multiple=True, metavar="PACKAGE", help="Also install this. Repeatable."
+)
+@includes
+@click.option(
+    "--mount",
+    "mounts",
+    multiple=True,
+    metavar="DIR",
+    help="A shared file system that all workers have mounted. Repeatable.",
+)
+@click.option("--watch", is_flag=True, help="Stay until the run ends; resubmit after a preemption.")
+@click.option(
+    "--resubmits",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="At most so many; 10 by default. Implies --watch.",
+)
+@click.option("--delete-after", is_flag=True, help="Delete the TPU at the end. Implies --watch.")
+@click.option(
+    "--poll",
+    type=click.FloatRange(0.1, 3600),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="Between looks at the TPU.",
+)
+@click.option("--it-fits", is_flag=True, help="Overrule the estimate of its memory.")
+@_yes
+def command(launch: Launch, **flags: Any) -> None:
+    """Start a run on a Cloud TPU, which is created if it is not there.
+
+    The run goes on without this terminal. The same command resumes it.
+    """
+    job, examined = launch.job, launch.examined
+    target = targets.chosen(flags["target"], flags["slices"], job.figures)
+    findings = advice.findings(examined, target)
+    report(found for found in findings if not (flags["it_fits"] and found.attribute == _MEMORY))
+    if not tpu_bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
+        launch.check_data()
+    name = flags["tpu_name"] or tpu.default_name(job.job_dir)
+    resubmits = flags["resubmits"]
+    watch = flags["watch"] or flags["delete_after"] or resubmits is not None
+    script = tpu.launch_script(
+        job,
+        launch.users_files(flags["includes"]),
+        place=tpu.Place(name, flags["zone"], flags["project"], flags["internal_ip"]),
+        order=tpu.Order(
+            target, flags["spot"], flags["reserved"], flags["runtime_version"], flags["flags"]
+        ),
+        software=tpu.Software(flags["image"], flags["packages"], flags["mounts"]),
+        conduct=tpu.Conduct(
+            yes=flags["yes"],
+            watch=watch,
+            resubmits=10 if resubmits is None else resubmits,
+            delete_after=flags["delete_after"],
+            poll_seconds=flags["poll"],
+        ),
+    )
+    if flags["spot"] and not watch:
+        output.note("Without --watch, nothing submits the run again after a preemption.")
+    launch.start(script)
+
+
+def _control(verb: str, flags: dict[str, Any], **values: Any) -> None:
+    place = tpu.Place(flags["tpu"], flags["zone"], flags["project"], flags["internal_ip"])
+    run_or_print(tpu.control_script(verb, place, **values), flags["dry_run"], os.environ)
+
+
+@click.command("status")
+@click.argument("tpu")
+@_place
+@dry_run
+def status(**flags: Any) -> None:
+    """Show the state of a TPU, and of the run on its workers."""
+    _control("status", flags)
+
+
+@click.command("logs")
+@click.argument("tpu")
+@_place
+@click.option("--lines", type=click.IntRange(min=1), default=50, show_default=True, metavar="N")
+@click.option("--follow", is_flag=True, help="Keep printing new lines.")
+@click.option("--slice", "index", type=click.IntRange(min=0), metavar="I", help="From 0.")
+@click.option("--worker", type=click.IntRange(min=0), metavar="I", help="Of that slice, from 0.")
+@dry_run
+def logs(lines: int, follow: bool, index: int | None, worker: int | None, **flags: Any) -> None:
+    """Print what the run on a TPU has said; by default, on the worker that reports its steps."""
+    _control(
+        "logs",
+        flags,
+        tail=f"{lines} -F" if follow else lines,
+        find_first_host=index is None and worker is None,
+        slice=index or 0,
+        worker=worker or 0,
+    )
+
+
+@click.command("stop")
+@click.argument("tpu")
+@_place
+@click.option("--now", is_flag=True, help="Kill the run, without a new checkpoint.")
+@click.option("--delete", is_flag=True, help="Then delete the TPU, which ends its billing.")
+@_yes
+@dry_run
+def stop(now: bool, delete: bool, yes: bool, **flags: Any) -> None:
+    """Checkpoint and stop the run on a TPU."""
+    _control("stop", flags, now=now, delete=delete, yes=yes)

@@ -1,0 +1,38 @@
+"""A run that is to start somewhere else."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from paxml_exps.catalog.figures import Figures
+from paxml_exps.catalog.spec import Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    spec: Spec  # with the overrides
+    figures: Figures
+    job_dir: str  # a URL, or an absolute path
+    assignments: tuple[str, ...]  # as `--set` takes them
+    modules: tuple[str, ...]  # the user's, by name
+    files_read: tuple[str, ...]  # by those modules, as they are imported
+    variables: Mapping[str, str]  # for the run's environment
+    private_variables: Mapping[str, str]  # the same, but taken from ours and never printed
+
+    @property
+    def in_bucket(self) -> bool:
+        return "://" in self.job_dir
+
+    def with_paths(self, paths: Mapping[str, str]) -> "Job":
+        """With these values for attributes that name files."""
+        kept = (a for a in self.assignments if a.partition("=")[0].strip() not in paths)
+        added = (f"{name}={path!r}" for name, path in paths.items())
+        return dataclasses.replace(self, assignments=(*kept, *added))
+
+    @property
+    def arguments(self) -> list[str]:
+        """Of `paxml-exps`."""
+        return [
+            *("run", self.spec.path, f"--job-dir={self.job_dir}"),
+            *(f"--module={module}" for module in self.modules),
+            *(f"--set={assignment}" for assignment in self.assignments),
+        ]

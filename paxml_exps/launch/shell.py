@@ -1,0 +1,80 @@
+"""Bash scripts from templates. A launcher runs the very script that `--dry-run` prints."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jinja2
+
+from paxml_exps.errors import InputError
+
+_PLAIN = re.compile(r"[A-Za-z0-9_@%+=:./-]+")
+_FLAG = re.compile(r"(--[a-z-]+=)(.+)", re.DOTALL)
+
+
+class Code(str):
+    """Text that is shell code already, and is not quoted again."""
+
+
+def _escaped(byte: int) -> str:
+    if chr(byte) in "\\'":
+        return f"\\{chr(byte)}"
+    return chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+
+
+def quote(word: str) -> str:
+    """One word, on one line of ASCII: it cannot end a here-document or start an #SBATCH line."""
+    if _PLAIN.fullmatch(word):
+        return word
+    if "\0" in word:
+        raise InputError(f"{word!r} has a null character, which no command can be given.")
+    if flag := _FLAG.fullmatch(word):
+        return flag[1] + quote(flag[2])
+    if word.isascii() and word.isprintable() and not set(word) & set("$`\\~"):
+        if "'" not in word:
+            return f"'{word}'"
+        if not set(word) & set('"!'):
+            return f'"{word}"'
+    return "$'" + "".join(map(_escaped, os.fsencode(word))) + "'"
+
+
+def _as_words(value: Any) -> str:
+    if isinstance(value, Code):
+        return value
+    if isinstance(value, list | tuple):
+        return " ".join(map(_as_words, value))
+    return quote(str(value))
+
+
+def render(template: str, **values: Any) -> Code:
+    """Every `{{ value }}` is quoted. A list becomes several words."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("paxml_exps.launch"),
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_words,
+        comment_start_string="{##",  # bash has ${#array[@]}
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return Code(templates.get_template(f"{template}.sh.jinja").render(values))
+
+
+def assignments(variables: Mapping[str, str]) -> list[Code]:
+    return [Code(f"{name}={quote(value)}") for name, value in variables.items()]
+
+
+def require_program(name: str, advice: str) -> str:
+    if found := shutil.which(name):
+        return found
+    raise InputError(f"{name} is not on PATH. {advice}")
+
+
+def become(script: str, environment: Mapping[str, str]) -> NoReturn:
+    """Replaces this process, so that the script gets its signals and its terminal."""
+    bash = require_program("bash", "Install it; on Windows, use WSL.")
+    sys.stdout.flush()
+    os.execve(bash, ["bash", "-c", script, "paxml-exps launch"], environment)

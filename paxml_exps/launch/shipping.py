@@ -1,0 +1,123 @@
+"""The user's own code and small files, as an archive for the machines that train."""
+
+import ast
+import gzip
+import importlib.machinery
+import importlib.util
+import io
+import os
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from paxml_exps.catalog import source
+from paxml_exps.errors import InputError
+from paxml_exps.launch.job import Job
+
+Files = dict[str, Path]  # by their names in the archive
+_MIB = 2**20
+
+
+def files_in(path: Path, name: str, suffix: str = "") -> Iterator[tuple[str, Path]]:
+    """A file under `name`, or a folder's files below it, without hidden ones and environments."""
+    if not path.is_dir():
+        yield name, path
+    seen = set()
+    for folder, folders, names in os.walk(path, followlinks=True):
+        folders[:] = [f for f in folders if not f.startswith(".") and f != "__pycache__"]
+        if "pyvenv.cfg" in names or (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        for file in (Path(folder, n) for n in names if n.endswith(suffix) and n[0] != "."):
+            if file.is_file():
+                yield Path(name, file.relative_to(path)).as_posix(), file
+
+
+def _places(top: str) -> list[Path]:
+    """The file or the folders of a top-level module, as a run in this folder finds them."""
+    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+    if spec is None or spec.origin is None:  # a plain folder gives way to a real package
+        try:
+            elsewhere = importlib.util.find_spec(top)
+        except ValueError:  # __main__
+            return []
+        spec = elsewhere if elsewhere and (elsewhere.origin or not spec) else spec
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    return [Path(place) for place in places if os.path.isabs(place)]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    """Also those within functions, which importing the file would not show."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # the run does not import it either
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _below(path: Path, roots: Iterable[Path]) -> str | None:
+    return next((path.relative_to(r).as_posix() for r in roots if path.is_relative_to(r)), None)
+
+
+def users_files(job: Job, includes: Iterable[str]) -> Files:
+    """Their modules, the uninstalled ones that those import, what they read, and `includes`."""
+    files: Files = {}
+    given = {module.partition(".")[0] for module in job.modules}
+    pending, seen, roots = sorted(given), set(), []
+    while pending:
+        if (top := pending.pop()) in seen or source.is_library(top):
+            continue
+        seen.add(top)
+        for place in _places(top):
+            if top in given or not source.is_installed(str(place)):
+                found = dict(files_in(place, place.name if place.is_file() else top, ".py"))
+                pending += (name for file in found.values() for name in _imports(file))
+                files.update(found)
+                roots.append(place.parent)
+    roots.append(Path.cwd())
+    for file in map(Path, job.files_read):
+        if file.is_file() and file not in files.values() and (name := _below(file, roots)):
+            files[name] = file
+    for include in includes:
+        path = Path(os.path.abspath(include))
+        if not path.exists() or (name := _below(path, roots)) is None:
+            raise InputError(
+                f"--include takes a file or folder below {Path.cwd()}, and {include} is none."
+            )
+        files.update(files_in(path, name))
+    return files
+
+
+def require_small(files: Iterable[tuple[str, Path]], mebibytes: int, advice: str) -> Files:
+    """Stops at the limit, so a huge folder is not read to its end."""
+    taken, size = {}, 0
+    for name, file in files:
+        taken[name] = file
+        if (size := size + file.stat().st_size) > mebibytes * _MIB:
+            raise InputError(f"With {file}, there is more than {mebibytes} MiB to ship. {advice}")
+    return taken
+
+
+def archive(files: Mapping[str, Path | bytes]) -> bytes:
+    """A .tar.gz whose bytes depend on the names and contents alone."""
+    packed = io.BytesIO()
+    with (
+        gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=6, mtime=0) as compressed,
+        tarfile.open(fileobj=compressed, mode="w") as tar,
+    ):
+        for name, file in sorted(files.items()):
+            try:
+                content = file if isinstance(file, bytes) else file.read_bytes()
+            except OSError as problem:
+                raise InputError(f"Cannot read {file!s} to ship it: {problem.strerror}.") from None
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return packed.getvalue()

@@ -1,0 +1,213 @@
+"""The scripts that drive Cloud TPUs through gcloud: one to launch, and one for each later step."""
+
+import dataclasses
+import hashlib
+import math
+import os
+import re
+from typing import Any
+
+from paxml_exps.errors import InputError
+from paxml_exps.launch import shell, shipping, tpu_bundle
+from paxml_exps.launch.job import Job
+from paxml_exps.planning.hardware import Target
+
+RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5e": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+_IN_GCLOUD = {"v5e": "v5litepod"}
+_NAME = r"[a-z]([a-z0-9-]{0,55}[a-z0-9])?"
+_BUCKET = r"gs://[a-z0-9][a-z0-9._-]*[a-z0-9]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A TPU VM, or a queued resource with its slices."""
+
+    name: str
+    zone: str
+    project: str | None = None
+    internal_ip: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(_NAME, self.name):
+            raise InputError(
+                f"{self.name!r} cannot name a TPU. Use lower-case letters, digits and hyphens, "
+                "starting with a letter."
+            )
+        if not re.fullmatch(r"[a-z]+-[a-z]+[0-9]+-[a-z0-9]+", self.zone):
+            raise InputError(f"{self.zone!r} is no zone. Give one such as us-east5-a.")
+
+    @property
+    def project_flags(self) -> list[str]:
+        return [f"--project={self.project}"] if self.project else []
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--zone={self.zone}", *self.project_flags]
+
+    @property
+    def connection_flags(self) -> list[str]:
+        return [*["--internal-ip"] * self.internal_ip, "--quiet"]
+
+    def command(self, verb: str) -> str:
+        """What the user types to act on it."""
+        words = ["paxml-exps", "launch", verb, self.name, *self.flags]
+        return " ".join(map(shell.quote, [*words, *["--internal-ip"] * self.internal_ip]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What to create, if it is not there."""
+
+    target: Target
+    spot: bool
+    reserved: bool
+    runtime_version: str | None
+    flags: tuple[str, ...]  # more of gcloud's
+
+
+@dataclasses.dataclass(frozen=True)
+class Software:
+    image: str | None
+    packages: tuple[str, ...]
+    mounts: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Conduct:
+    yes: bool
+    watch: bool
+    resubmits: int
+    delete_after: bool
+    poll_seconds: float
+
+
+def default_name(job_dir: str) -> str:
+    """The same for the same job folder, so that the same command finds its TPU again."""
+    folder = job_dir.rstrip("/")
+    words = re.findall(r"[a-z0-9]+", folder.rpartition("/")[2].lower()[:24])
+    return "-".join(["pax", *words, hashlib.sha256(os.fsencode(folder)).hexdigest()[:6]])
+
+
+def accelerator_type(target: Target) -> str:
+    chip = target.chip
+    return f"{_IN_GCLOUD.get(chip.name, chip.name)}-{math.prod(target.shape) * chip.cores}"
+
+
+def _create_command(place: Place, order: Order) -> list[str]:
+    target, chip = order.target, order.target.chip
+    if not (runtime := order.runtime_version or RUNTIMES.get(chip.name)):
+        raise InputError(
+            f"Google offers {chip.name} through GKE and Compute Engine, not the Cloud TPU API that "
+            "this drives. If your project has it there, pass its --runtime-version."
+        )
+    if order.spot and order.reserved:
+        raise InputError("A TPU is either --spot or --reserved.")
+    for flag in order.flags:
+        if not flag.startswith("--"):
+            raise InputError(
+                f"--create-flag takes --name=value, such as --network=x, not {flag!r}."
+            )
+    track, size = [], [f"--accelerator-type={accelerator_type(target)}"]
+    if target.shape not in chip.shapes:
+        size = [f"--type={chip.name}", f"--topology={target.topology}"]
+        track = [] if chip.name == "v4" else ["alpha"]  # the released --type ends at v4
+    nodes = [f"--node-id={place.name}"]
+    if target.slices > 1:
+        nodes = [f"--node-count={target.slices}", f"--node-prefix={place.name}"]
+    return [
+        *("gcloud", *track, "compute", "tpus", "queued-resources", "create", place.name),
+        *(*place.flags, *nodes, *size, f"--runtime-version={runtime}"),
+        *["--spot"] * order.spot,
+        *["--reserved"] * order.reserved,
+        *(*order.flags, "--quiet"),
+    ]
+
+
+def _require_shared(job_dir: str, software: Software) -> None:
+    for mount in software.mounts:
+        if not re.fullmatch(r"/[^:]*[^:/]/*", mount):
+            raise InputError(f"--mount takes a full path with no colon, such as /mnt/nfs: {mount}")
+    in_bucket = re.match(rf"{_BUCKET}/[^/]", job_dir)
+    if not (in_bucket or tpu_bundle.mount_of(job_dir, software.mounts)):
+        raise InputError(
+            f"The job folder {job_dir} is not one that the workers share, and each writes a part "
+            "of every checkpoint. Use gs://BUCKET/FOLDER, or name a file system that all of them "
+            "mount with --mount."
+        )
+
+
+def _registry(image: str | None) -> str | None:
+    """Google's registries take the VM's own credentials."""
+    host = (image or "").partition("/")[0]
+    return host if f".{host}".endswith((".pkg.dev", ".gcr.io")) else None
+
+
+def _worker_script(
+    placed: tpu_bundle.Inputs, bundle: tpu_bundle.Bundle, target: Target, software: Software
+) -> shell.Code:
+    job = placed.job
+    # Flags that `compile` saw must also hold for the run.
+    libtpu = {name: os.environ[name] for name in ["LIBTPU_INIT_ARGS"] if name in os.environ}
+    variables = {"JAX_PLATFORMS": "tpu,cpu", "PYTHONUNBUFFERED": "1", **libtpu, **job.variables}
+    return shell.render(
+        "tpu_worker",
+        arguments=job.arguments,
+        variables=shell.assignments(variables),
+        slices=target.slices,
+        bundle=bundle,
+        image=software.image,
+        registry=_registry(software.image),
+        volumes=[f"--volume={mount}:{mount}" for mount in software.mounts],
+        needed=[*software.mounts, *placed.mounted],
+        job_dir=job.job_dir,
+        shared_mount=tpu_bundle.mount_of(job.job_dir, software.mounts),
+    )
+
+
+def launch_script(
+    job: Job,
+    users: shipping.Files,
+    *,
+    place: Place,
+    order: Order,
+    software: Software,
+    conduct: Conduct,
+) -> str:
+    _require_shared(job.job_dir, software)
+    if software.image and software.packages:
+        raise InputError("--pip adds nothing to an --image. Build the packages into it.")
+    create, target = _create_command(place, order), order.target
+    placed = tpu_bundle.place_inputs(job, software.mounts)
+    bundle = tpu_bundle.build(placed, users, software.packages)
+    worker = _worker_script(placed, bundle, target, software)
+    bucket = re.match(_BUCKET, job.job_dir)
+    kind = "spot" if order.spot else "reserved" if order.reserved else "on demand"
+    return shell.render(
+        "tpu_launch",
+        place=place,
+        yes=conduct.yes,
+        poll_seconds=f"{conduct.poll_seconds:g}",
+        conduct=conduct,
+        create=create,
+        described=f"{target}, {target.chips:,} chip(s), {kind}",
+        accelerator=accelerator_type(target),
+        topology=target.topology,
+        slices=target.slices,
+        bundle=bundle.path,
+        worker=shell.Code(worker.strip()),
+        run_id=hashlib.sha256(f"{bundle.path.name}{worker}".encode()).hexdigest()[:12],
+        bucket=bucket and bucket[0],
+        record=f"{job.job_dir.rstrip('/')}/run.json",
+        in_buckets=placed.in_buckets,
+        shared_folder=not job.in_bucket,
+    )
+
+
+def control_script(verb: str, place: Place, *, yes: bool = False, **values: Any) -> str:
+    """For status, logs or stop."""
+    return shell.render(f"tpu_{verb}", place=place, yes=yes, poll_seconds=15, **values)

@@ -1,0 +1,127 @@
+"""What a TPU's workers are sent: this package, the user's files and the list of what to install."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import paxml_exps
+from paxml_exps.cache import cache_dir, write_atomically
+from paxml_exps.catalog import inputs
+from paxml_exps.catalog.spec import Trait
+from paxml_exps.errors import InputError
+from paxml_exps.launch import shell, shipping
+from paxml_exps.launch.job import Job
+from paxml_exps.stack import support
+
+_MOST_MIB = 100
+_OWN = ".launch"  # the bundle's folder for all that is not code
+_PACKAGE = Path(paxml_exps.__file__).parent
+_USUAL_PYTHON = (3, 12)
+_PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS")
+_ELSEWHERE = "Use a gs:// path, or name a folder that all workers mount with --mount."
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """Where the workers find the files that the attributes name."""
+
+    job: Job  # with the paths of the workers
+    shipped: shipping.Files
+    in_buckets: list[str]
+    mounted: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    path: Path
+    python: str
+    environment: str  # changes with what is to be installed
+
+
+def mount_of(path: str, mounts: Sequence[str]) -> str | None:
+    below = PurePosixPath(os.path.normpath(path)).is_relative_to
+    return next((mount for mount in mounts if below(mount)), None)
+
+
+def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
+    for name in _PATHS:
+        value = job.spec.attributes.get(name)
+        is_word = value == inputs.DEMO or (name == "TOKENIZER" and value in inputs.PIECES)
+        if value and not is_word and (name not in inputs.VARIABLES or job.spec.has(Trait.C4)):
+            yield name, value
+
+
+def _shippable(job: Job, name: str, value: str) -> Path:
+    path = Path(os.path.abspath(os.path.expanduser(value)))
+    if name not in inputs.VARIABLES or not path.exists():
+        raise InputError(f"{name} is {value}, which the workers do not have. {_ELSEWHERE}")
+    if path.is_dir() != (name == "DATA"):
+        kind = "its whole folder" if name == "DATA" else "a file"
+        raise InputError(f"{name} is {value}. To ship it to the workers, name {kind}.")
+    tokenizer = inputs.chosen_inputs(job.spec.values, job.spec.overrides).tokenizer
+    if tokenizer == inputs.MLPERF:  # which is looked for in the folders above the data
+        raise InputError(f"To ship {value} to the workers, also name its --tokenizer.")
+    return path
+
+
+def place_inputs(job: Job, mounts: Sequence[str]) -> Inputs:
+    """Small data and tokenizers travel with the code. Any other local path is refused."""
+    shipped: shipping.Files = {}
+    paths, in_buckets, mounted = {}, [], []
+    for name, value in _named_paths(job):
+        if value.startswith("gs://"):
+            in_buckets.append(value)
+        elif mount_of(value, mounts):
+            mounted.append(value)
+        else:
+            path = _shippable(job, name, value)
+            paths[name] = f"{_OWN}/{name.lower()}/{path.name}"
+            files = shipping.files_in(path, paths[name])
+            shipped |= shipping.require_small(files, _MOST_MIB, _ELSEWHERE)
+    return Inputs(job.with_paths(paths), shipped, in_buckets, mounted)
+
+
+def _requirements(job: Job, packages: Sequence[str]) -> str:
+    try:
+        declared = importlib.metadata.requires("paxml_exps") or []
+    except importlib.metadata.PackageNotFoundError:
+        raise InputError(
+            "paxml_exps is not installed. Run `pip install .` in its folder."
+        ) from None
+    lines = [line for line in declared if "extra ==" not in line]
+    lines += ["jax[tpu]", *(["wandb"] if job.spec.attributes.get("WANDB_PROJECT") else [])]
+    return "".join(f"{line}\n" for line in (*lines, *packages))
+
+
+def _constraints(python: str) -> bytes:
+    """The locks, if this is a checkout."""
+    folder = _PACKAGE.parent / "requirements"
+    locks = (folder / f"python{python}.txt", folder / f"libtpu-python{python}.txt")
+    return b"".join(lock.read_bytes() for lock in locks if lock.is_file())
+
+
+def build(placed: Inputs, users: shipping.Files, packages: Sequence[str]) -> Bundle:
+    """Writes it to the cache, where a printed script finds it later."""
+    here = support.python_version()
+    python = "{}.{}".format(*(here if here in support.PORTED_PYTHONS else _USUAL_PYTHON))
+    requirements, constraints = _requirements(placed.job, packages).encode(), _constraints(python)
+    private = "".join(f"{pair}\n" for pair in shell.assignments(placed.job.private_variables))
+    content = shipping.archive(
+        {
+            **shipping.require_small(users.items(), _MOST_MIB, _ELSEWHERE),
+            **dict(shipping.files_in(_PACKAGE, "paxml_exps")),
+            **placed.shipped,
+            f"{_OWN}/requirements.txt": requirements,
+            f"{_OWN}/constraints.txt": constraints,
+            f"{_OWN}/variables.sh": f"variables+=(\n{private})\n".encode(),
+        }
+    )
+    folder = cache_dir("launch")
+    folder.chmod(0o700)  # variables may be secrets
+    path = folder / f"{hashlib.sha256(content).hexdigest()[:16]}.tar.gz"
+    write_atomically(path, content)
+    installed = hashlib.sha256(python.encode() + requirements + constraints).hexdigest()[:12]
+    return Bundle(path, python, installed)

@@ -1,0 +1,106 @@
+"""`launch local`. Its script's handling of processes is tried on a toy in Python's place."""
+
+import signal
+import sys
+
+import pytest
+from helpers import child_environment, run_record
+from jobs import Host, wait_for
+from launching import (
+    AWKWARD,
+    CLI,
+    dry_run,
+    own_experiment,
+    refusal,
+    shellcheck,
+    steps_in,
+    write_program,
+)
+
+TWO = ("local", "LmCloudSpmdTest", "--set=ICI_MESH_SHAPE=[1,4,1]", "--job-dir=job")
+_TOY = """
+[[ $1 == -c ]] && echo 1234 && exit
+host=${*: -1}
+trap 'exit 75' TERM
+printf '%s\\0' "$XLA_FLAGS" "${JAX_LOCAL_DEVICE_IDS:-}" "$A" "$@" >"partial$host"
+mv -- "partial$host" "got$host"
+until [[ -s end$host ]]; do sleep 0.05; done
+echo "ends" >&2
+source "./end$host"
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    folder = tmp_path / AWKWARD
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    write_program(tmp_path / "python", _TOY)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+
+    def started(*flags):
+        (tmp_path / "local.sh").write_text(dry_run(*TWO, f"--env=A={AWKWARD}", *flags))
+        script = Host(["bash", "local.sh"], tmp_path / "log", cwd=tmp_path)
+        marks = [folder / f"got--host={host}" for host in range(2)]
+        wait_for(lambda: all(mark.exists() for mark in marks), [script])
+        return script, folder, [mark.read_text().split("\0") for mark in marks]
+
+    return started
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_reaches_every_host(start, number):
+    script, folder, got = start()
+    script.send_signal(number)
+    script.ends_with(75)
+    flags, _, text, *arguments = got[1]
+    assert flags.endswith("device_count=2") and text == AWKWARD
+    assert {f"--job-dir={folder}/job", "--coordinator=127.0.0.1:1234", "--hosts=2"} < set(arguments)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status"),
+    [("exit 0", "exit 0", 0), ("exit 75", "exit 2", 2), ("exit 0", "kill -9 $$", 1)],
+)
+def test_a_failure_on_any_host_is_the_status(start, first, second, status):
+    script, folder, got = start("--gpus")
+    assert [devices for _, devices, *_ in got] == ["0,1", "2,3"]
+    (folder / "end--host=0").write_text(first)
+    (folder / "end--host=1").write_text(second)
+    assert "host 1: ends" in script.ends_with(status)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (TWO[:2], "--job-dir"),
+        ((*TWO, "--processes=3"), "Use 2 or 4"),
+        ((*TWO[:2], "--job-dir=a"), "--set 'ICI_MESH_SHAPE=[1,2,1]'"),
+        (("local", "LmCloudSpmd1024B", "--job-dir=a"), "paxml-exps smoke"),
+        (("local", "C4SpmdAdam", "--job-dir=a", "--data=nowhere"), "does not exist"),
+        ((*TWO, "--env=PAXML_EXPS_DATA=a"), "the check must see it"),
+    ],
+)
+def test_mistakes_are_refused(arguments, words):
+    assert words in refusal(*arguments)
+
+
+def test_shellcheck():
+    shellcheck(dry_run(*TWO, f"--env=A={AWKWARD}", "--env=PATH"))
+    shellcheck(dry_run(*TWO, "--gpus", "--fresh"))
+
+
+@pytest.mark.slow
+def test_two_processes_of_two_devices_train_and_checkpoint_on_a_signal(tmp_path, corpus):
+    own_experiment(tmp_path, corpus, ICI_MESH_SHAPE=[1, 2, 2], NUM_TRAIN_STEPS=1000)
+    command = [CLI, "launch", "local", "Own", "--module=team/own.py", "--job-dir=a b'$c"]
+    run = Host(command, tmp_path / "log", cwd=tmp_path, env=child_environment(PACE="0.5"))
+    job = tmp_path / "a b'$c"
+    try:
+        wait_for(lambda: steps_in(job) >= 2, [run])
+    finally:
+        run.terminate()
+    assert "Stopped by SIGTERM" in run.ends_with(75)
+    record = run_record(job)
+    assert record["state"] == "preempted" and (job / "train.host1.log").exists()
+    assert list(job.glob(f"checkpoints/checkpoint_*{record['step']}"))

@@ -1,0 +1,162 @@
+"""`launch slurm`. The tests marked `slurm` run beside the real one of scripts/with-slurm."""
+
+import os
+import re
+import subprocess
+import time
+
+import pytest
+from helpers import child_environment, command, run_record
+from jobs import history
+from launching import AWKWARD, dry_run, own_experiment, refusal, shellcheck, steps_in
+
+from paxml_exps.launch.slurm import seconds_in
+
+BIG = ("slurm", "LmCloudSpmd32B", "--job-dir=/scratch/job")
+_ODD = 'it\'s "a" #b \\ $c 5%'
+
+
+def directives(*arguments):
+    return re.findall(r"^#SBATCH (.*)", dry_run(*arguments), re.MULTILINE)
+
+
+def test_the_allocation_follows_from_the_mesh():
+    assert {"--nodes=8", "--ntasks-per-node=8", "--gpus-per-node=8"} < set(directives(*BIG))
+    assert "--nodes=16" in directives(*BIG, "--gpus-per-node=4")
+    small = directives("slurm", "LmCloudSpmd2B", "--job-dir=/a", "--sbatch=--gres=gpu:h100:4")
+    assert {"--nodes=1", "--ntasks-per-node=4"} < set(small) and "--gpus-per-node=4" not in small
+    assert "JAX_PLATFORMS=cuda,cpu" in dry_run(*BIG).replace("'", "")
+
+
+def test_text_does_not_become_a_directive():
+    assert directives(*BIG, f"--job-dir=/{AWKWARD}", f"--env=A={AWKWARD}") == directives(*BIG)
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [("90", 5400), ("2:30", 150), ("1:02:03", 3723), ("1-2", 93600), ("1-0:30", 88200)],
+)
+def test_times_are_read_as_sbatch_reads_them(time, seconds):
+    assert seconds_in(time) == seconds
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--job-dir=/tmp/job"], "Each node has its own"),
+        (["--gpus-per-node=6"], "--gpus-per-node 4 or 8"),
+        (["--nodes=2"], "64 device(s)"),
+        (["--time=4h"], "HH:MM:SS"),
+        (["--time=10"], "no time to train"),
+        (["--sbatch=--signal=TERM"], "Use --grace"),
+        (["--sbatch=-p gpu"], "--name=value"),
+        (["--partition=a\n#SBATCH --b"], "on one line"),
+        (["--set=ICI_MESH_SHAPE=[1,1,4]", "--set=DCN_MESH_SHAPE=[16,1,1]"], "16 slices"),
+    ],
+)
+def test_mistakes_are_refused(flags, words):
+    assert words in refusal(*BIG, *flags)
+
+
+def test_shellcheck(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("")
+    shellcheck(dry_run(*BIG, "--setup=module load cuda", f"--sbatch=--comment={_ODD}"))
+    flags = ("--gpus-per-node=0", "--include=notes.txt", "--env=PATH")
+    shellcheck(dry_run(*BIG, *flags, f"--job-dir=/{AWKWARD}"))
+
+
+def shown(number, field):
+    said = subprocess.check_output(["scontrol", "show", "job", number], text=True)
+    return re.search(rf"\b{field}=(.*)" if field == "Comment" else rf"\b{field}=(\S*)", said)[1]
+
+
+def wait_until(number, condition, root):
+    deadline = time.monotonic() + 900
+    while True:
+        is_over = shown(number, "JobState") in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+        if condition():
+            return
+        assert not is_over and time.monotonic() < deadline, output(number, root)
+        time.sleep(1)
+
+
+def output(number, root):
+    return "".join(path.read_text() for path in root.glob(f"*-{number}.out"))
+
+
+def ends(number, root, state):
+    wait_until(number, lambda: shown(number, "JobState") == state, root)
+    return shown(number, "ExitCode"), int(shown(number, "Restarts"))
+
+
+@pytest.fixture
+def root(tmp_path):
+    assert "SLURM_CONF" in os.environ, "Run these with `make test-slurm`."
+    (folder := tmp_path / "a b'$c 100%").mkdir()
+    return folder
+
+
+@pytest.mark.slurm
+def test_a_job_checkpoints_before_its_limit_and_is_requeued_to_the_end(root, corpus):
+    """Two tasks. Slurm's own clock sends the signal, after 130 to 160 s."""
+    own_experiment(root, corpus, ICI_MESH_SHAPE=[1, 2, 1], PERCORE_BATCH_SIZE=2)
+    pace = "--setup=export PACE=$((${SLURM_RESTART_COUNT:-0} ? 0 : 15))"
+    flags = (
+        "--time=4",
+        "--grace=80",
+        "--env=JAX_PLATFORMS=cpu",
+        f"--sbatch=--comment={_ODD}",
+        pace,
+    )
+    job = root / "job %j"
+    launch = ("launch", "slurm", "team.own.Own", f"--job-dir={job}")
+    submitted = command(*launch, *flags, cwd=root, PACE="0")
+    assert submitted.returncode == 0, submitted.stderr
+    number = re.search(r"Submitted job (\d+)", submitted.stdout)[1]
+    assert shown(number, "Comment").strip() == _ODD
+    (root / "team/rate.txt").write_text("0.5")  # too late to matter
+
+    assert ends(number, root, "COMPLETED") == ("0:0", 1), output(number, root)
+    record = run_record(job)
+    _, second = record["starts"]
+    assert second["after"] == {"state": "preempted", "step": second["step"]}
+    assert 0 < second["step"] < record["step"] == steps_in(job) == 16
+
+    (root / "team/rate.txt").write_text("0.002")
+    whole = command("launch", "local", "team.own.Own", "--job-dir=whole", cwd=root, PACE="0")
+    assert whole.returncode == 0, whole.stderr
+    assert history(job) == history(root / "whole")
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize(
+    ("toy", "then", "state", "code", "restarts"),
+    [
+        ("exit 1", None, "FAILED", "1:0", 0),
+        ("exit 75", None, "FAILED", "75:0", 1),
+        ("wait", ["--batch", "--signal=TERM"], "FAILED", "75:0", 0),
+        ("wait", [], "CANCELLED", None, 0),
+    ],
+    ids=["failure", "bounded", "stop", "cancel"],
+)
+def test_only_an_interruption_is_requeued(root, monkeypatch, toy, then, state, code, restarts):
+    """The printed script, with a toy in Python's place."""
+    python = root.parent / "python"
+    python.write_text(
+        f"#!/bin/bash\ntrap 'sleep 2; touch saved; exit 75' TERM\ntouch began\nsleep 99 &\n{toy}\n"
+    )
+    python.chmod(0o755)
+    monkeypatch.chdir(root)
+    monkeypatch.setattr("sys.executable", str(python))
+    script = dry_run("slurm", "LmCloudSpmdTest", "--job-dir=job", "--requeues=1")
+    sbatch = ["sbatch", "--parsable"]
+    number = subprocess.check_output(
+        sbatch, input=script, text=True, env=child_environment()
+    ).strip()
+    if then is not None:
+        wait_until(number, (root / "began").exists, root)
+        subprocess.run(["scancel", *then, number], check=True)
+    ended = ends(number, root, state)
+    assert ended == (code or ended[0], restarts), output(number, root)
+    assert (root / "saved").exists() == (then is not None)
