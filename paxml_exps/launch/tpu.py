@@ -98,13 +98,24 @@ def accelerator_type(target: Target) -> str:
     return f"{_IN_GCLOUD.get(chip.name, chip.name)}-{math.prod(target.shape) * chip.cores}"
 
 
-def _create_command(place: Place, order: Order) -> list[str]:
+def _why_not_created(order: Order) -> str | None:
     target, chip = order.target, order.target.chip
-    if not (runtime := order.runtime_version or RUNTIMES.get(chip.name)):
-        raise InputError(
+    if not (order.runtime_version or chip.name in RUNTIMES):
+        return (
             f"Google offers {chip.name} through GKE and Compute Engine, not the Cloud TPU API that "
             "this drives. If your project has it there, pass its --runtime-version."
         )
+    if target.shape not in chip.shapes and chip.name != "v4":
+        return (
+            f"The released gcloud takes a topology for v4 alone. Create {target} yourself, with "
+            "`gcloud alpha`, and name it as --tpu."
+        )
+    return None
+
+
+def _create_command(place: Place, order: Order) -> list[str]:
+    target, chip = order.target, order.target.chip
+    runtime = order.runtime_version or RUNTIMES.get(chip.name)
     if order.spot and order.reserved:
         raise InputError("A TPU is either --spot or --reserved.")
     for flag in order.flags:
@@ -112,15 +123,14 @@ def _create_command(place: Place, order: Order) -> list[str]:
             raise InputError(
                 f"--create-flag takes --name=value, such as --network=x, not {flag!r}."
             )
-    track, size = [], [f"--accelerator-type={accelerator_type(target)}"]
+    size = [f"--accelerator-type={accelerator_type(target)}"]
     if target.shape not in chip.shapes:
         size = [f"--type={chip.name}", f"--topology={target.topology}"]
-        track = [] if chip.name == "v4" else ["alpha"]  # the released --type ends at v4
     nodes = [f"--node-id={place.name}"]
     if target.slices > 1:
         nodes = [f"--node-count={target.slices}", f"--node-prefix={place.name}"]
     return [
-        *("gcloud", *track, "compute", "tpus", "queued-resources", "create", place.name),
+        *("gcloud", "compute", "tpus", "queued-resources", "create", place.name),
         *(*place.flags, *nodes, *size, f"--runtime-version={runtime}"),
         *["--spot"] * order.spot,
         *["--reserved"] * order.reserved,
@@ -194,6 +204,7 @@ def launch_script(
         poll_seconds=f"{conduct.poll_seconds:g}",
         conduct=conduct,
         create=create,
+        cannot_create=_why_not_created(order),
         described=f"{target}, {target.chips:,} chip(s), {kind}",
         accelerator=accelerator_type(target),
         topology=target.topology,

@@ -102,7 +102,8 @@ def queued_resources(verb, words, flags):
                 count, name = int(order.get("node-count", 0)), short(request)
                 names = [f"{order['node-prefix']}-{i}" for i in range(count)] or [order["node-id"]]
                 accelerator = order.get("accelerator-type", "")
-                state["nodes"] += [make_node(node, accelerator, name) for node in names]
+                shape = {"acceleratorConfig": {"topology": order.get("topology", "2x2x1")}}
+                state["nodes"] += [make_node(node, accelerator, name) | shape for node in names]
                 request["state"] = {"state": "ACTIVE"}
                 save("state", state)
         return
@@ -162,7 +163,7 @@ def storage(verb, words, flags):
 def gcloud(arguments):
     note("gcloud", arguments)
     flags = dict(a[2:].partition("=")[::2] for a in arguments if a.startswith("--"))
-    words = [a for a in arguments if not a.startswith("--") and a not in ("alpha", "compute")]
+    words = [a for a in arguments if not a.startswith("--") and a != "compute"]
     if words[0] == "storage":
         storage(words[1], words[2:], flags)
     elif words[0] != "auth":

@@ -85,7 +85,6 @@ def test_every_command_of_every_flow_gets_through_to_the_api(tmp_path, api, real
             ("tpu", "C4SpmdGpt3Tiny", "--target=v5e-1", *JOB, "--data=gs://bucket/c4"),
             (*ONE, "--target=v6e-4", "--it-fits", "--reserved", "--create-flag=--network=a"),
             (*ONE, "--target=v4-4x4x20", mesh([1, 320, 1]), "--image=us-docker.pkg.dev/a/b/c"),
-            (*ONE, "--target=v5p-4x4x20", mesh([1, 320, 1])),
         ):
             cloud.launch(*arguments, "--delete-after").ends_with(0)
         cloud.event("add", "pod", "v5p-8")
@@ -110,11 +109,11 @@ def test_every_command_of_every_flow_gets_through_to_the_api(tmp_path, api, real
         if "ls" in call:  # the words by which the script tells what is absent
             assert "not found: 404" in result.stderr or "matched no objects" in result.stderr
     assert specs[0]["multisliceParams"] == {"nodeCount": 2, "nodeIdPrefix": "pod"}
-    assert [spec["spot"] for spec in specs] == [True] + [False] * 4
+    assert [spec["spot"] for spec in specs] == [True] + [False] * 3
     assert [spec["node"].get("acceleratorType") for spec in specs[:3]] == [
         *("v5p-8", "v5litepod-1", "v6e-4")
     ]
-    assert specs[4]["node"]["acceleratorConfig"] == {"type": "V5P", "topology": "4x4x20"}
+    assert specs[3]["node"]["acceleratorConfig"] == {"type": "V4", "topology": "4x4x20"}
     assert real([*calls[1], "--no-such-flag"]).returncode == 2 and not api.requests
     print(f"{len(calls)} forms of command")
 

@@ -135,8 +135,8 @@ def test_a_job_checkpoints_before_its_limit_and_is_requeued_to_the_end(root, cor
     [
         ("exit 1", None, "FAILED", "1:0", 0),
         ("exit 75", None, "FAILED", "75:0", 1),
-        ("wait", ["--batch", "--signal=TERM"], "FAILED", "75:0", 0),
-        ("wait", [], "CANCELLED", None, 0),
+        ("while :; do sleep 0.2; done", ["--batch", "--signal=TERM"], "FAILED", "75:0", 0),
+        ("while :; do sleep 0.2; done", [], "CANCELLED", None, 0),
     ],
     ids=["failure", "bounded", "stop", "cancel"],
 )
@@ -144,7 +144,7 @@ def test_only_an_interruption_is_requeued(root, monkeypatch, toy, then, state, c
     """The printed script, with a toy in Python's place."""
     python = root.parent / "python"
     python.write_text(
-        f"#!/bin/bash\ntrap 'sleep 2; touch saved; exit 75' TERM\ntouch began\nsleep 99 &\n{toy}\n"
+        f"#!/bin/bash\ntrap 'sleep 2; touch saved; exit 75' TERM\ntouch began\n{toy}\n"
     )
     python.chmod(0o755)
     monkeypatch.chdir(root)

@@ -208,7 +208,6 @@ def test_an_image_is_pulled_run_and_signalled(cloud):
         ((*ONE, "--env=NOT_SET_ANYWHERE"), "not set here"),
         ((*ONE, "--create-flag=network"), "--name=value"),
         ((*ONE, "--include=/etc"), "below"),
-        ((*TWO, "--target=tpu7x-8", "--set=ICI_MESH_SHAPE=[1,8,1]"), "--runtime-version"),
         (TINY, "No data is given"),
         ((*TINY, "--data=/no/such/c4"), "does not exist"),
         ((*TINY, "--data=demo", "--tokenizer=/no/such.model"), "the workers do not have"),
@@ -216,6 +215,16 @@ def test_an_image_is_pulled_run_and_signalled(cloud):
 )
 def test_mistakes_are_refused_before_gcloud_is_called(arguments, words):
     assert words in refusal(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("target", "devices", "words"),
+    [("tpu7x-8", 8, "--runtime-version"), ("v5p-4x4x20", 320, "gcloud alpha")],
+)
+def test_a_slice_that_gcloud_cannot_create_must_be_there(cloud, target, devices, words):
+    flags = (f"--target={target}", f"--set=ICI_MESH_SHAPE=[1,{devices},1]", "--yes")
+    assert words in cloud.launch(*ONE, *flags).ends_with(2)
+    assert not cloud.calls("create")
 
 
 def test_large_data_is_not_shipped(tmp_path, corpus):
