@@ -7,8 +7,11 @@ from paxml_exps.catalog.attribute_groups.model import ACTIVATIONS as ACTIVATIONS
 from paxml_exps.catalog.attribute_groups.model import DTYPES as DTYPES
 from paxml_exps.catalog.attribute_groups.model import MODELS as MODELS
 from paxml_exps.catalog.attribute_groups.model import REMAT_POLICIES as REMAT_POLICIES
+from paxml_exps.catalog.attribute_groups.model import STORED_DTYPES as STORED_DTYPES
 from paxml_exps.catalog.attribute_groups.optimizer import COSINE as COSINE
 from paxml_exps.catalog.attribute_groups.optimizer import EXPONENTIAL as EXPONENTIAL
+from paxml_exps.catalog.attribute_groups.optimizer import FLAT as FLAT
+from paxml_exps.catalog.attribute_groups.optimizer import LINEAR as LINEAR
 from paxml_exps.catalog.value_types import Type
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from paxml_exps.catalog import checks, inputs
-from paxml_exps.catalog.attributes import COSINE
 from paxml_exps.catalog.mesh import accumulation_steps, batch_on, declared_mesh
+from paxml_exps.catalog.schedule import PREFIXES
+from paxml_exps.catalog.sizes import num_heads
 from paxml_exps.catalog.spec import Spec, Trait
 
 STEPS = 20
@@ -19,6 +20,7 @@ PMAP_DEVICES = 2
 _SEQUENCE = 32
 _HEAD_WIDTH = 8
 _ROWS = 16
+_KRON_SCALE = 10.0
 _SYNTHETIC_VOCABULARY = 128
 _MESHES = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE", "MESH_SHAPE")
 _FOR_THE_REAL_RUN = (
@@ -55,6 +57,14 @@ def _model(spec: Spec) -> dict[str, Any]:
         "DIMS_PER_HEAD": getattr(a, "DIMS_PER_HEAD", None) and _HEAD_WIDTH,
         "REL_POS_EMB_DIM": getattr(a, "REL_POS_EMB_DIM", None) and _HEAD_WIDTH,
     }
+    if spec.has(Trait.LLAMA):
+        groups = a.NUM_KV_HEADS and (heads // 2 if num_heads(a) > a.NUM_KV_HEADS else heads)
+        changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0)
+    if getattr(a, "OPTIMIZER", None) == "kron":  # whose factors have no time to grow
+        changes["KRON_INITIAL_SCALE"] = max(a.KRON_INITIAL_SCALE, _KRON_SCALE)
+    if getattr(a, "OPTIMIZER", None) in ("shampoo", "caspr"):  # several blocks, and several roots
+        changes["SHAMPOO_BLOCK_SIZE"] = min(a.SHAMPOO_BLOCK_SIZE, width)
+        changes["SHAMPOO_ROOT_INTERVAL"] = min(a.SHAMPOO_ROOT_INTERVAL, WARMUP)
     if getattr(a, "TRAINABLE_POSITION_EMB", False):
         changes["TRAINABLE_PE_MAX_SEQ_LEN"] = 2 * _SEQUENCE
     if spec.has(Trait.PIPELINE):
@@ -103,7 +113,7 @@ def _run(spec: Spec) -> dict[str, Any]:
         **dict.fromkeys(_FOR_THE_REAL_RUN),
     }
     if spec.has(Trait.CHOSEN_SCHEDULE):
-        prefix = "LR_COS" if spec.values.LR_SCHEDULE == COSINE else "LR_LRED"
+        prefix = PREFIXES.get(spec.values.LR_SCHEDULE, "LR_LRED")
         points = {"WARMUP": WARMUP, "DECAY_START": WARMUP + 1, "DECAY_END": 2 * STEPS}
         changes.update({f"{prefix}_{part}": step for part, step in points.items()})
         changes[f"{prefix}_MAX"] = 1.0

@@ -5,10 +5,12 @@ import math
 from typing import Any
 
 from paxml_exps.catalog import mlperf
-from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL
+from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR
+from paxml_exps.catalog.optimizers import is_schedule_free
 from paxml_exps.errors import InputError
 
 DEFAULT_WARMUP = 4000
+PREFIXES = {EXPONENTIAL: "LR_LRED", COSINE: "LR_COS", LINEAR: "LR_LINEAR", FLAT: "LR_LINEAR"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +37,23 @@ class Schedule:
         done = min(max(step - self.decay_start, 0) / span, 1)
         if self.kind == EXPONENTIAL:
             return self.peak * self.min_ratio**done
-        left = (1 + math.cos(math.pi * done)) / 2
+        left = (1 + math.cos(math.pi * done)) / 2 if self.kind == COSINE else 1 - done
         return self.peak * (self.min_ratio + (1 - self.min_ratio) * left)
+
+
+def _as_run(experiment: Any, schedule: Schedule) -> Schedule:
+    """Schedule-free keeps the warm-up of any schedule, and drops its decay."""
+    if schedule.kind != FLAT and not is_schedule_free(experiment):
+        return schedule
+    warmup = schedule.warmup_steps
+    return Schedule(FLAT, schedule.learning_rate, warmup, warmup, warmup, 1.0, schedule.max)
 
 
 def default_schedule(experiment: Any) -> Schedule:
     """The schedule of the experiments that have no LR_SCHEDULE."""
     rate, end = experiment.LEARNING_RATE, getattr(experiment, "DECAY_END", 300_000)
-    return Schedule(EXPONENTIAL, rate, DEFAULT_WARMUP, DEFAULT_WARMUP + 1, end, 0.1, 1.0)
+    schedule = Schedule(EXPONENTIAL, rate, DEFAULT_WARMUP, DEFAULT_WARMUP + 1, end, 0.1, 1.0)
+    return _as_run(experiment, schedule)
 
 
 def chosen_schedule(experiment: Any, batch: int | None) -> Schedule:
@@ -58,22 +69,14 @@ def chosen_schedule(experiment: Any, batch: int | None) -> Schedule:
             )
         return rule(batch)
 
-    rate = setting("LEARNING_RATE", mlperf.learning_rate)
-    if experiment.LR_SCHEDULE == EXPONENTIAL:
-        parts = ("WARMUP", "DECAY_START", "DECAY_END", "MIN_RATIO", "MAX")
-        return Schedule(EXPONENTIAL, rate, *(getattr(experiment, f"LR_LRED_{p}") for p in parts))
-    if experiment.LR_SCHEDULE != COSINE:
-        raise InputError(
-            f"LR_SCHEDULE is {experiment.LR_SCHEDULE!r}. Use {EXPONENTIAL!r} or {COSINE!r}."
-        )
-    warmup = setting("LR_COS_WARMUP", mlperf.warmup_steps)
-    start = experiment.LR_COS_DECAY_START
-    return Schedule(
-        COSINE,
-        rate,
-        warmup_steps=warmup,
-        decay_start=warmup + 1 if start is None else start,
-        decay_end=setting("LR_COS_DECAY_END", mlperf.decay_end),
-        min_ratio=experiment.LR_COS_MIN_RATIO,
-        max=experiment.LR_COS_MAX,
-    )
+    rate, kind = setting("LEARNING_RATE", mlperf.learning_rate), experiment.LR_SCHEDULE
+    if kind not in PREFIXES:
+        raise InputError(f"LR_SCHEDULE is {kind!r}. Use {' or '.join(map(repr, PREFIXES))}.")
+    parts = ("WARMUP", "DECAY_START", "DECAY_END", "MIN_RATIO", "MAX")
+    warmup, start, end, *ratios = (getattr(experiment, f"{PREFIXES[kind]}_{p}") for p in parts)
+    if kind == COSINE:
+        warmup = setting("LR_COS_WARMUP", mlperf.warmup_steps)
+        end = setting("LR_COS_DECAY_END", mlperf.decay_end)
+    if start is None:
+        start = warmup + (kind == COSINE)
+    return _as_run(experiment, Schedule(kind, rate, warmup, start, end, *ratios))

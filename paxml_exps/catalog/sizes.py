@@ -4,6 +4,7 @@ from typing import Any
 
 from paxml_exps.catalog.spec import Spec, Trait
 
+_PLAIN_ENDS = {Trait.GPT3, Trait.LLAMA}  # no learned scale on queries, and no bias on logits
 _RELATIVE_BUCKETS = 32
 _DCONV_KERNEL = 3
 _FP8_STATE = 3 * (1 + 1024)  # of a product: a scale and a history for input, kernel and gradient
@@ -11,6 +12,12 @@ _FP8_STATE = 3 * (1 + 1024)  # of a product: a scale and a history for input, ke
 
 def num_heads(experiment: Any) -> int:
     return experiment.NUM_HEADS or experiment.MODEL_DIMS // experiment.DIMS_PER_HEAD
+
+
+def key_width(experiment: Any) -> int:
+    """The width of all key heads together, and of all value heads."""
+    heads = num_heads(experiment)
+    return experiment.MODEL_DIMS // heads * (getattr(experiment, "NUM_KV_HEADS", None) or heads)
 
 
 def _mlp_matrices(a: Any) -> list[tuple[int, int]]:
@@ -22,8 +29,8 @@ def _mlp_matrices(a: Any) -> list[tuple[int, int]]:
 def _attention_params(spec: Spec) -> int:
     a, get = spec.values, spec.attributes.get
     width, heads = a.MODEL_DIMS, num_heads(a)
-    count = 4 * width * width + (4 * width if get("USE_BIAS") else 0)
-    if not spec.has(Trait.GPT3):
+    count = 2 * (width + key_width(a)) * (width + bool(get("USE_BIAS")))
+    if not spec.traits & _PLAIN_ENDS:
         count += width // heads  # Pax's learned scale of each query dimension
     if spec.has(Trait.SPMD):
         count += heads * _RELATIVE_BUCKETS if a.RELATIVE_BIAS else 0
@@ -35,12 +42,13 @@ def _attention_params(spec: Spec) -> int:
 
 def _transformer_params(spec: Spec) -> int:
     a, is_spmd = spec.values, spec.has(Trait.SPMD)
-    width, hidden, norm = a.MODEL_DIMS, a.HIDDEN_DIMS, 2 * a.MODEL_DIMS
+    width, hidden, bias = a.MODEL_DIMS, a.HIDDEN_DIMS, not spec.has(Trait.LLAMA)
+    norm = (1 + bias) * width
     ways_up = 2 if a.USE_GATED_ACTIVATION else 1
-    feed_forward = ways_up * (width + 1) * hidden + (hidden + 1) * width
+    feed_forward = ways_up * (width + bias) * hidden + (hidden + bias) * width
     norms = 4 * norm if is_spmd and a.NORM_POLICY == "primer_hybrid" else 2 * norm
     count = a.NUM_LAYERS * (_attention_params(spec) + feed_forward + norms) + norm
-    count += a.VOCAB_SIZE * (width if spec.has(Trait.GPT3) else width + 1)
+    count += a.VOCAB_SIZE * (width if spec.traits & _PLAIN_ENDS else width + 1)
     if is_spmd and a.USE_FP8:
         products = (2 if a.COMBINE_QKV else 4) + ways_up + 1
         count += a.NUM_LAYERS * products * _FP8_STATE
@@ -59,10 +67,21 @@ def count_params(spec: Spec) -> int:
 
 
 def training_flops_per_token(
-    *, layers: int, width: int, hidden: int, gated: bool, vocab: int, seq_len: int
+    *,
+    layers: int,
+    width: int,
+    hidden: int,
+    gated: bool,
+    vocab: int,
+    seq_len: int,
+    keys: int | None = None,
 ) -> int:
-    """Forward and backward matrix products of a transformer, as PaLM counts them for MFU."""
-    weights = layers * (4 * width + (3 if gated else 2) * hidden) * width + vocab * width
+    """Forward and backward matrix products of a transformer, as PaLM counts them for MFU.
+
+    `keys` is the width of the key heads, where it is not the model's.
+    """
+    attention = 2 * (width + (keys or width))
+    weights = layers * (attention + (3 if gated else 2) * hidden) * width + vocab * width
     return 6 * weights + 12 * layers * width * seq_len
 
 
@@ -77,4 +96,5 @@ def flops_per_token(spec: Spec) -> int:
         gated=a.USE_GATED_ACTIVATION,
         vocab=a.VOCAB_SIZE,
         seq_len=a.MAX_SEQ_LEN,
+        keys=key_width(a),
     )

@@ -19,6 +19,7 @@ class Trait(str, enum.Enum):
     SPMD = "spmd"
     PIPELINE = "pipeline"
     GPT3 = "gpt3"
+    LLAMA = "llama"
     MLPERF = "mlperf"
     CHOSEN_SCHEDULE = "chosen_schedule"
     C4 = "c4"

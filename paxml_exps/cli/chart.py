@@ -2,6 +2,7 @@
 
 import sys
 
+from paxml_exps.catalog.attributes import FLAT
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.errors import InputError
 
@@ -10,7 +11,7 @@ _COLUMNS, _ROWS = 64, 6
 
 def _last_step(schedule: Schedule, steps: int) -> int:
     """Nothing happens after the decay, however long the run."""
-    return max(min(steps, int(schedule.decay_end * 1.1)), 1)
+    return max(steps if schedule.kind == FLAT else min(steps, int(schedule.decay_end * 1.1)), 1)
 
 
 def _sample(schedule: Schedule, last: int, points: int) -> tuple[list[int], list[float]]:

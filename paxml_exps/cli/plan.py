@@ -2,13 +2,14 @@
 
 import click
 
+from paxml_exps.catalog.attributes import FLAT
 from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output, searching, targets
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.planning import advice
-from paxml_exps.planning.estimate import BASIS, Estimate, estimate
+from paxml_exps.planning.estimate import Estimate, estimate
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.workload import workload_of
 
@@ -31,14 +32,14 @@ def _print_time(found: Estimate, schedule: Schedule | None) -> None:
         f"Its {found.work.steps:,} steps take {_amount(found.days)} days and "
         f"{_amount(found.chip_hours)} chip-hours."
     )
-    if schedule and schedule.decay_end < found.work.steps:
+    if schedule and schedule.kind != FLAT and schedule.decay_end < found.work.steps:
         share = schedule.decay_end / found.work.steps
         days, hours = _amount(share * found.days), _amount(share * found.chip_hours)
         print(
             f"The {schedule.decay_end:,.0f} to the end of its decay take "
             f"{days} days and {hours} chip-hours."
         )
-    print(f"{BASIS}\n")
+    print(f"{found.basis}\n")
 
 
 def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> None:
@@ -51,7 +52,7 @@ def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> No
     if not found.fits:
         verdict += f"\n{advice.remedy(spec, target, found.hbm_bytes)}"
     if as_json:
-        more = {"capacity_bytes": capacity, "verdict": verdict, "basis": BASIS}
+        more = {"capacity_bytes": capacity, "verdict": verdict, "basis": found.basis}
         output.print_json(targets.identity(entry, target) | found.flat() | more)
         return
     targets.print_heading(entry, target)

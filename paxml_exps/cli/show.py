@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.cli import chart, options, output
@@ -36,10 +36,13 @@ def _summary_lines(figures: Figures) -> dict[str, str]:
             f"{pipeline.microbatches} microbatches, bubble {pipeline.bubble:.1%}"
         )
     if schedule := figures.schedule:
-        lines["Learning rate"] = (
-            f"{schedule.peak:g} after {schedule.warmup_steps:,.0f} steps of warm-up; "
+        decay = (
             f"{schedule.kind.split('_')[2]} decay to {schedule.peak * schedule.min_ratio:g} "
             f"at step {schedule.decay_end:,.0f}"
+        )
+        lines["Learning rate"] = (
+            f"{schedule.peak:g} after {schedule.warmup_steps:,.0f} steps of warm-up; "
+            f"{'then flat' if schedule.kind == FLAT else decay}"
         )
     return lines
 

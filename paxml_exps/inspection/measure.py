@@ -101,6 +101,7 @@ def _flops_per_token(task_p: Any, seq_len: int | None) -> int | None:
         count, outer = outer.num_pipeline_stages * outer.circular_repeat, outer.pipeline_stage
     if configs.is_a(outer, layers.StackedTransformerRepeated):
         count *= outer.x_times
+    key_heads = getattr(layer.tr_atten_tpl, "num_kv_heads", None) or stack.num_heads
     return sizes.training_flops_per_token(
         layers=count * stack.num_layers,
         width=lm.model_dims,
@@ -108,6 +109,7 @@ def _flops_per_token(task_p: Any, seq_len: int | None) -> int | None:
         gated=layer.tr_fflayer_tpl.use_gated_activation,
         vocab=lm.vocab_size,
         seq_len=seq_len,
+        keys=lm.model_dims // stack.num_heads * key_heads,
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from jax.interpreters import pxla
 from jax.sharding import Mesh
 from praxis import base_layer
@@ -11,6 +12,12 @@ def current_mesh(layer: base_layer.BaseLayer) -> Mesh | None:
     """None under pmap, and while Pax only works out shapes."""
     mesh = pxla.thread_resources.env.physical_mesh
     return None if mesh.empty or layer.mesh_axis_names is None else mesh
+
+
+def is_for_cpu() -> bool:
+    """By the mesh's device, not the default one: a step may be compiled for an absent TPU."""
+    mesh = pxla.thread_resources.env.physical_mesh
+    return (jax.default_backend() if mesh.empty else mesh.devices.flat[0].platform) == "cpu"
 
 
 def named_axes(layer: base_layer.BaseLayer, mapping: Any, rank: int) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import importlib
 
-MODULES = ("paxml_exps.params.lm_cloud", "paxml_exps.params.c4", "paxml_exps.params.tuned")
+MODULES = tuple(f"{__name__}.{name}" for name in ("lm_cloud", "c4", "tuned", "smol"))
 
 
 def register_all() -> None:

@@ -27,6 +27,11 @@ class Estimate:
     step_parts: dict[str, float]
 
     @property
+    def basis(self) -> str:
+        left_out = " They leave out the preconditioner's work."
+        return BASIS + left_out * self.work.optimizer.is_preconditioned
+
+    @property
     def hbm_bytes(self) -> int:
         return sum(self.hbm_parts.values())
 

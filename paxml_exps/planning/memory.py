@@ -13,7 +13,6 @@ from paxml_exps.planning.shares import Shares, shares_of
 from paxml_exps.planning.workload import Mlp, Transformer, Workload
 
 _FLOAT32, _BFLOAT16 = 4, 2
-_ADAM_MOMENTS = 2
 _SQUEEZE_TO = 0.95  # of the capacity: above this the compiler recomputes more than it was asked to
 
 
@@ -41,13 +40,13 @@ def _stored(work: Workload) -> float:
 
 
 def state_bytes(work: Workload) -> float:
-    return _FLOAT32 * (1 + _ADAM_MOMENTS) * _stored(work)
+    return (work.weight_bytes + work.optimizer.state) * _stored(work)
 
 
 def _saved_by_layer(work: Workload, model: Transformer, s: Shares, kept: frozenset[str]) -> float:
     """The bytes that a layer keeps for its backward pass, beside its input."""
-    sizes = {"qkv": 3 * s.heads, "context": s.heads, "out": s.residual, "scores": s.scores}
-    sizes |= {"up": s.hidden, "gate": s.hidden}
+    sizes = {"qkv": s.heads + 2 * s.keys, "context": s.heads, "out": s.residual}
+    sizes |= {"scores": s.scores, "up": s.hidden, "gate": s.hidden}
     saved = work.item_bytes * sum(sizes[name] for name in kept - {"rest"})
     if "context" in kept and not work.layout.flash:
         # Only products read the context, the keys and the values, so bfloat16 will do for them.
@@ -82,7 +81,7 @@ def _saved(work: Workload, model: Transformer, s: Shares) -> float:
 def _layer(work: Workload, model: Transformer, s: Shares, copies: Copies) -> float:
     """The arrays of the one layer whose gradient is being computed."""
     size, axes, layout = work.item_bytes, work.axes, work.layout
-    activations = size * (4 * s.heads + 3 * s.residual + (1 + model.gated) * s.hidden)
+    activations = size * (2 * (s.heads + s.keys) + 3 * s.residual + (1 + model.gated) * s.hidden)
     weights = _BFLOAT16 * s.layer_weights * (axes["data"] > 1)
     used = copies.activations * activations + copies.gathered_weights * weights
     if not layout.flash:  # then the peak is more often in attention than in the products
@@ -137,7 +136,7 @@ def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[st
             "one layer": layer,
             "loss": copies.lingering * lingering,
         },
-        {"gradients": max(update, summed)},
+        {"gradients": max(update, summed), "update": work.optimizer.scratch * s.stored},
     ]
 
 
@@ -151,12 +150,13 @@ def _mlp_moment(work: Workload, model: Mlp) -> dict[str, float]:
 
 
 def hbm_parts(work: Workload, target: Target, copies: Copies = FITTED) -> dict[str, int]:
-    model, weights = work.model, _FLOAT32 * _stored(work)
+    model, stored = work.model, _stored(work)
     if isinstance(model, Mlp):
         peak = _mlp_moment(work, model)
     else:
         peak = max(_moments(work, model, copies), key=lambda parts: sum(parts.values()))
-    parts = {"weights": weights, "optimizer": _ADAM_MOMENTS * weights, **peak}
+    parts = {"weights": work.weight_bytes * stored, "optimizer": work.optimizer.state * stored}
+    parts |= peak
     excess = sum(parts.values()) - _SQUEEZE_TO * target.chip.usable_bytes
     if excess > 0 and "one layer" in parts:
         parts["one layer"] -= min(excess, copies.squeezable * parts["one layer"])

@@ -51,6 +51,7 @@ class Shares:
     gathered: int  # tokens x width
     residual: int  # the same, split over mdl
     heads: int  # tokens x the width of the device's heads
+    keys: int  # the same for its key heads
     hidden: int
     scores: int
     kept: frozenset[str]
@@ -76,7 +77,8 @@ def shares_of(work: Workload, model: Transformer) -> Shares:
     tokens = work.rows(microbatches=microbatches) * work.seq_len
     heads, hidden, vocab = (math.ceil(n / mdl) for n in (model.heads, model.hidden, model.vocab))
     heads_width = heads * (model.width // model.heads)
-    attention, matrix = 4 * model.width * heads_width, model.width * hidden
+    keys_width = math.ceil((model.key_heads or model.heads) / mdl) * (model.width // model.heads)
+    attention, matrix = 2 * model.width * (heads_width + keys_width), model.width * hidden
     layer = attention + (3 if model.gated else 2) * matrix
     layers = model.layers // stages
     embedding_shards = math.prod(axes[name] for name in work.layout.embedding_axes)
@@ -90,6 +92,7 @@ def shares_of(work: Workload, model: Transformer) -> Shares:
         gathered=tokens * model.width,
         residual=tokens * residual,
         heads=tokens * heads_width,
+        keys=tokens * keys_width,
         hidden=tokens * hidden,
         scores=tokens * heads * work.seq_len,
         kept=_kept(work, model),

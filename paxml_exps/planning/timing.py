@@ -99,9 +99,10 @@ def _layer(device: _Device, model: Transformer, s: Shares) -> _Tally:
     else:
         forward, backward = (device.memory(n * s.scores * size / 2) for n in _SCORE_BYTES)
         attention, attention_back = max(attention, forward), max(2 * attention, backward)
+    out = model.width * s.heads / s.tokens
     products = {
-        "qkv": device.product(s.tokens, s.attention_weights * 3 / 4),
-        "out": device.product(s.tokens, s.attention_weights / 4),
+        "qkv": device.product(s.tokens, s.attention_weights - out),
+        "out": device.product(s.tokens, out),
         "up": device.product(s.tokens, s.matrix),
         "gate": device.product(s.tokens, s.matrix) * model.gated,
     }

@@ -11,6 +11,7 @@ from paxml_exps.catalog.figures import Figures, Pipeline
 from paxml_exps.catalog.mesh import Mesh, accumulation_steps
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
+from paxml_exps.planning.optimizer_cost import ADAM, OptimizerCost, optimizer_cost
 
 _SAME_MODEL = 0.01  # a user's code may add this share of weights before formulas are refused
 
@@ -30,6 +31,7 @@ class Transformer:
     caps_attention: bool
     caps_logits: bool
     dropout: bool
+    key_heads: int | None = None  # None: as many as heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Workload:
     seq_len: int
     steps: int
     item_bytes: int  # of an activation
+    weight_bytes: int = 4
+    optimizer: OptimizerCost = ADAM
 
     @functools.cached_property
     def axes(self) -> dict[str, int]:
@@ -92,6 +96,7 @@ def _transformer(a: Any) -> Transformer:
         caps_attention=(a.ATTEN_LOGIT_CAP or 0) > 0,
         caps_logits=bool(a.SOFTMAX_CAP_LOGITS),
         dropout=bool(a.DROPOUT_PROB),
+        key_heads=getattr(a, "NUM_KV_HEADS", None),
     )
 
 
@@ -170,4 +175,6 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
         seq_len=figures.seq_len,
         steps=figures.steps,
         item_bytes=4 if is_mlp or a.FPROP_DTYPE == "float32" else 2,
+        weight_bytes=2 if getattr(a, "PARAM_DTYPE", None) == "bfloat16" else 4,
+        optimizer=optimizer_cost(a),
     )

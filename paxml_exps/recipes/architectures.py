@@ -10,7 +10,7 @@ from praxis.layers.injection import fp8_nvidia_gpu
 
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.mlp import NextTokenMlp
-from paxml_exps.recipes import configs
+from paxml_exps.recipes import configs, optimizer
 from paxml_exps.recipes.model import Model
 
 Remat = layers.AutodiffCheckpointType
@@ -65,10 +65,29 @@ class Transformer(Model):
     USE_REPEATED_LAYER = False
     REPEAT_PREFIX_SEP = "#"
 
+    OPTIMIZER: str | None = None
+    ADAM_BETA1 = 0.9
+    ADAM_BETA2 = 0.99
+    ADAM_EPSILON = 1e-6
+    NESTEROV = False
+    NORMALIZE_GRADIENTS = False
+    SCHEDULE_FREE = False
+    SCHEDULE_FREE_BETA = 0.9
+    KRON_UPDATE_PROBABILITY = 0.03
+    KRON_INITIAL_SCALE = 1.0
+    KRON_MAX_TRIANGULAR_SIZE = 8192
+    KRON_MEMORY_SAVE: str | None = None
+    KRON_DTYPE = jnp.float32
+    KRON_LAYERS_AT_ONCE: int | None = None
+    SHAMPOO_BLOCK_SIZE = 256
+    SHAMPOO_DECAY = 0.999
+    SHAMPOO_ROOT_INTERVAL = 25
+    SHAMPOO_MAX_SIZE = 8192
+
     def task(self) -> Any:
         task_p = super().task()
         task_p.train.learner.repeat_prefix_sep = self.REPEAT_PREFIX_SEP
-        return task_p
+        return optimizer.set_chosen_optimizer(self, task_p)
 
 
 class PmapTransformer(Transformer):

@@ -94,6 +94,11 @@ class ScheduledAdam(Model):
     LR_COS_DECAY_END: int | None = 300_000
     LR_COS_MIN_RATIO = 0.1
     LR_COS_MAX = 1.0
+    LR_LINEAR_WARMUP = 4000
+    LR_LINEAR_DECAY_START: int | None = None
+    LR_LINEAR_DECAY_END = 300_000
+    LR_LINEAR_MIN_RATIO = 0.1
+    LR_LINEAR_MAX = 1.0
 
     def configure_optimizer(self, task_p: Any) -> None:
         optimizer.set_adam_and_learning_rate_schedule(self, task_p)

@@ -1,4 +1,4 @@
-"""Adam and its learning-rate schedule."""
+"""The optimizer and its learning-rate schedule."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 from praxis import optimizers, pax_fiddle
 
 from paxml_exps.catalog.mesh import global_batch
+from paxml_exps.catalog.optimizers import optimizer_of
 from paxml_exps.catalog.schedule import Schedule, chosen_schedule, default_schedule
+from paxml_exps.errors import InputError
+from paxml_exps.modeling.optimizers import layerwise
 from paxml_exps.training.config_facts import SCHEDULES
 
 
@@ -50,3 +53,52 @@ def set_adam_and_learning_rate_schedule(cls: Any, task_p: Any) -> Any:
         epsilon_root=_or_default(cls.ADAM_EPSILON_ROOT, 0.0),
         clip_threshold=_or_default(cls.ADAM_CLIP_THRESHOLD, 1.0),
     )
+
+
+def _rule(a: Any, name: str) -> Any:
+    if name == "adamw":
+        return pax_fiddle.Config(layerwise.AdamW)
+    if name == "kron":
+        return pax_fiddle.Config(
+            layerwise.Kron,
+            final_probability=a.KRON_UPDATE_PROBABILITY,
+            initial_scale=a.KRON_INITIAL_SCALE,
+            max_triangular_size=a.KRON_MAX_TRIANGULAR_SIZE,
+            memory_save_mode=a.KRON_MEMORY_SAVE,
+            factor_dtype=a.KRON_DTYPE,
+            layers_at_once=a.KRON_LAYERS_AT_ONCE,
+        )
+    if name not in ("shampoo", "caspr"):
+        raise InputError(f"OPTIMIZER is {name!r}. Use adamw, kron, shampoo or caspr.")
+    return pax_fiddle.Config(
+        layerwise.Shampoo,
+        caspr=name == "caspr",
+        block_size=a.SHAMPOO_BLOCK_SIZE,
+        statistics_decay=a.SHAMPOO_DECAY,
+        root_interval=a.SHAMPOO_ROOT_INTERVAL,
+        max_size=a.SHAMPOO_MAX_SIZE,
+    )
+
+
+def set_chosen_optimizer(experiment: Any, task_p: Any) -> Any:
+    """Puts OPTIMIZER in place of the task's, with the same rate, schedule and clipping."""
+    if not (name := optimizer_of(experiment)):
+        return task_p
+    a, learner = experiment, task_p.train.learner
+    learner.vectorize_on_repeat_prefix = False
+    learner.optimizer = _rule(a, name).set(
+        learning_rate=learner.optimizer.learning_rate,
+        lr_schedule=learner.optimizer.lr_schedule,
+        clip_gradient_norm_to_value=learner.optimizer.clip_gradient_norm_to_value,
+        weight_decay=_or_default(a.WEIGHT_DECAY, 0.0),
+        beta1=_or_default(a.ADAM_BETA1, 0.9),
+        beta2=_or_default(a.ADAM_BETA2, 0.999),
+        epsilon=_or_default(a.ADAM_EPSILON, 1e-6),
+        epsilon_root=_or_default(getattr(learner.optimizer, "epsilon_root", None), 0.0),
+        nesterov=bool(a.NESTEROV),
+        normalize_gradients=bool(a.NORMALIZE_GRADIENTS),
+    )
+    if a.SCHEDULE_FREE:
+        learner.optimizer.set(schedule_free=True, ema_decay=a.SCHEDULE_FREE_BETA)
+        task_p.train.set(eval_use_ema_states=True, decode_use_ema_states=True)
+    return task_p

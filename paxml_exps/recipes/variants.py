@@ -34,7 +34,7 @@ def _import_class(name: str, path: str) -> Any:
 def realize(name: str, value: Any) -> Any:
     """The object that a plain value stands for."""
     type_ = attributes.ATTRIBUTES[name].type if name in attributes.ATTRIBUTES else None
-    if type_ is attributes.DTYPES:
+    if type_ is attributes.DTYPES or type_ is attributes.STORED_DTYPES:
         return getattr(jnp, value)
     if type_ is attributes.REMAT_POLICIES:
         return layers.AutodiffCheckpointType[value]

@@ -42,6 +42,12 @@ _RENAMES = (
         "JAX moved it.",
     ),
     Edit(
+        ("psgd_jax/*.py",),
+        "from optax._src import base, transform, clipping",
+        "import optax as clipping\nfrom optax._src import base, transform",
+        "Optax 0.2.7 removed that module. Its functions are public.",
+    ),
+    Edit(
         ("praxis/asserts.py",),
         "jax.core.InconclusiveDimensionOperation",
         "jax.errors.InconclusiveDimensionOperation",

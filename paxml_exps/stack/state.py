@@ -18,6 +18,7 @@ _REPORTED = (
     "jaxlib",
     "flax",
     "optax",
+    "psgd-jax",
     "orbax-checkpoint",
     "fiddle",
     "tensorflow",

@@ -52,4 +52,10 @@ WHEELS = (
         ("75ccc929122a0511c3e1b5233233f26f2c7fbd1d0734459cf6cf9972447cf2cf",),
         is_dependency=True,
     ),
+    Upstream(
+        "psgd-jax",
+        "0.2.9",
+        ("6dc90c10818dd3b681baa9d790a89ec823c4c2f5ababc4dea6c2d1e4af515448",),
+        is_dependency=True,
+    ),
 )

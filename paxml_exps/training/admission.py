@@ -8,6 +8,7 @@ from typing import Any
 
 from etils import epath
 
+from paxml_exps.catalog import optimizers
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.protocols import HasOrigin
@@ -69,8 +70,12 @@ def _refuse_another_run(
     experiment: Any, spec: Spec, facts: dict[str, Any], earlier: dict[str, Any], newest: epath.Path
 ) -> dict[str, list[Any]]:
     """Returns the attributes that differ, where the run can go on with them."""
-    changed = job_folder.changed_attributes(earlier.get("attributes", {}), spec.attributes)
+    before = earlier.get("attributes", {})
+    changed = job_folder.changed_attributes(before, spec.attributes)
     lines = _differences(earlier, spec, facts)
+    if other_state := before and optimizers.state_changes(before, spec.attributes):
+        changed |= other_state
+        lines.append("  the optimizer's state is of another kind; INITIAL_WEIGHTS leaves it out")
     groups = {ATTRIBUTES[name].group if name in ATTRIBUTES else None for name in changed}
     may_misfit = not earlier or spec.has(Trait.CUSTOM) or groups - set(_LEAVE_WEIGHTS_ALONE)
     if not lines and may_misfit:

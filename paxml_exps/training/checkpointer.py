@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from paxml_exps.errors import ExpsError
+from paxml_exps.modeling.optimizers import schedule_free
 from paxml_exps.training import hosts, restoring
 from paxml_exps.training.checkpoint_files import CheckpointFiles, Note, find_checkpoint
 from paxml_exps.training.checksum import checksum
@@ -68,7 +69,8 @@ class Checkpointer:
                 leaf.delete()
         state = restoring.load(step, checkpoint, partitioner, weights_only=weights_only)
         if weights_only:
-            state, step = random.replace(mdl_vars=state.mdl_vars), 0
+            opt_states = schedule_free.started_at(state.mdl_vars, random.opt_states)
+            state, step = random.replace(mdl_vars=state.mdl_vars, opt_states=opt_states), 0
         step = step if controls.initial_step is None else controls.initial_step
         taken = "weights" if weights_only else "weights and optimizer state"
         _log.info("Starting at step %d with the %s of %s.", step, taken, checkpoint)

@@ -7,18 +7,22 @@ from typing import Any
 import fiddle as fdl
 from praxis import schedules
 
-from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL
+from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR
 from paxml_exps.catalog.checks import model, optimizer
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.inputs import Inputs
 from paxml_exps.catalog.mesh import Mesh, declared_mesh, mesh_attribute
+from paxml_exps.catalog.optimizers import is_schedule_free
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.modeling.schedules import LinearRampupFlat, LinearRampupLinearDecay
 
 SCHEDULES = {
     EXPONENTIAL: schedules.LinearRampupExponentialDecay,
     COSINE: schedules.LinearRampupCosineDecay,
+    LINEAR: LinearRampupLinearDecay,
+    FLAT: LinearRampupFlat,
 }
 
 
@@ -31,7 +35,7 @@ def real_mesh(model_p: Any) -> Mesh | None:
 
 
 def real_schedule(task_p: Any) -> Schedule | None:
-    """None for a kind other than our two."""
+    """None for a kind other than ours."""
     optimizer_p: Any = getattr(task_p.train.learner, "optimizer", None)
     schedule_p = optimizer_p and optimizer_p.lr_schedule
     for kind, cls in SCHEDULES.items():
@@ -61,7 +65,7 @@ def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterato
         if own_source and spec.attributes.get(name):
             yield error(name, f"task() loads initial weights too. Remove that, or {name}.")
     averages = getattr(getattr(task_p.train.learner, "optimizer", None), "ema_decay", 0)
-    if averages and spec.attributes.get("INITIAL_WEIGHTS"):
+    if averages and spec.attributes.get("INITIAL_WEIGHTS") and not is_schedule_free(spec.values):
         yield error(
             "INITIAL_WEIGHTS",
             "With INITIAL_WEIGHTS, the optimizer's moving average (ema_decay) would start from "

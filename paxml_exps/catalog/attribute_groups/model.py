@@ -8,6 +8,7 @@ from paxml_exps.catalog.value_types import (
     MESH,
     NON_NEGATIVE,
     NUMBER,
+    POSITIVE,
     SPLIT,
     TEXT,
     Type,
@@ -16,6 +17,7 @@ from paxml_exps.catalog.value_types import (
 )
 
 DTYPES = one_of("float32", "bfloat16", "float16")
+STORED_DTYPES = one_of("float32", "bfloat16")
 MODELS = class_among("LanguageModel")
 ACTIVATIONS = class_among(
     *("GELU", "ReLU", "SiLU", "Swish", "SquaredReLU", "CubedReLU", "LeakyReLU", "SineReLU"),
@@ -35,6 +37,7 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "MODEL_DIMS": (COUNT, "Width of the residual stream."),
         "HIDDEN_DIMS": (COUNT, "Width of the feed-forward block."),
         "NUM_HEADS": (COUNT.or_none(), "Attention heads. None: MODEL_DIMS / DIMS_PER_HEAD."),
+        "NUM_KV_HEADS": (COUNT.or_none(), "Key-value heads, which groups share. None: all."),
         "DIMS_PER_HEAD": (COUNT.or_none(), "Width of a head. None: MODEL_DIMS / NUM_HEADS."),
         "VOCAB_SIZE": (COUNT, "Rows of the embedding; at least the tokenizer's pieces."),
         "ACTIVATION_CLS": (ACTIVATIONS, "Activation of the feed-forward block."),
@@ -44,10 +47,12 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "NORM_POLICY": (one_of("pre", "post", "post_skip", "primer_hybrid"), "Where norms go."),
         "LAYERNORM_EPSILON": (NON_NEGATIVE, "Epsilon of every layer norm."),
         "SEPARATE_EMBEDDING": (BOOL, "Untie the input embedding from the softmax."),
+        "SCALE_EMBEDDING": (BOOL, "Multiply the input embedding by the root of MODEL_DIMS."),
         "EMBEDDING_LOOKUP_STYLE": (one_of("index", "matmul"), "Gather rows, or multiply one-hot."),
         "TRAINABLE_POSITION_EMB": (BOOL, "Learned position embeddings, not sinusoids."),
         "TRAINABLE_PE_MAX_SEQ_LEN": (COUNT, "Rows of the learned position embedding."),
         "USE_ROTARY_POSITION_EMB": (BOOL, "Rotary embeddings in attention."),
+        "ROPE_THETA": (POSITIVE, "The base of the rotary embeddings' wavelengths."),
         "RELATIVE_BIAS": (BOOL, "T5's relative position bias in attention."),
         "REL_POS_EMB_DIM": (COUNT.or_none(), "Width of Transformer-XL's relative embeddings."),
         "ENABLE_DCONV": (BOOL, "Primer's depthwise convolution on queries, keys and values."),
@@ -63,7 +68,8 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "OUTPUT_DIM": (COUNT, "Output width of an MLP; equal to INPUT_DIM."),
     },
     "Memory and precision": {
-        "FPROP_DTYPE": (DTYPES, "Type of activations. Weights stay float32."),
+        "FPROP_DTYPE": (DTYPES, "Type of activations."),
+        "PARAM_DTYPE": (STORED_DTYPES, "Type of the weights. Without it, they are float32."),
         "USE_FP8": (BOOL, "FP8 matrix products, for GPUs that have them."),
         "USE_REPEATED_LAYER": (BOOL, "Scan over layers, which compiles one instead of all."),
         "CHECKPOINT_POLICY": (REMAT_POLICIES, "What the backward pass keeps; the rest is redone."),
@@ -75,6 +81,7 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "ICI_MESH_SHAPE": (MESH.or_none(), "Devices in a slice: [(stage,) replica, data, mdl]."),
         "DCN_MESH_SHAPE": (MESH.or_none(), "Slices along the same axes."),
         "TRAINING_OPTIMIZED_SHARDING": (BOOL, "Shard activations over mdl between layers."),
+        "MIN_SHARDED_MB": (NON_NEGATIVE, "A layer's weight below this size is not sharded."),
         "MESH_SHAPE": (MESH, "The mesh of an MLP: [replica, data, mdl]."),
         "MLP_WEIGHT_SHARDING": (SPLIT.or_none(), "Mesh axes of an MLP's weights."),
         "SOFTMAX_WEIGHT_SHARDING": (SPLIT.or_none(), "Mesh axes of an MLP's softmax."),

@@ -32,7 +32,7 @@ Rule = Callable[[Spec], Iterable[Finding]]
 _ROUNDS: tuple[tuple[Rule, ...], ...] = (
     (settings.types,),
     (layout.mesh_rank, model.heads, model.positions, model.mlp_widths),
-    (layout.batch, layout.stages),
+    (layout.batch, layout.stages, model.key_heads, optimizer.weight_type),
     (layout.microbatches, layout.padding, optimizer.schedule_order),
 )
 

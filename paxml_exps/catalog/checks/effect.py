@@ -3,12 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from paxml_exps.catalog.attributes import ATTRIBUTES, COSINE
+from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
 from paxml_exps.catalog.checks.finding import Finding, warning
+from paxml_exps.catalog.optimizers import is_schedule_free, optimizer_of
+from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.spec import Spec, Trait
 
 _ONLY_WITH = {
     "TRAINABLE_PE_MAX_SEQ_LEN": "TRAINABLE_POSITION_EMB",
+    "ROPE_THETA": "USE_ROTARY_POSITION_EMB",
+    "SCHEDULE_FREE_BETA": "SCHEDULE_FREE",
+    "KRON_LAYERS_AT_ONCE": "USE_REPEATED_LAYER",
+    "MIN_SHARDED_MB": "ICI_MESH_SHAPE",
     "PROFILER_NUM_STEPS": "PROFILER_CAPTURE_STEP",
     "PROFILER_MIN_DURATION_SEC": "PROFILER_CAPTURE_STEP",
     "EVAL_AT_START": "EVAL_INTERVAL_STEPS",
@@ -49,6 +55,40 @@ def _is_off(name: str, value: Any) -> bool:
     return value is None if name == "PROFILER_CAPTURE_STEP" else not value
 
 
+def _idle_in_schedule(spec: Spec, name: str) -> str | None:
+    kind, part = spec.attributes.get("LR_SCHEDULE"), name
+    if name.startswith(tuple(PREFIXES.values())):
+        used, part = PREFIXES.get(kind or "", "LR_LRED"), name.split("_", 2)[2]
+        if not name.startswith(used):
+            return f"LR_SCHEDULE is {kind}. Set {used}_{part}"
+    if part in ("DECAY_START", "DECAY_END", "MIN_RATIO"):
+        if is_schedule_free(spec.values):
+            return "under SCHEDULE_FREE the rate stays flat after the warm-up. Remove it"
+        if kind == FLAT:
+            return f"LR_SCHEDULE is {kind}. Remove it"
+    return None
+
+
+def _idle_in_optimizer(spec: Spec, name: str) -> str | None:
+    chosen = optimizer_of(spec.values)
+    for prefix, readers in {"KRON_": ("kron",), "SHAMPOO_": ("shampoo", "caspr")}.items():
+        if name.startswith(prefix) and chosen not in readers:
+            return f"OPTIMIZER is {chosen}. Set OPTIMIZER={readers[0]}, or remove {name}"
+    is_fixed = name.startswith("ADAM_") and not spec.has(Trait.CHOSEN_SCHEDULE)
+    if not chosen and (is_fixed or name in ("NESTEROV", "NORMALIZE_GRADIENTS")):
+        return "this experiment has Pax's Adam, which does not read it. Set OPTIMIZER=adamw"
+    if chosen and name == "ADAM_CLIP_THRESHOLD":
+        return f"only Pax's Adam has it, and OPTIMIZER is {chosen}. Remove it"
+    if chosen == "kron" and name in ("ADAM_BETA2", "ADAM_EPSILON", "ADAM_EPSILON_ROOT"):
+        return "Kron keeps no second moment. Remove it"
+    if is_schedule_free(spec.values) and name in ("ADAM_BETA1", "NESTEROV"):
+        return "SCHEDULE_FREE replaces momentum. Remove it; its own is SCHEDULE_FREE_BETA"
+    clips = name == "CLIP_GRADIENT_NORM_TO_VALUE" and spec.attributes[name]
+    if chosen and clips and spec.attributes.get("NORMALIZE_GRADIENTS"):
+        return "NORMALIZE_GRADIENTS undoes it. Set that to False"
+    return None
+
+
 def _why_idle(spec: Spec, name: str) -> str | None:
     values = spec.attributes
     if not spec.settings[name].declared:
@@ -62,10 +102,8 @@ def _why_idle(spec: Spec, name: str) -> str | None:
         return "Pax's own classes replace 0 by a default. Build on paxml_exps.params instead"
     if name in ("DATA", "TOKENIZER") and not spec.has(Trait.C4):
         return "another of this experiment's base classes brings the data. Remove it"
-    if name.startswith(("LR_COS_", "LR_LRED_")):
-        used = "LR_COS_" if values["LR_SCHEDULE"] == COSINE else "LR_LRED_"
-        if not name.startswith(used):
-            return f"LR_SCHEDULE is {values['LR_SCHEDULE']}. Set {used}{name.split('_', 2)[2]}"
+    if why := _idle_in_schedule(spec, name) or _idle_in_optimizer(spec, name):
+        return why
     if name == "EVAL_AT_START" and values.get("HELLASWAG_INTERVAL_STEPS"):
         return None
     switch = _ONLY_WITH.get(name)

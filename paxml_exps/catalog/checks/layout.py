@@ -146,9 +146,12 @@ def _batch_shards(mesh: meshes.Mesh) -> int:
 def _fitting(a: Any, name: str, value: int, size: int) -> list[str]:
     """Nearby values that an axis of `size` divides, and that leave the heads whole."""
     also = " with DIMS_PER_HEAD=None" if a.NUM_HEADS and a.DIMS_PER_HEAD else ""
+    heads = num_heads(a)
     if name == "NUM_HEADS":
         also = " with DIMS_PER_HEAD=None" if a.DIMS_PER_HEAD else ""
         options = neighbours(value, lambda n: n % size == a.MODEL_DIMS % n == 0, a.MODEL_DIMS)
+    elif name == "NUM_KV_HEADS":
+        also, options = "", neighbours(value, lambda n: n % size == heads % n == 0, heads)
     elif name == "MODEL_DIMS":
         options = multiples_near(value, math.lcm(size, a.NUM_HEADS or a.DIMS_PER_HEAD))
     else:  # a smaller vocabulary may no longer hold the tokenizer
@@ -163,6 +166,7 @@ def padding(spec: Spec) -> Iterator[Finding]:
         return
     split = [
         ("NUM_HEADS", num_heads(a), "mdl"),
+        ("NUM_KV_HEADS", spec.has(Trait.LLAMA) and (a.NUM_KV_HEADS or 0), "mdl"),
         ("VOCAB_SIZE", a.VOCAB_SIZE, "mdl"),
         ("HIDDEN_DIMS", a.HIDDEN_DIMS, "mdl"),
         ("MODEL_DIMS", a.MODEL_DIMS, "data"),

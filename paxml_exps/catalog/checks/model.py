@@ -47,6 +47,25 @@ def heads(spec: Spec) -> Iterator[Finding]:
         )
 
 
+def key_heads(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if not spec.has(Trait.LLAMA) or a.NUM_KV_HEADS in (None, count := num_heads(a)):
+        return
+    if count % a.NUM_KV_HEADS:
+        yield error(
+            "NUM_KV_HEADS",
+            f"NUM_KV_HEADS ({a.NUM_KV_HEADS}) does not divide the {count} query heads. "
+            f"Use NUM_KV_HEADS={either(divisors_near(a.NUM_KV_HEADS, count))}.",
+        )
+    for name in ("COMBINE_QKV", "ENABLE_DCONV", "RELATIVE_BIAS"):
+        if getattr(a, name):
+            yield error(
+                name,
+                f"{name} needs a key head for each of the {count} query heads, not "
+                f"{a.NUM_KV_HEADS}. Use {name}=False or NUM_KV_HEADS=None.",
+            )
+
+
 def positions(spec: Spec) -> Iterator[Finding]:
     if not spec.has(Trait.SPMD):
         return

@@ -1,13 +1,14 @@
-"""Rules about the schedule, and MLPerf's."""
+"""Rules about the optimizer and its schedule, and MLPerf's."""
 
 from collections.abc import Iterator
 
 from paxml_exps.catalog import mlperf
-from paxml_exps.catalog.attributes import COSINE
+from paxml_exps.catalog.attributes import COSINE, FLAT, LINEAR
 from paxml_exps.catalog.checks.finding import Finding, either, error, warning
 from paxml_exps.catalog.figures import schedule_of
 from paxml_exps.catalog.mesh import global_batch
-from paxml_exps.catalog.schedule import Schedule
+from paxml_exps.catalog.optimizers import optimizer_of
+from paxml_exps.catalog.schedule import PREFIXES, Schedule
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 
@@ -15,7 +16,7 @@ from paxml_exps.errors import InputError
 def _name(spec: Spec, part: str) -> str | None:
     """The attribute behind a part of the schedule, if there is one."""
     if spec.has(Trait.CHOSEN_SCHEDULE):
-        return f"LR_{'COS' if spec.values.LR_SCHEDULE == COSINE else 'LRED'}_{part}"
+        return f"{PREFIXES.get(spec.values.LR_SCHEDULE, 'LR_LRED')}_{part}"
     return part if part in spec.settings else None
 
 
@@ -26,6 +27,13 @@ def _follows_attributes(spec: Spec) -> bool:
 
 def schedule_order(spec: Spec) -> Iterator[Finding]:
     if not _follows_attributes(spec):
+        return
+    if spec.has(Trait.UPSTREAM) and spec.values.LR_SCHEDULE in (LINEAR, FLAT):
+        yield error(
+            "LR_SCHEDULE",
+            f"Pax's own classes do not have LR_SCHEDULE={spec.values.LR_SCHEDULE}. "
+            f"Use LR_SCHEDULE={COSINE}, or build on paxml_exps.params.",
+        )
         return
     try:
         schedule = schedule_of(spec)
@@ -40,12 +48,29 @@ def schedule_order(spec: Spec) -> Iterator[Finding]:
             f"{name} ({start}) comes before the end of {_name(spec, 'WARMUP')} ({warmup}). "
             f"Use {name}={warmup + 1}.",
         )
-    if end <= start:
+    if end <= start and schedule.kind != FLAT:
         name = _name(spec, "DECAY_END")
         yield error(
             name,
             f"{name} ({end}) must come after the start of the decay ({start}). "
             f"Use at least {name}={max(start, warmup + 1) + 1}.",
+        )
+
+
+def weight_type(spec: Spec) -> Iterator[Finding]:
+    if getattr(spec.values, "PARAM_DTYPE", None) != "bfloat16" or not spec.has(Trait.LLAMA):
+        return
+    if optimizer_of(spec.values):
+        yield warning(
+            "PARAM_DTYPE",
+            "With PARAM_DTYPE=bfloat16, a step below about 1/512 of a weight is rounded away. "
+            "PARAM_DTYPE=float32 with FPROP_DTYPE=bfloat16 computes as fast.",
+        )
+    else:
+        yield error(
+            "PARAM_DTYPE",
+            "Pax's Adam would turn PARAM_DTYPE=bfloat16 back into float32. "
+            "Use OPTIMIZER=adamw, or PARAM_DTYPE=float32.",
         )
 
 
@@ -115,6 +140,8 @@ def mlperf_rules(spec: Spec) -> Iterator[Finding]:
     if not spec.has(Trait.MLPERF):
         return
     rules = {
+        "OPTIMIZER": None,
+        "SCHEDULE_FREE": False,
         "LR_SCHEDULE": COSINE,
         "LEARNING_RATE": mlperf.learning_rate(batch),
         "LR_COS_WARMUP": mlperf.warmup_steps(batch),
@@ -124,7 +151,7 @@ def mlperf_rules(spec: Spec) -> Iterator[Finding]:
         "TARGET_LOG_PPLX": mlperf.TARGET_LOG_PPLX,
     }
     for name, required in rules.items():
-        value = getattr(a, name)
+        value = getattr(a, name, required)
         follows_rule = value is None and name.startswith(("LEARNING_", "LR_"))
         if value != required and not follows_rule:
             yield warning(

@@ -1,0 +1,29 @@
+"""The optimizer that an experiment's attributes choose."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_SHAMPOO_STATE = ("SHAMPOO_BLOCK_SIZE", "SHAMPOO_MAX_SIZE")
+_STATE_FOLLOWS = {
+    "kron": ("KRON_MAX_TRIANGULAR_SIZE", "KRON_MEMORY_SAVE", "KRON_DTYPE"),
+    "shampoo": _SHAMPOO_STATE,
+    "caspr": _SHAMPOO_STATE,
+}
+
+
+def is_schedule_free(experiment: Any) -> bool:
+    return bool(getattr(experiment, "SCHEDULE_FREE", False))
+
+
+def optimizer_of(experiment: Any) -> str | None:
+    """None is Pax's own Adam, which has no schedule-free form."""
+    return getattr(experiment, "OPTIMIZER", None) or (
+        "adamw" if is_schedule_free(experiment) else None
+    )
+
+
+def state_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Both values of each attribute that keeps one run from taking the other's optimizer state."""
+    names = ("OPTIMIZER", "SCHEDULE_FREE", *_STATE_FOLLOWS.get(now.get("OPTIMIZER") or "", ()))
+    values = {name: [before.get(name), now.get(name)] for name in names}
+    return {name: [a, b] for name, (a, b) in values.items() if (a or None) != (b or None)}

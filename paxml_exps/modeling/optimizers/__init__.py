@@ -1,0 +1,1 @@
+"""AdamW, Kron, Shampoo and CASPR for Pax's learner, each with a schedule-free form."""
