@@ -45,6 +45,11 @@ test-gcloud: install
 test-slurm: install
 	scripts/with-slurm $(BIN)/pytest -m slurm tests/launch
 
+.PHONY: test-megatron
+test-megatron: install
+	scripts/install-megatron "$(VENV)/megatron"
+	MEGATRON_PYTHON="$(VENV)/megatron/bin/python" $(BIN)/pytest -m megatron tests/launch
+
 # make bench DATA=c4-as-tfds TOKENIZER=c4_en_301_5Mexp2_spm.model
 bench: install
 	@test -n "$(DATA)" -a -n "$(TOKENIZER)" || { echo "Give DATA= (C4 as TFDS) and TOKENIZER=." >&2; exit 2; }
