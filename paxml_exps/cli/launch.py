@@ -1,16 +1,27 @@
 """`paxml-exps launch`."""
 
+from typing import Any
+
 import click
 
 from paxml_exps.cli import launch_local, launch_slurm, launch_tpu
 
-
-@click.group("launch")
-def command() -> None:
-    """Check an experiment, then start it on TPUs, a Slurm cluster or several local processes."""
+_LAUNCHERS = (launch_tpu.command, launch_slurm.command, launch_local.command)
+_CONTROLS = (launch_tpu.status, launch_tpu.logs, launch_tpu.stop)
 
 
-for launcher in (launch_tpu, launch_slurm, launch_local):
-    command.add_command(launcher.command)
-for control in (launch_tpu.status, launch_tpu.logs, launch_tpu.stop):
-    command.add_command(control)
+class _Launchers(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def resolve_command(self, context: click.Context, words: list[str]) -> Any:
+        """`launch tpu stop` is `launch stop`."""
+        is_control = words[:2] in [["tpu", control.name] for control in _CONTROLS]
+        return super().resolve_command(context, words[1:] if is_control else words)
+
+
+command = _Launchers(
+    "launch",
+    [*_LAUNCHERS, *_CONTROLS],
+    help="Check an experiment, then start it on TPUs, Slurm or several local processes.",
+)

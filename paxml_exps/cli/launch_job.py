@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from paxml_exps.catalog import checks, inputs, memo, source
-from paxml_exps.catalog.checks import Finding
+from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.cli import options, output
@@ -69,16 +69,33 @@ class Launch:
     environment: Mapping[str, str]  # as it was before Pax was imported, which adds to it
     knows_what_is_read: bool
 
-    def users_files(self, includes: Iterable[str]) -> shipping.Files:
+    def users_files(self, includes: Iterable[str], *, shares_python: bool) -> shipping.Files:
         if not self.knows_what_is_read:
             output.note(
                 "Your modules look at folders or at computed variables, so only their Python "
                 "files are shipped. Name what else they read with --include and --env."
             )
-        return shipping.users_files(self.job, includes)
+        return shipping.users_files(self.job, includes, shares_python=shares_python)
 
     def check_data(self) -> None:
-        report(data_findings(self.entry))
+        """Also the class's own data, if it is here. If not, only the run's machines may have it."""
+        entry, data = self.entry, self.job.spec.attributes.get("DATA")
+        if reads_data(self.job.spec) and os.path.exists(os.path.expanduser(data or "")):
+            entry = dataclasses.replace(entry, overrides={**entry.overrides, "DATA": data})
+        report(data_findings(entry))
+
+    def check_local_files(self) -> None:
+        """For a run that sees the files of this machine."""
+        self.check_data()
+        for name, path in self.job.named_paths():
+            if (
+                name != "DATA"
+                and "://" not in path
+                and not os.path.exists(os.path.expanduser(path))
+            ):
+                # A job that is ahead in the queue may still write a checkpoint.
+                is_sure = name == "TOKENIZER" and name in self.entry.overrides
+                report([(error if is_sure else warning)(name, f"{name}: {path} does not exist.")])
 
     def start(self, script: str) -> None:
         run_or_print(script, self.dry_run, self.environment)

@@ -21,6 +21,6 @@ from paxml_exps.stack.state import require_pax
 @click.option("--fresh", is_flag=True, help="Move an earlier run in DIR aside.")
 def command(launch: Launch, processes: int, gpus: bool, fresh: bool) -> None:
     """Train in several processes on this machine, as the hosts of a pod would."""
-    launch.check_data()
+    launch.check_local_files()
     require_pax()
     launch.start(local.script(launch.job, processes, gpus=gpus, fresh=fresh))

@@ -90,15 +90,16 @@ def command(
     asked = slurm.Allocation(
         time, grace, requeues, gpus_per_node, nodes, cpus_per_task, options, setup
     )
-    launch.check_data()
+    launch.check_local_files()
     report(slurm.findings(launch.job, asked))
-    script = slurm.script(launch.job, asked, launch.users_files(includes))
+    script = slurm.script(launch.job, asked, launch.users_files(includes, shares_python=True))
     if gpus_per_node and importlib.util.find_spec("jax_plugins") is None:
         output.note("This Python's JAX has no GPU plugin. Install this package's `cuda` extra.")
     if launch.dry_run:
         print(script, end="")
         return
     require_pax()
+    slurm.require_writable(launch.job)
     number = _submit(script, launch)
     print(
         f"Submitted job {number}. To checkpoint and end it: scancel --batch --signal=TERM {number}"

@@ -92,7 +92,7 @@ def command(launch: Launch, **flags: Any) -> None:
     watch = flags["watch"] or flags["delete_after"] or resubmits is not None
     script = tpu.launch_script(
         job,
-        launch.users_files(flags["includes"]),
+        launch.users_files(flags["includes"], shares_python=False),
         place=tpu.Place(name, flags["zone"], flags["project"], flags["internal_ip"]),
         order=tpu.Order(
             target, flags["spot"], flags["reserved"], flags["runtime_version"], flags["flags"]

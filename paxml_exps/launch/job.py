@@ -1,10 +1,13 @@
 """A run that is to start somewhere else."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from paxml_exps.catalog import inputs
 from paxml_exps.catalog.figures import Figures
-from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.spec import Spec, Trait
+
+_PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,14 @@ class Job:
     @property
     def in_bucket(self) -> bool:
         return "://" in self.job_dir
+
+    def named_paths(self) -> Iterator[tuple[str, str]]:
+        """The attributes that name a file or a folder, with their values."""
+        for name in _PATHS:
+            value = self.spec.attributes.get(name)
+            is_word = value == inputs.DEMO or (name == "TOKENIZER" and value in inputs.PIECES)
+            if value and not is_word and (name not in inputs.VARIABLES or self.spec.has(Trait.C4)):
+                yield name, value
 
     def with_paths(self, paths: Mapping[str, str]) -> "Job":
         """With these values for attributes that name files."""

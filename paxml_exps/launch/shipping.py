@@ -52,7 +52,7 @@ def _places(top: str) -> list[Path]:
 def _imports(file: Path) -> Iterator[str]:
     """Also those within functions, which importing the file would not show."""
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = ast.parse(file.read_bytes() if file.suffix == ".py" else "")
     except (OSError, SyntaxError, ValueError):  # the run does not import it either
         return
     for node in ast.walk(tree):
@@ -66,8 +66,11 @@ def _below(path: Path, roots: Iterable[Path]) -> str | None:
     return next((path.relative_to(r).as_posix() for r in roots if path.is_relative_to(r)), None)
 
 
-def users_files(job: Job, includes: Iterable[str]) -> Files:
-    """Their modules, the uninstalled ones that those import, what they read, and `includes`."""
+def users_files(job: Job, includes: Iterable[str], *, shares_python: bool = False) -> Files:
+    """Their modules, the uninstalled ones that those import, what they read, and `includes`.
+
+    An installed package of experiments goes whole, unless the run `shares_python` with us.
+    """
     files: Files = {}
     given = {module.partition(".")[0] for module in job.modules}
     pending, seen, roots = sorted(given), set(), []
@@ -76,14 +79,17 @@ def users_files(job: Job, includes: Iterable[str]) -> Files:
             continue
         seen.add(top)
         for place in _places(top):
-            if top in given or not source.is_installed(str(place)):
-                found = dict(files_in(place, place.name if place.is_file() else top, ".py"))
-                pending += (name for file in found.values() for name in _imports(file))
-                files.update(found)
-                roots.append(place.parent)
+            is_installed = source.is_installed(str(place))
+            if is_installed and (shares_python or top not in given):
+                continue
+            suffix = "" if is_installed else ".py"  # a working folder may also hold runs and data
+            found = dict(files_in(place, place.name if place.is_file() else top, suffix))
+            pending += (name for file in found.values() for name in _imports(file))
+            files.update(found)
+            roots.append(place.parent)
     roots.append(Path.cwd())
-    for file in map(Path, job.files_read):
-        if file.is_file() and file not in files.values() and (name := _below(file, roots)):
+    for file in (Path(read) for read in job.files_read if not source.is_installed(read)):
+        if file.is_file() and (name := _below(file, roots)):
             files[name] = file
     for include in includes:
         path = Path(os.path.abspath(include))

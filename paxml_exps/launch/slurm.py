@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from pathlib import Path
 
 from paxml_exps.catalog.checks.finding import Finding, divisors_near, either, error, warning
 from paxml_exps.errors import InputError
@@ -87,7 +87,7 @@ def _tasks_per_node(job: Job, asked: Allocation) -> int:
 
 def findings(job: Job, asked: Allocation) -> Iterator[Finding]:
     mesh, nodes = job.figures.mesh, count_nodes(job, asked)
-    if any(PurePosixPath(job.job_dir).is_relative_to(folder) for folder in _OF_ONE_NODE):
+    if any(Path(job.job_dir).is_relative_to(folder) for folder in _OF_ONE_NODE):
         yield (error if nodes > 1 else warning)(
             "JOB_DIR",
             f"Each node has its own {job.job_dir}, so no other would find the checkpoints. "
@@ -109,6 +109,17 @@ def findings(job: Job, asked: Allocation) -> Iterator[Finding]:
     for name in (option.partition("=")[0] for option in asked.options):
         if name in _OURS:
             yield error(None, f"The script sets sbatch's {name} itself. Use {_OURS[name]}.")
+
+
+def require_writable(job: Job) -> None:
+    """Slurm ends a job in silence if it cannot open its output."""
+    for folder in (Path.cwd(), *([] if job.in_bucket else [Path(job.job_dir)])):
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(
+                f"Cannot write in {nearest}. The job needs to, both in its job folder and in the "
+                "current one, which gets its output."
+            )
 
 
 def script(job: Job, asked: Allocation, files: shipping.Files) -> str:

@@ -4,13 +4,12 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import paxml_exps
 from paxml_exps.cache import cache_dir, write_atomically
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping
 from paxml_exps.launch.job import Job
@@ -20,7 +19,6 @@ _MOST_MIB = 100
 _OWN = ".launch"  # the bundle's folder for all that is not code
 _PACKAGE = Path(paxml_exps.__file__).parent
 _USUAL_PYTHON = (3, 12)
-_PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS")
 _ELSEWHERE = "Use a gs:// path, or name a folder that all workers mount with --mount."
 
 
@@ -46,14 +44,6 @@ def mount_of(path: str, mounts: Sequence[str]) -> str | None:
     return next((mount for mount in mounts if below(mount)), None)
 
 
-def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
-    for name in _PATHS:
-        value = job.spec.attributes.get(name)
-        is_word = value == inputs.DEMO or (name == "TOKENIZER" and value in inputs.PIECES)
-        if value and not is_word and (name not in inputs.VARIABLES or job.spec.has(Trait.C4)):
-            yield name, value
-
-
 def _shippable(job: Job, name: str, value: str) -> Path:
     path = Path(os.path.abspath(os.path.expanduser(value)))
     if name not in inputs.VARIABLES or not path.exists():
@@ -71,7 +61,7 @@ def place_inputs(job: Job, mounts: Sequence[str]) -> Inputs:
     """Small data and tokenizers travel with the code. Any other local path is refused."""
     shipped: shipping.Files = {}
     paths, in_buckets, mounted = {}, [], []
-    for name, value in _named_paths(job):
+    for name, value in job.named_paths():
         if value.startswith("gs://"):
             in_buckets.append(value)
         elif mount_of(value, mounts):

@@ -39,5 +39,8 @@ def test_what_the_modules_need_is_shipped_and_nothing_else(tmp_path, monkeypatch
             *("extra/table.csv", "helper/__init__.py", "helper/deep.py", "team/broken.py"),
             *("team/own.py", "team/settings.yaml", "team/sizes.py"),
         ]
+    job.modules = ["click"]  # as an installed package of experiments
+    assert "click/py.typed" in shipping.users_files(job, [])
+    assert list(shipping.users_files(job, [], shares_python=True)) == ["team/settings.yaml"]
     with pytest.raises(InputError, match="--include"):
         shipping.users_files(job, ["missing"])

@@ -6,9 +6,9 @@ import subprocess
 import time
 
 import pytest
-from helpers import child_environment, command, run_record
+from helpers import child_environment, command, invoke, run_record
 from jobs import history
-from launching import AWKWARD, dry_run, own_experiment, refusal, shellcheck, steps_in
+from launching import AWKWARD, dry_run, own_experiment, refusal, shellcheck, steps_in, write_program
 
 from paxml_exps.launch.slurm import seconds_in
 
@@ -56,6 +56,20 @@ def test_times_are_read_as_sbatch_reads_them(time, seconds):
 )
 def test_mistakes_are_refused(flags, words):
     assert words in refusal(*BIG, *flags)
+
+
+def test_what_stands_in_the_way_of_submitting_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "file").write_text("")
+    launch = ("launch", "slurm", "LmCloudSpmdTest")
+    assert "Cannot write in" in invoke(*launch, "--job-dir=file/job")[1]
+    assert "login node" in invoke(*launch, "--job-dir=job")[1]
+    write_program(tmp_path / "sbatch", "exit 1")
+    assert invoke(*launch, "--job-dir=job") == (
+        1,
+        "sbatch did not take the job. --dry-run prints the script.",
+    )
 
 
 def test_shellcheck(tmp_path, monkeypatch):

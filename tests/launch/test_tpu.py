@@ -237,6 +237,10 @@ def test_large_data_is_not_shipped(tmp_path, corpus):
     assert f"DATA='{tmp_path}'" in dry_run(*TINY, *flags, f"--mount={tmp_path}")
 
 
+def test_the_commands_for_a_run_also_go_under_tpu():
+    assert dry_run("tpu", "stop", "pod", ZONE) == dry_run("stop", "pod", ZONE)
+
+
 def test_the_estimate_of_memory_can_be_overruled():
     assert "PERCORE_BATCH_SIZE=4096" in dry_run(*ONE, "--set=PERCORE_BATCH_SIZE=4096", "--it-fits")
 
@@ -247,6 +251,7 @@ def test_data_from_the_environment_reaches_the_workers(monkeypatch):
     assert "bucket/c4" not in dry_run(*TINY, "--data=demo")
 
 
+@pytest.mark.short
 def test_the_same_inputs_give_the_same_bundle_and_name():
     first, second = (dry_run(*ONE[:5]) for _ in range(2))
     assert first == second and "tpu=pax-job-" in first
