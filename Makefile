@@ -50,6 +50,16 @@ test-megatron: install
 	scripts/install-megatron "$(VENV)/megatron"
 	MEGATRON_PYTHON="$(VENV)/megatron/bin/python" $(BIN)/pytest -m megatron tests/launch
 
+# Against transformers, which gets an environment of its own. HELLASWAG=FILE also scores GPT-2.
+# PyPI's PyTorch brings CUDA. For a CPU build, point PIP_EXTRA_INDEX_URL at PyTorch's CPU index.
+.PHONY: test-hf
+test-hf: install
+	test -x $(VENV)/transformers/bin/pip || $(BIN)/python -m venv $(VENV)/transformers
+	$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check \
+		torch==2.13.0 transformers==5.27.1
+	TRANSFORMERS_PYTHON=$(abspath $(VENV))/transformers/bin/python HELLASWAG="$(HELLASWAG)" \
+		$(BIN)/pytest -m hf -rsP --show-capture=stdout tests/exchange
+
 # make bench DATA=c4-as-tfds TOKENIZER=c4_en_301_5Mexp2_spm.model
 bench: install
 	@test -n "$(DATA)" -a -n "$(TOKENIZER)" || { echo "Give DATA= (C4 as TFDS) and TOKENIZER=." >&2; exit 2; }

@@ -1,5 +1,75 @@
 """`paxml-exps hf`."""
 
+import shlex
+from typing import Any
+
 import click
 
-command = click.Group("hf")
+from paxml_exps.catalog import imported
+from paxml_exps.cli import options, output
+from paxml_exps.cli.stored_run import choice_of_run, find_run
+from paxml_exps.exchange import new_folder
+
+_out = click.option("--out", required=True, metavar="DIR", help="A new or empty folder.")
+
+
+@click.group("hf")
+def command() -> None:
+    """Exchange weights with Hugging Face. Neither way needs PyTorch."""
+
+
+@command.command("import")
+@click.argument("model")
+@_out
+@click.option("--revision", metavar="REV", help="A branch, tag or commit on the hub.")
+@click.option("--tokenizer", metavar="FILE", help="In place of the model's own.")
+@click.option("--unrolled", is_flag=True, help="Lay it out for USE_REPEATED_LAYER=False.")
+@options.as_json
+def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any) -> None:
+    """Make a job folder from a GPT-2 or a Llama. MODEL is a folder, or a name on the hub."""
+    from paxml_exps.cli.training import displayed
+
+    new_folder.free_place(out)  # before the slow import
+    with displayed(None, out) as (_, display):
+        from paxml_exps.exchange import importing
+        from paxml_exps.training import trainer
+
+        display.quiet = as_json
+        trainer.prepare()
+        about = importing.import_model(model, out, is_scanned=not unrolled, **choices)
+    if as_json:
+        output.print_json(about)
+        return
+    folder, tokenizer = shlex.quote(out), shlex.quote(f"{out.rstrip('/')}/{about['tokenizer']}")
+    print(
+        f"Imported {model} ({about['model_type']}, {about['params']:,} parameters) into {out}.\n"
+        f"  To score it:    paxml-exps eval {folder} --hellaswag\n"
+        f"  To train on it: paxml-exps data prepare PATH --out STORE --tokenizer {tokenizer}\n"
+        f"                  {imported.how_to_train(folder)}"
+    )
+
+
+@command.command("export")
+@choice_of_run
+@_out
+@options.as_json
+def export(out: str, as_json: bool, **chosen: Any) -> None:
+    """Write a checkpoint as the safetensors, config and tokenizer that transformers loads."""
+    from paxml_exps.cli.training import displayed
+
+    new_folder.free_place(out)
+    run = find_run(**chosen)
+    with displayed(run.entry, chosen["folder"]) as (_, display):
+        from paxml_exps.exchange import exporting
+        from paxml_exps.training import trainer
+
+        display.quiet = as_json
+        trainer.prepare()
+        about = exporting.export_model(
+            run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest, out
+        )
+    if as_json:
+        output.print_json(about)
+    else:
+        what = f"{about['model_type']}, {about['params']:,} parameters"
+        print(f"Exported step {run.step:,} ({what}) to {out}.")

@@ -157,7 +157,8 @@ def _prepare(request: Request) -> Launch:
     environment = dict(os.environ)
     catalog = Catalog(request.modules)
     entry = catalog.find(request.name)
-    assignments = _assignments(request, entry.base)
+    assignments = [f"{name}={value!r}" for name, value in entry.overrides.items()]  # if imported
+    assignments += _assignments(request, entry.base)
     entry = entry.with_assignments(assignments)
     spec = entry.spec
     job_dir = spec.attributes.get("JOB_DIR") if request.job_dir is None else request.job_dir

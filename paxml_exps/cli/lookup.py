@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from paxml_exps.catalog import checks, figures, index, memo, names, overrides
+from paxml_exps.catalog import checks, figures, imported, index, memo, names, overrides
 from paxml_exps.catalog.checks.finding import warning
 from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.spec import Spec, Trait
@@ -87,7 +87,7 @@ class Entry:
         parsed = overrides.parse(assignments, self.base)
         for stale in overrides.left_behind(self.base, parsed):
             output.note(stale)
-        return dataclasses.replace(self, overrides=parsed)
+        return dataclasses.replace(self, overrides={**self.overrides, **parsed})
 
     def consequences(self) -> list[str]:
         """How the overrides move the batch, the rate and the warm-up."""
@@ -169,6 +169,11 @@ class Catalog:
         return [*self.built_in.values(), *self.users.values()]
 
     def find(self, name: str, assignments: Sequence[str] | None = None) -> Entry:
+        if record := imported.read(name):
+            entry = self.find(record["experiment"])
+            now, wanted = entry.base.attributes, imported.attributes(record, name)
+            changes = {key: value for key, value in wanted.items() if now.get(key, value) != value}
+            return dataclasses.replace(entry, overrides=changes).with_assignments(assignments or ())
         known = {**self.built_in, **self.users}
         module = name.rpartition(".")[0]
         is_known = any(f".{path}".endswith(f".{name}") for path in known)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from paxml_exps.catalog import inputs
+from paxml_exps.catalog import imported, inputs
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.cli import options
 from paxml_exps.cli.lookup import Catalog, Entry
@@ -86,6 +86,8 @@ def find_run(
     environment.keep_off_metadata_server(folder)
     step, checkpoint = checkpoint_files.find_checkpoint(folder, step)
     record = job_folder.read_record(checkpoint.parent.parent)
+    if imported.KEY in record:
+        record["attributes"] = imported.attributes(record, str(checkpoint.parent.parent))
     entry = _entry(record, name, modules, folder)
     trained = _as_trained(entry.base, record)
     given = entry.with_assignments(options.assignments(entry.base, sets, data, tokenizer))

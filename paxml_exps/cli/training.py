@@ -64,7 +64,7 @@ def _train(
 
 
 @contextlib.contextmanager
-def logged(entry: Entry, job_dir: str) -> Iterator[log_capture.LogCapture]:
+def logged(entry: Entry | None, job_dir: str) -> Iterator[log_capture.LogCapture]:
     """Captures Pax's log, and turns any failure into a few lines that point to it."""
     require_pax()
     environment.keep_off_metadata_server(job_dir)
@@ -81,12 +81,14 @@ def logged(entry: Entry, job_dir: str) -> Iterator[log_capture.LogCapture]:
             if isinstance(known := failures.explained(problem, job_dir), ExpsError):
                 raise known from None
             capture.keep_temporary = True
-            said = source.explain(problem, {entry.module})
+            said = source.explain(problem, {entry.module} if entry else set())
             raise ExpsError(f"The run failed. {said}\nThe full log is {capture.path}") from None
 
 
 @contextlib.contextmanager
-def displayed(entry: Entry, job_dir: str) -> Iterator[tuple[log_capture.LogCapture, Display]]:
+def displayed(
+    entry: Entry | None, job_dir: str
+) -> Iterator[tuple[log_capture.LogCapture, Display]]:
     """`logged`, with our own messages on the terminal."""
     logger = logging.getLogger("paxml_exps")
     logger.setLevel(logging.INFO)

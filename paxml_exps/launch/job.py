@@ -7,7 +7,7 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec, Trait
 
-_PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS")
+_PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "HELLASWAG_FILE")
 
 
 @dataclasses.dataclass(frozen=True)

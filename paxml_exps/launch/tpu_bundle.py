@@ -19,6 +19,7 @@ _MOST_MIB = 100
 _OWN = ".launch"  # the bundle's folder for all that is not code
 _PACKAGE = Path(paxml_exps.__file__).parent
 _USUAL_PYTHON = (3, 12)
+_SHIPPED = ("DATA", "TOKENIZER", "HELLASWAG_FILE")
 _ELSEWHERE = "Use a gs:// path, or name a folder that all workers mount with --mount."
 
 
@@ -46,13 +47,13 @@ def mount_of(path: str, mounts: Sequence[str]) -> str | None:
 
 def _shippable(job: Job, name: str, value: str) -> Path:
     path = Path(os.path.abspath(os.path.expanduser(value)))
-    if name not in inputs.VARIABLES or not path.exists():
+    if name not in _SHIPPED or not path.exists():
         raise InputError(f"{name} is {value}, which the workers do not have. {_ELSEWHERE}")
     if path.is_dir() != (name == "DATA"):
         kind = "its whole folder" if name == "DATA" else "a file"
         raise InputError(f"{name} is {value}. To ship it to the workers, name {kind}.")
     tokenizer = inputs.chosen_inputs(job.spec.values, job.spec.overrides).tokenizer
-    if tokenizer == inputs.MLPERF:  # which is looked for in the folders above the data
+    if name == "DATA" and tokenizer == inputs.MLPERF:  # which is looked for above the data
         raise InputError(f"To ship {value} to the workers, also name its --tokenizer.")
     return path
 

@@ -1,5 +1,6 @@
 """Taking a job folder for a run: locking it, and refusing one that holds a different run."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -8,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from paxml_exps.catalog import optimizers
+from paxml_exps.catalog import imported, optimizers
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.protocols import HasOrigin
@@ -94,6 +95,11 @@ def _refuse_another_run(
 def _inspect(experiment: Any, spec: Spec, facts: dict[str, Any], folder: epath.Path) -> Any:
     """Changes the folder only once nothing can be refused any more."""
     files, earlier = CheckpointFiles(folder), job_folder.read_record(folder)
+    if imported.KEY in earlier:
+        raise InputError(
+            f"{folder} holds imported weights, and stays as it is. Train on them in another job "
+            f"folder: {imported.how_to_train(folder)}"
+        )
     ours = [name for name in (NOTES, job_folder.METRICS_FILE) if (folder / name).exists()]
     if ours and not job_folder.has_run_files(folder):
         raise InputError(
@@ -122,13 +128,19 @@ def _inspect(experiment: Any, spec: Spec, facts: dict[str, Any], folder: epath.P
     return earlier.get("run_id") or uuid.uuid4().hex[:12], ended
 
 
-def _require_initial(experiment: Any, initial: str | None, folder: epath.Path, fresh: bool) -> None:
+def _require_initial(
+    experiment: Any, initial: str | None, tokenizer: str | None, folder: epath.Path, fresh: bool
+) -> None:
     if initial is None:
         return
     _, checkpoint = find_checkpoint(initial)
     if fresh and folder in checkpoint.parents:
         raise InputError(f"--fresh would move {initial} aside. Use another job folder.")
     shapes.require_fit(experiment, checkpoint)
+    with contextlib.suppress(InputError):  # the weights are of use without their record
+        theirs = job_folder.read_record(checkpoint.parent.parent).get("input", {}).get("tokenizer")
+        if theirs and tokenizer not in (theirs, None):
+            _log.warning("The weights of %s were trained with another tokenizer.", initial)
 
 
 def _require_shared(folder: epath.Path) -> None:
@@ -159,7 +171,9 @@ def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = Fals
     def take() -> Any:
         try:
             if fresh or not CheckpointFiles(folder).steps():
-                _require_initial(experiment, Controls.of(spec).initial, folder, fresh)
+                _require_initial(
+                    experiment, Controls.of(spec).initial, facts["tokenizer"], folder, fresh
+                )
             locks.append(FolderLock(folder))
             if fresh and job_folder.holds_run(folder):
                 locks.pop().release()

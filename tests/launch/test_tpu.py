@@ -324,3 +324,9 @@ def test_a_worker_installs_everything_from_nothing_and_trains(tmp_path):
         cloud.launch(*TINY, *flags, "--watch", "--poll=2", "--yes").ends_with(0, seconds=1800)
     record = run_record(job)
     assert (record["state"], record["step"]) == ("finished", 2) and "libtpu" in record["versions"]
+
+
+def test_a_hellaswag_file_travels_with_the_code(tmp_path):
+    (tmp_path / "items.jsonl").write_text("")
+    sets = "--set=HELLASWAG_INTERVAL_STEPS=9", f"--set=HELLASWAG_FILE={tmp_path}/items.jsonl"
+    assert ".launch/hellaswag_file/items.jsonl" in dry_run(*TINY, "--data=demo", *sets)

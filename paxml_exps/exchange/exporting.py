@@ -1,0 +1,79 @@
+"""From a checkpoint to the folder that transformers loads."""
+
+import json
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from paxml import partitioning
+from praxis import base_hyperparams, base_layer, py_utils
+from safetensors import numpy as safetensors
+
+from paxml_exps.catalog import checks, imported
+from paxml_exps.data import input_tokenizer
+from paxml_exps.exchange import (
+    hf_config,
+    hf_weights,
+    model_files,
+    new_folder,
+    pax_config,
+    pax_weights,
+    tokenizer_files,
+)
+from paxml_exps.training import environment, evaluation
+
+_log = logging.getLogger(__name__)
+
+
+def on_one_device(_: Any, task: Any) -> Any:
+    """With the axes of the declared mesh, so that any machine can read a pod's checkpoint."""
+    if task.model.ici_mesh_shape is None:
+        return partitioning.PmapPartitioner(init_is_eval=False)
+    mesh = np.reshape(jax.local_devices()[:1], [1] * len(task.model.ici_mesh_shape))
+    return partitioning.PjitPartitioner(
+        init_is_eval=False, reshard_inputs=True, task=task, device_mesh=mesh
+    )
+
+
+def read_weights(experiment: Any, step: int, checkpoint: epath.Path) -> hf_weights.Weights:
+    """Those that validation uses."""
+    with evaluation.restored(experiment, step, checkpoint, on_one_device) as run:
+        params = run.state.mdl_vars[base_layer.PARAMS]
+        if run.partitioner.global_mesh is None:
+            params = py_utils.maybe_unreplicate_for_fully_replicated(params)
+        params_p = run.partitioner.get_train_state_metadata().var_weight_hparams
+        return pax_weights.by_layer(params, params_p[base_layer.PARAMS])
+
+
+def _positions(experiment: Any) -> int:
+    """An imported model keeps its context, even if it has since trained on shorter sequences."""
+    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+    origin = experiment.INITIAL_WEIGHTS and imported.read(experiment.INITIAL_WEIGHTS)
+    before = origin[imported.KEY]["positions"] if origin else 0
+    return max(provider.get_input_specs().ids.shape[1], before)
+
+
+def export_model(
+    experiment: Any, step: int, checkpoint: epath.Path, tokenizer: str | None, out: str
+) -> dict[str, Any]:
+    """`tokenizer` is the digest of the run's own. Call `trainer.prepare()` first."""
+    place, spec = new_folder.free_place(out), experiment.spec()
+    checks.require_no_errors(checks.check_structure(spec))
+    environment.allow_credentials_for(*spec.attributes.values())
+    decoder = pax_config.decoder_of(experiment, _positions(experiment))
+    kind, config = hf_config.kind_for(decoder), hf_config.write(decoder)
+    config.update(bos_token_id=None, eos_token_id=None, pad_token_id=None)
+    with new_folder.filling(place) as folder:
+        if file := input_tokenizer.tokenizer_file(experiment):
+            encoder = input_tokenizer.checked_encoder(file, decoder.vocabulary, tokenizer)
+            config.update(tokenizer_files.give(encoder, file, spec.attributes.get("DATA"), folder))
+        else:
+            _log.warning("The run's input has no tokenizer file, so the export has none.")
+        tensors = hf_weights.from_pax(decoder, kind, read_weights(experiment, step, checkpoint))
+        (folder / model_files.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        safetensors.save_file(tensors, folder / model_files.WEIGHTS, metadata={"format": "pt"})
+        # safetensors writes a file that only its owner can read.
+        (folder / model_files.WEIGHTS).chmod((folder / model_files.CONFIG).stat().st_mode)
+    return {"model_type": kind, "step": step, "params": sum(t.size for t in tensors.values())}

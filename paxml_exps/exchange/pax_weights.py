@@ -1,0 +1,61 @@
+"""A transformer's weights a layer at a time, whether they are unrolled, scanned or in stages.
+
+Names start below `params.lm`. Those of a layer start with its number, as `3.layer_norm.scale`.
+"""
+
+import math
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+_IN_A_LAYER = re.compile(r"transformer\.(?:.*\.)?x_layers_(\d+)\.(.*)")
+
+
+def _name(path: Any) -> str:
+    return ".".join(str(key.key) for key in path).removeprefix("lm.")
+
+
+def _layer_names(params_p: Any) -> Any:
+    """For each of the arrays, the names of the weights that it stacks.
+
+    The leading axes are the circular repeat, the stage and the scan, so they count the blocks in
+    the order in which they run. Each block has its own x_layers_0, x_layers_1 and so on.
+    """
+    paths = [path for path, _ in jax.tree_util.tree_flatten_with_path(params_p)[0]]
+    in_a_block = len({found[1] for path in paths if (found := _IN_A_LAYER.fullmatch(_name(path)))})
+
+    def names(path: Any, weight_p: Any) -> np.ndarray:
+        if not (found := _IN_A_LAYER.fullmatch(_name(path))):
+            return np.array([_name(path)])
+        blocks = range(math.prod(weight_p.repeat_prefix or ()))
+        return np.array([f"{block * in_a_block + int(found[1])}.{found[2]}" for block in blocks])
+
+    return jax.tree_util.tree_map_with_path(names, params_p)
+
+
+def _shape(weight_p: Any) -> tuple[int, ...]:
+    return (*(weight_p.repeat_prefix or ()), *weight_p.shape)
+
+
+def by_layer(params: Any, params_p: Any) -> dict[str, np.ndarray]:
+    """`params_p` is Praxis's tree of WeightHParams. The padding of a mesh is cut off."""
+    weights = dict[str, np.ndarray]()
+    for array, weight_p, names in zip(
+        *map(jax.tree.leaves, (params, params_p, _layer_names(params_p))), strict=True
+    ):
+        unpadded = np.asarray(array)[tuple(map(slice, _shape(weight_p)))]
+        weights.update(zip(names.tolist(), unpadded.reshape(-1, *weight_p.shape), strict=True))
+    return weights
+
+
+def stacked(weights: dict[str, np.ndarray], params_p: Any) -> Any:
+    """The tree that `params_p` describes. It empties `weights`, so as not to hold both."""
+    params = jax.tree.map(
+        lambda weight_p, names: np.stack([*map(weights.pop, names)]).reshape(_shape(weight_p)),
+        params_p,
+        _layer_names(params_p),
+    )
+    assert not weights, list(weights)
+    return params

@@ -1,0 +1,94 @@
+"""A tokenizer.json, from a SentencePiece model or from GPT-2's two older files."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+from paxml_exps.errors import InputError
+
+_SPACE = "\u2581"
+
+
+def _added(number: int, text: str, *, special: bool = True) -> dict[str, Any]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": number, "content": text, "special": special, **flags}
+
+
+def _replace(kind: str, pattern: str, content: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+
+
+def _normalizers(spec: Any) -> Iterator[dict[str, Any]]:
+    if spec.precompiled_charsmap:
+        table = base64.b64encode(spec.precompiled_charsmap).decode()
+        yield {"type": "Precompiled", "precompiled_charsmap": table}
+    if spec.remove_extra_whitespaces:
+        yield _replace("Regex", r"\A +| +\z", "")
+        yield _replace("Regex", " {2,}", " ")
+    if spec.add_dummy_prefix:
+        yield {"type": "Prepend", "prepend": _SPACE}
+    yield _replace("String", " ", _SPACE)
+
+
+def _model(proto: Any) -> dict[str, Any]:
+    trainer, pieces = proto.trainer_spec, proto.pieces
+    unknown = next(n for n, piece in enumerate(pieces) if piece.type == piece.UNKNOWN)
+    if trainer.model_type == trainer.UNIGRAM:
+        vocabulary = [[piece.piece, piece.score] for piece in pieces]
+        return {"type": "Unigram", "unk_id": unknown, "vocab": vocabulary}
+    if trainer.model_type != trainer.BPE:
+        raise InputError(
+            f"The tokenizer is of SentencePiece's type {trainer.ModelType.Name(trainer.model_type)}"
+            ", and transformers has only UNIGRAM and BPE."
+        )
+    # SentencePiece joins whichever neighbours make the piece with the best score.
+    scores = {piece.piece: piece.score for piece in pieces if piece.type == piece.NORMAL}
+    merges = [
+        [text[:cut], text[cut:]]
+        for text in sorted(scores, key=lambda text: -scores[text])
+        for cut in range(len(text) - 1, 0, -1)
+        if text[:cut] in scores and text[cut:] in scores
+    ]
+    return {
+        "type": "BPE",
+        "unk_token": pieces[unknown].piece,
+        "fuse_unk": True,
+        "vocab": {piece.piece: number for number, piece in enumerate(pieces)},
+        "merges": merges,
+    }
+
+
+def from_sentencepiece(content: bytes) -> tuple[dict[str, Any], dict[str, str]]:
+    """Also returns the special tokens, as tokenizer_config.json names them."""
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    decoders = [_replace("String", _SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if proto.normalizer_spec.add_dummy_prefix:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    config = {
+        "version": "1.0",
+        "added_tokens": [
+            _added(number, piece.piece, special=piece.type != piece.USER_DEFINED)
+            for number, piece in enumerate(proto.pieces)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN, piece.USER_DEFINED)
+        ],
+        "normalizer": {"type": "Sequence", "normalizers": [*_normalizers(proto.normalizer_spec)]},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {**_model(proto), "byte_fallback": proto.trainer_spec.byte_fallback},
+    }
+    ids = {role: getattr(proto.trainer_spec, f"{role}_id") for role in ("pad", "bos", "eos", "unk")}
+    return config, {f"{role}_token": proto.pieces[i].piece for role, i in ids.items() if i >= 0}
+
+
+def from_gpt2_files(vocabulary: dict[str, int], merges: str) -> dict[str, Any]:
+    bytes_ = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    end = "<|endoftext|>"
+    pairs = [line for line in merges.splitlines() if line and not line.startswith("#version")]
+    return {
+        "version": "1.0",
+        "added_tokens": [_added(vocabulary[end], end)] if end in vocabulary else [],
+        "pre_tokenizer": bytes_,
+        "decoder": bytes_,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},
+    }
