@@ -159,8 +159,10 @@ def test_failures_say_why_and_that_the_tpu_is_still_billed(cloud):
     waiting.send_signal(signal.SIGINT)
     assert "billed until it is deleted" in waiting.ends_with(130)
     cloud.change(has_capacity=True)
-    said = cloud.launch(*ONE).ends_with(1)
+    said = cloud.launch(*ONE, "--delete-after", "--yes").ends_with(1)
     assert "No solution found" in said and f"launch stop pod {ZONE} --delete" in said
+    assert not cloud.calls("delete")  # it was there before, and might hold another run
+    assert "Deleted new" in cloud.launch(*ONE, "--tpu=new", "--delete-after", "--yes").ends_with(1)
 
 
 def test_a_mounted_job_folder_is_tried_on_the_workers(cloud):
@@ -266,12 +268,13 @@ def test_the_same_inputs_give_the_same_bundle_and_name():
         ONE,
         (*TWO, "--delete-after", f"--job-dir=gs://bucket/{AWKWARD}", f"--env=A={AWKWARD}"),
         (*ONE, "--watch", "--image=a-docker.pkg.dev/b", "--mount=/a b", "--job-dir=/a b/$c"),
+        (*ONE, "--target=tpu7x-8", "--set=ICI_MESH_SHAPE=[1,8,1]", "--watch"),
         ("status", "pod", ZONE),
         ("logs", "pod", ZONE, "--follow"),
         ("stop", "pod", ZONE),
         ("stop", "pod", ZONE, "--delete", "--now"),
     ],
-    ids=["plain", "watched", "image", "status", "logs", "stop", "delete"],
+    ids=["plain", "watched", "image", "existing", "status", "logs", "stop", "delete"],
 )
 def test_shellcheck(arguments):
     script = dry_run(*arguments)
