@@ -46,6 +46,11 @@ def _is_plain_pax(t: Translation) -> bool:
     return not t.spec.traits & {Trait.GPT3, Trait.LLAMA}
 
 
+def _is_upstream_gpt3(t: Translation) -> bool:
+    """Pax's own has biases and no cap on its logits, whatever the attributes say."""
+    return t.spec.has(Trait.UPSTREAM) and t.spec.has(Trait.GPT3)
+
+
 def add_dimensions(t: Translation) -> None:
     """What the layout is checked against."""
     heads = sizes.num_heads(t.spec.values)
@@ -89,8 +94,7 @@ def _positions(t: Translation) -> None:
 
 
 def _biases(t: Translation) -> None:
-    always = t.spec.has(Trait.UPSTREAM) and t.spec.has(Trait.GPT3)
-    in_attention = t.read("USE_BIAS") or always
+    in_attention = t.read("USE_BIAS") or _is_upstream_gpt3(t)
     layers, width = t.flags["num_layers"], t.flags["hidden_size"]
     if t.spec.has(Trait.LLAMA):
         t.flags.update(disable_bias_linear=True, add_qkv_bias=bool(in_attention))
@@ -140,7 +144,7 @@ def _embeddings(t: Translation) -> None:
     if t.read("SCALE_EMBEDDING", _is_plain_pax(t)):
         name = "SCALE_EMBEDDING" if t.spec.has(Trait.LLAMA) else None
         t.differ(name, "The input embedding is not multiplied by the root of the width.")
-    if cap := t.read("SOFTMAX_CAP_LOGITS"):
+    if (cap := t.read("SOFTMAX_CAP_LOGITS")) and not _is_upstream_gpt3(t):
         t.differ("SOFTMAX_CAP_LOGITS", f"The output logits are not capped at {cap}.")
 
 

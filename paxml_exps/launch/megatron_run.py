@@ -16,6 +16,7 @@ _MANY_SAMPLES = 10**9
 _SHARE = r"\d+(\.\d+)?"
 _ONLY_WITH = {
     "PROFILER_CAPTURE_STEP": ("PROFILER_NUM_STEPS", "PROFILER_MIN_DURATION_SEC"),
+    "HELLASWAG_INTERVAL_STEPS": ("HELLASWAG_FILE",),
     "TRAIN_MIXTURE": ("TRAIN_SPLIT",),
     "EVAL_MIXTURE": ("EVAL_SPLIT",),
 }
@@ -100,7 +101,7 @@ def add_data(t: Translation) -> None:
 
 
 def add_validation(t: Translation, replicas: int) -> None:
-    interval, ours = int(t.read("EVAL_INTERVAL_STEPS") or 0), t.read("EVAL_STEPS", -1)
+    interval, ours = int(t.read("EVAL_INTERVAL_STEPS", 100) or 0), t.read("EVAL_STEPS", -1)
     given = t.choices.eval_iters
     t.covered("PERCORE_EVAL_BATCH_SIZE")
     t.flags["eval_interval"] = interval or t.figures.steps

@@ -133,6 +133,14 @@ def test_a_users_own_code_gets_the_parameters_that_attributes_do_not_explain():
         megatron.export(dataclasses.replace(examined, figures=figures), Choices())
 
 
+def test_paxs_own_gpt3_has_biases_and_no_cap_whatever_its_attributes_say():
+    spec = with_settings(TINY, Trait.UPSTREAM, USE_BIAS=False, SOFTMAX_CAP_LOGITS=30.0)
+    examined = dataclasses.replace(Examined.by_formula(SPECS[TINY]), spec=spec)
+    result = megatron.export(examined, Choices())
+    assert result.megatron_params == result.params
+    assert not {"USE_BIAS", "SOFTMAX_CAP_LOGITS"} & {d.attribute for d in result.differences}
+
+
 def test_the_constants_are_those_of_the_real_configs():
     from paxml_exps.cli.lookup import Catalog
     from paxml_exps.recipes import configs
