@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator
 from typing import IO, Any
@@ -149,13 +150,18 @@ def naming(path: str) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {problem.strerror or problem}.") from None
 
 
+def size_of(path: str) -> int:
+    """etils also looks up a local file's owner, and fails on one that a container does not know."""
+    return epath.Path(path).stat().length if "://" in str(path) else os.path.getsize(path)
+
+
 def read_texts(
     path: str, how: Reading | None = None, tally: Tally | None = None
 ) -> Iterator[bytes]:
     """The documents of a file as UTF-8. Blank lines, and texts that are null or blank, are none."""
     place, tally = epath.Path(path), tally or Tally()
     with naming(path), place.open("rb") as file:
-        counted = _Counted(file, place.stat().length, tally)
+        counted = _Counted(file, size_of(path), tally)
         for text in _records(place, counted, how or Reading()):
             tally.records += 1
             if text and not text.isspace():

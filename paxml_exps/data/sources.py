@@ -14,7 +14,7 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from paxml_exps.data.corpus import FileSplit, Split, TfdsSplit
-from paxml_exps.data.documents import read_texts
+from paxml_exps.data.documents import read_texts, size_of
 from paxml_exps.errors import InputError
 
 _OPEN_FILES = 16
@@ -118,7 +118,7 @@ class FileSource(_SplitSource):
     def signature(self) -> object:
         files = self._split.files
         measured = files[:: -(-len(files) // _FILES_MEASURED)]
-        sizes = [epath.Path(path).stat().length for path in measured]
+        sizes = [size_of(path) for path in measured]
         return [*map(os.path.basename, files), *sizes]
 
     def _read(self, shuffle: bool, seed: int | None, shard: seqio.ShardInfo) -> tf.data.Dataset:

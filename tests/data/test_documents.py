@@ -195,3 +195,10 @@ def test_a_damaged_later_stream_is_not_taken_for_the_end(tmp_path, library):
         path.write_bytes(stream + second)
         with pytest.raises(InputError, match="damaged"):
             list(read_texts(str(path)))
+
+
+def test_a_file_whose_owner_has_no_name_is_read(tmp_path):
+    """As one that is mounted into a container."""
+    (tmp_path / "a.jsonl").write_text('{"text": "one"}\n')
+    with mock.patch("pwd.getpwuid", side_effect=KeyError("uid not found")):
+        assert list(read_texts(str(tmp_path / "a.jsonl"))) == [b"one"]
