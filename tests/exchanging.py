@@ -15,12 +15,21 @@ from paxml_exps.training.checkpoint_files import find_checkpoint
 
 GPT2 = {
     "model_type": "gpt2",
-    "n_layer": 2, "n_embd": 12, "n_head": 2, "n_positions": 24, "vocab_size": 260,
+    "n_layer": 2,
+    "n_embd": 12,
+    "n_head": 2,
+    "n_positions": 24,
+    "vocab_size": 260,
 }
 LLAMA = {
     "model_type": "llama",
-    "num_hidden_layers": 3, "hidden_size": 16, "intermediate_size": 20, "vocab_size": 260,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096,
+    "num_hidden_layers": 3,
+    "hidden_size": 16,
+    "intermediate_size": 20,
+    "vocab_size": 260,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
 }
 _GPT2_SHAPES = {
@@ -32,8 +41,12 @@ _GPT2_SHAPES = {
         for layer in range(2)
         for part in ("weight", "bias")
         for name, shape in {
-            "ln_1": (12,), "attn.c_attn": (12, 36), "attn.c_proj": (12, 12),
-            "ln_2": (12,), "mlp.c_fc": (12, 48), "mlp.c_proj": (48, 12),
+            "ln_1": (12,),
+            "attn.c_attn": (12, 36),
+            "attn.c_proj": (12, 12),
+            "ln_2": (12,),
+            "mlp.c_fc": (12, 48),
+            "mlp.c_proj": (48, 12),
         }.items()
     },
 }
@@ -45,10 +58,15 @@ _LLAMA_SHAPES = {
         f"model.layers.{layer}.{name}.weight": shape
         for layer in range(3)
         for name, shape in {
-            "input_layernorm": (16,), "post_attention_layernorm": (16,),
-            "self_attn.q_proj": (16, 16), "self_attn.o_proj": (16, 16),
-            "self_attn.k_proj": (8, 16), "self_attn.v_proj": (8, 16),
-            "mlp.gate_proj": (20, 16), "mlp.up_proj": (20, 16), "mlp.down_proj": (16, 20),
+            "input_layernorm": (16,),
+            "post_attention_layernorm": (16,),
+            "self_attn.q_proj": (16, 16),
+            "self_attn.o_proj": (16, 16),
+            "self_attn.k_proj": (8, 16),
+            "self_attn.v_proj": (8, 16),
+            "mlp.gate_proj": (20, 16),
+            "mlp.up_proj": (20, 16),
+            "mlp.down_proj": (16, 20),
         }.items()
     },
 }

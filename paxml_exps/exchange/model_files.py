@@ -1,5 +1,6 @@
 """The files of a Hugging Face model: finding or fetching them, and reading its tensors."""
 
+import functools
 import json
 import logging
 import os
@@ -35,6 +36,8 @@ class ModelFiles:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._revision = name, revision
         path = Path(os.path.expanduser(name))
+        if path.is_file() and path.name not in (CONFIG, WEIGHTS, _INDEX):
+            raise InputError(f"{name} is a file. Name a folder with {CONFIG} and {WEIGHTS}.")
         self._folder = path.parent if path.is_file() else path if name and path.is_dir() else None
         if self._folder is None and not _HUB_NAME.fullmatch(name):
             raise InputError(
@@ -44,24 +47,27 @@ class ModelFiles:
         if self._folder and revision:
             raise InputError(f"{name} is a folder, and has no revisions. Leave out --revision.")
 
+    @functools.cached_property
+    def _listed(self) -> list[str] | None:
+        """None without the hub. A mirror may answer for an absent file as if it were down."""
+        import huggingface_hub
+
+        try:
+            return huggingface_hub.list_repo_files(self.name, revision=self._revision)
+        except Exception:  # the kinds depend on the hub's HTTP client
+            return None
+
     def find(self, file: str) -> Path | None:
         if self._folder:
             return self._folder / file if (self._folder / file).is_file() else None
+        if self._listed is not None and file not in self._listed:
+            return None
         import huggingface_hub
-        from huggingface_hub import constants, utils
 
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
-        except Exception as problem:  # the kinds depend on the hub's HTTP client
-            is_unreachable = isinstance(problem, utils.LocalEntryNotFoundError)
-            if is_unreachable:  # then only the cache can say that the model has no such file
-                cached = huggingface_hub.try_to_load_from_cache(
-                    self.name, file, revision=self._revision
-                )
-                is_absent = cached is not None or (constants.HF_HUB_OFFLINE and file != CONFIG)
-            else:
-                is_absent = isinstance(problem, utils.EntryNotFoundError)
-            if is_absent:
+        except Exception as problem:
+            if self._listed is None and file != CONFIG:
                 return None
             raise InputError(
                 f"{self.name} is no folder here, and its {file} could not be fetched from the "
@@ -75,6 +81,8 @@ class ModelFiles:
             inside += sorted(self._folder.glob(f"snapshots/*/{CONFIG}")) if self._folder else []
             example = f", such as {inside[0].parent}" if inside else ""
             raise InputError(f"{self.name} has no {CONFIG}. Name a saved model{example}.")
+        if not self._folder and self._listed is None:
+            _log.warning("The hub does not list %s. Using the files that are at hand.", self.name)
         return read_json(path)
 
     def _weight_files(self) -> list[Path]:

@@ -94,6 +94,7 @@ def give(encoder: encoders.Encoder, file: str, data: str | None, folder: Path) -
         settings["eos_token"] = encoder.decode([eos_id])
     # A model's own class would put its own rules in place of those in the file.
     settings.update(tokenizer_class="PreTrainedTokenizerFast", clean_up_tokenization_spaces=False)
+    settings.pop("auto_map", None)
     settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
     _write_json(folder / _SETTINGS, settings)
     tokens = {role: settings.get(f"{role}_token") for role in ("bos", "eos", "pad")}

@@ -10,6 +10,7 @@ from praxis import layers, pax_fiddle
 
 from paxml_exps.errors import InputError
 from paxml_exps.exchange import hf_config, pax_config
+from paxml_exps.exchange.model_files import ModelFiles
 from paxml_exps.params import c4, lm_cloud, smol
 from paxml_exps.recipes import configs
 
@@ -69,6 +70,7 @@ BAD_MODELS = {
     "cut short": with_file("model.safetensors", b"\x40" + bytes(20)),
     "git lfs pull": with_file("model.safetensors", b"version https://git-lfs.github.com/spec/v1"),
     "lacks part-1": with_file("part-1.safetensors", None, shards=2),
+    "is a file": lambda folder: with_file("other.gguf", b"")(folder) / "other.gguf",
     "is no folder": lambda folder: folder,
     "could not be fetched": lambda _: "nobody/nothing",  # the tests keep the hub's client offline
 }
@@ -138,3 +140,15 @@ def test_the_catalogues_gpt3_and_smol_can_be_expressed(cls):
     decoder = pax_config.decoder_of(cls(), 16)
     assert decoder.layers == SPECS[cls.__name__].values.NUM_LAYERS
     assert hf_config.read(hf_config.write(decoder), "it") == decoder
+
+
+def test_only_the_files_that_the_hub_lists_are_asked_for(monkeypatch):
+    def download(_, file, revision):
+        raise ConnectionError(file)
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["tokenizer.json"])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    model = ModelFiles("team/model")
+    assert model.find("chat_template.jinja") is None
+    with pytest.raises(InputError, match=r"tokenizer\.json could not be fetched"):
+        model.find("tokenizer.json")

@@ -16,7 +16,17 @@ from exchanging import (
     random_tensors,
     write_model,
 )
-from helpers import TINY, command, invoke_json, make, metrics, run_record, train, validations
+from helpers import (
+    TINY,
+    command,
+    invoke,
+    invoke_json,
+    make,
+    metrics,
+    run_record,
+    train,
+    validations,
+)
 from safetensors.numpy import load_file
 
 from paxml_exps.errors import InputError
@@ -33,7 +43,6 @@ def gpt2(tmp_path_factory):
     return imported(model, root / "first place").rename(root / "job")
 
 
-@pytest.mark.short
 def test_a_gpt2_comes_back_as_it_went_in(gpt2, tmp_path):
     before = sorted(gpt2.rglob("*"))
     found = load_file(exported(gpt2, tmp_path) / "model.safetensors")
@@ -67,6 +76,10 @@ def test_an_imported_folder_stands_for_a_name_and_is_never_trained_in(gpt2, corp
     assert (shown["seq_len"], shown["attributes"]["INITIAL_WEIGHTS"]) == (8, str(gpt2))
     assert shown["attributes"]["TOKENIZER"] == str(gpt2 / "tokenizer.json")
     assert invoke_json("check", gpt2)["findings"] == []
+    status, script = invoke(
+        "launch", "slurm", gpt2, "--data=demo", "--job-dir=/runs/a", "--dry-run"
+    )
+    assert (status, "INITIAL_WEIGHTS=" in script, "MODEL_DIMS=12" in script) == (0, True, True)
     with pytest.raises(InputError, match="holds imported weights"):
         make(c4.C4SpmdGpt3Tiny, **corpus.settings()).claim(gpt2)
 

@@ -61,8 +61,11 @@ RANDOM_MODELS = {
     "qwen2": LLAMA | {"model_type": "qwen2"},
     "vaultgemma": {
         **LLAMA,
-        "model_type": "vaultgemma", "head_dim": 4, "query_pre_attn_scalar": 4,
-        "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0,
+        "model_type": "vaultgemma",
+        "head_dim": 4,
+        "query_pre_attn_scalar": 4,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
     },
 }
 
