@@ -175,7 +175,7 @@ def kind_for(decoder: Decoder) -> str:
 
 
 def write(decoder: Decoder) -> dict[str, Any]:
-    """For transformers 4 and 5 alike. The special tokens are left to the caller."""
+    """With the keys of transformers 4, which 5 reads too. The special tokens are left to the caller."""
     kind = kind_for(decoder)
     activation = next(name for name, ours in ACTIVATIONS.items() if ours == decoder.activation)
     config = {
