@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -84,6 +85,11 @@ def shellcheck(script):
     assert result.returncode == 0, result.stdout
 
 
+def hear_ctrl_c():
+    """For `preexec_fn`: bash cannot trap a signal that a test run in the background ignores."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def write_program(path, text):
     path.write_text(f"#!/bin/bash\n{text}\n")
     path.chmod(0o755)
@@ -149,7 +155,7 @@ class Cloud(contextlib.AbstractContextManager):
     def start(self, *command, stdin=subprocess.DEVNULL, **variables):
         log = self.root / f"launcher{len(self._started)}.log"
         options = {"cwd": self.root, "env": self.environment | variables, "stdin": stdin}
-        self._started.append(Host(list(map(str, command)), log, **options))
+        self._started.append(Host(list(map(str, command)), log, preexec_fn=hear_ctrl_c, **options))
         return self._started[-1]
 
     def launch(self, *arguments, **options):

@@ -177,6 +177,8 @@ def test_a_mounted_job_folder_is_tried_on_the_workers(cloud):
     mount.mkdir()
     cloud.launch(*ONE, *flags).ends_with(0)
     assert not list((mount / "job").iterdir())
+    cloud.launch("stop", "pod", ZONE, "--now").ends_with(0)
+    assert (cloud.folder / "vms/pod/0/.paxml-exps/status").read_text() == "137\n"
 
 
 def test_an_image_is_pulled_run_and_signalled(cloud):
