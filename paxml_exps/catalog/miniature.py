@@ -8,6 +8,7 @@ from typing import Any
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.mesh import accumulation_steps, batch_on, declared_mesh
+from paxml_exps.catalog.optimizers import optimizer_of
 from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.sizes import num_heads
 from paxml_exps.catalog.spec import Spec, Trait
@@ -60,9 +61,9 @@ def _model(spec: Spec) -> dict[str, Any]:
     if spec.has(Trait.LLAMA):
         groups = a.NUM_KV_HEADS and (heads // 2 if num_heads(a) > a.NUM_KV_HEADS else heads)
         changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0)
-    if getattr(a, "OPTIMIZER", None) == "kron":  # whose factors have no time to grow
+    if optimizer_of(a) == "kron":  # whose factors have no time to grow
         changes["KRON_INITIAL_SCALE"] = max(a.KRON_INITIAL_SCALE, _KRON_SCALE)
-    if getattr(a, "OPTIMIZER", None) in ("shampoo", "caspr"):  # several blocks, and several roots
+    if optimizer_of(a) in ("shampoo", "caspr"):  # several blocks, and several roots
         changes["SHAMPOO_BLOCK_SIZE"] = min(a.SHAMPOO_BLOCK_SIZE, width)
         changes["SHAMPOO_ROOT_INTERVAL"] = min(a.SHAMPOO_ROOT_INTERVAL, WARMUP)
     if getattr(a, "TRAINABLE_POSITION_EMB", False):

@@ -11,15 +11,20 @@ _STATE_FOLLOWS = {
 }
 
 
+def _has_a_choice(experiment: Any) -> bool:
+    """Only our transformers do. Another class may mean something else by these names."""
+    return hasattr(experiment, "SCHEDULE_FREE_BETA")
+
+
 def is_schedule_free(experiment: Any) -> bool:
-    return bool(getattr(experiment, "SCHEDULE_FREE", False))
+    return _has_a_choice(experiment) and bool(experiment.SCHEDULE_FREE)
 
 
 def optimizer_of(experiment: Any) -> str | None:
     """None is Pax's own Adam, which has no schedule-free form."""
-    return getattr(experiment, "OPTIMIZER", None) or (
-        "adamw" if is_schedule_free(experiment) else None
-    )
+    if not _has_a_choice(experiment):
+        return None
+    return experiment.OPTIMIZER or ("adamw" if experiment.SCHEDULE_FREE else None)
 
 
 def state_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:

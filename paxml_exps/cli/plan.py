@@ -9,7 +9,7 @@ from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output, searching, targets
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.planning import advice
-from paxml_exps.planning.estimate import Estimate, estimate
+from paxml_exps.planning.estimate import Estimate, basis_of, estimate
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.workload import workload_of
 
@@ -39,7 +39,7 @@ def _print_time(found: Estimate, schedule: Schedule | None) -> None:
             f"The {schedule.decay_end:,.0f} to the end of its decay take "
             f"{days} days and {hours} chip-hours."
         )
-    print(f"{found.basis}\n")
+    print(f"{basis_of(found.work)}\n")
 
 
 def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> None:
@@ -52,7 +52,7 @@ def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> No
     if not found.fits:
         verdict += f"\n{advice.remedy(spec, target, found.hbm_bytes)}"
     if as_json:
-        more = {"capacity_bytes": capacity, "verdict": verdict, "basis": found.basis}
+        more = {"capacity_bytes": capacity, "verdict": verdict, "basis": basis_of(found.work)}
         output.print_json(targets.identity(entry, target) | found.flat() | more)
         return
     targets.print_heading(entry, target)

@@ -9,7 +9,7 @@ from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.planning import advice, emit
 from paxml_exps.planning.compiled import Compiled
-from paxml_exps.planning.estimate import BASIS
+from paxml_exps.planning.estimate import basis_of
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.search import Candidate, search
 from paxml_exps.planning.workload import workload_of
@@ -103,7 +103,6 @@ def _print_ranking(ranking: list[Ranked], verify: int) -> None:
     header += ["MFU", "Compiler" if verify else ""]
     rows = [each.row() for each in ranking[: max(_SHOWN, verify)]]
     output.print_table(header, rows, right=(2, 5, 6, 7, 8))
-    print(f"\n{BASIS}")
 
 
 def _note_other_checkpoints(examined: Examined, best: Ranked) -> None:
@@ -136,19 +135,20 @@ def run(
             each.verify(target)
         # Those that the compiler accepted come first, and those that it refused last.
         ranking.sort(key=lambda each: (not each.fits, each.compiled is None))
-    best = ranking[0]
+    best, basis = ranking[0], basis_of(work)
     has_winner = best.fits and (not verify or best.compiled is not None)
     source = _source(entry, best, target) if has_winner else None
     if has_winner:
         _note_other_checkpoints(examined, best)
     if as_json:
         records = [each.record() for each in ranking]
-        more = {"capacity_bytes": target.chip.usable_bytes, "basis": BASIS, "subclass": source}
+        more = {"capacity_bytes": target.chip.usable_bytes, "basis": basis, "subclass": source}
         everything = records[0] | {"fits": has_winner} | more | {"candidates": records}
         output.print_json(targets.identity(entry, target) | everything)
     elif not emit:
         targets.print_heading(entry, target)
         _print_ranking(ranking, verify)
+        print(f"\n{basis}")
         if has_winner:
             print(f"\nThe best, as --emit prints it:\n\n{source}")
     elif has_winner:

@@ -27,11 +27,6 @@ class Estimate:
     step_parts: dict[str, float]
 
     @property
-    def basis(self) -> str:
-        left_out = " They leave out the preconditioner's work."
-        return BASIS + left_out * self.work.optimizer.is_preconditioned
-
-    @property
     def hbm_bytes(self) -> int:
         return sum(self.hbm_parts.values())
 
@@ -75,6 +70,10 @@ class Estimate:
     def flat(self) -> dict[str, Any]:
         """The figures under their keys in `--json` output."""
         return {key: getattr(self, key) for key in _KEYS}
+
+
+def basis_of(work: Workload) -> str:
+    return BASIS + " They leave out the preconditioner's work." * work.optimizer.is_preconditioned
 
 
 def estimate(work: Workload, target: Target) -> Estimate:

@@ -53,12 +53,12 @@ def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
 
 def _meshes(model: Transformer, target: Target, *, stages: bool) -> Iterator[Mesh]:
     """With four axes. Only stages, replicas or shards of data cross the DCN, one at a time."""
-    slices = target.slices
+    slices, heads = target.slices, model.key_heads or model.heads
     across = dict.fromkeys([(1, slices, 1, 1), (1, 1, slices, 1), (slices, 1, 1, 1)])
     for ici, dcn in itertools.product(_factorings(target.devices_per_slice, 4), across):
         mesh = Mesh(PIPELINE_AXES, ici, dcn)
         stage, _, data, mdl = mesh.sizes.values()
-        is_even = not (model.heads % mdl or model.hidden % mdl or model.width % data)
+        is_even = not (heads % mdl or model.hidden % mdl or model.width % data)
         if is_even and model.layers % stage == 0 and stage <= (_MOST_STAGES if stages else 1):
             yield mesh
 

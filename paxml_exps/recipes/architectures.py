@@ -10,7 +10,7 @@ from praxis.layers.injection import fp8_nvidia_gpu
 
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.mlp import NextTokenMlp
-from paxml_exps.recipes import configs, optimizer
+from paxml_exps.recipes import configs
 from paxml_exps.recipes.model import Model
 
 Remat = layers.AutodiffCheckpointType
@@ -87,7 +87,7 @@ class Transformer(Model):
     def task(self) -> Any:
         task_p = super().task()
         task_p.train.learner.repeat_prefix_sep = self.REPEAT_PREFIX_SEP
-        return optimizer.set_chosen_optimizer(self, task_p)
+        return task_p
 
 
 class PmapTransformer(Transformer):

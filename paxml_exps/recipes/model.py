@@ -42,6 +42,7 @@ class Model(Experiment):
 
     def configure_optimizer(self, task_p: Any) -> None:
         optimizer.set_default_adam(self, task_p)
+        optimizer.set_chosen_optimizer(self, task_p)
 
     def task(self) -> Any:
         task_p = self.architecture()
@@ -102,3 +103,4 @@ class ScheduledAdam(Model):
 
     def configure_optimizer(self, task_p: Any) -> None:
         optimizer.set_adam_and_learning_rate_schedule(self, task_p)
+        optimizer.set_chosen_optimizer(self, task_p)

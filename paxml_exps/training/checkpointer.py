@@ -68,6 +68,12 @@ class Checkpointer:
             ):
                 leaf.delete()
         state = restoring.load(step, checkpoint, partitioner, weights_only=weights_only)
+        if weights_only and schedule_free.is_saved_in(checkpoint):
+            _log.warning(
+                "INITIAL_WEIGHTS takes the weights at which %s trained, not the average that it "
+                "validated. `hf export` and `hf import` carry the average over.",
+                checkpoint,
+            )
         if weights_only:
             opt_states = schedule_free.started_at(state.mdl_vars, random.opt_states)
             state, step = random.replace(mdl_vars=state.mdl_vars, opt_states=opt_states), 0

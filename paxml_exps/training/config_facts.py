@@ -12,10 +12,11 @@ from paxml_exps.catalog.checks import model, optimizer
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.inputs import Inputs
 from paxml_exps.catalog.mesh import Mesh, declared_mesh, mesh_attribute
-from paxml_exps.catalog.optimizers import is_schedule_free
+from paxml_exps.catalog.optimizers import is_schedule_free, optimizer_of
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.modeling.optimizers.layerwise import Layerwise
 from paxml_exps.modeling.schedules import LinearRampupFlat, LinearRampupLinearDecay
 
 SCHEDULES = {
@@ -64,6 +65,14 @@ def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterato
     for name in ("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS"):
         if own_source and spec.attributes.get(name):
             yield error(name, f"task() loads initial weights too. Remove that, or {name}.")
+    if (chosen := optimizer_of(spec.values)) and not issubclass(
+        real := fdl.get_callable(task_p.train.learner.optimizer), Layerwise
+    ):
+        yield error(
+            "OPTIMIZER",
+            f"The attributes choose {chosen}, but the class's code builds {real.__name__}. "
+            "Use OPTIMIZER=None and SCHEDULE_FREE=False, or leave the optimizer to them.",
+        )
     averages = getattr(getattr(task_p.train.learner, "optimizer", None), "ema_decay", 0)
     if averages and spec.attributes.get("INITIAL_WEIGHTS") and not is_schedule_free(spec.values):
         yield error(

@@ -9,6 +9,7 @@ from paxml_exps.errors import InputError
 TINY, SPMD, STAGED = "C4SpmdGpt3Tiny", "LmCloudSpmd2B", "C4SpmdPipelineAdam"
 MLPERF = "C4SpmdPipelineGpt3AdamMLPerfHPBS2k512Replicas"
 CIRCULAR = "LmCloudSpmdPipelineMultislice2BCircular"
+SMOL = "Smol125M"
 
 
 def findings(name, **overrides):
@@ -45,6 +46,11 @@ ERRORS = [
     (MLPERF, {"ICI_MESH_SHAPE": None}, "ICI_MESH_SHAPE", "needs 4 axes"),
     (TINY, {"ICI_MESH_SHAPE": None, "LEARNING_RATE": None}, "LEARNING_RATE", "needs a mesh"),
     ("SmallMlp", {"OUTPUT_DIM": 8}, "OUTPUT_DIM", "OUTPUT_DIM=1024"),
+    (SMOL, {"NUM_KV_HEADS": 2}, "NUM_KV_HEADS", "NUM_KV_HEADS=1 or 3"),
+    (SMOL, {"COMBINE_QKV": True}, "COMBINE_QKV", "NUM_KV_HEADS=None"),
+    (SMOL, {"OPTIMIZER": "kronn"}, "OPTIMIZER", "Did you mean kron"),
+    (SMOL, {"PARAM_DTYPE": "bfloat16", "OPTIMIZER": None}, "PARAM_DTYPE", "OPTIMIZER=adamw"),
+    (SMOL, {"LR_LINEAR_DECAY_END": 500}, "LR_LINEAR_DECAY_END", "LR_LINEAR_DECAY_END=1002"),
 ]
 WARNINGS = [
     (
@@ -72,6 +78,15 @@ WARNINGS = [
     (TINY, {"LR_LRED_WARMUP": 5}, "LR_LRED_WARMUP", "Set LR_COS_WARMUP"),
     (SPMD, {"TRAINABLE_PE_MAX_SEQ_LEN": 8}, "TRAINABLE_PE_MAX_SEQ_LEN", "no effect"),
     (TINY, {"TOKENIZER": "absent.model"}, "TOKENIZER", "not held against VOCAB_SIZE"),
+    ("SmolTiny", {"ICI_MESH_SHAPE": [1, 1, 4]}, "NUM_KV_HEADS", "NUM_KV_HEADS=4; mdl=2"),
+    (SMOL, {"PARAM_DTYPE": "bfloat16"}, "PARAM_DTYPE", "rounded away"),
+    (SMOL, {"SHAMPOO_BLOCK_SIZE": 128}, "SHAMPOO_BLOCK_SIZE", "Set OPTIMIZER=shampoo"),
+    (SMOL, {"ADAM_BETA2": 0.9}, "ADAM_BETA2", "no second moment"),
+    (SMOL, {"SCHEDULE_FREE": True, "NESTEROV": True}, "NESTEROV", "replaces momentum"),
+    (SMOL, {"SCHEDULE_FREE": True, "LR_LINEAR_MIN_RATIO": 0}, "LR_LINEAR_MIN_RATIO", "stays flat"),
+    (SMOL, {"CLIP_GRADIENT_NORM_TO_VALUE": 1}, "CLIP_GRADIENT_NORM_TO_VALUE", "undoes it"),
+    (SPMD, {"ADAM_BETA1": 0.8}, "ADAM_BETA1", "Set OPTIMIZER=adamw"),
+    (MLPERF, {"OPTIMIZER": "kron"}, "OPTIMIZER", "MLPerf's rules ask for OPTIMIZER=None"),
 ]
 
 
@@ -94,6 +109,8 @@ def test_a_mistake_is_named_with_a_value_that_works(severity, name, overrides, a
         (TINY, {"VOCAB_SIZE": 1024, "DATA": "demo"}),
         (TINY, {"CHECKPOINT_EVERY_N_STEPS": 1e3}),
         (TINY, {"ADAM_BETA1": 0, "CLIP_GRADIENT_NORM_TO_VALUE": 0}),
+        (SPMD, {"OPTIMIZER": "caspr", "ADAM_BETA1": 0.8, "SHAMPOO_DECAY": 0.9}),
+        (SMOL, {"SCHEDULE_FREE": True, "NUM_TRAIN_STEPS": 2000}),
     ],
 )
 def test_what_works_has_no_finding(name, overrides):

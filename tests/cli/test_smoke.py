@@ -31,6 +31,7 @@ def test_an_experiment_with_an_error_fails_before_shrinking_hides_it():
         "C4SpmdAdam",
         "LmCloudTransformerAdam",
         "LargeMlp",
+        "Smol125M",
     ],
 )
 def test_one_of_each_family_passes(tmp_path, name):

@@ -14,7 +14,11 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.params import c4
 
-SHARED = [n for n, spec in SPECS.items() if n != "C4SpmdGpt3Tiny" and ".tuned." not in spec.path]
+SHARED = [
+    name
+    for name, spec in SPECS.items()
+    if name != "C4SpmdGpt3Tiny" and spec.path.split(".")[-2] in ("lm_cloud", "c4")
+]
 MISSPELT = "C4SpmdPipelineGpt3AdamOrgHPBS1p5k768Replicas"
 GONE = "(none)"
 

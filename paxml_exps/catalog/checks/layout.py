@@ -149,7 +149,8 @@ def _fitting(a: Any, name: str, value: int, size: int) -> list[str]:
     heads = num_heads(a)
     if name == "NUM_HEADS":
         also = " with DIMS_PER_HEAD=None" if a.DIMS_PER_HEAD else ""
-        options = neighbours(value, lambda n: n % size == a.MODEL_DIMS % n == 0, a.MODEL_DIMS)
+        unit = math.lcm(size, getattr(a, "NUM_KV_HEADS", None) or 1)
+        options = neighbours(value, lambda n: n % unit == a.MODEL_DIMS % n == 0, a.MODEL_DIMS)
     elif name == "NUM_KV_HEADS":
         also, options = "", neighbours(value, lambda n: n % size == heads % n == 0, heads)
     elif name == "MODEL_DIMS":

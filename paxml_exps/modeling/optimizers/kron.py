@@ -16,7 +16,7 @@ from paxml_exps.modeling.optimizers.stacks import Stack
 
 
 class KronState(NamedTuple):
-    count: jax.Array
+    seen: jax.Array  # gradients so far; not named `count`, which INITIAL_STEP would move
     since_fit: jax.Array  # steps since the factors last changed
     factors: Any  # for each weight, a triangle or a diagonal for each side
 
@@ -63,12 +63,12 @@ def scale_by_kron(
         return tuple(jnp.broadcast_to(factor, stack.layers + factor.shape) for factor in factors)
 
     def init(_: Any) -> KronState:
-        count, since_fit = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        return KronState(count, since_fit, jax.tree.map(first_factors, stacks))
+        seen, since_fit = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        return KronState(seen, since_fit, jax.tree.map(first_factors, stacks))
 
     def update(gradients: Any, state: KronState, _: Any = None) -> tuple[Any, KronState]:
         def one_layer(gradient: jax.Array, factors: Any) -> Any:
-            clock = {"count": state.count, "update_counter": state.since_fit}
+            clock = {"count": state.seen, "update_counter": state.since_fit}
             direction, after = rule.update(
                 gradient, {**clock, "mu": None, "Qs_preconditioners": list(factors)}
             )
@@ -86,6 +86,6 @@ def scale_by_kron(
         )
         directions = jax.tree.map(lambda d, g: d.reshape(g.shape), directions, gradients)
         since_fit = jax.tree.leaves(counters)[0].ravel()[0]  # every layer keeps the same time
-        return directions, KronState(state.count + 1, since_fit, factors)
+        return directions, KronState(state.seen + 1, since_fit, factors)
 
     return optax.GradientTransformation(init, update)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import optax
+from etils import epath
 from jax import numpy as jnp
 from praxis import py_utils
 
@@ -22,27 +23,34 @@ def schedule_free(
         return (py_utils.NestedMap(ema=jax.tree.map(jnp.copy, weights), free=inner.init(weights)),)
 
     def update(gradients: Any, state: Any, weights: Any = None) -> Any:
-        steps, free = inner.update(gradients, state[0].free, weights)
-        average = optax.contrib.schedule_free_eval_params(free, optax.apply_updates(weights, steps))
-        return steps, (py_utils.NestedMap(ema=average, free=free),)
+        # Optax finds x from y and z. The model's own y may be rounded, or of another beta.
+        free, is_first = state[0].free, state[0].free.step_count == 1
+        x, z = (optax.tree_utils.tree_where(is_first, weights, t) for t in (state[0].ema, free.z))
+        y, free = optax.incremental_update(x, z, beta), free._replace(z=z, b1=jnp.float32(beta))
+        steps, free = inner.update(gradients, free, y)
+        y = optax.apply_updates(y, steps)
+        x = optax.contrib.schedule_free_eval_params(free, y)
+        return optax.tree_utils.tree_sub(y, weights), (py_utils.NestedMap(ema=x, free=free),)
 
     return optax.GradientTransformation(init, update)
 
 
 def started_at(weights: Any, opt_states: list[Any]) -> list[Any]:
-    """A new run's optimizer states, with any schedule-free x and z moved to `weights`."""
+    """A new run's optimizer states, with any average at `weights` even before the first step."""
     by_path = dict(jax.tree_util.tree_flatten_with_path(weights)[0])
-
-    def copies(tree: Any) -> Any:
-        return jax.tree_util.tree_map_with_path(
-            lambda path, old: jnp.array(by_path[path], old.dtype), tree
-        )
 
     def moved(state: Any) -> Any:
         entry = state[0] if isinstance(state, tuple) and len(state) == 1 else None
         if not (isinstance(entry, dict) and "free" in entry):
             return state
-        free = entry["free"]._replace(z=copies(entry["free"].z))
-        return (py_utils.NestedMap(ema=copies(entry["ema"]), free=free),)
+        average = jax.tree_util.tree_map_with_path(
+            lambda path, old: jnp.array(by_path[path], old.dtype), entry["ema"]
+        )
+        return (py_utils.NestedMap(ema=average, free=entry["free"]),)
 
     return list(map(moved, opt_states))
+
+
+def is_saved_in(checkpoint: epath.Path) -> bool:
+    """By the name of one of its arrays."""
+    return (checkpoint / "state" / "opt_states_0_0.free.b1").exists()
