@@ -5,7 +5,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, losses, make, metrics, train, validations
+from helpers import TINY, command, losses, make, metrics, train, validations
 from jobs import history
 from paxml import programs
 from praxis import base_hyperparams, base_layer
@@ -28,10 +28,10 @@ SMALL = {
     "NUM_TRAIN_STEPS": 12,
     "EVAL_INTERVAL_STEPS": 4,
     "CHECKPOINT_MAX_TO_KEEP": 3,
-    "PERCORE_BATCH_SIZE": 8,
+    "ICI_MESH_SHAPE": [1, 2, 2],
+    "PERCORE_BATCH_SIZE": 2,
 }
-MESH = {"ICI_MESH_SHAPE": [1, 2, 2], "PERCORE_BATCH_SIZE": 2}
-FREE = {**MESH, "OPTIMIZER": "shampoo", "SCHEDULE_FREE": True}
+FREE = {"OPTIMIZER": "shampoo", "SCHEDULE_FREE": True}
 
 
 @pytest.fixture(scope="module")
@@ -116,12 +116,13 @@ def test_every_large_array_of_the_state_is_split_over_the_mesh(optimizer):
 @pytest.mark.parametrize("free", [False, True], ids=["scheduled", "schedule_free"])
 @pytest.mark.parametrize("optimizer", ["adamw", "kron", "shampoo", "caspr"])
 def test_smol_tiny_learns_alike_on_one_device_and_on_a_mesh(corpus, tmp_path, optimizer, free):
-    def run(name, **more):
-        settings = {"OPTIMIZER": optimizer, "SCHEDULE_FREE": free, "NUM_TRAIN_STEPS": 30}
-        settings |= {**corpus.settings(), "VOCAB_SIZE": 256, **more}
-        return train(make(smol.SmolTiny, **settings), tmp_path / name)
-
-    one, mesh = run("one"), run("mesh", ICI_MESH_SHAPE=[1, 2, 2], PERCORE_BATCH_SIZE=1)
+    settings = {"OPTIMIZER": optimizer, "SCHEDULE_FREE": free, "NUM_TRAIN_STEPS": 30}
+    settings |= {**corpus.settings(), "VOCAB_SIZE": 256}
+    one, mesh = tmp_path / "one", tmp_path / "mesh"
+    sets = [f"--set={name}={value}" for name, value in settings.items()]
+    result = command("run", "SmolTiny", "--job-dir", one, *sets, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    train(make(smol.SmolTiny, **settings, ICI_MESH_SHAPE=[1, 2, 2], PERCORE_BATCH_SIZE=1), mesh)
     print("scores:", optimizer, free, scores(one), scores(mesh))
     assert scores(one)[-1] < scores(one)[0] - 0.3
     assert scores(mesh) == pytest.approx(scores(one), abs=0.02)
