@@ -104,7 +104,8 @@ def _why_idle(spec: Spec, name: str) -> str | None:
         return "another of this experiment's base classes brings the data. Remove it"
     if why := _idle_in_schedule(spec, name) or _idle_in_optimizer(spec, name):
         return why
-    if name == "EVAL_AT_START" and values.get("HELLASWAG_INTERVAL_STEPS"):
+    serves_hellaswag = name in ("EVAL_AT_START", "PERCORE_EVAL_BATCH_SIZE")
+    if serves_hellaswag and values.get("HELLASWAG_INTERVAL_STEPS"):
         return None
     switch = _ONLY_WITH.get(name)
     if switch in values and _is_off(switch, values[switch]):
