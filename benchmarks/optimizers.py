@@ -8,7 +8,6 @@ Finished runs in --out are kept, so an interrupted sweep goes on. docs/optimizer
 import dataclasses
 import itertools
 import math
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from paxml_exps.training import job_folder
 
 OPTIMIZERS = {"adamw": "AdamW", "kron": "Kron", "shampoo": "Shampoo", "caspr": "CASPR"}
 FIRST_RATE = 0.01
-STEPS, BATCH, SEQUENCE = 500, 8, 128
+STEPS, BATCH, SEQUENCE, SUMMARY = 300, 8, 128, 10
 SECOND_SEED = {"RANDOM_SEED": 11, "TRAINING_SEED": 11, "EVAL_INTERVAL_STEPS": STEPS // 10}
 
 
@@ -44,6 +43,7 @@ def run(job: Path, data: str, **settings: Any) -> Curve:
         "PERCORE_BATCH_SIZE": BATCH,
         "MAX_SEQ_LEN": SEQUENCE,
         "EVAL_AT_START": False,
+        "SUMMARY_INTERVAL_STEPS": SUMMARY,
         **dict.fromkeys(("NUM_TRAIN_STEPS", "LR_LINEAR_DECAY_END"), STEPS),
         **dict.fromkeys(("CHECKPOINT_EVERY_N_STEPS", "EVAL_INTERVAL_STEPS"), STEPS),
     }
@@ -57,9 +57,9 @@ def run(job: Path, data: str, **settings: Any) -> Curve:
     if job_folder.read_record(job)["state"] == "diverged":
         return Curve([STEPS], [math.nan], [math.inf])
     rows = job_folder.read_metrics(job)
-    times = [BATCH * SEQUENCE / row["tokens_per_second"] for row in rows if "loss" in row]
-    times[0] = statistics.median(times)
-    clock = [0, *itertools.accumulate(times)]
+    speeds = {row["step"]: row["tokens_per_second"] for row in rows if "loss" in row}
+    times = (SUMMARY * BATCH * SEQUENCE / speed for speed in speeds.values())
+    clock = dict(zip(speeds, itertools.accumulate(times), strict=True))
     scores = {row["step"]: row["eval_log_pplx"] for row in rows if "eval_log_pplx" in row}
     return Curve(list(scores), [clock[step] for step in scores], list(scores.values()))
 
