@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paxml_exps.catalog import manifest
@@ -14,6 +14,7 @@ DEMO = "demo"
 T5 = "t5"
 MLPERF = "mlperf"
 PIECES = {T5: 32_000, MLPERF: 50_257, DEMO: 1024}
+MLPERF_FILE = "c4_en_301_5Mexp2_spm.model"
 MLPERF_SHA256 = "c7322204df14896c3bfecf35ddaf3e55a81944ea78b47b5f64427273330c0219"
 NO_EOS = -1  # as SentencePiece says it. No token matches it
 VARIABLES = {"DATA": "PAXML_EXPS_DATA", "TOKENIZER": "PAXML_EXPS_TOKENIZER"}
@@ -62,6 +63,15 @@ def chosen_inputs(experiment: Any, overridden: Any = ()) -> Inputs:
     data = choose("DATA")
     default = DEMO if data == DEMO else tokenizer_in_store(data) or experiment.DEFAULT_TOKENIZER
     return Inputs(data, choose("TOKENIZER") or default, vocab_size(experiment))
+
+
+def mlperf_places(data: str | None) -> list[str]:
+    """Where its tokenizer is looked for. MLPerf's own layout keeps it in vocab/, beside c4/."""
+    scheme, separator, path = (data or ".").rpartition("://")
+    root = PurePosixPath(path)
+    folders = [folder for folder in (root, *root.parents[:3]) if folder.name or not scheme]
+    files = (folder / below / MLPERF_FILE for folder in folders for below in ("", "vocab"))
+    return [f"{scheme}{separator}{file}" for file in files]
 
 
 def too_small(vocabulary: int, pieces: int, tokenizer: str) -> str:

@@ -13,7 +13,7 @@ from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-MLPERF_FILE = "c4_en_301_5Mexp2_spm.model"
+MLPERF_FILE = inputs.MLPERF_FILE
 _T5_MODEL, _T5_FILE = "google-t5/t5-small", "spiece.model"
 _HOW_TO_GET_MLPERF = (
     f"MLPerf's {MLPERF_FILE} is in the GitHub repository nvjax-svc-0/assets, under "
@@ -48,12 +48,10 @@ def _t5_file() -> str:
 
 
 def _mlperf_file(data: str | None) -> str:
-    """MLPerf's own layout keeps it in vocab/, beside c4/."""
+    for candidate in inputs.mlperf_places(data):
+        if epath.Path(candidate).exists():
+            return candidate
     root = epath.Path(data or ".")
-    for folder in (root, *root.parents[:3]):
-        for candidate in (folder / MLPERF_FILE, folder / "vocab" / MLPERF_FILE):
-            if candidate.exists():
-                return str(candidate)
     raise InputError(
         f"No tokenizer is given, and {MLPERF_FILE} is not in {root}, its vocab/ or the folders "
         f"above. Pass --tokenizer FILE, or set PAXML_EXPS_TOKENIZER.\n{_HOW_TO_GET_MLPERF}"
