@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -18,9 +19,11 @@ from paxml_exps.cli.check import data_findings
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping
-from paxml_exps.launch.job import Job
+from paxml_exps.launch.job import Job, reads_data
 
 _OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
+# The scripts' own variables, and those that bash does not pass on as they are set.
+_OF_THE_SHELL = r"_[a-z]*|E?UID|PPID|GROUPS|IFS|LINENO|S?RANDOM|SECONDS|SHELLOPTS|BASH(OPTS|PID)"
 
 dry_run = click.option("--dry-run", is_flag=True, help="Print the script, and run nothing.")
 includes = click.option(
@@ -28,7 +31,11 @@ includes = click.option(
 )
 _OPTIONS = (
     click.argument("name"),
-    click.option("--job-dir", metavar="DIR", help="For checkpoints, metrics and log."),
+    click.option(
+        "--job-dir",
+        metavar="DIR",
+        help="For checkpoints, metrics and log. Default: JOB_DIR, or except on a TPU, runs/NAME.",
+    ),
     click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop at step N."),
     options.data,
     options.tokenizer,
@@ -68,6 +75,15 @@ class Launch:
     dry_run: bool
     environment: Mapping[str, str]  # as it was before Pax was imported, which adds to it
     knows_what_is_read: bool
+    has_default_folder: bool
+
+    def lacking(self, message: str) -> "Launch":
+        """Refuses it. A dry run goes on, to print a script that refuses."""
+        if not self.dry_run:
+            raise InputError(message)
+        output.note(f"{message} As it is, the script refuses to start.")
+        job = dataclasses.replace(self.job, refusals=(*self.job.refusals, message))
+        return dataclasses.replace(self, job=job)
 
     def users_files(self, includes: Iterable[str], *, shares_python: bool) -> shipping.Files:
         if not self.knows_what_is_read:
@@ -84,9 +100,20 @@ class Launch:
             entry = dataclasses.replace(entry, overrides={**entry.overrides, "DATA": data})
         report(data_findings(entry))
 
+    def check_tokenizer(self, *, sees_our_files: bool) -> None:
+        """The one that nobody named, and that the run looks for near its data."""
+        places = self.job.tokenizer_places()
+        if not places or any(map(os.path.exists, places)):
+            return
+        message = self.job.missing_tokenizer
+        if sees_our_files and os.path.exists(os.path.dirname(places[0]) or "."):
+            raise InputError(message)
+        output.note(f"{message} Only this machine's own files were looked at.")
+
     def check_local_files(self) -> None:
         """For a run that sees the files of this machine."""
         self.check_data()
+        self.check_tokenizer(sees_our_files=True)
         for name, path in self.job.named_paths():
             if (
                 name != "DATA"
@@ -114,9 +141,11 @@ def report(findings: Iterable[Finding]) -> None:
         output.note(finding.message)
 
 
-def reads_data(spec: Spec) -> bool:
-    has_own = spec.has(Trait.OWN_INPUT) or spec.attributes.get("TRAIN_MIXTURE")
-    return spec.has(Trait.C4) and not has_own
+def finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    """click's ranges let nan through."""
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter(f"{value} is not a finite number.")
+    return value
 
 
 def _assignments(request: Request, base: Spec) -> list[str]:
@@ -139,6 +168,8 @@ def _variables(
         name, equals, value = text.partition("=")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"--env takes KEY or KEY=VALUE, not {text!r}.")
+        if re.fullmatch(_OF_THE_SHELL, name):
+            raise InputError(f"--env {name}: bash or the script uses that name. Choose another.")
         if not equals and name not in here:
             raise InputError(f"--env {name}: it is not set here. Give it as {name}=VALUE.")
         if equals and (name in read or name in inputs.VARIABLES.values()):
@@ -153,7 +184,7 @@ def _variables(
     return stated, taken
 
 
-def _prepare(request: Request) -> Launch:
+def _prepare(request: Request, *, runs_here: bool) -> Launch:
     environment = dict(os.environ)
     catalog = Catalog(request.modules)
     entry = catalog.find(request.name)
@@ -162,17 +193,15 @@ def _prepare(request: Request) -> Launch:
     entry = entry.with_assignments(assignments)
     spec = entry.spec
     job_dir = spec.attributes.get("JOB_DIR") if request.job_dir is None else request.job_dir
+    if has_default_folder := runs_here and job_dir is None:
+        job_dir = f"runs/{spec.name}"
+        output.note(f"The job folder is {job_dir}. --job-dir names another.")
     if not (isinstance(job_dir, str) and job_dir.strip()):
         raise InputError("Name a folder for the run: pass --job-dir DIR, or set JOB_DIR.")
     examined = entry.examine()
     report(examined.findings)
     for change in entry.consequences():
         output.note(change)
-    if reads_data(spec) and not examined.spec.attributes["DATA"]:
-        raise InputError(
-            "No data is given. Pass --data PATH or --data demo, set PAXML_EXPS_DATA, or set DATA "
-            "in the class."
-        )
     named = [*catalog.given_modules, entry.module]
     modules = [module for module in dict.fromkeys(named) if not source.is_library(module)]
     sources = [memo.sources_of(["specs", module]) for module in modules]
@@ -189,16 +218,27 @@ def _prepare(request: Request) -> Launch:
         variables=stated,
         private_variables=taken,
     )
-    return Launch(entry, examined, job, request.dry_run, environment, None not in sources)
+    launch = Launch(
+        entry, examined, job, request.dry_run, environment, None not in sources, has_default_folder
+    )
+    if reads_data(spec) and not examined.spec.attributes["DATA"]:
+        return launch.lacking(
+            "No data is given. Pass --data PATH or --data demo, set PAXML_EXPS_DATA, or set DATA "
+            "in the class."
+        )
+    return launch
 
 
-def launcher(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the shared options, and calls `command` with a Launch that has passed `check`."""
+def launcher(command: Callable[..., None], *, runs_here: bool = True) -> Callable[..., None]:
+    """Adds the shared options, and calls `command` with a Launch that has passed `check`.
+
+    A job that `runs_here`, in the current folder, has a default job folder below it.
+    """
 
     @functools.wraps(command)
     def checked(**values: Any) -> None:
         shared = {field.name: values.pop(field.name) for field in dataclasses.fields(Request)}
-        command(_prepare(Request(**shared)), **values)
+        command(_prepare(Request(**shared), runs_here=runs_here), **values)
 
     result: Callable[..., None] = checked
     for option in reversed(_OPTIONS):

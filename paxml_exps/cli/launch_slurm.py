@@ -6,6 +6,7 @@ import subprocess
 
 import click
 
+from paxml_exps.catalog import checks
 from paxml_exps.cli import output
 from paxml_exps.cli.launch_job import Launch, includes, launcher, report
 from paxml_exps.errors import ExpsError
@@ -91,7 +92,12 @@ def command(
         time, grace, requeues, gpus_per_node, nodes, cpus_per_task, options, setup
     )
     launch.check_local_files()
-    report(slurm.findings(launch.job, asked))
+    findings = list(slurm.findings(launch.job, asked))
+    for found in checks.errors_in(findings):
+        if found.attribute == "JOB_DIR" and launch.has_default_folder:
+            findings.remove(found)
+            launch = launch.lacking(found.message)
+    report(findings)
     script = slurm.script(launch.job, asked, launch.users_files(includes, shares_python=True))
     if gpus_per_node and importlib.util.find_spec("jax_plugins") is None:
         output.note("This Python's JAX has no GPU plugin. Install this package's `cuda` extra.")

@@ -1,5 +1,6 @@
 """`paxml-exps launch tpu`, and the commands for a run that it has started."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,15 @@ from typing import Any
 import click
 
 from paxml_exps.cli import output, targets
-from paxml_exps.cli.launch_job import Launch, dry_run, includes, launcher, report, run_or_print
+from paxml_exps.cli.launch_job import (
+    Launch,
+    dry_run,
+    finite,
+    includes,
+    launcher,
+    report,
+    run_or_print,
+)
 from paxml_exps.launch import tpu, tpu_bundle
 from paxml_exps.planning import advice
 
@@ -27,7 +36,7 @@ def _place(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command("tpu")
-@launcher
+@functools.partial(launcher, runs_here=False)
 @targets.options(required=True)
 @_place
 @click.option(
@@ -72,6 +81,7 @@ def _place(command: Callable[..., None]) -> Callable[..., None]:
     default=60,
     show_default=True,
     metavar="SECONDS",
+    callback=finite,
     help="Between looks at the TPU.",
 )
 @click.option("--it-fits", is_flag=True, help="Overrule the estimate of its memory.")
@@ -85,7 +95,9 @@ def command(launch: Launch, **flags: Any) -> None:
     target = targets.chosen(flags["target"], flags["slices"], job.figures)
     findings = advice.findings(examined, target)
     report(found for found in findings if not (flags["it_fits"] and found.attribute == _MEMORY))
-    if not tpu_bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
+    if tpu_bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
+        launch.check_tokenizer(sees_our_files=False)
+    else:
         launch.check_data()
     name = flags["tpu_name"] or tpu.default_name(job.job_dir)
     resubmits = flags["resubmits"]
@@ -153,5 +165,8 @@ def logs(lines: int, follow: bool, index: int | None, worker: int | None, **flag
 @_yes
 @dry_run
 def stop(now: bool, delete: bool, yes: bool, **flags: Any) -> None:
-    """Checkpoint and stop the run on a TPU."""
+    """Checkpoint and stop the run on a TPU.
+
+    Exits 1 if the TPU is queued, preempted or under repair: a launch may still start the run.
+    """
     _control("stop", flags, now=now, delete=delete, yes=yes)

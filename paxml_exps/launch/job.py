@@ -10,6 +10,11 @@ from paxml_exps.catalog.spec import Spec, Trait
 _PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "HELLASWAG_FILE")
 
 
+def reads_data(spec: Spec) -> bool:
+    has_own = spec.has(Trait.OWN_INPUT) or spec.attributes.get("TRAIN_MIXTURE")
+    return spec.has(Trait.C4) and not has_own
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     spec: Spec  # with the overrides
@@ -20,6 +25,7 @@ class Job:
     files_read: tuple[str, ...]  # by those modules, as they are imported
     variables: Mapping[str, str]  # for the run's environment
     private_variables: Mapping[str, str]  # the same, but taken from ours and never printed
+    refusals: tuple[str, ...] = ()  # what a dry run let pass, and its script must not
 
     @property
     def in_bucket(self) -> bool:
@@ -32,6 +38,23 @@ class Job:
             is_word = value == inputs.DEMO or (name == "TOKENIZER" and value in inputs.PIECES)
             if value and not is_word and (name not in inputs.VARIABLES or self.spec.has(Trait.C4)):
                 yield name, value
+
+    def tokenizer_places(self) -> list[str]:
+        """If the run is to look for MLPerf's tokenizer near its data, the files that it tries."""
+        if not reads_data(self.spec):
+            return []
+        chosen = inputs.chosen_inputs(self.spec.values, self.spec.overrides)
+        looks = chosen.data and chosen.tokenizer == inputs.MLPERF
+        return inputs.mlperf_places(chosen.data) if looks else []
+
+    @property
+    def missing_tokenizer(self) -> str:
+        """What to say if it is in none of those places."""
+        return (
+            f"{self.spec.name} needs MLPerf's {inputs.MLPERF_FILE}, which was not found in "
+            f"{self.spec.attributes.get('DATA')}, its vocab/ or the folders above. Put it there, "
+            "or pass --tokenizer FILE."
+        )
 
     def with_paths(self, paths: Mapping[str, str]) -> "Job":
         """With these values for attributes that name files."""

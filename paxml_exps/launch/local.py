@@ -27,6 +27,7 @@ def script(job: Job, count: int, *, gpus: bool, fresh: bool) -> str:
         _require_memory(job)
     return shell.render(
         "local",
+        refusals=job.refusals,
         folder=os.getcwd(),
         python=sys.executable,
         arguments=[*job.arguments, *(["--fresh"] if fresh else [])],

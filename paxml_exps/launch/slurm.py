@@ -12,7 +12,7 @@ from pathlib import Path
 
 from paxml_exps.catalog.checks.finding import Finding, divisors_near, either, error, warning
 from paxml_exps.errors import InputError
-from paxml_exps.launch import processes, shell, shipping
+from paxml_exps.launch import processes, shell, shipping, slurm_gpus
 from paxml_exps.launch.job import Job
 
 _MIB_IN_A_SCRIPT = 2  # Slurm takes scripts of up to 4 MiB, and base64 adds a third
@@ -109,6 +109,8 @@ def findings(job: Job, asked: Allocation) -> Iterator[Finding]:
     for name in (option.partition("=")[0] for option in asked.options):
         if name in _OURS:
             yield error(None, f"The script sets sbatch's {name} itself. Use {_OURS[name]}.")
+    tasks = _tasks_per_node(job, asked) if asked.gpus_per_node else 0
+    yield from slurm_gpus.findings(asked.options, nodes=nodes, tasks=tasks)
 
 
 def require_writable(job: Job) -> None:
@@ -127,7 +129,7 @@ def script(job: Job, asked: Allocation, files: shipping.Files) -> str:
     each = processes.devices_each(job, nodes * tasks, most=1 if gpus else None)
     advice = "The batch script holds them. Read larger files by their full paths."
     code = shipping.archive(shipping.require_small(files.items(), _MIB_IN_A_SCRIPT, advice))
-    has_gres = any(option.startswith(("--gres=gpu", "--gpus")) for option in asked.options)
+    has_gres = bool(slurm_gpus.requests(asked.options))
     options = [
         f"--job-name={job.spec.name}",
         f"--nodes={nodes}",
@@ -142,6 +144,7 @@ def script(job: Job, asked: Allocation, files: shipping.Files) -> str:
     snapshots = os.path.abspath("slurm-code") if job.in_bucket else f"{job.job_dir}/code"
     return shell.render(
         "slurm",
+        refusals=job.refusals,
         directives=[_directive(option) for option in options],
         folder=os.getcwd(),
         setup=[shell.Code(command) for command in asked.setup],

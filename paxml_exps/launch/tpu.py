@@ -20,7 +20,14 @@ RUNTIMES = {
 }
 _IN_GCLOUD = {"v5e": "v5litepod"}
 _NAME = r"[a-z]([a-z0-9-]{0,55}[a-z0-9])?"
-_BUCKET = r"gs://[a-z0-9][a-z0-9._-]*[a-z0-9]"
+_BUCKET = r"gs://[^/]+"
+# The flags that say what is created and where, which the prompt states, and ours for each.
+_OURS = {
+    **dict.fromkeys(("--accelerator-type", "--type", "--topology"), "--target"),
+    **dict.fromkeys(("--node-id", "--node-prefix"), "--tpu"),
+    "--node-count": "--slices",
+    **{flag: flag for flag in ("--spot", "--reserved", "--runtime-version", "--zone", "--project")},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,16 +120,32 @@ def _why_not_created(order: Order) -> str | None:
     return None
 
 
+def _require_extra(flag: str) -> None:
+    """gcloud takes the last of two values, so a flag of ours would overrule the prompt."""
+    name = flag.partition("=")[0]
+    if not re.fullmatch(r"--[a-z][a-z0-9-]*", name):
+        raise InputError(f"--create-flag takes --name=value, such as --network=x, not {flag!r}.")
+    if ours := _OURS.get(re.sub(r"^--no-", "--", name)):
+        raise InputError(
+            f"The script sets gcloud's {name} itself. Use {ours}, without --create-flag."
+        )
+    if name == "--flags-file":
+        raise InputError("--flags-file would hide what is created. Give each as a --create-flag.")
+
+
+def _described(order: Order) -> str:
+    kind = "spot" if order.spot else "reserved" if order.reserved else "on demand"
+    more = f", with {' '.join(map(shell.quote, order.flags))}" if order.flags else ""
+    return f"{order.target}, {order.target.chips:,} chip(s), {kind}{more}"
+
+
 def _create_command(place: Place, order: Order) -> list[str]:
     target, chip = order.target, order.target.chip
     runtime = order.runtime_version or RUNTIMES.get(chip.name)
     if order.spot and order.reserved:
         raise InputError("A TPU is either --spot or --reserved.")
     for flag in order.flags:
-        if not flag.startswith("--"):
-            raise InputError(
-                f"--create-flag takes --name=value, such as --network=x, not {flag!r}."
-            )
+        _require_extra(flag)
     size = [f"--accelerator-type={accelerator_type(target)}"]
     if target.shape not in chip.shapes:
         size = [f"--type={chip.name}", f"--topology={target.topology}"]
@@ -196,16 +219,16 @@ def launch_script(
     bundle = tpu_bundle.build(placed, users, software.packages)
     worker = _worker_script(placed, bundle, target, software)
     bucket = re.match(_BUCKET, job.job_dir)
-    kind = "spot" if order.spot else "reserved" if order.reserved else "on demand"
     return shell.render(
         "tpu_launch",
+        refusals=job.refusals,
         place=place,
         yes=conduct.yes,
         poll_seconds=f"{conduct.poll_seconds:g}",
         conduct=conduct,
         create=create,
         cannot_create=_why_not_created(order),
-        described=f"{target}, {target.chips:,} chip(s), {kind}",
+        described=_described(order),
         accelerator=accelerator_type(target),
         topology=target.topology,
         slices=target.slices,
@@ -215,6 +238,8 @@ def launch_script(
         bucket=bucket and bucket[0],
         record=f"{job.job_dir.rstrip('/')}/run.json",
         in_buckets=placed.in_buckets,
+        tokenizers=[path for path in job.tokenizer_places() if path.startswith("gs://")],
+        no_tokenizer=job.missing_tokenizer,
         shared_folder=not job.in_bucket,
     )
 

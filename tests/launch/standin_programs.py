@@ -4,6 +4,7 @@ The cloud is the folder $CLOUD. A worker is a folder in it, which serves as the 
 shell commands that `ssh` is given. This uses the standard library alone, to start quickly.
 """
 
+import itertools
 import json
 import os
 import re
@@ -187,7 +188,11 @@ def docker(arguments):
     if arguments[0] == "run":
         os.environ.update(a[6:].split("=", 1) for a in arguments if a.startswith("--env="))
         os.chdir("code")
-        toy_run(arguments[arguments.index("run", 1) :])
+        [entry] = [a.partition("=")[2] for a in arguments if a.startswith("--entrypoint=")]
+        _, *words = itertools.dropwhile(lambda a: a.startswith("--"), arguments[1:])
+        at = words.index("paxml-exps")
+        words[at : at + 1] = [f"{CLOUD}/programs/python", "-m", "paxml_exps.cli"]
+        os.execvp(entry, [entry, *words])
     elif arguments[0] == "kill":
         with open("pid") as file:
             os.kill(int(file.read()), getattr(signal, f"SIG{arguments[1].partition('=')[2]}"))
@@ -232,6 +237,8 @@ def test(arguments):
         state["nodes"].append(make_node(name, *rest))
     elif event == "restart":
         power_off(name)
+    elif event == "become":
+        next(node for node in state["nodes"] if short(node) == name)["state"] = rest[0]
     elif event == "preempt":
         for request in state["queuedResources"]:
             request["state"] = {"state": "SUSPENDED", "stateInitiator": rest[0]}

@@ -1,10 +1,11 @@
 """`launch local`. Its script's handling of processes is tried on a toy in Python's place."""
 
 import signal
+import subprocess
 import sys
 
 import pytest
-from helpers import child_environment, run_record
+from helpers import child_environment, invoke, run_record
 from jobs import Host, wait_for
 from launching import (
     AWKWARD,
@@ -17,6 +18,8 @@ from launching import (
     steps_in,
     write_program,
 )
+
+from paxml_exps.catalog import inputs
 
 TWO = ("local", "LmCloudSpmdTest", "--set=ICI_MESH_SHAPE=[1,4,1]", "--job-dir=job")
 _TOY = """
@@ -74,7 +77,9 @@ def test_a_failure_on_any_host_is_the_status(start, first, second, status):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (TWO[:2], "--job-dir"),
+        ((*TWO, "--job-dir="), "--job-dir"),
+        ((*TWO, "--env=_port=80"), "uses that name"),
+        ((*TWO, "--env=UID=5"), "uses that name"),
         ((*TWO, "--processes=3"), "Use 2 or 4"),
         ((*TWO[:2], "--job-dir=a"), "--set 'ICI_MESH_SHAPE=[1,2,1]'"),
         (("local", "LmCloudSpmd1024B", "--job-dir=a"), "paxml-exps smoke"),
@@ -85,6 +90,38 @@ def test_a_failure_on_any_host_is_the_status(start, first, second, status):
 )
 def test_mistakes_are_refused(arguments, words):
     assert words in refusal(*arguments)
+
+
+def test_the_job_folder_has_a_default_and_only_the_script_needs_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = ("local", "C4SpmdGpt3Tiny", "--set=ICI_MESH_SHAPE=[1,2,1]")
+    status, said = invoke("launch", *arguments, "--dry-run")
+    assert status == 0 and "Note: The job folder is runs/C4SpmdGpt3Tiny." in said
+    script = dry_run(*arguments)
+    assert f"--job-dir={tmp_path}/runs/C4SpmdGpt3Tiny" in script
+    ran = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    assert ran.returncode == 2 and "No data is given" in ran.stderr
+    assert f"--job-dir={tmp_path}/own " in dry_run(*arguments, "--set=JOB_DIR=own")
+
+
+def test_mlperfs_tokenizer_must_be_near_data_that_is_here(tmp_path):
+    (data := tmp_path / "c4").mkdir()
+    for name in ("train", "validation"):
+        (data / f"{name}.jsonl").write_text('{"text": "a"}\n')
+    arguments = ("local", "C4SpmdGpt3Tiny", "--processes=1", f"--data={data}")
+    assert "pass --tokenizer" in refusal(*arguments)
+    (tmp_path / inputs.MLPERF_FILE).touch()
+    assert "--hosts=1" in dry_run(*arguments)
+
+
+def test_a_variable_may_have_a_name_that_suits_a_script(tmp_path, monkeypatch):
+    variables = {"port": "80", "status": "a", "host": "b", "train": "c", "pids": "d"}
+    write_program(tmp_path / "python", "[[ $1 == -c ]] && echo 1234 || env")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setenv("deadline", "noon")
+    script = dry_run(*TWO, "--env=deadline", *(f"--env={k}={v}" for k, v in variables.items()))
+    said = subprocess.check_output(["bash", "-c", script], text=True).splitlines()
+    assert {"deadline=noon", *(f"{k}={v}" for k, v in variables.items())} <= set(said)
 
 
 def test_shellcheck():

@@ -11,6 +11,8 @@ import threading
 import pytest
 from launching import AWKWARD, ZONE, Cloud
 
+from paxml_exps.catalog.inputs import MLPERF_FILE
+
 pytestmark = pytest.mark.gcloud
 
 JOB = (f"--job-dir=gs://bucket/{AWKWARD}", ZONE, "--tpu=pod", "--poll=0.1", "--yes")
@@ -78,6 +80,7 @@ def test_every_command_of_every_flow_gets_through_to_the_api(tmp_path, api, real
     with Cloud(tmp_path, workers=1) as cloud:
         cloud.end_runs(0)
         (cloud.folder / "buckets/bucket/c4").mkdir()
+        (cloud.folder / "buckets/bucket/c4" / MLPERF_FILE).touch()
         options = ("--project=other-project", "--internal-ip")
         mesh = "--set=ICI_MESH_SHAPE={}".format
         for arguments in (

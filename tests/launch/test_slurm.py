@@ -28,6 +28,42 @@ def test_the_allocation_follows_from_the_mesh():
     assert "JAX_PLATFORMS=cuda,cpu" in dry_run(*BIG).replace("'", "")
 
 
+@pytest.mark.parametrize(
+    ("options", "replaces", "note"),
+    [
+        (["--gres=gpu:2", "--gres=nvme:1,gpu:h100:8"], True, None),
+        (["--gres=nvme:1", "--gpu-bind=none"], False, None),
+        (["--gres=gpu:16"], True, "stay idle"),
+        (["--gpus=64"], True, "unevenly"),
+    ],
+)
+def test_a_request_for_gpus_that_can_work_is_taken(options, replaces, note):
+    status, said = invoke("launch", *BIG, *(f"--sbatch={o}" for o in options), "--dry-run")
+    assert (status, "#SBATCH --gpus-per-node=8" not in said) == (0, replaces)
+    assert [words for words in ("stay idle", "unevenly") if words in said] == [note] * bool(note)
+
+
+def test_a_dry_run_needs_only_a_name_and_its_script_refuses_what_is_missing(monkeypatch):
+    monkeypatch.chdir("/tmp")  # which the nodes do not share
+    name = "C4Spmd16BAdam32Replicas"
+    status, said = invoke("launch", "slurm", name, "--dry-run")
+    assert status == 0 and f"Note: The job folder is runs/{name}." in said
+    ran = subprocess.run(["bash", "-c", dry_run("slurm", name)], capture_output=True, text=True)
+    assert ran.returncode == 2 and "No data" in ran.stderr and "Each node has" in ran.stderr
+    status, said = invoke("launch", "slurm", "LmCloudSpmd32B", "--time=1")
+    assert status == 2 and "Each node has its own" in said
+
+
+def test_a_variable_may_have_a_name_that_suits_a_script(tmp_path, monkeypatch):
+    variables = {"cancelled": "1", "first": "a", "status": "b", "train": "c", "step": "d"}
+    write_program(tmp_path / "srun", "env")
+    monkeypatch.chdir(tmp_path)
+    script = dry_run("slurm", "LmCloudSpmdTest", *(f"--env={k}={v}" for k, v in variables.items()))
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "1"}
+    said = subprocess.check_output(["bash", "-c", script], env=environment, text=True)
+    assert {f"{k}={v}" for k, v in variables.items()} <= set(said.splitlines())
+
+
 def test_text_does_not_become_a_directive():
     assert directives(*BIG, f"--job-dir=/{AWKWARD}", f"--env=A={AWKWARD}") == directives(*BIG)
 
@@ -49,6 +85,14 @@ def test_times_are_read_as_sbatch_reads_them(time, seconds):
         (["--time=4h"], "HH:MM:SS"),
         (["--time=10"], "no time to train"),
         (["--sbatch=--signal=TERM"], "Use --grace"),
+        (["--sbatch=--gres=gpu:4"], "4 GPU(s) a node, and the job uses 8"),
+        (["--sbatch=--gres=nvme:9,gpu:h100"], "1 GPU(s) a node"),
+        (["--sbatch=--gpus-per-node=a100:2,h100:2"], "4 GPU(s) a node"),
+        (["--sbatch=--gpus=8"], "8 GPU(s) in all, and the job uses 64"),
+        (["--sbatch=--gpus-per-task=1"], "--gres=gpu:TYPE:8"),
+        (["--sbatch=--gpu-bind=closest"], "does not see all"),
+        (["--sbatch=--tres-per-task=gres/gpu:1"], "does not see all"),
+        (["--sbatch=--gpus-per-socket=4"], "how many GPUs a node gets"),
         (["--sbatch=-p gpu"], "--name=value"),
         (["--partition=a\n#SBATCH --b"], "on one line"),
         (["--set=ICI_MESH_SHAPE=[1,1,4]", "--set=DCN_MESH_SHAPE=[16,1,1]"], "16 slices"),
@@ -76,6 +120,7 @@ def test_shellcheck(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.txt").write_text("")
     shellcheck(dry_run(*BIG, "--setup=module load cuda", f"--sbatch=--comment={_ODD}"))
+    shellcheck(dry_run("slurm", "C4Spmd16BAdam32Replicas"))
     flags = ("--gpus-per-node=0", "--include=notes.txt", "--env=PATH")
     shellcheck(dry_run(*BIG, *flags, f"--job-dir=/{AWKWARD}"))
 

@@ -8,11 +8,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from helpers import run_record
+from helpers import invoke, run_record
 from jobs import history, wait_for
 from launching import AWKWARD, ZONE, Cloud, dry_run, own_experiment, refusal, shellcheck, steps_in
 
-from paxml_exps.catalog import overrides
+from paxml_exps.catalog import inputs, overrides
 from paxml_exps.cli.lookup import Catalog
 
 JOB = ("--job-dir=gs://bucket/job", ZONE, "--tpu=pod", "--poll=0.1")
@@ -98,11 +98,12 @@ def test_nothing_is_created_without_consent(cloud):
         assert not cloud.calls("create")
         keyboard, terminal = pty.openpty()
         os.write(keyboard, answer)
-        said = cloud.launch(*ONE, stdin=terminal).ends_with(status)
-        assert "This creates pod in us-east5-a (v5p-8, 4 chip(s), on demand)" in said
+        said = cloud.launch(*ONE, "--create-flag=--network=a", stdin=terminal).ends_with(status)
+        assert "creates pod in us-east5-a (v5p-8, 4 chip(s), on demand, with --network=a)" in said
         os.close(keyboard), os.close(terminal)
     cloud.event("preempt", "pod", "SERVICE")
-    assert "This deletes pod (SUSPENDED)" in cloud.launch(*ONE).ends_with(2)
+    said = cloud.launch(*ONE).ends_with(2)
+    assert "This deletes pod (SUSPENDED) and creates it again (v5p-8, 4 chip(s), on demand)" in said
     assert not cloud.calls("delete")
     cloud.launch(*ONE, "--yes").ends_with(0)
     assert len(cloud.calls("create")) == 2
@@ -120,6 +121,68 @@ def test_an_existing_vm_needs_no_consent_and_is_never_replaced(cloud):
     watcher.ends_with(1)
     assert "pod is PREEMPTED" in cloud.launch(*ONE, "--yes").ends_with(2)
     assert not cloud.calls("create") and not cloud.calls("delete")
+
+
+def test_a_stop_that_cannot_hold_back_a_watcher_says_so_and_a_deletion_ends_it(cloud):
+    cloud.change(has_capacity=False)
+    watcher = cloud.launch(*ONE, "--watch", "--yes")
+    wait_for(lambda: "WAITING_FOR_RESOURCES" in watcher.said(), [watcher])
+    said = cloud.launch("stop", "pod", ZONE).ends_with(1)
+    assert "will still start the run" in said and "No run is under way" not in said
+    cloud.launch("stop", "pod", ZONE, "--delete", "--yes").ends_with(0)
+    assert "pod was deleted" in watcher.ends_with(1)
+    assert len(cloud.calls("create")) == 1 and not cloud.noted("runs")
+
+
+def test_a_stop_reaches_the_slices_that_are_ready(cloud):
+    cloud.launch(*TWO, "--yes").ends_with(0)
+    cloud.wait_for_runs(4)
+    cloud.event("become", "pod-0", "REPAIRING")
+    said = cloud.launch("stop", "pod", ZONE).ends_with(1)
+    assert "not ready (waiting)" in said and "could be reached" not in said
+    ended = {path.parts[-4]: path.read_text() for path in cloud.folder.glob("vms/*/1/.*/status")}
+    assert ended == {"pod-1": "75\n"}
+    cloud.event("preempt", "pod", "SERVICE")
+    assert "not ready (preempted)" in cloud.launch("stop", "pod", ZONE, "--now").ends_with(1)
+
+
+def test_a_stop_finds_nothing_on_a_vm_that_is_idle_or_off(cloud):
+    cloud.event("add", "pod", "v5p-8")
+    assert "still installing will start one" in cloud.launch("stop", "pod", ZONE).ends_with(0)
+    cloud.event("become", "pod", "STOPPED")
+    assert "No run is under way" in cloud.launch("stop", "pod", ZONE).ends_with(0)
+
+
+def test_a_dry_run_needs_no_data_but_its_script_does(cloud):
+    arguments = ("tpu", "C4Spmd16BAdam32Replicas", "--target=v4-64", ZONE, "--job-dir=gs://b/run")
+    status, said = invoke("launch", *arguments, "--dry-run")
+    assert status == 0 and "Note: No data is given" in said
+    (cloud.root / "launch.sh").write_text(script := dry_run(*arguments, "--yes"))
+    assert script.startswith("#!") and "require --buckets gs://b\n" in script
+    assert "Error: No data is given" in cloud.start("bash", "launch.sh").ends_with(2)
+    assert "Error: No data is given" in cloud.launch(*arguments, "--yes").ends_with(2)
+    assert not cloud.noted("gcloud")
+
+
+def test_mlperfs_tokenizer_is_looked_for_before_the_prompt(cloud):
+    bucket = cloud.folder / "buckets/bucket"
+    for name in ("c4", "vocab"):
+        (bucket / name).mkdir()
+    arguments = (*TINY, "--data=gs://bucket/c4")
+    assert "pass --tokenizer" in cloud.launch(*arguments, "--yes").ends_with(2)
+    assert all(call[0] == "storage" for call in cloud.noted("gcloud"))
+    assert all("gs://bucket" in " ".join(call) for call in cloud.noted("gcloud"))
+    (bucket / "vocab" / inputs.MLPERF_FILE).touch()
+    assert "This creates pod" in cloud.launch(*arguments).ends_with(2)
+    assert inputs.MLPERF_FILE not in dry_run(*arguments, "--tokenizer=gs://bucket/a.model")
+    status, said = invoke("launch", *TINY, "--data=/nfs/c4", "--mount=/nfs", "--dry-run")
+    assert status == 0 and "pass --tokenizer FILE. Only this machine's" in said
+
+
+def test_a_variable_may_have_the_name_of_one_of_the_workers_script(cloud):
+    variables = {"python": "3", "arguments": "a b", "variables": "", "home": "~"}
+    cloud.launch(*ONE, *(f"--env={k}={v}" for k, v in variables.items()), "--yes").ends_with(0)
+    assert variables.items() <= cloud.wait_for_runs(2)[0]["variables"].items()
 
 
 @pytest.mark.parametrize(
@@ -183,9 +246,16 @@ def test_a_mounted_job_folder_is_tried_on_the_workers(cloud):
 
 def test_an_image_is_pulled_run_and_signalled(cloud):
     image = "registry.example/team/pax:1"
-    cloud.launch(*ONE, f"--image={image}", f"--env=A={AWKWARD}", "--yes").ends_with(0)
+    flags = (f"--image={image}", f"--env=A={AWKWARD}", "--env=KEY", "--yes")
+    cloud.launch(*ONE, *flags, KEY="~/se'cret\n").ends_with(0)
     run = cloud.wait_for_runs(2)[0]
     assert (run["variables"]["A"], run["variables"]["PYTHONPATH"]) == (AWKWARD, "/code")
+    assert run["variables"]["KEY"] == "~/se'cret\n"
+    assert "cret" not in str([cloud.noted("docker"), cloud.noted("gcloud"), run["arguments"]])
+    volumes = [a[9:].split(":") for a in cloud.noted("docker")[-1] if a.startswith("--volume=")]
+    files = {inside: Path(outside) for outside, inside, *_ in volumes}
+    for name, number in (("/etc/passwd", os.getuid()), ("/etc/group", os.getgid())):
+        assert files[name].read_text().split(":")[2] == str(number)
     cloud.launch("stop", "pod", ZONE).ends_with(0)
     assert "worker(s) stopped" in cloud.launch("status", "pod", ZONE).ends_with(0)
     verbs = [call[0] for call in cloud.noted("docker")]
@@ -212,7 +282,14 @@ def test_an_image_is_pulled_run_and_signalled(cloud):
         ((*ONE, "--env=NOT_SET_ANYWHERE"), "not set here"),
         ((*ONE, "--create-flag=network"), "--name=value"),
         ((*ONE, "--include=/etc"), "below"),
-        (TINY, "No data is given"),
+        ((*ONE, "--create-flag=--accelerator-type=v5p-8192"), "Use --target"),
+        ((*ONE, "--create-flag=--node-count=8"), "Use --slices"),
+        ((*ONE, "--create-flag=--spot"), "Use --spot"),
+        ((*ONE, "--spot", "--create-flag=--no-spot"), "Use --spot"),
+        ((*ONE, "--create-flag=--zone=us-west4-a"), "Use --zone"),
+        ((*ONE, "--create-flag=--flags-file=a.yaml"), "hide what is created"),
+        ((*ONE, "--poll=nan"), "finite"),
+        ((*ONE[:3], ZONE), "--job-dir"),
         ((*TINY, "--data=/no/such/c4"), "does not exist"),
         ((*TINY, "--data=demo", "--tokenizer=/no/such.model"), "the workers do not have"),
     ],
@@ -271,12 +348,18 @@ def test_the_same_inputs_give_the_same_bundle_and_name():
         (*TWO, "--delete-after", f"--job-dir=gs://bucket/{AWKWARD}", f"--env=A={AWKWARD}"),
         (*ONE, "--watch", "--image=a-docker.pkg.dev/b", "--mount=/a b", "--job-dir=/a b/$c"),
         (*ONE, "--target=tpu7x-8", "--set=ICI_MESH_SHAPE=[1,8,1]", "--watch"),
+        TINY,
+        (*TINY, "--data=gs://bucket/c4"),
         ("status", "pod", ZONE),
         ("logs", "pod", ZONE, "--follow"),
         ("stop", "pod", ZONE),
+        ("stop", "pod", ZONE, "--now"),
         ("stop", "pod", ZONE, "--delete", "--now"),
     ],
-    ids=["plain", "watched", "image", "existing", "status", "logs", "stop", "delete"],
+    ids=[
+        *("plain", "watched", "image", "existing", "dataless", "mlperf"),
+        *("status", "logs", "stop", "now", "delete"),
+    ],
 )
 def test_shellcheck(arguments):
     script = dry_run(*arguments)
