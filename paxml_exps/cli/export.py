@@ -1,6 +1,6 @@
 """`paxml-exps export`."""
 
-import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,6 @@ from paxml_exps.launch.megatron_translation import Choices
 
 _COUNT = click.IntRange(min=1)
 _WHOLE = click.IntRange(min=0)
-
-
-def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise click.BadParameter(f"{value} is not a finite number.")
-    return value
 
 
 def _word(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
@@ -37,7 +31,7 @@ def _choice(flag: str, text: str, **settings: Any) -> Any:
 
 
 def _write(script: str, out: str) -> None:
-    path = Path(out).expanduser()
+    path = Path(os.path.expanduser(out))
     try:
         with path.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.write(script)
@@ -81,7 +75,7 @@ def command() -> None:
     "Warm up for this share of the schedule instead.",
     type=click.FloatRange(0, 1, max_open=True),
     metavar="SHARE",
-    callback=_finite,
+    callback=launch_job.finite,
 )
 @_choice("--fp16", "float16, in place of FPROP_DTYPE.", is_flag=True)
 @_choice(
@@ -89,9 +83,13 @@ def command() -> None:
     "A fixed scale for float16. By default it adapts.",
     type=click.FloatRange(0, min_open=True),
     metavar="SCALE",
-    callback=_finite,
+    callback=launch_job.finite,
 )
-@_choice("--failslow-aware", "Detect slow ranks; only in Greyhound's fork.", is_flag=True)
+@_choice(
+    "--failslow-aware",
+    "Detect slow ranks; only in Greyhound's fork. Turns FSDP off, which --fsdp restores.",
+    is_flag=True,
+)
 @_choice("--data-path", "Megatron's .bin and .idx. Repeatable.", metavar="PREFIX", multiple=True)
 @_choice("--mock-data", "Generated data, as without --data-path.", is_flag=True)
 @_choice("--split", "Shares of training, validation and test.", metavar="A,B,C")

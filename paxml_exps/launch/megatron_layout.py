@@ -141,12 +141,16 @@ def _shard_weights(t: Translation, stages: int, replicas: int) -> bool:
     t.flags["use_distributed_optimizer"] = True
     if sharded and 1 < axes["replica"] < replicas and replicas % axes["replica"] == 0:
         t.flags["num_distributed_optimizer_instances"] = axes["replica"]
-    if stages > 1 or not (wanted or (wanted is None and not t.choices.failslow_aware)):
-        t.differ(
-            "ICI_MESH_SHAPE",
-            "The data axis shards only the optimizer's state. Weights and gradients are copied, "
-            "which takes more memory.",
-        )
+    copied = (
+        "The data axis shards only the optimizer's state. Weights and gradients are copied, "
+        "which takes more memory."
+    )
+    if stages > 1:
+        t.differ("ICI_MESH_SHAPE", copied)
+        return False
+    if wanted is False or (wanted is None and t.choices.failslow_aware):
+        cause = "--no-fsdp" if wanted is False else "--failslow-aware"
+        t.differ(None, f"{cause} turns FSDP off. {copied} --fsdp restores it.")
         return False
     t.flags.update(
         use_megatron_fsdp=True,

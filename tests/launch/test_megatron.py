@@ -63,6 +63,17 @@ def test_mlperfs_pipeline_keeps_its_model_layout_batch_and_schedule():
     assert fields(PIPELINE, "--failslow-aware")["failslow_aware"] is True
 
 
+@pytest.mark.parametrize("flag", ["--failslow-aware", "--no-fsdp"])
+def test_the_flag_that_turns_fsdp_off_is_named(flag):
+    name = "C4Spmd16BAdam32Replicas"
+    assert "use_megatron_fsdp" not in fields(name, flag)
+    [said] = [d for d in exported(name, flag)["differences"] if "are copied" in d["message"]]
+    assert said["attribute"] is None and said["message"].startswith(f"{flag} turns FSDP off")
+    assert (
+        "--fsdp restores" in said["message"] and fields(name, flag, "--fsdp")["use_megatron_fsdp"]
+    )
+
+
 def test_a_llama_keeps_its_layers_and_says_that_its_optimizer_is_lost():
     expected = {
         "num_query_groups": "3",
@@ -243,6 +254,7 @@ def test_a_vocabulary_that_is_here_is_checked(tmp_path, content, said):
         (f"{TINY} --vocab-file v.json", "Give both"),
         (f"{TINY} --save gs://bucket/run", "file system"),
         (f"{TINY} --out /no/such/folder/train.sh", "Cannot write"),
+        (f"{TINY} --out ~no-such-user/train.sh", "Cannot write"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_fix(arguments, said):
