@@ -27,13 +27,15 @@ _log = logging.getLogger(__name__)
 class _StopWatcher:
     """Remembers whether an early-stopping function ended the run."""
 
-    def __init__(self, should_stop: Callable[..., bool]) -> None:
-        self._should_stop = should_stop
+    def __init__(self, should_stop: Callable[..., bool], on_stop: Callable[[], None]) -> None:
+        self._should_stop, self._on_stop = should_stop, on_stop
         self.train_to_end = getattr(should_stop, "train_to_end", False)
         self.stopped = False
 
     def __call__(self, *args: Any) -> bool:
         self.stopped = bool(self._should_stop(*args))
+        if self.stopped:
+            self._on_stop()
         return self.stopped
 
 
@@ -58,6 +60,7 @@ class Executor(executors.DefaultExecutor):
         self._watcher: _StopWatcher | None = None
         self._at_target = False
         self._scorer: hellaswag.Scorer | None = None
+        self._unscored: tuple[Any, int] | None = None  # the newest state, and its step
 
     def _maybe_create_train_input(self, task: Any, step: Any, train_input_p: Any) -> Any:
         inputs = super()._maybe_create_train_input(task, step, train_input_p)
@@ -87,7 +90,7 @@ class Executor(executors.DefaultExecutor):
         self._cleanup.enter_context(self._recorder.noting_warnings())
         if not eval_programs and jax_task.train.eval_interval_steps:  # no --eval_on_test
             eval_programs = self._experiment.eval_programs()
-        self._watcher = early_stopping_fn and _StopWatcher(early_stopping_fn)
+        self._watcher = early_stopping_fn and _StopWatcher(early_stopping_fn, self._score_at_stop)
         with self._recording_failure():
             super().setup(
                 jax_task,
@@ -194,7 +197,13 @@ class Executor(executors.DefaultExecutor):
         is_last = step >= self._task.train.num_train_steps
         if is_due := is_last or step % self._experiment.HELLASWAG_INTERVAL_STEPS == 0:
             self._score(self._scorer, state, step)
+        self._unscored = None if is_due else (state, step)
         return is_due
+
+    def _score_at_stop(self) -> None:
+        """Pax asks whether to stop after a step's validation, and before the last checkpoint."""
+        if self._scorer and self._unscored:
+            self._score(self._scorer, *self._unscored)
 
     def _diverged(self, problem: DivergedError) -> DivergedError:
         good = self._checkpointer.after_divergence(

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from corpora import hellaswag_items, write_hellaswag
-from helpers import SPECS, TINY, command, make, metrics, train
+from helpers import SPECS, TINY, command, make, metrics, run_record, train
 from jobs import Jobs
 from praxis import base_layer
 
@@ -94,6 +94,14 @@ def test_a_run_scores_at_its_start_its_interval_and_its_end(job):
     ]
     events = b"".join(path.read_bytes() for path in job.glob("summaries/train/events*"))
     assert events.count(b"HellaSwag/acc_norm") == 4
+
+
+def test_a_run_that_reaches_its_target_between_intervals_is_scored_there(small, corpus, tmp_path):
+    early = {"EVAL_INTERVAL_STEPS": 3, "EVAL_AT_START": False, "TARGET_LOG_PPLX": 99}
+    experiment = make(c4.C4SpmdGpt3Tiny, **small | GPT3 | early)
+    assert run_record(train(experiment, tmp_path))["state"] == "target_reached"
+    assert [row["step"] for row in metrics(tmp_path, "hellaswag_acc")] == [2, 3]
+    assert_scored_as_one_by_one(experiment, tmp_path, corpus)
 
 
 def test_another_mesh_and_batch_give_the_losses_of_one_ending_at_a_time(small, job, corpus):
