@@ -7,12 +7,21 @@ from collections.abc import Iterator
 import click
 
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.checks.data import lacking_a_store
 from paxml_exps.catalog.checks.finding import Finding, error
 from paxml_exps.catalog.inputs import DEMO
 from paxml_exps.cli import options, output, targets
 from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import InputError
 from paxml_exps.planning import advice
+
+
+def tokenizer_findings(entry: Entry) -> Iterator[Finding]:
+    """For a command that is about to read the data."""
+    if chosen := lacking_a_store(entry.spec):
+        from paxml_exps.data import tokenizers
+
+        yield error("TOKENIZER", tokenizers.only_in_a_store(chosen))
 
 
 def data_findings(entry: Entry) -> Iterator[Finding]:
@@ -32,7 +41,7 @@ def data_findings(entry: Entry) -> Iterator[Finding]:
 
 def _findings(entry: Entry, target: str | None, slices: int | None) -> list[Finding]:
     examined = entry.examine()
-    found = [*examined.findings, *data_findings(entry)]
+    found = [*examined.findings, *(list(tokenizer_findings(entry)) or data_findings(entry))]
     if target is not None:
         found += advice.findings(examined, targets.chosen(target, slices, examined.figures))
     return checks.errors_first(found)

@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
+from paxml_exps.catalog import checks
 from paxml_exps.cli import options, output
+from paxml_exps.cli.check import tokenizer_findings
 from paxml_exps.cli.stored_run import choice_of_run, find_run
 from paxml_exps.errors import ExpsError, InputError
 
@@ -35,6 +37,8 @@ def command(hellaswag: str | None, items: int | None, as_json: bool, **chosen: A
     if hellaswag == "":
         raise InputError("The name after --hellaswag is empty. Name a file, or give no name.")
     run = find_run(**chosen)
+    if not hellaswag:
+        checks.require_no_errors(tokenizer_findings(run.entry))
     with displayed(run.entry, chosen["folder"]) as (_, display):
         environment.allow_credentials_for(hellaswag)
         from paxml_exps.training import evaluation, hosts, trainer

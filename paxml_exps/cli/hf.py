@@ -8,6 +8,7 @@ import click
 from paxml_exps.catalog import imported
 from paxml_exps.cli import options, output
 from paxml_exps.cli.stored_run import choice_of_run, find_run
+from paxml_exps.data.corpus import prepare_command
 from paxml_exps.exchange import new_folder
 
 _out = click.option("--out", required=True, metavar="DIR", help="A new or empty folder.")
@@ -40,11 +41,11 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any)
     if as_json:
         output.print_json(about)
         return
-    folder, tokenizer = shlex.quote(out), shlex.quote(f"{out.rstrip('/')}/{about['tokenizer']}")
+    folder, tokenizer = shlex.quote(out), f"{out.rstrip('/')}/{about['tokenizer']}"
     print(
         f"Imported {model} ({about['model_type']}, {about['params']:,} parameters) into {out}.\n"
         f"  To score it:    paxml-exps eval {folder} --hellaswag\n"
-        f"  To train on it: paxml-exps data prepare PATH --out STORE --tokenizer {tokenizer}\n"
+        f"  To train on it: {prepare_command('PATH', tokenizer)}\n"
         f"                  {imported.how_to_train(folder)}"
     )
 

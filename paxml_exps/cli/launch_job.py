@@ -15,7 +15,7 @@ from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.cli import options, output
-from paxml_exps.cli.check import data_findings
+from paxml_exps.cli.check import data_findings, tokenizer_findings
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping
@@ -199,7 +199,7 @@ def _prepare(request: Request, *, runs_here: bool) -> Launch:
     if not (isinstance(job_dir, str) and job_dir.strip()):
         raise InputError("Name a folder for the run: pass --job-dir DIR, or set JOB_DIR.")
     examined = entry.examine()
-    report(examined.findings)
+    report([*examined.findings, *tokenizer_findings(entry)])
     for change in entry.consequences():
         output.note(change)
     named = [*catalog.given_modules, entry.module]

@@ -8,6 +8,7 @@ import click
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output
+from paxml_exps.cli.check import tokenizer_findings
 from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
 
@@ -54,6 +55,7 @@ def command(
         raise InputError("Name a folder for the run: pass --job-dir DIR, or set JOB_DIR.")
     if not entry.base.has(Trait.CUSTOM):  # what formulas tell at once, before the slow import
         checks.require_no_errors(checks.check_structure(entry.spec))
+        checks.require_no_errors(tokenizer_findings(entry))
         for change in entry.consequences():
             output.note(change)
     folder = job_dir if "://" in job_dir else os.path.abspath(os.path.expanduser(job_dir))

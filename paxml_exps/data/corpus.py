@@ -1,8 +1,16 @@
 """Where the splits of a corpus are."""
 
 import dataclasses
+import shlex
 
-PREPARE = "`paxml-exps data prepare PATH --out STORE --tokenizer FILE`, then --data STORE."
+
+def prepare_command(data: str, tokenizer: str, *, has_validation: bool = False) -> str:
+    """One that makes a store that `run` takes, and so one with validation data."""
+    words = ["paxml-exps", "data", "prepare", data, "--out", "STORE", "--tokenizer", tokenizer]
+    return shlex.join(words if has_validation else [*words, "--validation-share", "0.01"])
+
+
+PREPARE = f"`{prepare_command('PATH', 'FILE')}`, then --data STORE."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,8 @@ import sentencepiece
 from etils import epath
 
 from paxml_exps.catalog import inputs
-from paxml_exps.data.corpus import PREPARE
+from paxml_exps.data import discovery
+from paxml_exps.data.corpus import prepare_command
 from paxml_exps.data.demo import demo_folder
 from paxml_exps.errors import InputError
 
@@ -19,7 +20,6 @@ _HOW_TO_GET_MLPERF = (
     f"MLPerf's {MLPERF_FILE} is in the GitHub repository nvjax-svc-0/assets, under "
     "sentencepiece_c4/. --tokenizer t5 downloads T5's."
 )
-_ONLY_IN_A_STORE = f"A Hugging Face tokenizer works through a token store: {PREPARE}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,26 @@ def locate(chosen: inputs.Inputs) -> str:
     return str(path)
 
 
-def _check_piece_zero(tokenizer: Tokenizer) -> None:
+def _has_validation(data: str) -> bool:
+    try:
+        return data == inputs.DEMO or discovery.find_corpus(data).validation is not None
+    except InputError:  # `data prepare` takes more layouts than `run`
+        return False
+
+
+def _how_to_prepare(data: str | None, tokenizer: str) -> str:
+    has_validation = bool(data and _has_validation(data))
+    command = prepare_command(data or "PATH", tokenizer, has_validation=has_validation)
+    return f"`{command}`, then --data STORE."
+
+
+def only_in_a_store(chosen: inputs.Inputs) -> str:
+    """What to say of a tokenizer.json with data that is not tokenized."""
+    how = _how_to_prepare(chosen.data, chosen.tokenizer)
+    return f"A Hugging Face tokenizer works through a token store: {how}"
+
+
+def _check_piece_zero(tokenizer: Tokenizer, data: str | None) -> None:
     """SeqIO takes id 0 for padding, and neither trains on it nor scores it."""
     processor = tokenizer.processor
     has_bytes = processor.is_byte(processor.piece_to_id("<0x00>"))
@@ -86,7 +105,7 @@ def _check_piece_zero(tokenizer: Tokenizer) -> None:
     if not processor.is_unknown(0):
         raise InputError(
             f"{said} as padding. Use a tokenizer trained with pad_id=0, or a token store, which "
-            f"scores id 0: {PREPARE}"
+            f"scores id 0: {_how_to_prepare(data, tokenizer.path)}"
         )
     _log.warning("%s: unknown characters are not scored. Train it with pad_id=0.", said)
 
@@ -99,10 +118,10 @@ def load_tokenizer(chosen: inputs.Inputs) -> Tokenizer:
     except (OSError, RuntimeError, ValueError):
         raise InputError(
             f"Cannot read {path} as a SentencePiece model (a binary *.model file).\n"
-            + (_ONLY_IN_A_STORE if path.endswith(".json") else _HOW_TO_GET_MLPERF)
+            + (only_in_a_store(chosen) if path.endswith(".json") else _HOW_TO_GET_MLPERF)
         ) from None
     tokenizer = Tokenizer(path, processor)
     if chosen.vocab_size and tokenizer.pieces > chosen.vocab_size:
         raise InputError(inputs.too_small(chosen.vocab_size, tokenizer.pieces, path))
-    _check_piece_zero(tokenizer)
+    _check_piece_zero(tokenizer, chosen.data)
     return tokenizer

@@ -1,5 +1,6 @@
 """Rules about the data."""
 
+import os
 from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
@@ -7,8 +8,26 @@ from paxml_exps.catalog.checks.finding import Finding, error
 from paxml_exps.catalog.spec import Spec, Trait
 
 
-def store_tokenizer(spec: Spec) -> Iterator[Finding]:
+def _chosen(spec: Spec) -> inputs.Inputs | None:
     if not spec.has(Trait.C4) or spec.has(Trait.OWN_INPUT) or spec.values.TRAIN_MIXTURE:
-        return
-    if said := inputs.other_than_the_stores(inputs.chosen_inputs(spec.values, spec.overrides)):
+        return None
+    return inputs.chosen_inputs(spec.values, spec.overrides)
+
+
+def store_tokenizer(spec: Spec) -> Iterator[Finding]:
+    if (chosen := _chosen(spec)) and (said := inputs.other_than_the_stores(chosen)):
         yield error("TOKENIZER", said)
+
+
+def lacking_a_store(spec: Spec) -> inputs.Inputs | None:
+    """The inputs, if they are a tokenizer.json and raw data. An absent path may be a store.
+
+    It is no rule of `check`, since the commands that read no data work with such a pair.
+    """
+    if not all(isinstance(spec.attributes.get(name), str | None) for name in inputs.VARIABLES):
+        return None  # `settings.types` reports that
+    chosen = _chosen(spec)
+    if not (chosen and chosen.data and chosen.tokenizer.endswith(".json")):
+        return None
+    is_here = chosen.data == inputs.DEMO or os.path.exists(chosen.data)
+    return chosen if is_here and not inputs.store_of(chosen.data) else None
