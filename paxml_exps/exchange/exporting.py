@@ -11,7 +11,7 @@ from paxml import partitioning
 from praxis import base_hyperparams, base_layer, py_utils
 from safetensors import numpy as safetensors
 
-from paxml_exps.catalog import checks, imported
+from paxml_exps.catalog import checks
 from paxml_exps.data import input_tokenizer
 from paxml_exps.exchange import (
     hf_config,
@@ -22,7 +22,8 @@ from paxml_exps.exchange import (
     pax_weights,
     tokenizer_files,
 )
-from paxml_exps.training import environment, evaluation
+from paxml_exps.exchange.decoder import Decoder
+from paxml_exps.training import environment, evaluation, export_facts, job_folder
 
 _log = logging.getLogger(__name__)
 
@@ -47,12 +48,20 @@ def read_weights(experiment: Any, step: int, checkpoint: epath.Path) -> hf_weigh
         return pax_weights.by_layer(params, params_p[base_layer.PARAMS])
 
 
-def _positions(experiment: Any) -> int:
-    """An imported model keeps its context, even if it has since trained on shorter sequences."""
+def _decoder(experiment: Any, record: dict[str, Any]) -> Decoder:
+    """A model keeps its context, even if it has since trained on shorter sequences."""
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
-    origin = experiment.INITIAL_WEIGHTS and imported.read(experiment.INITIAL_WEIGHTS)
-    before = origin[imported.KEY]["positions"] if origin else 0
-    return max(provider.get_input_specs().ids.shape[1], before)
+    before = export_facts.initial_positions(record, experiment.spec().attributes)
+    positions = max(provider.get_input_specs().ids.shape[1], before or 0)
+    decoder = pax_config.decoder_of(experiment, positions)
+    if before is None and decoder.is_llama:  # GPT-2's is the size of a weight
+        _log.warning(
+            "No record gives the context of the weights that this run started from, so "
+            "max_position_embeddings is its MAX_SEQ_LEN, %d. If theirs was longer, export with "
+            "--set MAX_SEQ_LEN=N.",
+            positions,
+        )
+    return decoder
 
 
 def export_model(
@@ -62,13 +71,16 @@ def export_model(
     place, spec = new_folder.free_place(out), experiment.spec()
     checks.require_no_errors(checks.check_structure(spec))
     environment.allow_credentials_for(*spec.attributes.values())
-    decoder = pax_config.decoder_of(experiment, _positions(experiment))
+    record = job_folder.read_record(checkpoint.parent.parent)
+    decoder = _decoder(experiment, record)
     kind, config = hf_config.kind_for(decoder), hf_config.write(decoder)
     config.update(bos_token_id=None, eos_token_id=None, pad_token_id=None)
     with new_folder.filling(place) as folder:
         if file := input_tokenizer.tokenizer_file(experiment):
             encoder = input_tokenizer.checked_encoder(file, decoder.vocabulary, tokenizer)
-            config.update(tokenizer_files.give(encoder, file, spec.attributes.get("DATA"), folder))
+            data = spec.attributes.get("DATA")
+            separator = record.get(export_facts.EOS_ID, export_facts.separator(data))
+            config.update(tokenizer_files.give(encoder, file, data, folder, separator))
         else:
             _log.warning("The run's input has no tokenizer file, so the export has none.")
         tensors = hf_weights.from_pax(decoder, kind, read_weights(experiment, step, checkpoint))

@@ -175,7 +175,7 @@ def kind_for(decoder: Decoder) -> str:
 
 
 def write(decoder: Decoder) -> dict[str, Any]:
-    """With the keys of transformers 4, which 5 reads too. The special tokens are left to the caller."""
+    """With the keys of transformers 4, which 5 reads too. The caller adds the special tokens."""
     kind = kind_for(decoder)
     activation = next(name for name, ours in ACTIVATIONS.items() if ours == decoder.activation)
     config = {

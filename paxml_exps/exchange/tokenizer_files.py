@@ -16,12 +16,10 @@ from paxml_exps.exchange.model_files import ModelFiles, read_json
 _log = logging.getLogger(__name__)
 
 _SETTINGS = "tokenizer_config.json"
-_COMPANIONS = (
-    _SETTINGS,
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
+_SPECIAL, _GENERATION = "special_tokens_map.json", "generation_config.json"
+_COMPANIONS = (_SETTINGS, _SPECIAL, "chat_template.jinja", _GENERATION)
+_ADDED = "added_tokens.json"
+_MOST_NAMED = 5
 _PROBES = [
     "The quick brown fox doesn't jump over 1,234.50 lazy dogs!",
     "  Two  spaces,\ta tab,\nand a new line. ",
@@ -33,7 +31,47 @@ def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _own_file(model: ModelFiles, kind: str, folder: Path) -> Path:
+def _read_any(path: Path | None) -> Any:
+    return read_json(path) if path else {}
+
+
+def _added_tokens(model: ModelFiles) -> list[dict[str, Any]]:
+    """Those that transformers keeps outside the vocabulary's files, as tokenizer.json has them."""
+    older, settings = (_read_any(model.find(name)) for name in (_ADDED, _SETTINGS))
+    try:
+        declared = {int(n): {"content": text, "special": False} for text, n in older.items()}
+        declared |= {int(n): t for n, t in (settings.get("added_tokens_decoder") or {}).items()}
+        tokens = [tokenizer_json.added_token(n, **declared[n]) for n in sorted(declared)]
+        if all(token["id"] >= 0 and isinstance(token["content"], str) for token in tokens):
+            return tokens
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise InputError(
+        f"The added tokens in {_ADDED} or {_SETTINGS} of {model.name} are damaged. Get them again."
+    )
+
+
+def _check_added(model: ModelFiles, encoder: encoders.Encoder, added: list[dict[str, Any]]) -> None:
+    lost = [
+        f"{t['content']!r} ({t['id']})" for t in added if encoder.id_of(t["content"]) != t["id"]
+    ]
+    if not lost:
+        return
+    more = f" and {len(lost) - _MOST_NAMED:,} more" if len(lost) > _MOST_NAMED else ""
+    named = ", ".join(lost[:_MOST_NAMED]) + more
+    if model.find(manifest.HUGGING_FACE_FILE):
+        _log.warning(
+            "The %s of %s lacks its added tokens %s.", encoder.file_name, model.name, named
+        )
+        return
+    raise InputError(
+        f"{model.name} has added tokens that would lose their ids: {named}. Load its tokenizer in "
+        f"transformers, write a {manifest.HUGGING_FACE_FILE} with save_pretrained, and pass that "
+        "as --tokenizer. To do without them, pass the model's own file."
+    )
+
+
+def _own_file(model: ModelFiles, kind: str, added: list[dict[str, Any]], folder: Path) -> Path:
     if found := model.find(manifest.HUGGING_FACE_FILE) or model.find(manifest.SENTENCEPIECE_FILE):
         return found
     vocabulary, merges = model.find("vocab.json"), model.find("merges.txt")
@@ -42,7 +80,7 @@ def _own_file(model: ModelFiles, kind: str, folder: Path) -> Path:
             f"{model.name} has no {manifest.HUGGING_FACE_FILE} or {manifest.SENTENCEPIECE_FILE}. "
             "Pass the tokenizer that it was trained with as --tokenizer FILE."
         )
-    config = tokenizer_json.from_gpt2_files(read_json(vocabulary), merges.read_text("utf-8"))
+    config = tokenizer_json.from_gpt2_files(read_json(vocabulary), merges.read_text("utf-8"), added)
     _write_json(path := folder / manifest.HUGGING_FACE_FILE, config)
     return path
 
@@ -52,7 +90,9 @@ def take(model: ModelFiles, kind: str, given: str | None, folder: Path) -> encod
     if given:
         encoder = encoders.load_encoder(tokenizers.locate(inputs.Inputs(None, given, None)))
     else:
-        encoder = encoders.load_encoder(str(_own_file(model, kind, folder)))
+        added = _added_tokens(model)
+        encoder = encoders.load_encoder(str(_own_file(model, kind, added, folder)))
+        _check_added(model, encoder, added)
         for name in _COMPANIONS:
             if path := model.find(name):
                 (folder / name).write_bytes(path.read_bytes())
@@ -61,9 +101,13 @@ def take(model: ModelFiles, kind: str, given: str | None, folder: Path) -> encod
 
 
 def _warn_of_other_ids(original: encoders.Encoder, converted: encoders.Encoder) -> None:
-    texts = [text.encode() for text in _PROBES]
+    whole = (
+        piece.replace("\u2581", " ") for piece in tokenizer_json.user_defined(original.content)
+    )
+    probes = [*_PROBES, *(f"{piece}the{piece}run {piece} on" for piece in whole)]
+    texts = [text.encode() for text in probes]
     pairs = zip(original.encode(texts, 1), converted.encode(texts, 1), strict=True)
-    for text, (ours, theirs) in zip(_PROBES, pairs, strict=True):
+    for text, (ours, theirs) in zip(probes, pairs, strict=True):
         if list(ours) != list(theirs):
             _log.warning(
                 "tokenizer.json cannot express all of this SentencePiece model: it gives other ids "
@@ -73,8 +117,27 @@ def _warn_of_other_ids(original: encoders.Encoder, converted: encoders.Encoder) 
             return
 
 
-def give(encoder: encoders.Encoder, file: str, data: str | None, folder: Path) -> dict[str, Any]:
-    """Writes the tokenizer that `file` holds. Returns the special ids, as config.json has them."""
+def _end_texts_with(number: int, token: str, folder: Path) -> None:
+    """In the companions, which speak of the model as it was before this run."""
+    if (path := folder / _SPECIAL).exists():
+        _write_json(path, {**read_json(path), "eos_token": token})
+    if (path := folder / _GENERATION).exists():
+        ends = (generation := read_json(path)).get("eos_token_id")
+        if not (isinstance(ends, list) and number in ends):
+            _write_json(path, {**generation, "eos_token_id": number})
+
+
+def give(
+    encoder: encoders.Encoder,
+    file: str,
+    data: str | None,
+    folder: Path,
+    separator: int | None = None,
+) -> dict[str, Any]:
+    """Writes the tokenizer that `file` holds. Returns the special ids, as config.json has them.
+
+    `separator` is the id that followed each document in training.
+    """
     (folder / encoder.file_name).write_bytes(encoder.content)
     beside, settings = epath.Path(file).parent, dict[str, Any]()
     # Among many files in one folder, only a tokenizer of the usual name owns the companions.
@@ -90,8 +153,12 @@ def give(encoder: encoders.Encoder, file: str, data: str | None, folder: Path) -
         settings = {**special, **settings}
     stored = inputs.stored_tokenizer(data)
     eos_id = stored.eos_id if stored else encoder.eos_id
-    if eos_id is not None and not settings.get("eos_token"):
-        settings["eos_token"] = encoder.decode([eos_id])
+    written = read_json(folder / manifest.HUGGING_FACE_FILE)
+    if separator is not None:
+        settings["eos_token"] = tokenizer_json.token_of(written, separator)
+        _end_texts_with(separator, settings["eos_token"], folder)
+    elif eos_id is not None and not settings.get("eos_token"):
+        settings["eos_token"] = tokenizer_json.token_of(written, eos_id)
     # A model's own class would put its own rules in place of those in the file.
     settings.update(tokenizer_class="PreTrainedTokenizerFast", clean_up_tokenization_spaces=False)
     settings.pop("auto_map", None)

@@ -1,7 +1,8 @@
 """A tokenizer.json, from a SentencePiece model or from GPT-2's two older files."""
 
 import base64
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paxml_exps.errors import InputError
@@ -9,9 +10,25 @@ from paxml_exps.errors import InputError
 _SPACE = "\u2581"
 
 
-def _added(number: int, text: str, *, special: bool = True) -> dict[str, Any]:
+def added_token(number: int, content: str, **given: Any) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": number, "content": text, "special": special, **flags}
+    flags["special"] = True
+    return {
+        "id": number,
+        "content": content,
+        **{k: bool(given.get(k, v)) for k, v in flags.items()},
+    }
+
+
+def token_of(config: dict[str, Any], number: int) -> str:
+    """As the vocabulary spells it, which decoding does not."""
+    vocabulary = config["model"]["vocab"]
+    if isinstance(vocabulary, dict):
+        tokens = {n: text for text, n in vocabulary.items()}
+    else:
+        tokens = {n: text for n, (text, _) in enumerate(vocabulary)}
+    tokens.update({token["id"]: token["content"] for token in config.get("added_tokens") or ()})
+    return tokens[number]
 
 
 def _replace(kind: str, pattern: str, content: str) -> dict[str, Any]:
@@ -58,36 +75,60 @@ def _model(proto: Any) -> dict[str, Any]:
     }
 
 
-def from_sentencepiece(content: bytes) -> tuple[dict[str, Any], dict[str, str]]:
-    """Also returns the special tokens, as tokenizer_config.json names them."""
+def _parsed(content: bytes) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+
+
+def user_defined(content: bytes) -> list[str]:
+    """The pieces that a SentencePiece model never splits or joins."""
+    return [piece.piece for piece in _parsed(content).pieces if piece.type == piece.USER_DEFINED]
+
+
+def _isolating(pieces: list[str]) -> dict[str, Any]:
+    """Added tokens would not do: the text after each would get a space, as a whole text does."""
+    longest_first = sorted(pieces, key=len, reverse=True)
+    pattern = "|".join(re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", piece) for piece in longest_first)
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def from_sentencepiece(content: bytes) -> tuple[dict[str, Any], dict[str, str]]:
+    """Also returns the special tokens, as tokenizer_config.json names them."""
+    proto = _parsed(content)
     decoders = [_replace("String", _SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if proto.normalizer_spec.add_dummy_prefix:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    config = {
+    config: dict[str, Any] = {
         "version": "1.0",
         "added_tokens": [
-            _added(number, piece.piece, special=piece.type != piece.USER_DEFINED)
+            added_token(number, piece.piece)
             for number, piece in enumerate(proto.pieces)
-            if piece.type in (piece.CONTROL, piece.UNKNOWN, piece.USER_DEFINED)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN)
         ],
         "normalizer": {"type": "Sequence", "normalizers": [*_normalizers(proto.normalizer_spec)]},
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {**_model(proto), "byte_fallback": proto.trainer_spec.byte_fallback},
     }
+    if whole := user_defined(content):
+        config["pre_tokenizer"] = _isolating(whole)
+        if config["model"]["type"] == "BPE":
+            config["model"]["ignore_merges"] = True  # no merge leads to these pieces
     ids = {role: getattr(proto.trainer_spec, f"{role}_id") for role in ("pad", "bos", "eos", "unk")}
     return config, {f"{role}_token": proto.pieces[i].piece for role, i in ids.items() if i >= 0}
 
 
-def from_gpt2_files(vocabulary: dict[str, int], merges: str) -> dict[str, Any]:
+def from_gpt2_files(
+    vocabulary: dict[str, int], merges: str, added: Iterable[dict[str, Any]] = ()
+) -> dict[str, Any]:
     bytes_ = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     end = "<|endoftext|>"
     pairs = [line for line in merges.splitlines() if line and not line.startswith("#version")]
+    tokens = {end: added_token(vocabulary[end], end)} if end in vocabulary else {}
+    tokens.update({token["content"]: token for token in added})
     return {
         "version": "1.0",
-        "added_tokens": [_added(vocabulary[end], end)] if end in vocabulary else [],
+        "added_tokens": sorted(tokens.values(), key=lambda token: token["id"]),
         "pre_tokenizer": bytes_,
         "decoder": bytes_,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},

@@ -14,7 +14,7 @@ from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
-from paxml_exps.training import hosts, job_folder, shapes
+from paxml_exps.training import export_facts, hosts, job_folder, shapes
 from paxml_exps.training.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint
 from paxml_exps.training.controls import Controls
 from paxml_exps.training.folder_lock import FolderLock
@@ -29,7 +29,7 @@ _LEAVE_WEIGHTS_ALONE = ("Run", "Checkpoints", "Hosts", "Reporting", "Schedule", 
 @dataclasses.dataclass(frozen=True)
 class Admission:
     folder: epath.Path
-    facts: dict[str, Any]  # for run.json: `run_id` and `input`
+    facts: dict[str, Any]  # for run.json: `run_id`, `input` and those of export_facts
     earlier: dict[str, Any]  # how the run last ended, if it resumes: `state`, `step`, `first_step`
     lock: FolderLock | None  # on the first host
 
@@ -125,7 +125,8 @@ def _inspect(experiment: Any, spec: Spec, facts: dict[str, Any], folder: epath.P
     ended: dict[str, Any] = {key: earlier[key] for key in ("state", "step") if key in earlier}
     if earlier.get("starts"):
         ended["first_step"] = earlier["starts"][0]["step"]
-    return earlier.get("run_id") or uuid.uuid4().hex[:12], ended
+    run_id = earlier.get("run_id") or uuid.uuid4().hex[:12]
+    return {"run_id": run_id, **export_facts.to_record(earlier, spec.attributes)}, ended
 
 
 def _require_initial(
@@ -187,11 +188,11 @@ def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = Fals
             ) from None
 
     try:
-        run_id, earlier = hosts.from_first(take)
+        of_run, earlier = hosts.from_first(take)
         if hosts.several():
             _require_shared(folder)
     except BaseException:
         for lock in locks:
             lock.release()
         raise
-    return Admission(folder, {"run_id": run_id, "input": facts}, earlier, next(iter(locks), None))
+    return Admission(folder, {**of_run, "input": facts}, earlier, next(iter(locks), None))

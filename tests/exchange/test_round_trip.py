@@ -1,6 +1,8 @@
 """Import and export without PyTorch. test_with_transformers.py holds both to transformers."""
 
 import json
+import shlex
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -29,8 +31,10 @@ from helpers import (
 )
 from safetensors.numpy import load_file
 
+from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4, smol
+from paxml_exps.training import export_facts
 
 IDS = np.random.default_rng(1).integers(0, 200, (2, 16))
 
@@ -70,14 +74,78 @@ def test_a_llama_in_bfloat16_shards_comes_back_as_it_went_in(tmp_path):
     assert "{{ text }}" in (out / "tokenizer_config.json").read_text()
 
 
-def test_an_imported_folder_stands_for_a_name_and_is_never_trained_in(gpt2, corpus):
+def test_raw_data_is_refused_with_a_command_that_makes_its_store(gpt2, corpus, tmp_path):
+    (texts := tmp_path / "my texts").mkdir()
+    (texts / "notes.txt").write_text("".join(f"note {number}\n" for number in range(2000)))
+    job = f"--job-dir={tmp_path}/job"
+    for number, data in enumerate((texts, corpus.json, "demo")):
+        answers = [
+            invoke(*words, gpt2, "--data", data)
+            for words in (["check"], ["run", job], ["eval"], ["launch", "slurm", job, "--dry-run"])
+        ]
+        assert [status for status, _ in answers] == [1, 2, 2, 2]
+        [advice] = {said.split("`")[1] for _, said in answers}
+        words, store = shlex.split(advice), tmp_path / f"store{number}"
+        assert words[3:8] == [str(data), "--out", "STORE", "--tokenizer", f"{gpt2}/tokenizer.json"]
+        assert invoke(*words[1:5], store, *words[6:])[0] == 0
+        assert invoke_json("check", gpt2, "--data", store)["findings"] == []
+    assert not (tmp_path / "job").exists()
+
+
+def test_commands_that_read_no_data_ignore_raw_data_in_the_environment(gpt2, monkeypatch):
+    monkeypatch.setenv("PAXML_EXPS_DATA", "demo")
+    assert invoke("check", gpt2)[0] == 1
+    on_four = "--target=v4-8", "--set=ICI_MESH_SHAPE=[1,4,1]"
+    assert invoke("show", gpt2)[0] == invoke("plan", gpt2, *on_four)[0] == 0
+
+
+def test_a_chain_of_fine_tunes_keeps_its_context_and_its_stores_eos(corpus, tmp_path, caplog):
+    model = write_model(tmp_path / "model", LLAMA, random_tensors(LLAMA))
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>"}))
+    base, store = imported(model, tmp_path / "base"), tmp_path / "store"
+    eos = "--tokenizer", base / "tokenizer.json", "--eos", "--eos-token", "!"
+    assert invoke("data", "prepare", corpus.json, "--out", store, *eos)[0] == 0
+    sets = [f"DATA={store}", "MAX_SEQ_LEN=8", "NUM_TRAIN_STEPS=1", "EVAL_INTERVAL_STEPS=0"]
+    sets += ["ICI_MESH_SHAPE=[1, 4, 1]", "PERCORE_BATCH_SIZE=1"]
+    entry = Catalog().find(str(base), sets)
+    tuned = train(entry.load(), tmp_path / "tuned")
+    base = base.rename(tmp_path / "moved")
+    entry = entry.with_assignments([f"TOKENIZER={base}/tokenizer.json"])
+
+    def recorded(job, *sets):
+        admission = entry.with_assignments(sets).load().claim(job)
+        admission.release()
+        return admission.facts["initial_positions"], admission.facts["eos_id"]
+
+    assert recorded(tuned) == recorded(tmp_path / "next", f"INITIAL_WEIGHTS={tuned}") == (4096, 0)
+
+    def export(name):
+        experiment = entry.with_assignments(["DATA=demo"]).load()
+        return config_of(exported(tuned, tmp_path / name, experiment))
+
+    shutil.rmtree(store)
+    config = export("out")
+    assert (config["max_position_embeddings"], config["eos_token_id"]) == (4096, 0)
+    assert "max_position_embeddings" not in caplog.text
+
+    older = {key: value for key, value in run_record(tuned).items() if key != "initial_positions"}
+    (tuned / "run.json").write_text(json.dumps(older))
+    assert export("unknown")["max_position_embeddings"] == 8
+    assert "max_position_embeddings is its MAX_SEQ_LEN, 8" in caplog.text
+    relative = {"INITIAL_WEIGHTS": "moved"}
+    assert export_facts.initial_positions({"working_directory": str(tmp_path)}, relative) == 4096
+
+
+def test_an_imported_folder_stands_for_a_name_and_is_never_trained_in(gpt2, corpus, tmp_path):
     shown = invoke_json("show", gpt2, "--set", "MAX_SEQ_LEN=8")
     assert shown["params"] == sum(tensor.size for tensor in random_tensors(GPT2).values())
     assert (shown["seq_len"], shown["attributes"]["INITIAL_WEIGHTS"]) == (8, str(gpt2))
     assert shown["attributes"]["TOKENIZER"] == str(gpt2 / "tokenizer.json")
     assert invoke_json("check", gpt2)["findings"] == []
+    store, tokenizer = tmp_path / "store", gpt2 / "tokenizer.json"
+    assert invoke("data", "prepare", corpus.json, "--out", store, "--tokenizer", tokenizer)[0] == 0
     status, script = invoke(
-        "launch", "slurm", gpt2, "--data=demo", "--job-dir=/runs/a", "--dry-run"
+        "launch", "slurm", gpt2, f"--data={store}", "--job-dir=/runs/a", "--dry-run"
     )
     assert (status, "INITIAL_WEIGHTS=" in script, "MODEL_DIMS=12" in script) == (0, True, True)
     with pytest.raises(InputError, match="holds imported weights"):

@@ -9,10 +9,14 @@ from corpora import documents, hugging_face_tokenizer
 
 from paxml_exps.data import encoders, tokenizer_training
 from paxml_exps.data.demo import train_tokenizer
+from paxml_exps.errors import InputError
 from paxml_exps.exchange import tokenizer_files, tokenizer_json
+from paxml_exps.exchange.model_files import ModelFiles
 
 TEXTS = documents(60, seed=4)
 ODD = ["  two  spaces ", "a\tb\nc", "ﬁ½ née 東京", "", " "]
+WHOLE = ["<sep>", "<sep>x", "[a|b]", "c++"]
+ODD += ["the<sep>run", "<sep>run <sep> <sep>x<sep>", "a [a|b]c++ c"]
 
 
 def trained(**options):
@@ -27,6 +31,8 @@ MODELS = {
     "bpe": lambda: train_tokenizer(TEXTS, 120),
     "bpe with bytes": lambda: tokenizer_training.train(TEXTS, 400, 1),
     "unigram": trained,
+    "bpe with user-defined pieces": lambda: trained(model_type="bpe", user_defined_symbols=WHOLE),
+    "unigram with user-defined pieces": lambda: trained(user_defined_symbols=WHOLE),
 }
 
 
@@ -58,3 +64,82 @@ def test_gpt2s_older_files(tmp_path):
     config = tokenizer_json.from_gpt2_files(vocabulary, "#version: 0.2\nĠ a\n")
     encoder = encoders.HuggingFace(json.dumps(config).encode())
     assert ids(encoder, ["! a<|endoftext|>"]) == [[0, 257, 256]]
+
+
+def test_a_user_defined_piece_that_normalizing_would_change_gets_a_warning(tmp_path, caplog):
+    original = encoders.SentencePiece(trained(user_defined_symbols=["x²"]))
+    tokenizer_files.give(original, "elsewhere.model", None, tmp_path)
+    assert "gives other ids for 'x²the" in caplog.text
+
+
+def write(folder, files):
+    folder.mkdir()
+    for name, value in files.items():
+        content = value if isinstance(value, bytes) else json.dumps(value).encode()
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def taken(tmp_path, files):
+    model = ModelFiles(str(write(tmp_path / "model", files)))
+    return tokenizer_files.take(model, "gpt2", None, write(tmp_path / "job", {}))
+
+
+def declared(tokens):
+    entries = {str(n): {"content": text, "special": True} for text, n in tokens.items()}
+    return {"tokenizer_config.json": {"added_tokens_decoder": entries}}
+
+
+OLDER = {"vocab.json": {"a": 0, "b": 1, "<|endoftext|>": 2}, "merges.txt": b"#version: 0.2\n"}
+FORMS = {"added_tokens": lambda tokens: {"added_tokens.json": tokens}, "decoder": declared}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_added_tokens_join_gpt2s_older_files(tmp_path, form):
+    encoder = taken(tmp_path, OLDER | FORMS[form]({"<pad>": 4, "<sep>": 3, "<|endoftext|>": 2}))
+    assert (ids(encoder, ["a<sep>b<pad><|endoftext|>"]), encoder.pieces) == ([[0, 3, 1, 4, 2]], 5)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_added_tokens_beside_a_sentencepiece_model_are_refused_by_name(tmp_path, form):
+    files = {"tokenizer.model": trained(), **FORMS[form]({"</s>": 2, "<|im_end|>": 70})}
+    with pytest.raises(InputError, match=r"their ids: '<\|im_end\|>' \(70\)\. "):
+        taken(tmp_path, files)
+
+
+@pytest.mark.parametrize(
+    ("added", "said"),
+    [({"<far>": 9}, "'<far>'"), (["<sep>"], "damaged"), ({"<sep>": None}, "damaged")],
+)
+def test_added_tokens_that_cannot_be_merged_are_refused(tmp_path, added, said):
+    with pytest.raises(InputError, match=said):
+        taken(tmp_path, OLDER | {"added_tokens.json": added})
+
+
+def test_an_added_token_that_a_tokenizer_json_lacks_gets_a_warning(tmp_path, caplog):
+    whole = hugging_face_tokenizer(tmp_path / "tokenizer.json").read_bytes()
+    taken(tmp_path, {"tokenizer.json": whole, **declared({"<|endoftext|>": 256, "<new>": 257})})
+    assert "lacks its added tokens '<new>' (257)." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("separator", "token", "before", "after"),
+    [
+        (3, "<sep>", 2, 3),
+        (3, "<sep>", [1, 2], 3),
+        (2, "</s>", [1, 2], [1, 2]),
+        (None, "</s>", 2, 2),
+    ],
+)
+def test_the_separator_of_training_is_the_eos_of_every_file(
+    tmp_path, separator, token, before, after
+):
+    original = encoders.SentencePiece(trained(user_defined_symbols=["<sep>"]))
+    files = "tokenizer_config.json", "special_tokens_map.json"
+    named = {name: {"eos_token": "</s>"} for name in files}
+    base = write(tmp_path / "base", {**named, "generation_config.json": {"eos_token_id": before}})
+    out = write(tmp_path / "out", {})
+    special = tokenizer_files.give(original, str(base / "tokenizer.model"), None, out, separator)
+    assert special["eos_token_id"] == original.id_of(token)
+    assert [json.loads((out / name).read_text())["eos_token"] for name in named] == [token] * 2
+    assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == after
