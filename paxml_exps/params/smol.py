@@ -76,6 +76,8 @@ class SmolTiny(Smol125M):
     PERCORE_BATCH_SIZE = 4
 
     KRON_INITIAL_SCALE = 10.0  # from 1, the factors need more steps to grow than the warm-up has
+    KRON_MAX_TRIANGULAR_SIZE = 512  # a small vocabulary's factor would cost more than the model
+    SHAMPOO_MAX_SIZE = 512
     LEARNING_RATE = 3e-3
     NUM_TRAIN_STEPS = 300
     LR_LINEAR_WARMUP = 20
