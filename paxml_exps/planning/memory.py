@@ -40,7 +40,7 @@ def _stored(work: Workload) -> float:
 
 
 def state_bytes(work: Workload) -> float:
-    return (work.weight_bytes + work.optimizer.state) * _stored(work)
+    return (work.weight_bytes + work.optimizer.state(work.shards)) * _stored(work)
 
 
 def _saved_by_layer(work: Workload, model: Transformer, s: Shares, kept: frozenset[str]) -> float:
@@ -136,7 +136,10 @@ def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[st
             "one layer": layer,
             "loss": copies.lingering * lingering,
         },
-        {"gradients": max(update, summed), "update": work.optimizer.scratch * s.stored},
+        {
+            "gradients": max(update, summed),
+            "update": work.optimizer.scratch(work.shards) * s.stored,
+        },
     ]
 
 
@@ -155,7 +158,10 @@ def hbm_parts(work: Workload, target: Target, copies: Copies = FITTED) -> dict[s
         peak = _mlp_moment(work, model)
     else:
         peak = max(_moments(work, model, copies), key=lambda parts: sum(parts.values()))
-    parts = {"weights": work.weight_bytes * stored, "optimizer": work.optimizer.state * stored}
+    parts = {
+        "weights": work.weight_bytes * stored,
+        "optimizer": work.optimizer.state(work.shards) * stored,
+    }
     parts |= peak
     excess = sum(parts.values()) - _SQUEEZE_TO * target.chip.usable_bytes
     if excess > 0 and "one layer" in parts:

@@ -75,6 +75,11 @@ class Workload:
     def axes(self) -> dict[str, int]:
         return {"stage": 1, **self.layout.mesh.sizes}
 
+    @property
+    def shards(self) -> int:
+        """The devices that share one matrix of a layer."""
+        return self.axes["data"] * self.axes["mdl"]
+
     def rows(self, *, microbatches: int = 1, stages: int = 1) -> int:
         """The sequences of one pass that a device sees. Uneven shares are padded."""
         shards = self.axes["replica"] * self.axes["data"] * stages * microbatches

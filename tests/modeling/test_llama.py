@@ -54,6 +54,7 @@ def plain_logits(weights, ids):
     return 30 * np.tanh(norm(x, weights["final_ln"]) @ table / 30)
 
 
+@pytest.mark.short
 @pytest.mark.parametrize("attention", ["plain", "flash"])
 def test_logits_are_those_of_the_recipe_also_step_by_step(attention):
     if attention == "flash" and not hasattr(jax, "shard_map"):

@@ -170,7 +170,9 @@ def assert_moved_alike(found, name, wanted):
     assert np.linalg.norm(moved - (wanted - start)) < 1e-3 * np.linalg.norm(wanted - start), name
 
 
-@pytest.mark.parametrize("free", [False, True], ids=["scheduled", "schedule_free"])
+@pytest.mark.parametrize(
+    "free", [False, pytest.param(True, marks=pytest.mark.short)], ids=["scheduled", "schedule_free"]
+)
 @pytest.mark.parametrize("rule", [adamw, kron, shampoo, caspr])
 def test_updates_follow_the_rule_one_layer_at_a_time(rule, free):
     names = list(WEIGHTS)[:1] if free else WEIGHTS  # each shape takes seconds to compile
