@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -85,9 +84,12 @@ def shellcheck(script):
     assert result.returncode == 0, result.stdout
 
 
-def hear_ctrl_c():
-    """For `preexec_fn`: bash cannot trap a signal that a test run in the background ignores."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def hearing_ctrl_c(*command):
+    """Bash cannot trap a signal that a test run in the background ignores.
+
+    A `preexec_fn` would have to fork this process, with JAX's threads in it.
+    """
+    return ["/usr/bin/env", "--default-signal=INT", *map(str, command)]
 
 
 def write_program(path, text):
@@ -155,7 +157,7 @@ class Cloud(contextlib.AbstractContextManager):
     def start(self, *command, stdin=subprocess.DEVNULL, **variables):
         log = self.root / f"launcher{len(self._started)}.log"
         options = {"cwd": self.root, "env": self.environment | variables, "stdin": stdin}
-        self._started.append(Host(list(map(str, command)), log, preexec_fn=hear_ctrl_c, **options))
+        self._started.append(Host(hearing_ctrl_c(*command), log, **options))
         return self._started[-1]
 
     def launch(self, *arguments, **options):

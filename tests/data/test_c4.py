@@ -175,7 +175,7 @@ def test_the_seven_32k_experiments_default_to_t5():
     defaults = collections.Counter(
         (spec.values.VOCAB_SIZE < 33_000, spec.values.DEFAULT_TOKENIZER)
         for spec in SPECS.values()
-        if spec.has(Trait.C4)
+        if spec.has(Trait.C4) and ".c4." in spec.path
     )
     assert set(defaults) == {(True, "t5"), (False, "mlperf")}
     assert defaults[True, "t5"] == 7

@@ -11,7 +11,7 @@ from launching import (
     AWKWARD,
     CLI,
     dry_run,
-    hear_ctrl_c,
+    hearing_ctrl_c,
     own_experiment,
     refusal,
     shellcheck,
@@ -44,7 +44,7 @@ def start(tmp_path, monkeypatch):
 
     def started(*flags):
         (tmp_path / "local.sh").write_text(dry_run(*TWO, f"--env=A={AWKWARD}", *flags))
-        script = Host(["bash", "local.sh"], tmp_path / "log", cwd=tmp_path, preexec_fn=hear_ctrl_c)
+        script = Host(hearing_ctrl_c("bash", "local.sh"), tmp_path / "log", cwd=tmp_path)
         marks = [folder / f"got--host={host}" for host in range(2)]
         wait_for(lambda: all(mark.exists() for mark in marks), [script])
         return script, folder, [mark.read_text().split("\0") for mark in marks]
