@@ -72,7 +72,7 @@ def test_logits_are_those_of_the_recipe_also_step_by_step(attention):
         last, _ = lm.apply(weights | state, IDS[:, 8], method=lm.extend_step, mutable=cache)
         return py_utils.NestedMap(whole=whole.logits[0], last=last.logits[0])
 
-    with base_layer.JaxContext.new_context(), jax.default_matmul_precision("highest"):
+    with base_layer.JaxContext.new_context():
         found = jax.jit(run)(weights)
     np.testing.assert_allclose(found.whole, wanted, atol=1e-3)
     np.testing.assert_allclose(found.last, wanted[-1], atol=1e-3)
