@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from paxml_exps.catalog import inputs
+
 KEY = "imported"  # in run.json
 
 
@@ -19,7 +21,7 @@ def read(folder: str) -> dict[str, Any] | None:
 
 def attributes(record: dict[str, Any], folder: str) -> dict[str, Any]:
     """Those of an experiment that starts from the folder, wherever that has been moved."""
-    folder = folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
+    folder = inputs.absolute(folder)
     tokenizer = f"{folder}/{record[KEY]['tokenizer']}"
     return {**record["attributes"], "TOKENIZER": tokenizer, "INITIAL_WEIGHTS": folder}
 

@@ -32,6 +32,11 @@ def vocab_size(experiment: Any) -> int | None:
     return getattr(experiment, "VOCAB_SIZE", None) or getattr(experiment, "INPUT_DIM", None)
 
 
+def absolute(location: str) -> str:
+    """A path that holds from any folder. A URL stays as it is."""
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
 def store_of(data: str | None) -> Path | None:
     return None if data == DEMO else manifest.store_at(data)
 

@@ -52,21 +52,22 @@ def _file(question: Any) -> Path:
     return cache_dir("specs") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
-def recall(question: Any) -> Any | None:
+def _current(question: Any) -> tuple[Any, Sources] | tuple[None, None]:
+    """The remembered answer and what it came from, unless that has changed."""
     try:
         entry = json.loads(_file(question).read_bytes())
-        return entry["answer"] if Sources(**entry["sources"]).is_current() else None
+        sources = Sources(**entry["sources"])
+        return (entry["answer"], sources) if sources.is_current() else (None, None)
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return None, None
+
+
+def recall(question: Any) -> Any | None:
+    return _current(question)[0]
 
 
 def sources_of(question: Any) -> Sources | None:
-    """What the remembered answer came from, if it is still current."""
-    try:
-        sources = Sources(**json.loads(_file(question).read_bytes())["sources"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return sources if sources.is_current() else None
+    return _current(question)[1]
 
 
 def remember(question: Any, answer: Any, sources: Sources | None) -> None:

@@ -73,6 +73,12 @@ class Spec:
         """The run's length, where the data decides its steps. An override of the steps wins."""
         return None if STEPS in self.overrides else vars(self.values).get("NUM_TRAIN_EPOCHS")
 
+    @property
+    def reads_data(self) -> bool:
+        """Whether it trains on DATA, and not on an input or a SeqIO task of its own."""
+        has_own = self.has(Trait.OWN_INPUT) or self.attributes.get("TRAIN_MIXTURE")
+        return self.has(Trait.C4) and not has_own
+
     def has(self, trait: Trait) -> bool:
         return trait in self.traits
 

@@ -19,7 +19,7 @@ from paxml_exps.cli.check import data_findings, tokenizer_findings
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping
-from paxml_exps.launch.job import Job, reads_data
+from paxml_exps.launch.job import Job
 
 _OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
 # The scripts' own variables, and those that bash does not pass on as they are set.
@@ -96,7 +96,7 @@ class Launch:
     def check_data(self) -> None:
         """Also the class's own data, if it is here. If not, only the run's machines may have it."""
         entry, data = self.entry, self.job.spec.attributes.get("DATA")
-        if reads_data(self.job.spec) and os.path.exists(os.path.expanduser(data or "")):
+        if self.job.spec.reads_data and os.path.exists(os.path.expanduser(data or "")):
             entry = dataclasses.replace(entry, overrides={**entry.overrides, "DATA": data})
         report(data_findings(entry))
 
@@ -211,7 +211,7 @@ def _prepare(request: Request, *, runs_here: bool) -> Launch:
     job = Job(
         spec=examined.spec,
         figures=examined.require_figures(),
-        job_dir=job_dir if "://" in job_dir else os.path.abspath(os.path.expanduser(job_dir)),
+        job_dir=inputs.absolute(job_dir),
         assignments=tuple(assignments),
         modules=tuple(modules),
         files_read=tuple(file for s in sources if s for file in s.files),
@@ -221,7 +221,7 @@ def _prepare(request: Request, *, runs_here: bool) -> Launch:
     launch = Launch(
         entry, examined, job, request.dry_run, environment, None not in sources, has_default_folder
     )
-    if reads_data(spec) and not examined.spec.attributes["DATA"]:
+    if spec.reads_data and not examined.spec.attributes["DATA"]:
         return launch.lacking(
             "No data is given. Pass --data PATH or --data demo, set PAXML_EXPS_DATA, or set DATA "
             "in the class."

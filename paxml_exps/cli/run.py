@@ -1,11 +1,10 @@
 """`paxml-exps run`."""
 
-import os
 import re
 
 import click
 
-from paxml_exps.catalog import checks
+from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output
 from paxml_exps.cli.check import tokenizer_findings
@@ -58,7 +57,7 @@ def command(
         checks.require_no_errors(tokenizer_findings(entry))
         for change in entry.consequences():
             output.note(change)
-    folder = job_dir if "://" in job_dir else os.path.abspath(os.path.expanduser(job_dir))
+    folder = inputs.absolute(job_dir)
     if outcome := train(entry, folder, fresh=fresh, peers=Peers(coordinator, hosts, host)):
         state, step = outcome
         ended = "Reached the target" if state is RunState.TARGET_REACHED else "Finished"

@@ -10,11 +10,6 @@ from paxml_exps.catalog.spec import Spec, Trait
 _PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "HELLASWAG_FILE")
 
 
-def reads_data(spec: Spec) -> bool:
-    has_own = spec.has(Trait.OWN_INPUT) or spec.attributes.get("TRAIN_MIXTURE")
-    return spec.has(Trait.C4) and not has_own
-
-
 @dataclasses.dataclass(frozen=True)
 class Job:
     spec: Spec  # with the overrides
@@ -41,7 +36,7 @@ class Job:
 
     def tokenizer_places(self) -> list[str]:
         """If the run is to look for MLPerf's tokenizer near its data, the files that it tries."""
-        if not reads_data(self.spec):
+        if not self.spec.reads_data:
             return []
         chosen = inputs.chosen_inputs(self.spec.values, self.spec.overrides)
         looks = chosen.data and chosen.tokenizer == inputs.MLPERF

@@ -13,7 +13,7 @@ from praxis import layers, py_utils
 
 from paxml_exps.errors import InputError
 from paxml_exps.modeling import flash
-from paxml_exps.modeling.meshes import current_mesh, named_axes
+from paxml_exps.modeling.meshes import current_mesh, device_of, named_axes
 
 
 def _cannot(what: str) -> InputError:
@@ -58,10 +58,8 @@ class FlashAttention(layers.DotProductAttention):
             query *= query.shape[-1] ** -0.5
         cap = self.atten_logit_cap if (self.atten_logit_cap or 0) > 0 else None
         mesh = current_mesh(self)
-        # The mesh's device, not the default one: a step may be compiled for a TPU that is not here.
-        device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
         in_pipeline = "stage" in (self.mesh_axis_names or ())
-        best = flash.choose_kernel(device, query, cap=cap, in_vmap=in_pipeline)
+        best = flash.choose_kernel(device_of(mesh), query, cap=cap, in_vmap=in_pipeline)
         batch_axes, _, head_axes, _ = named_axes(self, self.activation_split_dims_mapping.blnh, 4)
         encoded = flash.attention(
             query.astype(value.dtype),

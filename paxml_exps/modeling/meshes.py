@@ -14,10 +14,13 @@ def current_mesh(layer: base_layer.BaseLayer) -> Mesh | None:
     return None if mesh.empty or layer.mesh_axis_names is None else mesh
 
 
+def device_of(mesh: Mesh | None) -> Any:
+    """The mesh's device, not the default one: a step may be compiled for a TPU that is not here."""
+    return jax.local_devices()[0] if mesh is None or mesh.empty else mesh.devices.flat[0]
+
+
 def is_for_cpu() -> bool:
-    """By the mesh's device, not the default one: a step may be compiled for an absent TPU."""
-    mesh = pxla.thread_resources.env.physical_mesh
-    return (jax.default_backend() if mesh.empty else mesh.devices.flat[0].platform) == "cpu"
+    return device_of(pxla.thread_resources.env.physical_mesh).platform == "cpu"
 
 
 def named_axes(layer: base_layer.BaseLayer, mapping: Any, rank: int) -> tuple[Any, ...]:

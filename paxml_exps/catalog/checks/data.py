@@ -5,13 +5,11 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks.finding import Finding, error
-from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.spec import Spec
 
 
 def _chosen(spec: Spec) -> inputs.Inputs | None:
-    if not spec.has(Trait.C4) or spec.has(Trait.OWN_INPUT) or spec.values.TRAIN_MIXTURE:
-        return None
-    return inputs.chosen_inputs(spec.values, spec.overrides)
+    return inputs.chosen_inputs(spec.values, spec.overrides) if spec.reads_data else None
 
 
 def store_tokenizer(spec: Spec) -> Iterator[Finding]:
