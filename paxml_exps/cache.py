@@ -4,6 +4,10 @@ import os
 import tempfile
 from pathlib import Path
 
+from paxml_exps.storage.disk import write_atomically
+
+__all__ = ["cache_dir", "write_atomically"]
+
 
 def cache_dir(name: str) -> Path:
     """Creates and returns a subfolder of the user's cache, or of /tmp if that is read-only."""
@@ -14,10 +18,3 @@ def cache_dir(name: str) -> Path:
     except OSError:
         return Path(tempfile.mkdtemp(prefix="paxml-exps-"))
     return folder
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Writes so that no reader, and no crash, sees half a file."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -24,3 +24,22 @@ def corpus(tmp_path_factory):
     import corpora
 
     return corpora.Corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def stand_in():
+    """One for a process, since TensorStore reads its address only once."""
+    from bucket import StandIn
+
+    with StandIn() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(stand_in, monkeypatch):
+    """An empty bucket, which this process and its children reach as gs://."""
+    from bucket import Bucket
+
+    for name, value in stand_in.variables.items():
+        monkeypatch.setenv(name, value)
+    return Bucket(stand_in)

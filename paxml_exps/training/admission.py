@@ -14,10 +14,10 @@ from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
+from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import export_facts, hosts, job_folder, shapes
 from paxml_exps.training.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint
 from paxml_exps.training.controls import Controls
-from paxml_exps.training.folder_lock import FolderLock
 
 _log = logging.getLogger(__name__)
 

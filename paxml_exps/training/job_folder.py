@@ -15,7 +15,7 @@ import paxml_exps
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 from paxml_exps.stack.state import versions
-from paxml_exps.training.folder_lock import LEASE_FILE
+from paxml_exps.storage.lock import LEASE_FILE
 from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Tracker, Validation
 
 FORMAT_VERSION = 1

@@ -1,0 +1,55 @@
+"""Files on a disk or in a bucket, behind one interface that keeps to a bucket's rules.
+
+A bucket has no rename and no lock, takes one write a second to an object, and fails now and then.
+"""
+
+import os
+from pathlib import Path
+
+from paxml_exps.errors import InputError
+from paxml_exps.storage.disk import OnDisk
+from paxml_exps.storage.errors import (
+    ConflictError,
+    ForbiddenError,
+    FullError,
+    MissingError,
+    NoBucketError,
+    StorageError,
+    UnavailableError,
+)
+from paxml_exps.storage.location import Location, Stat, in_parallel
+from paxml_exps.storage.retrying import patience
+
+__all__ = [
+    "Address",
+    "ConflictError",
+    "ForbiddenError",
+    "FullError",
+    "Location",
+    "MissingError",
+    "NoBucketError",
+    "OnDisk",
+    "Stat",
+    "StorageError",
+    "UnavailableError",
+    "at",
+    "in_parallel",
+    "patience",
+]
+
+Address = str | os.PathLike[str] | Location
+
+
+def at(address: Address) -> Location:
+    """A path on a disk, or gs://BUCKET/PATH. Asks nothing of either yet."""
+    if isinstance(address, Location):
+        return address
+    text = os.fspath(address)
+    scheme, separator, rest = text.partition("://")
+    if separator and scheme == "gs":
+        from paxml_exps.storage.bucket import InBucket  # its libraries take 0.1 s to import
+
+        return InBucket.parse(rest)
+    if separator or text.lower().startswith("gs:"):
+        raise InputError(f"{text} is neither a path on a disk nor gs://BUCKET/PATH. Use either.")
+    return OnDisk(Path(os.path.abspath(os.path.expanduser(text))))

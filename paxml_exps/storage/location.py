@@ -1,0 +1,133 @@
+"""What a disk and a bucket can both do."""
+
+import abc
+import concurrent.futures
+import contextvars
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from paxml_exps.storage.errors import MissingError
+
+ABSENT = "0"  # the version of a file that is not there
+MOVING = ".moving-to"  # in a bucket's folder whose move is decided, but not yet carried out
+REQUESTS_AT_ONCE = 32
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """For requests, which mostly wait. The first failure drops those that have not begun."""
+    context = contextvars.copy_context()
+    with concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE, "Storage") as pool:
+        return list(pool.map(lambda item: context.copy().run(function, item), items))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stat:
+    size: int
+    version: str  # changes with every write
+    age: float = 0.0  # at least so many seconds ago it was written, by the storage's own clock
+
+
+class Location(abc.ABC):
+    """A file or a folder. A folder needs no making, and a missing one is empty.
+
+    Every failure is a StorageError. One that passes is tried again first.
+    """
+
+    is_remote: bool
+
+    @abc.abstractmethod
+    def __truediv__(self, name: str) -> "Location": ...
+
+    @property
+    @abc.abstractmethod
+    def parent(self) -> "Location": ...
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @abc.abstractmethod
+    def stat(self) -> Stat | None:
+        """None for anything but a file."""
+
+    @abc.abstractmethod
+    def is_folder(self) -> bool: ...
+
+    def exists(self) -> bool:
+        return self.stat() is not None or self.is_folder()
+
+    @abc.abstractmethod
+    def children(self) -> dict[str, int | None]:
+        """The size of each file in this folder, and None for each folder in it."""
+
+    @abc.abstractmethod
+    def walk(self) -> dict[str, int]:
+        """The size of each file at any depth, by its path from here."""
+
+    @abc.abstractmethod
+    def read(self, start: int = 0, length: int | None = None) -> bytes:
+        """Fewer bytes than `length` means that the file ends there."""
+
+    def read_if_present(self) -> bytes | None:
+        try:
+            return self.read()
+        except MissingError:
+            return None
+
+    def blocks(self, size: int = 8 << 20) -> Iterator[bytes]:
+        """The whole file, in bounded memory."""
+        start = 0
+        while block := self.read(start, size):
+            yield block
+            if len(block) < size:
+                return
+            start += size
+
+    @abc.abstractmethod
+    def write(self, content: bytes | IO[bytes], *, if_version: str | None = None) -> str:
+        """No reader, and no crash, sees half of it. Returns the new version.
+
+        With `if_version`, raises ConflictError if the file has another.
+        """
+
+    def upload(self, source: Path) -> None:
+        with source.open("rb") as file:
+            self.write(file)
+
+    def download(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            file.writelines(self.blocks())
+
+    @abc.abstractmethod
+    def delete(self) -> None:
+        """A file, if it is there."""
+
+    @abc.abstractmethod
+    def delete_tree(self) -> None:
+        """A folder with all in it, if it is there."""
+
+    @abc.abstractmethod
+    def move_to(self, target: "Location", *, leaving: Collection[str] = ()) -> None:
+        """Moves a folder within its disk or bucket, in a way that a kill cannot split.
+
+        A disk renames it. In a bucket one small write decides the move, and `finish_move`
+        carries it out, but for the files named in `leaving`.
+        """
+
+    def finish_move(self, *, leaving: Collection[str] = ()) -> "Location | None":
+        """Carries out a move that was decided, and returns where to. None if there is none."""
+        return None
+
+    @abc.abstractmethod
+    def require_usable(self, *, writes: bool = False) -> None:
+        """Refuses a missing or forbidden place at once. It need not exist yet to be written."""
+
+    @abc.abstractmethod
+    def kvstore(self) -> dict[str, Any]:
+        """This folder, as TensorStore names it."""

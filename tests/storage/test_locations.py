@@ -1,0 +1,115 @@
+"""A disk and the stand-in bucket answer alike."""
+
+import pytest
+from bucket import contents
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.storage import retrying
+from paxml_exps.storage.location import ABSENT
+
+pytestmark = pytest.mark.short
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def root(request, tmp_path, bucket):
+    bucket.set(seconds_between_writes=0)
+    return storage.at(bucket / "a b/#?é" if request.param == "bucket" else tmp_path / "a b/#?é")
+
+
+def test_files_and_folders(root, tmp_path):
+    assert (root.exists(), root.children(), (root / "x").read_if_present()) == (False, {}, None)
+    with pytest.raises(storage.MissingError, match="x does not exist"):
+        (root / "x").read()
+    (root / "x").write(b"0123456789")
+    (tmp_path / "empty").touch()
+    (root / "in/side").upload(tmp_path / "empty")
+    assert root.children() == {"x": 10, "in": None}
+    assert root.walk() == {"x": 10, "in/side": 0}
+    assert (root.is_folder(), root.stat(), (root / "x").stat().size) == (True, None, 10)
+    ranges = [(2, 3), (8, 5), (10, 1), (7, None), (0, 0)]
+    assert [(root / "x").read(*part) for part in ranges] == [b"234", b"89", b"", b"789", b""]
+    assert list((root / "x").blocks(5)) == [b"01234", b"56789"]
+    (root / "in").move_to(root / "old/in")
+    assert root.walk() == {"x": 10, "old/in/side": 0}
+    for _ in range(2):
+        (root / "x").delete()
+        (root / "old").delete_tree()
+    assert root.walk() == {}
+
+
+def test_a_conditional_write(root):
+    version = (root / "x").write(b"1", if_version=ABSENT)
+    with pytest.raises(storage.ConflictError):
+        (root / "x").write(b"2", if_version=ABSENT)
+    (root / "x").write(b"3", if_version=version)
+    assert (root / "x").read() == b"3"
+
+
+@pytest.mark.parametrize("address", ["s3://bucket/x", "gs:/bucket/x", "gs://", "gs://Capital/x"])
+def test_other_addresses_are_refused(address):
+    with pytest.raises(InputError, match="gs://BUCKET/PATH"):
+        storage.at(address)
+
+
+def test_a_missing_or_forbidden_bucket_is_refused_at_the_first_answer(bucket):
+    missing = storage.at("gs://no-such-bucket/x")
+    for ask in (missing.read, missing.stat, missing.children, lambda: missing.write(b"")):
+        with pytest.raises(storage.NoBucketError, match="gs://no-such-bucket does not exist"):
+            ask()
+    bucket.fail(403)
+    with pytest.raises(storage.ForbiddenError, match=r"denied \(403.*gcloud auth"):
+        storage.at(bucket / "x").require_usable(writes=True)
+    assert len(bucket.requests()) == 1
+
+
+@pytest.mark.parametrize("status", [503, 429, 0])
+def test_a_failure_that_passes_is_tried_again_and_never_taken_for_absence(
+    bucket, monkeypatch, tmp_path, status
+):
+    (tmp_path / "x").write_bytes(b"whole")
+    bucket.fail(status, times=2)
+    (file := storage.at(bucket / "x")).upload(tmp_path / "x")
+    assert file.read() == b"whole"
+    bucket.fail(status)
+    monkeypatch.setenv(retrying.VARIABLE, "0.1")
+    with pytest.raises(storage.UnavailableError, match="Nothing is damaged"):
+        file.read_if_present()
+
+
+def test_a_second_write_within_a_second_waits_its_turn(bucket):
+    for content in (b"1", b"2"):
+        (file := storage.at(bucket / "x")).write(content)
+    assert file.read() == b"2"
+    assert 429 in [request.status for request in bucket.requests()]
+
+
+def test_an_append_whose_answer_is_lost_happens_once(bucket):
+    bucket.set(seconds_between_writes=0)
+    file, spare = storage.at(bucket / "log"), storage.at(bucket / "spare")
+    file.append(b"one ", 0, spare)
+    bucket.fail(503, "compose", times=1, takes_effect=True)
+    assert file.append(b"two ", 4, spare) == 4
+    assert file.append(b"two three", 4, spare) == 5
+    assert file.read() == b"one two three"
+
+
+@pytest.mark.parametrize("cut", ["rewriteTo", "DELETE"])
+def test_a_move_that_is_cut_short_leaves_one_folder_whole_and_is_finished_later(bucket, cut):
+    bucket.set(seconds_between_writes=0)
+    files = {f"part/{number}": bytes([number]) for number in range(50)}
+    source, target = storage.at(bucket / "job"), storage.at(bucket / "job.old-1")
+    storage.in_parallel(lambda name: (source / name).write(files[name]), files)
+    bucket.fail(403, cut, skip=20)
+    with pytest.raises(storage.ForbiddenError):
+        source.move_to(target)
+    bucket.heal()
+    assert contents(source if cut == "rewriteTo" else target).items() >= files.items()
+    assert source.finish_move() == target
+    assert (contents(source), contents(target)) == ({}, files)
+
+
+def test_a_listing_of_several_pages(bucket):
+    folder = storage.at(bucket / "many")
+    storage.in_parallel(lambda number: (folder / str(number)).write(b""), range(1001))
+    assert len(folder.walk()) == len(folder.children()) == 1001
