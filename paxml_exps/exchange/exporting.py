@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ from paxml import partitioning
 from praxis import base_hyperparams, base_layer, py_utils
 from safetensors import numpy as safetensors
 
-from paxml_exps.catalog import checks
-from paxml_exps.data import input_tokenizer
+from paxml_exps.catalog import checks, imported, inputs
+from paxml_exps.data import encoders, input_tokenizer
+from paxml_exps.errors import InputError
 from paxml_exps.exchange import (
     hf_config,
     hf_weights,
@@ -24,8 +26,11 @@ from paxml_exps.exchange import (
 )
 from paxml_exps.exchange.decoder import Decoder
 from paxml_exps.training import environment, evaluation, export_facts, job_folder
+from paxml_exps.training.checkpoint_files import find_checkpoint
 
 _log = logging.getLogger(__name__)
+
+_MOST_ANCESTORS = 20  # a folder may have been replaced by a run that started from it
 
 
 def on_one_device(_: Any, task: Any) -> Any:
@@ -64,6 +69,32 @@ def _decoder(experiment: Any, record: dict[str, Any]) -> Decoder:
     return decoder
 
 
+def _in_the_import(record: dict[str, Any], encoder: encoders.Encoder) -> str | None:
+    """The same tokenizer in the import that the run descends from, where its settings are."""
+    for _ in range(_MOST_ANCESTORS):
+        attributes = record.get("attributes", {})
+        if not (
+            initial := attributes.get("INITIAL_CHECKPOINT") or attributes.get("INITIAL_WEIGHTS")
+        ):
+            break
+        if "://" not in initial:
+            initial = os.path.join(record.get("working_directory", ""), os.path.expanduser(initial))
+        try:
+            folder = find_checkpoint(initial)[1].parent.parent
+            record = job_folder.read_record(folder)
+        except InputError:
+            _log.warning(
+                "The run started from %s, which cannot be read. If that was an import, the export "
+                "lacks its tokenizer's settings and special ids, unless you pass its --tokenizer.",
+                initial,
+            )
+            break
+        if imported.KEY in record:
+            file = folder / encoder.file_name
+            return str(file) if file.exists() and file.read_bytes() == encoder.content else None
+    return None
+
+
 def export_model(
     experiment: Any, step: int, checkpoint: epath.Path, tokenizer: str | None, out: str
 ) -> dict[str, Any]:
@@ -78,6 +109,8 @@ def export_model(
     with new_folder.filling(place) as folder:
         if file := input_tokenizer.tokenizer_file(experiment):
             encoder = input_tokenizer.checked_encoder(file, decoder.vocabulary, tokenizer)
+            if inputs.store_of(os.path.dirname(file)):  # which keeps the tokenizer alone
+                file = _in_the_import(record, encoder) or file
             data = spec.attributes.get("DATA")
             separator = record.get(export_facts.EOS_ID, export_facts.separator(data))
             config.update(tokenizer_files.give(encoder, file, data, folder, separator))

@@ -11,7 +11,7 @@ from paxml_exps.catalog import inputs, manifest
 from paxml_exps.data import encoders, tokenizers
 from paxml_exps.errors import InputError
 from paxml_exps.exchange import hf_config, tokenizer_json
-from paxml_exps.exchange.model_files import ModelFiles, read_json
+from paxml_exps.exchange.model_files import CONFIG, ModelFiles, read_json
 
 _log = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ _SETTINGS = "tokenizer_config.json"
 _SPECIAL, _GENERATION = "special_tokens_map.json", "generation_config.json"
 _COMPANIONS = (_SETTINGS, _SPECIAL, "chat_template.jinja", _GENERATION)
 _ADDED = "added_tokens.json"
+_SPECIAL_IDS = "special_ids.json"  # of ours: those in the config.json that was imported
+_ROLES = ("bos", "eos", "pad")
 _MOST_NAMED = 5
 _PROBES = [
     "The quick brown fox doesn't jump over 1,234.50 lazy dogs!",
@@ -85,17 +87,39 @@ def _own_file(model: ModelFiles, kind: str, added: list[dict[str, Any]], folder:
     return path
 
 
+def _special_ids(model: ModelFiles) -> dict[str, Any]:
+    """A chat model ends its turns with one id and its texts with another, so EOS may be a list."""
+    config = _read_any(model.find(CONFIG))
+    given = {key: config.get(key) for key in (f"{role}_token_id" for role in _ROLES)}
+    return {
+        key: ids
+        for key, ids in given.items()
+        if all(type(n) is int and n >= 0 for n in (ids if isinstance(ids, list) and ids else [ids]))
+    }
+
+
+def _copy_companions(file: str, encoder: encoders.Encoder, folder: Path) -> None:
+    """Among many files in one folder, only a tokenizer of the usual name owns them."""
+    path = epath.Path(file)
+    for name in (*_COMPANIONS, _SPECIAL_IDS) if path.name == encoder.file_name else ():
+        if (path.parent / name).exists():
+            (folder / name).write_bytes((path.parent / name).read_bytes())
+
+
 def take(model: ModelFiles, kind: str, given: str | None, folder: Path) -> encoders.Encoder:
     """Writes the model's tokenizer, or else the given one, into `folder`."""
+    for name in _COMPANIONS:
+        if path := model.find(name):
+            (folder / name).write_bytes(path.read_bytes())
     if given:
-        encoder = encoders.load_encoder(tokenizers.locate(inputs.Inputs(None, given, None)))
+        file = tokenizers.locate(inputs.Inputs(None, given, None))
+        encoder = encoders.load_encoder(file)
+        _copy_companions(file, encoder, folder)
     else:
         added = _added_tokens(model)
         encoder = encoders.load_encoder(str(_own_file(model, kind, added, folder)))
         _check_added(model, encoder, added)
-        for name in _COMPANIONS:
-            if path := model.find(name):
-                (folder / name).write_bytes(path.read_bytes())
+    _write_json(folder / _SPECIAL_IDS, _special_ids(model))
     (folder / encoder.file_name).write_bytes(encoder.content)
     return encoder
 
@@ -117,14 +141,36 @@ def _warn_of_other_ids(original: encoders.Encoder, converted: encoders.Encoder) 
             return
 
 
+def _ending_with(number: int, config: dict[str, Any]) -> dict[str, Any]:
+    is_among = isinstance(ends := config.get("eos_token_id"), list) and number in ends
+    return config if is_among else {**config, "eos_token_id": number}
+
+
 def _end_texts_with(number: int, token: str, folder: Path) -> None:
     """In the companions, which speak of the model as it was before this run."""
     if (path := folder / _SPECIAL).exists():
         _write_json(path, {**read_json(path), "eos_token": token})
-    if (path := folder / _GENERATION).exists():
-        ends = (generation := read_json(path)).get("eos_token_id")
-        if not (isinstance(ends, list) and number in ends):
-            _write_json(path, {**generation, "eos_token_id": number})
+    for path in (folder / _GENERATION, folder / _SPECIAL_IDS):
+        if path.exists():
+            _write_json(path, _ending_with(number, read_json(path)))
+
+
+def _named(settings: dict[str, Any], role: str, encoder: encoders.Encoder) -> dict[str, int]:
+    """The token that has this role, with its id, if there is one."""
+    token = settings.get(f"{role}_token")
+    text = token["content"] if isinstance(token, dict) else token
+    return {text: number} if text and (number := encoder.id_of(text)) is not None else {}
+
+
+def _add_framing(settings: dict[str, Any], encoder: encoders.Encoder, path: Path) -> None:
+    """Beside a tokenizer.json, transformers ignores add_bos_token and add_eos_token."""
+    before, after = (
+        _named(settings, role, encoder) if settings.get(f"add_{role}_token") else {}
+        for role in ("bos", "eos")
+    )
+    if before or after:
+        framing = tokenizer_json.framing(before, after)
+        _write_json(path, {**read_json(path), "post_processor": framing})
 
 
 def give(
@@ -139,11 +185,8 @@ def give(
     `separator` is the id that followed each document in training.
     """
     (folder / encoder.file_name).write_bytes(encoder.content)
-    beside, settings = epath.Path(file).parent, dict[str, Any]()
-    # Among many files in one folder, only a tokenizer of the usual name owns the companions.
-    for name in _COMPANIONS if epath.Path(file).name == encoder.file_name else ():
-        if (beside / name).exists():
-            (folder / name).write_bytes((beside / name).read_bytes())
+    _copy_companions(file, encoder, folder)
+    settings = dict[str, Any]()
     if (folder / _SETTINGS).exists():
         settings = read_json(folder / _SETTINGS)
     if isinstance(encoder, encoders.SentencePiece):
@@ -164,6 +207,10 @@ def give(
     settings.pop("auto_map", None)
     settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
     _write_json(folder / _SETTINGS, settings)
-    tokens = {role: settings.get(f"{role}_token") for role in ("bos", "eos", "pad")}
-    texts = {role: t["content"] if isinstance(t, dict) else t for role, t in tokens.items()}
-    return {f"{role}_token_id": encoder.id_of(text) for role, text in texts.items() if text}
+    if isinstance(encoder, encoders.SentencePiece):
+        _add_framing(settings, encoder, folder / manifest.HUGGING_FACE_FILE)
+    ids = {f"{r}_token_id": n for r in _ROLES for n in _named(settings, r, encoder).values()}
+    if (path := folder / _SPECIAL_IDS).exists():
+        ids |= read_json(path)
+        path.unlink()
+    return ids

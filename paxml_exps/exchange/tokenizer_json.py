@@ -118,6 +118,27 @@ def from_sentencepiece(content: bytes) -> tuple[dict[str, Any], dict[str, str]]:
     return config, {f"{role}_token": proto.pieces[i].piece for role, i in ids.items() if i >= 0}
 
 
+def framing(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
+    """The post-processor that puts these tokens, given with their ids, round each text."""
+
+    def template(text: str, type_id: int) -> list[dict[str, Any]]:
+        first, last = (
+            [{"SpecialToken": {"id": token, "type_id": type_id}} for token in tokens]
+            for tokens in (before, after)
+        )
+        return [*first, {"Sequence": {"id": text, "type_id": type_id}}, *last]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": template("A", 0),
+        "pair": template("A", 0) + template("B", 1),
+        "special_tokens": {
+            token: {"id": token, "ids": [number], "tokens": [token]}
+            for token, number in (before | after).items()
+        },
+    }
+
+
 def from_gpt2_files(
     vocabulary: dict[str, int], merges: str, added: Iterable[dict[str, Any]] = ()
 ) -> dict[str, Any]:

@@ -143,3 +143,43 @@ def test_the_separator_of_training_is_the_eos_of_every_file(
     assert special["eos_token_id"] == original.id_of(token)
     assert [json.loads((out / name).read_text())["eos_token"] for name in named] == [token] * 2
     assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == after
+
+
+def through_import(tmp_path, files, given=None, separator=None):
+    """The special ids of an export, and the ids that its tokenizer.json adds round a text."""
+    import tokenizers
+
+    job, out = write(tmp_path / "job", {}), write(tmp_path / "out", {})
+    model = ModelFiles(str(write(tmp_path / "model", files)))
+    encoder = tokenizer_files.take(model, "llama", given, job)
+    special = tokenizer_files.give(encoder, str(job / "tokenizer.model"), None, out, separator)
+    loaded = tokenizers.Tokenizer.from_file(str(out / "tokenizer.json"))
+    loaded = loaded.compile() if hasattr(loaded, "compile") else loaded
+    [bare], [framed] = ids(encoder, ["abc de"]), loaded.encode_batch(["abc de"])
+    start = list(framed.ids).index(bare[0])
+    assert not (out / "special_ids.json").exists()
+    return special, (list(framed.ids[:start]), list(framed.ids[start + len(bare) :]))
+
+
+LLAMAS = {"config.json": {"bos_token_id": 1, "eos_token_id": [2, 69], "pad_token_id": -1}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "added"),
+    [
+        ({"add_bos_token": True}, ([1], [])),
+        ({"add_bos_token": True, "add_eos_token": True}, ([1], [2])),
+        ({"add_bos_token": False}, ([], [])),
+    ],
+)
+def test_bos_and_every_eos_survive_import_and_export(tmp_path, settings, added):
+    files = {**LLAMAS, "tokenizer.model": trained(), "tokenizer_config.json": settings}
+    assert through_import(tmp_path, files) == ({"bos_token_id": 1, "eos_token_id": [2, 69]}, added)
+
+
+@pytest.mark.parametrize(("separator", "ends"), [(69, [2, 69]), (5, 5)])
+def test_they_survive_another_tokenizer_file_and_yield_to_training(tmp_path, separator, ends):
+    (given := tmp_path / "other.model").write_bytes(trained())
+    files = {**LLAMAS, "tokenizer_config.json": {"add_bos_token": True}}
+    special, added = through_import(tmp_path, files, str(given), separator)
+    assert (special["eos_token_id"], added) == (ends, ([1], []))
