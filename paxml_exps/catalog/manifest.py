@@ -60,6 +60,7 @@ class Manifest:
     request: str  # a digest of the files and options, to know the same command again
     train: StoredSplit
     validation: StoredSplit
+    is_of_c4: bool = False  # its validation split; the first release did not record this
 
     def split(self, name: str) -> StoredSplit:
         return {TRAIN: self.train, VALIDATION: self.validation}[name]
@@ -97,8 +98,8 @@ def store_at(data: str | None) -> Path | None:
 
 
 def _built(cls: Any, record: dict[str, Any], **parts: Any) -> Any:
-    """Ignores other keys, so that a later release may add some within a version."""
-    built = cls(**{field.name: record[field.name] for field in dataclasses.fields(cls)} | parts)
+    """Ignores other keys, so that a later release may add some, with defaults, within a version."""
+    built = cls(**{name: record[name] for name in cls.__annotations__ if name in record} | parts)
     for name, kind in cls.__annotations__.items():
         if name not in parts and not isinstance(getattr(built, name), kind):
             raise TypeError(name)

@@ -9,7 +9,8 @@ from etils import epath
 from paxml import seqio_input
 
 from paxml_exps.catalog.inputs import MLPERF, Inputs
-from paxml_exps.data.c4_tasks import register_c4_task
+from paxml_exps.data.c4_tasks import TRAIN, register_c4_task
+from paxml_exps.data.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.tf_errors import plain_data_errors
 
@@ -36,8 +37,16 @@ class C4Input(seqio_input.SeqIOInput):
     def origin(cls, config: Any) -> Origin:
         task = seqio.get_mixture_or_task(cls.register_task(config))
         tokenizer = epath.Path(task.output_features["targets"].vocabulary.sentencepiece_model_file)
-        contents = repr(task.source.signature()).encode(), tokenizer.read_bytes()
+        # Checkpoints hold the signature of their training data, so it stays as it is.
+        tell = task.source.signature if config.split_name == TRAIN else task.source.content_digest
+        with plain_data_errors(config.data):
+            contents = repr(tell()).encode(), tokenizer.read_bytes()
         return Origin(*(hashlib.sha256(content).hexdigest() for content in contents))
+
+    @classmethod
+    def validation_name(cls, config: Any) -> str:
+        source = seqio.get_mixture_or_task(cls.register_task(config)).source
+        return C4_VALIDATION if source.is_of_c4 else name_of(config.data)
 
     def __post_init__(self) -> None:
         self.mixture_name = self.register_task(self)

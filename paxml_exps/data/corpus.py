@@ -1,7 +1,22 @@
 """Where the splits of a corpus are."""
 
 import dataclasses
+import os
+import re
 import shlex
+
+C4_VALIDATION = "C4Validation"
+_C4_FILE = re.compile(r"/c4-(train|validation)[^/]*$|/c4/[^/]+/\d[\d.]*(/[^/]+)?$")
+
+
+def is_of_c4(path: str) -> bool:
+    """Whether a file has the name of a shard of C4, or lies where TFDS puts C4."""
+    return bool(_C4_FILE.search(path))
+
+
+def name_of(location: str) -> str:
+    """The last part of a path, also of one such as `.`."""
+    return os.path.basename(os.path.abspath(location)) or location
 
 
 def prepare_command(data: str, tokenizer: str, *, has_validation: bool = False) -> str:

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import logging
 from pathlib import Path
 
 from paxml_exps.cache import cache_dir, write_atomically
 from paxml_exps.catalog.inputs import DEMO, PIECES
 from paxml_exps.data.tokenizer_training import train_bpe
 from paxml_exps.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 _HELD_OUT = 16  # one paragraph in this many
 _SHORTEST = 80  # characters; shorter ones are mostly headings and code
@@ -35,18 +38,34 @@ def _json_lines(texts: list[str]) -> bytes:
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
 
 
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _make_again(path: Path, content: bytes) -> None:
+    if path.exists():
+        _log.warning("%s, of the demo's cache, had changed or was damaged. It is made again.", path)
+    write_atomically(path, content)
+
+
 def demo_folder() -> Path:
-    """Makes the corpus and its `tokenizer.model` on first use."""
+    """Makes the corpus and its `tokenizer.model` on first use, and mends them after."""
     paragraphs = _paragraphs()
     train = [text for i, text in enumerate(paragraphs) if i % _HELD_OUT]
     digest = hashlib.sha256(repr((paragraphs, PIECES[DEMO])).encode()).hexdigest()
     folder = cache_dir(f"demo-{digest[:12]}")
-    makers = {
-        "train.jsonl": lambda: _json_lines(train),
-        "validation.jsonl": lambda: _json_lines(paragraphs[::_HELD_OUT]),
-        "tokenizer.model": lambda: train_tokenizer(train, PIECES[DEMO]),
-    }
-    for name, make in makers.items():
-        if not (folder / name).exists():
-            write_atomically(folder / name, make())
+    model, checksum = folder / "tokenizer.model", folder / ".tokenizer.sha256"
+    texts = {"train.jsonl": train, "validation.jsonl": paragraphs[::_HELD_OUT]}
+    for name, content in ((name, _json_lines(texts[name])) for name in texts):
+        if _read(folder / name) != content:
+            _make_again(folder / name, content)
+    if _read(checksum) != _checksum(_read(model)):
+        content = train_tokenizer(train, PIECES[DEMO])
+        if _read(model) != content:
+            _make_again(model, content)
+        write_atomically(checksum, _checksum(content))
     return folder

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import seqio
-from paxml import seqio_input
 
 from paxml_exps.catalog import inputs
-from paxml_exps.data import encoders, tokenizers
+from paxml_exps.data import encoders, seqio_tasks, tokenizers
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
@@ -17,15 +16,9 @@ from paxml_exps.errors import InputError
 
 def _own_vocabulary(input_p: Any) -> Any:
     """That of a SeqIO task of the user's own, or None."""
-    if issubclass(input_p.cls, C4Input) or not issubclass(input_p.cls, seqio_input.SeqIOInput):
+    if not seqio_tasks.has_own_task(input_p):
         return None
-    try:
-        task = input_p.mixture_or_task or seqio.get_mixture_or_task(input_p.mixture_name)
-    except ValueError:
-        raise InputError(
-            f"SeqIO has no task or mixture {input_p.mixture_name!r}. Import the module that "
-            "registers it."
-        ) from None
+    task = seqio_tasks.mixture_or_task(input_p)
     return getattr(task.output_features.get("targets"), "vocabulary", None)
 
 

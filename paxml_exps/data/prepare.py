@@ -19,6 +19,7 @@ from paxml_exps.catalog import inputs, manifest
 from paxml_exps.catalog.manifest import TRAIN, VALIDATION
 from paxml_exps.data import discovery, documents, encoders, record_files, selection, tokenizers
 from paxml_exps.data import tokenizer_training as training
+from paxml_exps.data.corpus import is_of_c4
 from paxml_exps.data.selection import Source
 from paxml_exps.data.store import TokenStore
 from paxml_exps.data.store_folder import Mark, StoreFolder, claimed
@@ -309,11 +310,13 @@ class _Preparation:
         except InputError:
             folder.abandon(self._request.tokenizer)
             raise
+        held_out = [source for source in self._sources if source.split == VALIDATION]
         finished = manifest.Manifest(
             tokenizer=self._tokenizer(encoder),
             token_bytes=_token_bytes(encoder),
             eos_after_documents=self._request.eos,
             request=self._requests[-1],
+            is_of_c4=all(is_of_c4(source.path) for source in held_out or self._sources),
             **splits,
         )
         folder.finish(finished)

@@ -20,6 +20,13 @@ class HasOrigin(Protocol):
 
 
 @runtime_checkable
+class Named(Protocol):
+    @classmethod
+    def validation_name(cls, config: Any) -> str:
+        """Takes the input's config. What metrics.jsonl calls the data that it reads."""
+
+
+@runtime_checkable
 class Seekable(Protocol):
     """An input whose global batch N depends on N alone, whatever the number of hosts."""
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from etils import epath
 
+from paxml_exps.data import corpus, sampling
 from paxml_exps.data.corpus import FileSplit, Split, TfdsSplit
 from paxml_exps.data.documents import read_texts, size_of
 from paxml_exps.errors import InputError
@@ -103,6 +104,17 @@ class _SplitSource(seqio.DataSource):
         """What tells this data from other data, wherever it lies, without reading it."""
         raise NotImplementedError
 
+    def files(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def content_digest(self) -> str:
+        """Unlike the signature, it changes with an edit that keeps a file's size."""
+        return sampling.digest_of_files(self.files())
+
+    @property
+    def is_of_c4(self) -> bool:
+        return all(map(corpus.is_of_c4, self.files()))
+
     def _no_documents(self, shard: seqio.ShardInfo) -> InputError:
         if shard.num_shards == 1:
             return InputError(f"There are no documents in {self._split}. Download it again.")
@@ -114,6 +126,9 @@ class _SplitSource(seqio.DataSource):
 
 class FileSource(_SplitSource):
     _split: FileSplit
+
+    def files(self) -> Sequence[str]:
+        return self._split.files
 
     def signature(self) -> object:
         files = self._split.files
@@ -147,6 +162,10 @@ class TfdsSource(_SplitSource):
     """Reads the folder as it is, whatever its builder was called, and asks no bucket."""
 
     _split: TfdsSplit
+
+    def files(self) -> Sequence[str]:
+        names = self._builder().info.splits[self._split.name].filenames
+        return [f"{self._split.folder}/{name}" for name in names]
 
     def signature(self) -> object:
         split = self._builder().info.splits[self._split.name]

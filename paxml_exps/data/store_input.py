@@ -12,6 +12,7 @@ from praxis import base_input, py_utils
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.manifest import COPY_AGAIN, TRAIN
 from paxml_exps.data import encoders, order, tokenizers
+from paxml_exps.data.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.store import TokenStore, no_validation
 from paxml_exps.errors import InputError
@@ -81,6 +82,11 @@ class StoreInput(base_input.BaseInput):
     def origin(cls, config: Any) -> Origin:
         found = _open(config).manifest
         return Origin(found.split(config.split_name).digest, found.tokenizer.sha256)
+
+    @classmethod
+    def validation_name(cls, config: Any) -> str:
+        store = _open(config)
+        return C4_VALIDATION if store.manifest.is_of_c4 else name_of(str(store.folder))
 
     @classmethod
     def sequences_per_epoch(cls, config: Any) -> int:

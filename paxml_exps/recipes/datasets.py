@@ -10,6 +10,7 @@ from paxml_exps.catalog import inputs, mesh
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import c4_tasks, synthetic
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.corpus import C4_VALIDATION
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.training.experiment import Experiment
 
@@ -119,7 +120,7 @@ class C4UnsupervisedDataset(Experiment):
 
     def _dataset(self, training: bool) -> Any:
         return self._source(training).set(
-            name="C4Train" if training else "C4Validation",
+            name="C4Train" if training else C4_VALIDATION,
             input_random_seed=self.TRAINING_SEED if training else None,
             num_batches_to_skip=self.TRAINING_NUM_BATCHES_TO_SKIP if training else None,
             **input_settings(self, training=training),

@@ -11,7 +11,7 @@ class EarlyStoppingFn(base_hyperparams.FiddleBaseParameterizable):
 
     Attributes:
       target_log_pplx: the target. With None it never stops.
-      dataset: the name of the validation set that counts. With None, the first.
+      dataset: the name of the validation input or set that counts. With None, the first input.
     """
 
     target_log_pplx: float | None = None
@@ -27,6 +27,7 @@ class EarlyStoppingFn(base_hyperparams.FiddleBaseParameterizable):
     ) -> bool:
         prefix = f"eval_test_{self.dataset}/" if self.dataset else "eval_test_"
         keys = [key for key in metrics if key.startswith(prefix) and key.endswith("/log_pplx")]
+        keys += [key for key in metrics if key.endswith(f"/metrics/{self.dataset}/log_pplx")]
         if self.target_log_pplx is None or not keys:
             return False
         return bool(metrics[keys[0]] <= self.target_log_pplx)

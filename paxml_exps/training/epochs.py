@@ -1,4 +1,4 @@
-"""The steps that a number of passes over the training data takes."""
+"""Passes over the training data: the steps that they take, and what they repeat or leave out."""
 
 import logging
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from paxml import seqio_input
 from praxis import base_hyperparams
 
+from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import Counted
 from paxml_exps.errors import InputError
 from paxml_exps.training import hosts
@@ -38,6 +39,20 @@ def _count_stream(input_p: Any) -> int:
     return sequences
 
 
+def _global_batch(input_p: Any) -> int:
+    return input_p.batch_size * (input_p.num_infeed_hosts or hosts.count())
+
+
+def announce_coverage(input_p: Any, steps: int) -> None:
+    """Says what Pax does not: that a run of so many steps repeats its data, or cuts it."""
+    if isinstance(input_p.cls, Counted):
+        passes = steps * _global_batch(input_p) / input_p.cls.sequences_per_epoch(input_p)
+        if round(passes, 1) > 1:
+            _log.info("The run reads its training data %s times over.", f"{passes:,.1f}")
+    elif seqio_tasks.has_own_task(input_p) and hosts.is_first():
+        seqio_tasks.warn_of_training_left_out(input_p)
+
+
 def steps_for(epochs: float, input_p: Any) -> int:
     if isinstance(input_p.cls, Counted):
         sequences = input_p.cls.sequences_per_epoch(input_p)
@@ -47,7 +62,6 @@ def steps_for(epochs: float, input_p: Any) -> int:
         raise InputError(
             f"{input_p.cls.__name__} has no epochs. Use NUM_TRAIN_STEPS, not NUM_TRAIN_EPOCHS."
         )
-    batch = input_p.batch_size * (input_p.num_infeed_hosts or hosts.count())
-    steps = max(round(epochs * sequences / batch), 1)
+    steps = max(round(epochs * sequences / _global_batch(input_p)), 1)
     _log.info("%g epoch(s) of %s sequences take %s steps.", epochs, f"{sequences:,}", f"{steps:,}")
     return steps

@@ -9,7 +9,7 @@ from paxml import eval_lib, executors, programs, summary_utils
 from praxis import base_layer
 
 from paxml_exps.errors import ExpsError, StoppedError
-from paxml_exps.training import failures, hellaswag, hosts
+from paxml_exps.training import epochs, failures, hellaswag, hosts
 from paxml_exps.training.checkpoint_files import CheckpointFiles, Note
 from paxml_exps.training.checkpointer import Checkpointer
 from paxml_exps.training.controls import Controls
@@ -115,6 +115,7 @@ class Executor(executors.DefaultExecutor):
         self._origin = step - note.batches if note else 0 if is_resumed else step
         if is_resumed and not note and self._controls.initial:
             self._origin = earlier.get("first_step", 0)
+        epochs.announce_coverage(self._experiment.train_datasets()[0], total - self._origin)
         self._at_target = _still_at_target(note, self._controls.target)
         if self._at_target:
             total = step

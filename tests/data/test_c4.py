@@ -189,6 +189,14 @@ def test_the_demo_holds_out_text_that_is_not_trained_on():
     assert not train & held_out
 
 
+@pytest.mark.parametrize("name", ["train.jsonl", "validation.jsonl", "tokenizer.model"])
+def test_a_damaged_demo_cache_is_made_again(name, caplog):
+    whole = (file := demo_folder() / name).read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    assert (demo_folder() / name).read_bytes() == whole
+    assert f"{name}, of the demo's cache, had changed or was damaged" in caplog.text
+
+
 def test_the_command_line_beats_the_environment_which_beats_the_class(monkeypatch):
     class Own(c4.C4SpmdGpt3Tiny):
         DATA = "of the class"

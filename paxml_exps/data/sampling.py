@@ -1,0 +1,40 @@
+"""Digests of files from pieces spread over them, at a cost that does not grow with the files."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+from etils import epath
+
+from paxml_exps.data import documents
+
+_MOST_BYTES = 64 << 20
+_MOST_FILES = 32  # on a bucket, each takes requests
+_PIECES_A_FILE = 4
+
+
+def spans(size: int, count: int, length: int) -> list[tuple[int, int]]:
+    """Starts and stops of `count` even pieces, from the first byte to the last. Or one of all."""
+    if size <= count * length:
+        return [(0, size)]
+    starts = ((size - length) * number // (count - 1) for number in range(count))
+    return [(start, start + length) for start in starts]
+
+
+def digest_of_files(paths: Sequence[str]) -> str:
+    """Of all their names, and of all their bytes if they are few and small.
+
+    A packed file ends with a checksum of its text, so there the last piece speaks for the rest.
+    """
+    digest = hashlib.sha256(repr([*map(os.path.basename, paths)]).encode())
+    places = spans(len(paths), _MOST_FILES, 1)
+    chosen = [path for start, stop in places for path in paths[start:stop]]
+    for path in chosen:
+        with documents.naming(path), epath.Path(path).open("rb") as file:
+            size = documents.size_of(path)
+            digest.update(f"{size}:".encode())
+            length = _MOST_BYTES // len(chosen) // _PIECES_A_FILE
+            for start, stop in spans(size, _PIECES_A_FILE, length):
+                file.seek(start)
+                digest.update(file.read(stop - start))
+    return digest.hexdigest()
