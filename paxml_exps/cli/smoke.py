@@ -17,6 +17,7 @@ from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output
 from paxml_exps.cli.lookup import Entry
+from paxml_exps.cli.workers import end_with_parent
 from paxml_exps.errors import ExpsError, InputError, StoppedError
 
 _MOST_PARAMS = 50_000_000
@@ -94,7 +95,8 @@ def _train(mini: _Miniature) -> dict[str, Any]:
     """The job folder is kept only if something fails."""
     mesh, job_dir = mini.small.require_figures().mesh, tempfile.mkdtemp(prefix="paxml-exps-smoke-")
     devices = mesh.devices if mesh else miniature.PMAP_DEVICES
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context, end_with_parent, (job_dir,)) as child:
         try:
             result = child.submit(_train_in_child, mini.entry, devices, job_dir).result()
         except concurrent.futures.BrokenExecutor:

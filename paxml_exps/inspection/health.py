@@ -14,7 +14,10 @@ from paxml_exps.errors import InputError
 from paxml_exps.stack import state
 from paxml_exps.training import environment
 
+# Its input is a pipe that only the parent holds, so it ends when the parent does.
 _PROBE = """
+import os, threading
+threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
 import json, jax, paxml.main
 from paxml_exps import params
 params.register_all()
@@ -33,14 +36,22 @@ class Health:
 
 def _local_devices() -> list[str]:
     environment.keep_off_metadata_server()
+    lifeline, ours = os.pipe()
     try:
         probe = subprocess.run(
-            [sys.executable, "-c", _PROBE], capture_output=True, text=True, timeout=_PROBE_SECONDS
+            [sys.executable, "-c", _PROBE],
+            stdin=lifeline,
+            capture_output=True,
+            text=True,
+            timeout=_PROBE_SECONDS,
         )
     except subprocess.TimeoutExpired:
         raise InputError(
             f"JAX did not start within {_PROBE_SECONDS} s. On a pod, run this on all hosts at once."
         ) from None
+    finally:
+        os.close(lifeline)
+        os.close(ours)
     if probe.returncode:
         said = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
         raise InputError(
