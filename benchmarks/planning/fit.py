@@ -45,7 +45,8 @@ def main() -> None:
 
     def mfu_errors(fit: timing.Fit) -> list[float]:
         return [
-            dataclasses.replace(e, step_parts=timing.step_parts(e.work, e.target, fit)).mfu - mfu
+            dataclasses.replace(e, step_parts=timing.step_parts(e.work, e.target, fit)).mfu_palm
+            - mfu
             for e, mfu in timed
         ]
 

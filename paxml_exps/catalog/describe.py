@@ -5,6 +5,7 @@ import inspect
 import numbers
 import os
 import re
+import sys
 from typing import Any
 
 from paxml_exps.catalog import source
@@ -42,8 +43,11 @@ def plain(value: Any) -> Any:
         return value.name
     if value is None or isinstance(value, bool | str):
         return value
+    if isinstance(value, numbers.Integral):  # Python refuses to print one of thousands of digits
+        whole = int(value)
+        return whole if abs(whole) <= sys.float_info.max else float("inf" if whole > 0 else "-inf")
     if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
+        return float(value)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, set | frozenset):

@@ -27,6 +27,11 @@ def optimizer_of(experiment: Any) -> str | None:
     return experiment.OPTIMIZER or ("adamw" if experiment.SCHEDULE_FREE else None)
 
 
+def kron_sides(experiment: Any, sides: tuple[int, int]) -> list[int]:
+    """The sides of a matrix that KRON_MEMORY_SAVE leaves a triangular factor, if short enough."""
+    return sorted(sides)[: {None: 2, "one_diag": 1, "all_diag": 0}[experiment.KRON_MEMORY_SAVE]]
+
+
 def state_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Both values of each attribute that keeps one run from taking the other's optimizer state."""
     names = ("OPTIMIZER", "SCHEDULE_FREE", *_STATE_FOLLOWS.get(now.get("OPTIMIZER") or "", ()))

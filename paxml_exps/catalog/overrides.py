@@ -66,9 +66,8 @@ def parse(assignments: Iterable[str], spec: Spec) -> dict[str, Any]:
         known = ATTRIBUTES.get(name)
         type_ = known.type if known else _type_like(spec.settings[name].value)
         value = _convert(text, type_)
-        if not type_.accepts(value):
-            hint = did_you_mean(text, type_.choices)
-            raise InputError(f"{name} must be {type_.description}, not {text or 'empty'}.{hint}")
+        if refusal := type_.refusal(name, value, text or "empty"):
+            raise InputError(refusal)
         overrides[name] = value
     return overrides
 

@@ -1,8 +1,11 @@
 """Parameter counts and FLOPs from attributes. Tests hold them against the real models."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from paxml_exps.catalog.spec import Spec, Trait
+
+Sides = tuple[int, int]  # of a matrix
 
 _PLAIN_ENDS = {Trait.GPT3, Trait.LLAMA}  # no learned scale on queries, and no bias on logits
 _RELATIVE_BUCKETS = 32
@@ -14,10 +17,39 @@ def num_heads(experiment: Any) -> int:
     return experiment.NUM_HEADS or experiment.MODEL_DIMS // experiment.DIMS_PER_HEAD
 
 
+def head_width(experiment: Any) -> int:
+    stated = getattr(experiment, "DIMS_PER_HEAD", None)
+    return stated or experiment.MODEL_DIMS // num_heads(experiment)
+
+
+def query_width(experiment: Any) -> int:
+    """The width of all query heads together: the model's, unless a class's code says otherwise."""
+    return num_heads(experiment) * head_width(experiment)
+
+
 def key_width(experiment: Any) -> int:
     """The width of all key heads together, and of all value heads."""
-    heads = num_heads(experiment)
-    return experiment.MODEL_DIMS // heads * (getattr(experiment, "NUM_KV_HEADS", None) or heads)
+    heads = getattr(experiment, "NUM_KV_HEADS", None) or num_heads(experiment)
+    return heads * head_width(experiment)
+
+
+def layer_matrices(a: Any) -> list[Sides]:
+    """The matrices of one layer of a transformer."""
+    attention = [query_width(a), key_width(a)] * 2
+    feed_forward = [a.HIDDEN_DIMS] * (3 if a.USE_GATED_ACTIVATION else 2)
+    return [(a.MODEL_DIMS, side) for side in attention + feed_forward]
+
+
+def matrices(a: Any) -> list[Sides]:
+    """Those of all its layers, and its embeddings."""
+    tables = [a.VOCAB_SIZE] * (2 if getattr(a, "SEPARATE_EMBEDDING", False) else 1)
+    if getattr(a, "TRAINABLE_POSITION_EMB", False):
+        tables.append(a.TRAINABLE_PE_MAX_SEQ_LEN)
+    return layer_matrices(a) * a.NUM_LAYERS + [(a.MODEL_DIMS, side) for side in tables]
+
+
+def weights_in(some: Iterable[Sides]) -> int:
+    return sum(rows * columns for rows, columns in some)
 
 
 def _mlp_matrices(a: Any) -> list[tuple[int, int]]:
@@ -75,26 +107,38 @@ def training_flops_per_token(
     vocab: int,
     seq_len: int,
     keys: int | None = None,
+    queries: int | None = None,
 ) -> int:
     """Forward and backward matrix products of a transformer, as PaLM counts them for MFU.
 
-    `keys` is the width of the key heads, where it is not the model's.
+    `keys` and `queries` are the widths of those heads, where they are not the model's.
     """
-    attention = 2 * (width + (keys or width))
+    queries = queries or width
+    attention = 2 * (queries + (keys or width))
     weights = layers * (attention + (3 if gated else 2) * hidden) * width + vocab * width
-    return 6 * weights + 12 * layers * width * seq_len
+    return 6 * weights + attention_flops(layers, queries, seq_len)
 
 
-def flops_per_token(spec: Spec) -> int:
-    a = spec.values
-    if spec.has(Trait.MLP):
-        return 6 * sum(rows * columns for rows, columns in _mlp_matrices(a))
+def attention_flops(layers: int, queries: int, seq_len: int) -> int:
+    """A token's, forward and backward, against every position: the masked half too."""
+    return 12 * layers * queries * seq_len
+
+
+def transformer_flops(a: Any, seq_len: int) -> int:
     return training_flops_per_token(
         layers=a.NUM_LAYERS,
         width=a.MODEL_DIMS,
         hidden=a.HIDDEN_DIMS,
         gated=a.USE_GATED_ACTIVATION,
         vocab=a.VOCAB_SIZE,
-        seq_len=a.MAX_SEQ_LEN,
+        seq_len=seq_len,
         keys=key_width(a),
+        queries=query_width(a),
     )
+
+
+def flops_per_token(spec: Spec) -> int:
+    a = spec.values
+    if spec.has(Trait.MLP):
+        return 6 * weights_in(_mlp_matrices(a))
+    return transformer_flops(a, a.MAX_SEQ_LEN)

@@ -77,6 +77,7 @@ class Entry:
     base: Spec
     module: str
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    imported: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those of `hf import`
 
     @property
     def spec(self) -> Spec:
@@ -90,10 +91,11 @@ class Entry:
         return dataclasses.replace(self, overrides={**self.overrides, **parsed})
 
     def consequences(self) -> list[str]:
-        """How the overrides move the batch, the rate and the warm-up."""
-        if not self.overrides:
+        """How the user's overrides move the batch, the rate and the warm-up."""
+        if self.overrides == self.imported:
             return []
-        before, after = (e.examine().figures for e in (Entry(self.base, self.module), self))
+        named = Entry(self.base, self.module, self.imported)
+        before, after = (entry.examine().figures for entry in (named, self))
         return figures.training_changes(before, after) if before and after else []
 
     def load(self, **methods: Any) -> Any:
@@ -173,7 +175,8 @@ class Catalog:
             entry = self.find(record["experiment"])
             now, wanted = entry.base.attributes, imported.attributes(record, name)
             changes = {key: value for key, value in wanted.items() if now.get(key, value) != value}
-            return dataclasses.replace(entry, overrides=changes).with_assignments(assignments or ())
+            entry = dataclasses.replace(entry, overrides=changes, imported=changes)
+            return entry.with_assignments(assignments or ())
         known = {**self.built_in, **self.users}
         module = name.rpartition(".")[0]
         is_known = any(f".{path}".endswith(f".{name}") for path in known)

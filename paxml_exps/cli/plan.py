@@ -11,6 +11,7 @@ from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.planning import advice
 from paxml_exps.planning.estimate import Estimate, basis_of, estimate
 from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.search import SHORTLIST
 from paxml_exps.planning.workload import workload_of
 
 _LABELS = {"recompute": "recomputation", "ici": "ICI", "dcn": "DCN"}
@@ -28,7 +29,8 @@ def _print_time(found: Estimate, schedule: Schedule | None) -> None:
     ]
     output.print_table(("Step, estimated", "", ""), rows, right=(1, 2))
     print(
-        f"\nMFU {found.mfu:.1%}, {output.count(round(found.tokens_per_second))} tokens/s. "
+        f"\nMFU {found.mfu:.1%} ({found.mfu_palm:.1%} as PaLM counts attention), "
+        f"{output.count(round(found.tokens_per_second))} tokens/s.\n"
         f"Its {found.work.steps:,} steps take {_amount(found.days)} days and "
         f"{_amount(found.chip_hours)} chip-hours."
     )
@@ -66,7 +68,10 @@ def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> No
 @targets.options(required=True)
 @click.option("--search", is_flag=True, help="Rank other layouts, at the same global batch.")
 @click.option(
-    "--verify", type=click.IntRange(1), metavar="K", help="Search, and compile the best K."
+    "--verify",
+    type=click.IntRange(1, SHORTLIST),
+    metavar="K",
+    help="Search, and compile the best K.",
 )
 @click.option("--emit", is_flag=True, help="Search, and print only the winner, as a subclass.")
 @options.sets

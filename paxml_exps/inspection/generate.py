@@ -9,13 +9,17 @@ from paxml_exps import params
 from paxml_exps.catalog import index
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.describe import describe
+from paxml_exps.catalog.value_types import MOST_DEVICES, MOST_SEQUENCES, SIZE, Type
 from paxml_exps.inspection.planning_page import planning_results
 
-_INTRODUCTION = """\
+_INTRODUCTION = f"""\
 # Attributes
 
 Every attribute that the recipes read. `paxml-exps show NAME` gives those of one experiment, with
 their values. `make generated` writes this page from `paxml_exps/catalog/attribute_groups/`.
+
+Where a row states no limit, a whole number must fit in 64 bits and any other is at most 1e38. A
+mesh has at most {MOST_DEVICES:,} devices, and a global batch at most {MOST_SEQUENCES:,} sequences.
 """
 
 
@@ -27,11 +31,15 @@ def current_index() -> str:
     )
 
 
+def _values(type_: Type) -> str:
+    return type_.description + f"; {type_.bound}" * (type_.limit <= SIZE.limit)
+
+
 def attribute_reference() -> str:
     lines = [_INTRODUCTION.rstrip()]
     for group, members in itertools.groupby(ATTRIBUTES.items(), lambda item: item[1].group):
         lines += ["", f"## {group}", "", "| Attribute | Meaning | Values |", "|---|---|---|"]
-        lines += [f"| `{name}` | {a.meaning} | {a.type.description} |" for name, a in members]
+        lines += [f"| `{name}` | {a.meaning} | {_values(a.type)} |" for name, a in members]
     return "\n".join(lines) + "\n"
 
 

@@ -50,7 +50,8 @@ The held-out cases:
 ## MFU against published runs
 
 Two constants were fitted to Pax's three rows. MaxText's rows had no part in that. Pax's models of
-the same size stand in for MaxText's, with flash attention and sequences of 2,048.
+the same size stand in for MaxText's, with flash attention and sequences of 2,048. Published
+figures count all of attention, as PaLM does, so the last column is `mfu_palm`.
 
 {mfu}
 """
@@ -134,7 +135,7 @@ def _mfu_rows() -> Iterator[list[str]]:
     for system, rows in (("Pax", published.PAX), ("MaxText", published.MAXTEXT)):
         for row in rows:
             plan = row.case.estimate()
-            yield [system, row.label, row.case.target, f"{row.mfu:.1%}", f"{plan.mfu:.1%}"]
+            yield [system, row.label, row.case.target, f"{row.mfu:.1%}", f"{plan.mfu_palm:.1%}"]
 
 
 def planning_results(folder: Path) -> str:

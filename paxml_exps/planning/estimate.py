@@ -15,7 +15,7 @@ BASIS = (
 )
 _KEYS = (
     *("hbm_bytes", "hbm_parts", "fits", "is_close", "splits_axes", "step_seconds", "step_parts"),
-    *("mfu", "tokens_per_second", "days", "chip_hours"),
+    *("mfu", "mfu_palm", "tokens_per_second", "days", "chip_hours"),
 )
 
 
@@ -54,10 +54,18 @@ class Estimate:
     def tokens_per_second(self) -> float:
         return self.work.batch * self.work.seq_len / self.step_seconds
 
+    def _utilisation(self, flops_per_token: int) -> float:
+        peak = self.target.chips * self.target.chip.flops
+        return self.tokens_per_second * flops_per_token / peak
+
     @property
     def mfu(self) -> float:
-        peak = self.target.chips * self.target.chip.flops
-        return self.tokens_per_second * self.work.flops_per_token / peak
+        return self._utilisation(self.work.causal_flops_per_token)
+
+    @property
+    def mfu_palm(self) -> float:
+        """As published figures count: also the masked half of attention, which kernels skip."""
+        return self._utilisation(self.work.flops_per_token)
 
     @property
     def days(self) -> float:

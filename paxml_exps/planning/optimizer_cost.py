@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from paxml_exps.catalog import sizes
-from paxml_exps.catalog.optimizers import is_schedule_free, optimizer_of
+from paxml_exps.catalog.optimizers import is_schedule_free, kron_sides, optimizer_of
 
 _FLOAT32 = 4
 
@@ -34,17 +34,8 @@ class OptimizerCost:
 ADAM = OptimizerCost(moments=2 * _FLOAT32)
 
 
-def _matrices(a: Any) -> list[tuple[int, int]]:
-    """The two sides of every matrix."""
-    width, keys = a.MODEL_DIMS, sizes.key_width(a)
-    layer = [width, width, keys, keys] + [a.HIDDEN_DIMS] * (3 if a.USE_GATED_ACTIVATION else 2)
-    tables = [a.VOCAB_SIZE] * (2 if a.SEPARATE_EMBEDDING else 1)
-    tables += [a.TRAINABLE_PE_MAX_SEQ_LEN] * a.TRAINABLE_POSITION_EMB
-    return [(width, side) for side in layer * a.NUM_LAYERS + tables]
-
-
 def _kron_bytes(a: Any, sides: tuple[int, int]) -> int:
-    triangles = sorted(sides)[: {None: 2, "one_diag": 1, "all_diag": 0}[a.KRON_MEMORY_SAVE]]
+    triangles = kron_sides(a, sides)
     count = sum(side**2 for side in triangles if side <= a.KRON_MAX_TRIANGULAR_SIZE)
     return count * (2 if a.KRON_DTYPE == "bfloat16" else _FLOAT32)
 
@@ -67,8 +58,8 @@ def optimizer_cost(a: Any) -> OptimizerCost:
     moments = _FLOAT32 * arrays
     if name == "adamw":
         return OptimizerCost(moments)
-    matrices = _matrices(a)
-    weights = sum(map(math.prod, matrices))
+    matrices = sizes.matrices(a)
+    weights = sizes.weights_in(matrices)
     if name == "kron":
         triangles = sum(_kron_bytes(a, sides) for sides in matrices) / weights
         return OptimizerCost(moments, triangles, is_preconditioned=True)

@@ -8,7 +8,7 @@ from paxml_exps.planning.evidence import Case
 @dataclasses.dataclass(frozen=True)
 class Published:
     label: str
-    mfu: float
+    mfu: float  # by PaLM's convention, so it is held against `Estimate.mfu_palm`
     case: Case
 
 

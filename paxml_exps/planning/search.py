@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.checks.finding import divisors
 from paxml_exps.catalog.figures import Pipeline
 from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh
 from paxml_exps.catalog.spec import Spec, Trait
@@ -25,7 +26,7 @@ _POLICIES = (  # each keeps more than the one before
 _MOST_PASSES = 64
 _MOST_STAGES = 16
 _HEADROOM = 0.9  # of the capacity: the estimate may be low
-_SHORTLIST = 40
+SHORTLIST = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Candidate:
 
 
 def _divisors(number: int, limit: float = math.inf) -> list[int]:
-    return [n for n in range(1, int(min(number, limit)) + 1) if number % n == 0]
+    return [n for n in divisors(number) if n <= limit]
 
 
 def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
@@ -205,7 +206,7 @@ def search(spec: Spec, work: Workload, target: Target) -> list[Candidate]:
         found = [estimate for estimate in found if estimate.fits]
     candidates = map(space.candidate, sorted(found, key=_rank))
     sound = (c for c in candidates if not checks.errors_in(checks.check(c.applied_to(spec))))
-    if best := list(itertools.islice(sound, _SHORTLIST)):
+    if best := list(itertools.islice(sound, SHORTLIST)):
         return best
     raise InputError(
         f"No mesh of {target} divides both the global batch of {work.batch} and the model's "

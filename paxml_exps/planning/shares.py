@@ -76,8 +76,8 @@ def shares_of(work: Workload, model: Transformer) -> Shares:
     microbatches, repeats = (pipeline.microbatches, pipeline.repeats) if pipeline else (1, 1)
     tokens = work.rows(microbatches=microbatches) * work.seq_len
     heads, hidden, vocab = (math.ceil(n / mdl) for n in (model.heads, model.hidden, model.vocab))
-    heads_width = heads * (model.width // model.heads)
-    keys_width = math.ceil((model.key_heads or model.heads) / mdl) * (model.width // model.heads)
+    heads_width = heads * model.head_width
+    keys_width = math.ceil((model.key_heads or model.heads) / mdl) * model.head_width
     attention, matrix = 2 * model.width * (heads_width + keys_width), model.width * hidden
     layer = attention + (3 if model.gated else 2) * matrix
     layers = model.layers // stages

@@ -91,7 +91,7 @@ class _Tally:
 def _layer(device: _Device, model: Transformer, s: Shares) -> _Tally:
     """Forward and backward, on one microbatch."""
     work, layout, size = device.work, device.work.layout, device.work.item_bytes
-    head, mxu = model.width // model.heads, device.target.chip.mxu
+    head, mxu = model.head_width, device.target.chip.mxu
     attention = device.flops(4 * s.scores * math.ceil(head / mxu) * mxu)
     if layout.flash:  # it skips the blocks that the causal mask hides
         attention *= min(1, (1 + _FLASH_BLOCK / work.seq_len) / 2)

@@ -32,6 +32,11 @@ class Transformer:
     caps_logits: bool
     dropout: bool
     key_heads: int | None = None  # None: as many as heads
+    stated_head_width: int | None = None  # None: the heads share out the model's width
+
+    @property
+    def head_width(self) -> int:
+        return self.stated_head_width or self.width // self.heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,14 @@ class Workload:
         return {"stage": 1, **self.layout.mesh.sizes}
 
     @property
+    def causal_flops_per_token(self) -> int:
+        """Without the half of attention that the mask hides."""
+        if isinstance(model := self.model, Mlp):
+            return self.flops_per_token
+        whole = sizes.attention_flops(model.layers, model.heads * model.head_width, self.seq_len)
+        return self.flops_per_token - whole // 2
+
+    @property
     def shards(self) -> int:
         """The devices that share one matrix of a layer."""
         return self.axes["data"] * self.axes["mdl"]
@@ -102,6 +115,7 @@ def _transformer(a: Any) -> Transformer:
         caps_logits=bool(a.SOFTMAX_CAP_LOGITS),
         dropout=bool(a.DROPOUT_PROB),
         key_heads=getattr(a, "NUM_KV_HEADS", None),
+        stated_head_width=a.DIMS_PER_HEAD,
     )
 
 

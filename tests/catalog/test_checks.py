@@ -86,7 +86,11 @@ WARNINGS = [
     (SMOL, {"SCHEDULE_FREE": True, "LR_LINEAR_MIN_RATIO": 0}, "LR_LINEAR_MIN_RATIO", "stays flat"),
     (SMOL, {"CLIP_GRADIENT_NORM_TO_VALUE": 1}, "CLIP_GRADIENT_NORM_TO_VALUE", "undoes it"),
     (SPMD, {"ADAM_BETA1": 0.8}, "ADAM_BETA1", "Set OPTIMIZER=adamw"),
-    (MLPERF, {"OPTIMIZER": "kron"}, "OPTIMIZER", "MLPerf's rules ask for OPTIMIZER=None"),
+    (MLPERF, {"OPTIMIZER": "adamw"}, "OPTIMIZER", "MLPerf's rules ask for OPTIMIZER=None"),
+    ("C4SpmdGpt3V5p1024", {"OPTIMIZER": "shampoo"}, "SHAMPOO_MAX_SIZE", " 0% of the weights"),
+    # Attention's 18 x 4 x 3072^2 weights, of 2.14B.
+    (SPMD, {"OPTIMIZER": "caspr"}, "SHAMPOO_MAX_SIZE", "32% of the weights"),
+    (SPMD, {"OPTIMIZER": "kron"}, "KRON_MAX_TRIANGULAR_SIZE", "KRON_MAX_TRIANGULAR_SIZE=12288"),
 ]
 
 
@@ -109,7 +113,9 @@ def test_a_mistake_is_named_with_a_value_that_works(severity, name, overrides, a
         (TINY, {"VOCAB_SIZE": 1024, "DATA": "demo"}),
         (TINY, {"CHECKPOINT_EVERY_N_STEPS": 1e3}),
         (TINY, {"ADAM_BETA1": 0, "CLIP_GRADIENT_NORM_TO_VALUE": 0}),
-        (SPMD, {"OPTIMIZER": "caspr", "ADAM_BETA1": 0.8, "SHAMPOO_DECAY": 0.9}),
+        ("LmCloudSpmdTest", {"OPTIMIZER": "caspr", "ADAM_BETA1": 0.8, "SHAMPOO_DECAY": 0.9}),
+        (SPMD, {"OPTIMIZER": "shampoo", "SHAMPOO_MAX_SIZE": 12288}),
+        (SPMD, {"OPTIMIZER": "kron", "KRON_MEMORY_SAVE": "one_diag"}),
         (SMOL, {"SCHEDULE_FREE": True, "NUM_TRAIN_STEPS": 2000}),
     ],
 )

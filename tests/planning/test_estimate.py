@@ -22,9 +22,19 @@ def test_memory_is_within_15_percent_of_the_compilers_on_held_out_cases():
 
 
 def test_mfu_is_within_3_points_of_paxs_runs_and_in_their_order():
-    found = [row.case.estimate().mfu for row in published.PAX]
+    found = [row.case.estimate().mfu_palm for row in published.PAX]
     assert found == pytest.approx([row.mfu for row in published.PAX], abs=0.03)
     assert found == sorted(found)
+
+
+@pytest.mark.parametrize("length", [2048, 131_072, 2**22])
+def test_mfu_counts_the_causal_half_of_attention(length):
+    found = plan("LmCloudSpmd2B", "v4-8", ATTENTION="flash", MAX_SEQ_LEN=length)
+    weights, attention = 6 * (18 * 12 * 3072 + 32_000) * 3072, 12 * 18 * 3072 * length
+    per_flop = found.tokens_per_second / (4 * 275e12)
+    assert found.flat()["mfu"] == pytest.approx(per_flop * (weights + attention / 2))
+    assert found.flat()["mfu_palm"] == pytest.approx(per_flop * (weights + attention))
+    assert found.mfu < 0.83
 
 
 def test_the_state_is_the_compilers():

@@ -1,19 +1,21 @@
 """The attributes of the data."""
 
 from paxml_exps.catalog.value_types import (
-    COUNT,
     POSITIVE,
+    SIZE,
     TEXT,
     WHOLE,
     Type,
     one_of,
 )
 
+_BATCH = POSITIVE.up_to(2**20)
+
 GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
     "Data": {
-        "PERCORE_BATCH_SIZE": (POSITIVE, "Sequences a device and step; may be a fraction."),
-        "PERCORE_EVAL_BATCH_SIZE": (POSITIVE.or_none(), "The same in validation. None: equal."),
-        "MAX_SEQ_LEN": (COUNT, "Tokens a sequence."),
+        "PERCORE_BATCH_SIZE": (_BATCH, "Sequences a device and step; may be a fraction."),
+        "PERCORE_EVAL_BATCH_SIZE": (_BATCH.or_none(), "The same in validation. None: equal."),
+        "MAX_SEQ_LEN": (SIZE, "Tokens a sequence."),
         "DATA": (TEXT.or_none(), "A token store; a corpus, local or gs://; or demo."),
         "TOKENIZER": (TEXT.or_none(), "A SentencePiece model file, or t5. A store has its own."),
         "DEFAULT_TOKENIZER": (one_of("t5", "mlperf"), "What raw data gets if TOKENIZER is None."),

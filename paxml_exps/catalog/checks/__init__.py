@@ -6,7 +6,16 @@ Whatever Pax runs correctly is at most a warning.
 
 from collections.abc import Callable, Iterable
 
-from paxml_exps.catalog.checks import data, effect, layout, model, optimizer, run, settings
+from paxml_exps.catalog.checks import (
+    data,
+    effect,
+    layout,
+    model,
+    optimizer,
+    preconditioner,
+    run,
+    settings,
+)
 from paxml_exps.catalog.checks.finding import (
     Finding,
     Severity,
@@ -31,7 +40,7 @@ Rule = Callable[[Spec], Iterable[Finding]]
 # A round runs only if those before it found no error, since it computes with what they check.
 _ROUNDS: tuple[tuple[Rule, ...], ...] = (
     (settings.types,),
-    (layout.mesh_rank, model.heads, model.positions, model.mlp_widths),
+    (layout.mesh_rank, layout.mesh_size, model.heads, model.positions, model.mlp_widths),
     (layout.batch, layout.stages, model.key_heads, optimizer.weight_type),
     (layout.microbatches, layout.padding, optimizer.schedule_order),
 )
@@ -53,6 +62,7 @@ def check(spec: Spec) -> list[Finding]:
     if not errors_in(findings):
         for rule in (model.vocabulary, optimizer.run_length, optimizer.mlperf_rules, effect.idle):
             findings += rule(spec)
+        findings += preconditioner.coverage(spec)
         findings += run.controls(spec)
         findings += data.store_tokenizer(spec)
     unknown = list(settings.unknown(spec))

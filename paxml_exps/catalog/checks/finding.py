@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import functools
+import math
 from collections.abc import Callable, Iterable
 
 from paxml_exps.errors import InputError
@@ -40,15 +42,21 @@ def require_no_errors(findings: Iterable[Finding]) -> None:
         raise InputError("\n".join(finding.message for finding in errors))
 
 
+@functools.cache
+def divisors(number: int) -> tuple[int, ...]:
+    """Smallest first."""
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return tuple(sorted({*small, *(number // n for n in small)}))
+
+
 def neighbours(value: int, works: Callable[[int], bool], limit: int) -> list[int]:
-    """The nearest working values below and above `value`, up to `limit`."""
-    below = next((n for n in range(min(value - 1, limit), 0, -1) if works(n)), None)
-    above = next((n for n in range(value + 1, limit + 1) if works(n)), None)
-    return [n for n in (below, above) if n]
+    """The nearest working values below and above `value`, among the divisors of `limit`."""
+    options = [n for n in divisors(limit) if works(n)]
+    return [n for n in options if n < value][-1:] + [n for n in options if n > value][:1]
 
 
 def divisors_near(value: int, whole: int) -> list[int]:
-    return neighbours(value, lambda n: whole % n == 0, whole)
+    return neighbours(value, lambda _: True, whole)
 
 
 def multiples_near(value: int, unit: int) -> list[int]:

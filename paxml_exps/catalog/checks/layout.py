@@ -16,6 +16,7 @@ from paxml_exps.catalog.checks.finding import (
 )
 from paxml_exps.catalog.sizes import num_heads
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.value_types import MOST_DEVICES, MOST_SEQUENCES
 
 
 def mesh_rank(spec: Spec) -> Iterator[Finding]:
@@ -36,6 +37,14 @@ def mesh_rank(spec: Spec) -> Iterator[Finding]:
             f"{name} is {shape}, but needs {len(axes)} axes: [{', '.join(axes)}]. "
             f"For example {name}={example}.",
         )
+
+
+def mesh_size(spec: Spec) -> Iterator[Finding]:
+    if not spec.traits & {Trait.SPMD, Trait.MLP}:
+        return
+    if (mesh := meshes.declared_mesh(spec.values)) and mesh.devices > MOST_DEVICES:
+        name = meshes.mesh_attribute(spec.values)
+        yield error(name, f"{name} makes a mesh of over {MOST_DEVICES:,} devices. Use fewer.")
 
 
 def _batch_attributes(spec: Spec) -> list[str]:
@@ -59,6 +68,12 @@ def batch(spec: Spec) -> Iterator[Finding]:
         said = f"{name} ({each}) x {mesh.devices} devices is {exact:g} sequences"
         if whole == 0:
             yield error(name, f"{said}. Use at least {name}={1 / mesh.devices}.")
+        elif whole * (passes := meshes.accumulation_steps(spec.values)) > MOST_SEQUENCES:
+            yield error(
+                name,
+                f"{said}, in each of {passes} pass(es). A global batch is at most "
+                f"{MOST_SEQUENCES:,}. Lower it, or GRADIENT_ACCUMULATION_STEPS.",
+            )
         elif abs(exact - whole) > 1e-6:
             fix = f"{name}={whole / mesh.devices}"
             yield warning(name, f"{said}, which is cut to {whole}. {fix} says so.")

@@ -37,9 +37,8 @@ def types(spec: Spec) -> Iterator[Finding]:
         type_, value = ATTRIBUTES[name].type, setting.value
         if name in _OBJECTS and str(value).startswith("'"):
             yield error(name, f"{name} is the text {value}. Use an object: {_OBJECTS[name]}.")
-        elif not type_.accepts(value):
-            hint = did_you_mean(str(value), type_.choices)
-            yield error(name, f"{name} must be {type_.description}, not {value!r}.{hint}")
+        elif refusal := type_.refusal(name, value, repr(value)):
+            yield error(name, refusal)
     chooses_rate = spec.has(Trait.CHOSEN_SCHEDULE)
     if spec.attributes.get("LEARNING_RATE", 0) is None and not chooses_rate:
         yield error("LEARNING_RATE", "LEARNING_RATE must be a number here, such as 1e-3.")
