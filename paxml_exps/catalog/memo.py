@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import stat
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,9 +13,15 @@ from typing import Any
 
 from paxml_exps.cache import cache_dir, write_atomically
 
+_LARGEST = 2**26  # bytes that are hashed at each look
+_UNREAD = "unread"
+
 
 def _digest(path: str) -> str | None:
     try:
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode) or found.st_size > _LARGEST:
+            return _UNREAD
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError:
         return None
@@ -26,13 +33,14 @@ class Sources:
 
     files: dict[str, str | None]
     variables: dict[str, str | None]
+    # Something that they use, and that may read more than these. Such an answer is never recalled.
+    unproven: str | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, files: Iterable[str], variables: Iterable[str]) -> "Sources":
-        return cls(
-            {file: _digest(file) for file in sorted(files)},
-            {name: os.environ.get(name) for name in sorted(variables)},
-        )
+        digests = {file: _digest(file) for file in sorted(files)}
+        unread = (f"{file}, which is not hashed" for file in digests if digests[file] == _UNREAD)
+        return cls(digests, {n: os.environ.get(n) for n in sorted(variables)}, next(unread, None))
 
     def is_current(self) -> bool:
         return self == Sources.of(self.files, self.variables)
@@ -63,7 +71,8 @@ def _current(question: Any) -> tuple[Any, Sources] | tuple[None, None]:
 
 
 def recall(question: Any) -> Any | None:
-    return _current(question)[0]
+    answer, sources = _current(question)
+    return None if sources is None or sources.unproven else answer
 
 
 def sources_of(question: Any) -> Sources | None:

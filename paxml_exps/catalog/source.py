@@ -8,13 +8,12 @@ import sys
 import sysconfig
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
+from paxml_exps.catalog import purity
 from paxml_exps.errors import ExpsError
 
 _LIBRARIES = ("paxml_exps", "paxml", "praxis", "builtins", "abc", "typing")
-_GETTERS = ("environ.get", "environ.setdefault", "getenv")
-_PROBES = {"exists", "isfile", "isdir", "is_file", "is_dir", "glob", "rglob", "listdir", "iterdir"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -30,6 +29,17 @@ def is_local_file(module: types.ModuleType) -> bool:
     """Whether a module is the user's own file, as opposed to an installed one."""
     file = vars(module).get("__file__")
     return isinstance(file, str) and os.path.isabs(file) and not is_installed(file)
+
+
+def is_own(module: types.ModuleType, packages: Set[str]) -> bool:
+    """Whether it is the user's: a file or folder of theirs, or in one of their `packages`."""
+    name = vars(module).get("__name__", "")
+    if name == "__main__" or is_library(name):
+        return False
+    is_folder = vars(module).get("__file__") is None and any(
+        not is_installed(folder) for folder in vars(module).get("__path__", ())
+    )
+    return name.partition(".")[0] in packages or is_local_file(module) or is_folder
 
 
 @functools.cache
@@ -97,24 +107,17 @@ def computed_from(cls: type) -> dict[str, tuple[str, ...]]:
     return result
 
 
-def variables_read(module: types.ModuleType) -> set[str] | None:
-    """The environment variables that a module reads.
+def dependencies(module: types.ModuleType, packages: Set[str] = frozenset()) -> purity.Dependencies:
+    """`packages` are the user's too, although they are installed."""
+    if not str(module.__file__).endswith(".py"):
+        return purity.Dependencies(frozenset(), f"{module.__file__}, which has no source")
+    return purity.dependencies(module, _tree(module), lambda other: is_own(other, packages))
 
-    None if its result may depend on more than can be listed: on computed variable names, or on
-    which files exist.
-    """
-    tree = _tree(module)
-    reads = list(_reads(tree))
-    keys = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ"):
-            keys.append(node.slice)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_GETTERS):
-            keys.extend(node.args[:1])
-    names = [str(key.value) for key in keys if isinstance(key, ast.Constant)]
-    if len(names) < reads.count("environ") + reads.count("getenv") or _PROBES.intersection(reads):
-        return None
-    return set(names)
+
+def variables_read(module: types.ModuleType) -> set[str] | None:
+    """The environment variables that a module reads. None unless its inputs can all be listed."""
+    found = dependencies(module)
+    return None if found.unproven else set(found.variables)
 
 
 def explain(problem: BaseException, modules: Iterable[str]) -> str:

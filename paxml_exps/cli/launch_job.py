@@ -88,8 +88,8 @@ class Launch:
     def users_files(self, includes: Iterable[str], *, shares_python: bool) -> shipping.Files:
         if not self.knows_what_is_read:
             output.note(
-                "Your modules look at folders or at computed variables, so only their Python "
-                "files are shipped. Name what else they read with --include and --env."
+                "Your modules may read more than the files and variables that they were seen to "
+                "read, which are shipped. Name what else they read with --include and --env."
             )
         return shipping.users_files(self.job, includes, shares_python=shares_python)
 
@@ -218,8 +218,9 @@ def _prepare(request: Request, *, runs_here: bool) -> Launch:
         variables=stated,
         private_variables=taken,
     )
+    is_known = all(each and not each.unproven for each in sources)
     launch = Launch(
-        entry, examined, job, request.dry_run, environment, None not in sources, has_default_folder
+        entry, examined, job, request.dry_run, environment, is_known, has_default_folder
     )
     if spec.reads_data and not examined.spec.attributes["DATA"]:
         return launch.lacking(

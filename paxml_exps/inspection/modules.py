@@ -25,14 +25,16 @@ _first_digests: dict[str, str | None] = {}
 
 def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
     """Records the data files that the user's own code opens, such as a YAML of settings."""
-    if event != "open" or not isinstance(arguments[0], str) or arguments[1] != "r":
+    if event != "open" or not isinstance(arguments[0], str | bytes | os.PathLike):
+        return
+    if arguments[1] != "r":
         return
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         name = frame.f_globals.get("__name__", "")
         if name.startswith(("importlib", "_frozen_importlib")) or source.is_library(name):
             return
         if name.partition(".")[0] in _imported or not source.is_installed(frame.f_code.co_filename):
-            _opened.add(os.path.abspath(arguments[0]))
+            depends_on(os.fsdecode(arguments[0]))
             return
 
 
@@ -60,25 +62,29 @@ def import_module(name: str) -> None:
     sources()  # notes the files as they are now
 
 
-def sources() -> Sources | None:
-    """All of the user's own that was imported or read so far, as it was then. None: unknowable."""
+def depends_on(path: str) -> None:
+    """Notes a file that the user's code reads, or that ours reads for it."""
+    _opened.add(os.path.abspath(path))
+
+
+def sources() -> Sources:
+    """All of the user's own that was imported or read so far, as it was then."""
     modules = [
         module
-        for name, module in list(sys.modules.items())
+        for module in list(sys.modules.values())
         if type(module) is type(sys)
         and vars(module).get("__file__")
-        and name != "__main__"
-        and not source.is_library(name)
-        and (name.partition(".")[0] in _imported or source.is_local_file(module))
+        and source.is_own(module, _imported)
     ]
-    variables = [source.variables_read(module) for module in modules]
+    found = [source.dependencies(module, _imported) for module in modules]
     now = Sources.of(
         {str(module.__file__) for module in modules} | _opened,
-        {name for names in variables for name in names or ()},
+        {name for each in found for name in each.variables},
     )
     # A file that was edited since is not what this process has in memory.
     files = {path: _first_digests.setdefault(path, digest) for path, digest in now.files.items()}
-    return None if None in variables else dataclasses.replace(now, files=files)
+    unproven = next((each.unproven for each in found if each.unproven), now.unproven)
+    return dataclasses.replace(now, files=files, unproven=unproven)
 
 
 def experiment_class(path: str) -> type:
