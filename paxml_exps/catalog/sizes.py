@@ -7,6 +7,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 
 Sides = tuple[int, int]  # of a matrix
 
+SAME_MODEL = 0.01  # a class's code may add this share of weights before formulas are refused
 _PLAIN_ENDS = {Trait.GPT3, Trait.LLAMA}  # no learned scale on queries, and no bias on logits
 _RELATIVE_BUCKETS = 32
 _DCONV_KERNEL = 3

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 OVERRIDE = "--set"
+CODE = "task()"  # the origin of a value that a class's own code put in place of its attribute's
 STEPS = "NUM_TRAIN_STEPS"  # an override of it works on any experiment, even one that lacks it
 
 
@@ -36,11 +37,21 @@ class Setting:
     """An attribute's resolved value, as plain JSON: dtypes, enums and classes go by name."""
 
     value: Any
-    origin: str  # the class that set it, or OVERRIDE
+    origin: str  # the class that set it, OVERRIDE or CODE
     by_user: bool = False  # not set by a class of ours or of Pax's
     declared: bool = True  # some class of ours or of Pax's has it
     read_by_user: bool = False  # the user's own code reads it
     computed_from: tuple[str, ...] = ()  # the attributes in the expression that set it
+
+
+@dataclasses.dataclass(frozen=True)
+class Built:
+    """What was read off the real model of a class that has code of its own."""
+
+    attributes: Mapping[str, Any]  # those that would build it, whether or not the class has them
+    optimizer: str  # the name of its class
+    optimizer_bytes: float | None  # of state a weight, where no formula of ours knows them
+    unmodelled: str | None  # completes "It has ...": what formulas cannot cost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +60,8 @@ class Spec:
     summary: str
     traits: frozenset[Trait]
     settings: Mapping[str, Setting]
+    stated: Mapping[str, Setting] = dataclasses.field(default_factory=dict)  # what CODE replaced
+    built: Built | None = None
 
     @property
     def name(self) -> str:
@@ -96,22 +109,51 @@ class Spec:
             )
         return dataclasses.replace(self, settings=settings)
 
+    def overruled(self, values: Mapping[str, Any]) -> "Spec":
+        """With the values that the class's code builds, in place of those that it states."""
+        real = {
+            name: Setting(value, CODE, False, before.declared, before.read_by_user)
+            for name, value in values.items()
+            for before in [self.settings[name]]
+        }
+        stated = {**{name: self.settings[name] for name in values}, **self.stated}
+        return dataclasses.replace(self, settings={**self.settings, **real}, stated=stated)
+
+    def as_stated(self) -> "Spec":
+        return dataclasses.replace(self, settings={**self.settings, **self.stated}, stated={})
+
     def to_json(self) -> dict[str, Any]:
-        defaults = dataclasses.asdict(Setting(..., ""))
+        from_code = {"stated": _to_json(self.stated), "built": self.built and vars(self.built)}
         return {
             "path": self.path,
             "summary": self.summary,
             "traits": sorted(trait.value for trait in self.traits),
-            "settings": {
-                name: {key: value for key, value in vars(setting).items() if value != defaults[key]}
-                for name, setting in self.settings.items()
-            },
+            "settings": _to_json(self.settings),
+            **{key: value for key, value in from_code.items() if value},
         }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Spec":
-        settings = {
-            name: Setting(**{**fields, "computed_from": tuple(fields.get("computed_from", ()))})
-            for name, fields in data["settings"].items()
-        }
-        return cls(data["path"], data["summary"], frozenset(map(Trait, data["traits"])), settings)
+        return cls(
+            data["path"],
+            data["summary"],
+            frozenset(map(Trait, data["traits"])),
+            _from_json(data["settings"]),
+            _from_json(data.get("stated", {})),
+            Built(**data["built"]) if "built" in data else None,
+        )
+
+
+def _to_json(settings: Mapping[str, Setting]) -> dict[str, Any]:
+    defaults = dataclasses.asdict(Setting(..., ""))
+    return {
+        name: {key: value for key, value in vars(setting).items() if value != defaults[key]}
+        for name, setting in settings.items()
+    }
+
+
+def _from_json(data: Mapping[str, Any]) -> dict[str, Setting]:
+    return {
+        name: Setting(**{**fields, "computed_from": tuple(fields.get("computed_from", ()))})
+        for name, fields in data.items()
+    }

@@ -7,13 +7,19 @@ from collections.abc import Iterator
 import click
 
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.checks import overruled
 from paxml_exps.catalog.checks.data import lacking_a_store
-from paxml_exps.catalog.checks.finding import Finding, error
+from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.checks.run import steps_left
+from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.inputs import DEMO
+from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output, targets
 from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import InputError
 from paxml_exps.planning import advice
+
+_FILES = ("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "HELLASWAG_FILE")
 
 
 def tokenizer_findings(entry: Entry) -> Iterator[Finding]:
@@ -39,9 +45,44 @@ def data_findings(entry: Entry) -> Iterator[Finding]:
         yield error("DATA", str(problem))
 
 
+def _problems_at(name: str, path: str, examined: Examined) -> Iterator[Finding]:
+    """Raises InputError if `path` does not hold what the attribute needs."""
+    if not name.startswith("INITIAL_"):
+        if not os.path.exists(os.path.expanduser(path)):
+            raise InputError(f"{path} does not exist.")
+        return
+    from paxml_exps.training.checkpoint_files import find_checkpoint
+
+    spec, (step, _) = examined.spec, find_checkpoint(path)
+    sets_step = spec.attributes.get("INITIAL_STEP") is not None or spec.has(Trait.MLPERF)
+    if name == "INITIAL_CHECKPOINT" and not sets_step:
+        yield from steps_left(name, step, examined.require_figures().steps)
+
+
+def path_findings(examined: Examined) -> Iterator[Finding]:
+    """No rule of a run, which needs no initial checkpoint once it has one of its own."""
+    spec = examined.spec
+    paths = {name: vars(spec.values).get(name) for name in _FILES}
+    for name, path in paths.items():
+        if path and "://" in path:
+            output.note(f"{name} ({path}) is not looked at until the run starts.")
+        elif path:
+            try:
+                yield from _problems_at(name, path, examined)
+            except InputError as problem:
+                if name in spec.overrides:
+                    yield error(name, f"{name}: {problem}")
+                else:
+                    yield warning(name, f"{name}: {problem} The run's machines must have it.")
+
+
 def _findings(entry: Entry, target: str | None, slices: int | None) -> list[Finding]:
     examined = entry.examine()
     found = [*examined.findings, *(list(tokenizer_findings(entry)) or data_findings(entry))]
+    if not checks.errors_in(examined.findings):
+        found += path_findings(examined)
+    if note := overruled.summary(examined.spec):
+        output.note(note)
     if target is not None:
         found += advice.findings(examined, targets.chosen(target, slices, examined.figures))
     return checks.errors_first(found)

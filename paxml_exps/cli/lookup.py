@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from paxml_exps.catalog import checks, figures, imported, index, memo, names, overrides
+from paxml_exps.catalog import checks, figures, imported, index, inputs, memo, names, overrides
 from paxml_exps.catalog.checks.finding import warning
 from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.spec import Spec, Trait
@@ -98,6 +98,15 @@ class Entry:
         before, after = (entry.examine().figures for entry in (named, self))
         return figures.training_changes(before, after) if before and after else []
 
+    def why_uncached(self) -> str | None:
+        sources = memo.sources_of(["specs", self.module])
+        if sources is None or sources.unproven is None:
+            return None
+        return (
+            f"{self.module} is imported anew for every command, since nothing shows that the "
+            f"result of {sources.unproven} stays the same."
+        )
+
     def load(self, **methods: Any) -> Any:
         """An instance of the real class. Call it where Pax may print."""
         from paxml_exps.inspection import modules
@@ -119,7 +128,8 @@ class Entry:
             return config_fields(experiment)
 
     def _built(self) -> Examined:
-        question = ["examine", self.module, self.base.path, dict(self.overrides)]
+        chosen = [os.environ.get(variable) for variable in inputs.VARIABLES.values()]
+        question = ["examine", self.module, self.base.path, dict(self.overrides), chosen]
         if (answer := memo.recall(question)) is None:
             with quiet_pax():
                 from paxml_exps.inspection import examine, modules
@@ -131,6 +141,9 @@ class Entry:
         return Examined.from_json(answer)
 
     def examine(self) -> Examined:
+        return self._examined().with_epochs_counted()
+
+    def _examined(self) -> Examined:
         own_classes = any("." in str(self.spec.attributes.get(n)) for n in _CLASS_ATTRIBUTES)
         if not (self.base.has(Trait.CUSTOM) or own_classes):
             return Examined.by_formula(self.spec)

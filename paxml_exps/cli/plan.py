@@ -92,11 +92,9 @@ def command(
     entry = Catalog(modules).find(name, sets)
     examined = targets.examine(entry)
     if examined.spec.has(Trait.CUSTOM):
-        output.note(f"{name} has code of its own. Only `compile` sees what that does to memory.")
-    if examined.spec.epochs:
         output.note(
-            "Days and chip-hours are for NUM_TRAIN_STEPS, since the steps of NUM_TRAIN_EPOCHS "
-            "depend on the data. For your run's, add --set NUM_TRAIN_STEPS=N."
+            f"{name} has code of its own. This is for the shape and the optimizer that it builds, "
+            "and only `compile` sees what else it does to memory."
         )
     get = examined.spec.attributes.get
     if not get("ALLOW_TF32", True) and get("FPROP_DTYPE") == "float32":

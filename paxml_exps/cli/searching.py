@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+from paxml_exps.catalog import checks
 from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.cli import output, targets
 from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import ExpsError, InputError
@@ -11,8 +13,8 @@ from paxml_exps.planning import advice, emit
 from paxml_exps.planning.compiled import Compiled
 from paxml_exps.planning.estimate import basis_of
 from paxml_exps.planning.hardware import Target
-from paxml_exps.planning.search import Candidate, search
-from paxml_exps.planning.workload import workload_of
+from paxml_exps.planning.search import CHOICES, Candidate, search
+from paxml_exps.planning.workload import Workload, workload_of
 
 _SHOWN = 10
 
@@ -125,11 +127,39 @@ def _no_winner(best: Ranked, target: Target, verify: int) -> str:
     )
 
 
+def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[Ranked]:
+    """A class with code of its own is built as the winner, to see that it follows the layout."""
+    fixed: set[str] = set()
+    while True:
+        ranking = [Ranked.of(each, entry) for each in search(spec, work, target, fixed)]
+        if not spec.has(Trait.CUSTOM):
+            return ranking
+        best, winner = ranking[0].candidate, ranking[0].entry.examine()
+        if errors := checks.errors_in(winner.findings):
+            raise InputError(f"{spec.name} does not build in the best layout. {errors[0].message}")
+        planned = best.applied_to(spec).attributes
+        unfollowed = {
+            name
+            for name in winner.spec.stated.keys() & {*CHOICES, *best.changes}
+            if winner.spec.attributes[name] != planned[name]
+        }
+        if not unfollowed:
+            return ranking
+        names = ", ".join(sorted(unfollowed))
+        if unfollowed & fixed or unfollowed - CHOICES:
+            raise InputError(
+                f"--search has to vary {names}, which the code of {spec.name} overrules. "
+                "Make the code follow its attributes."
+            )
+        output.note(f"The code of {spec.name} decides {names}, so the search does not.")
+        fixed |= unfollowed
+
+
 def run(
     entry: Entry, examined: Examined, target: Target, *, verify: int, emit: bool, as_json: bool
 ) -> None:
     work = workload_of(examined.spec, examined.figures)
-    ranking = [Ranked.of(each, entry) for each in search(examined.spec, work, target)]
+    ranking = _ranking(entry, examined.spec, work, target)
     if verify:
         for each in ranking[:verify]:
             each.verify(target)

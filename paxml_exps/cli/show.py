@@ -7,7 +7,7 @@ import click
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
 from paxml_exps.catalog.figures import Figures
-from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.spec import Built, Spec
 from paxml_exps.cli import chart, options, output
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
@@ -47,14 +47,34 @@ def _summary_lines(figures: Figures) -> dict[str, str]:
     return lines
 
 
-def _print_overview(spec: Spec, figures: Figures) -> None:
+def _built_lines(built: Built) -> dict[str, str]:
+    lines = {"Optimizer": built.optimizer}
+    if built.attributes:
+        lines["Model"] = (
+            "{NUM_LAYERS} layers of width {MODEL_DIMS:,}, {NUM_HEADS} heads, feed-forward "
+            "{HIDDEN_DIMS:,}, vocabulary {VOCAB_SIZE:,}, in {FPROP_DTYPE}"
+        ).format(**built.attributes) + (f"; with {built.unmodelled}" if built.unmodelled else "")
+    return lines
+
+
+def _origins(entry: Entry, spec: Spec) -> dict[str, str]:
+    imported = {name for name, value in entry.imported.items() if entry.overrides[name] == value}
+    return {
+        name: "hf import" if name in imported else setting.origin
+        for name, setting in spec.settings.items()
+    }
+
+
+def _print_overview(spec: Spec, figures: Figures, origins: dict[str, str]) -> None:
     print(f"{spec.path}\n{spec.summary}".strip() + "\n")
     order = {name: position for position, name in enumerate(ATTRIBUTES)}
     names = sorted(spec.settings, key=lambda name: order.get(name, len(order)))
-    rows = [(name, str(spec.settings[name].value), spec.settings[name].origin) for name in names]
+    instead = {name: f", over {was.value} of {was.origin}" for name, was in spec.stated.items()}
+    rows = [(n, str(spec.settings[n].value), origins[n] + instead.get(n, "")) for n in names]
     output.print_table(("Attribute", "Value", "Set by"), rows)
     print()
-    for label, text in _summary_lines(figures).items():
+    lines = (_built_lines(spec.built) if spec.built else {}) | _summary_lines(figures)
+    for label, text in lines.items():
         print(f"{label:<14} {text}")
     if figures.schedule:
         print(f"\n{chart.draw(figures.schedule, figures.steps)}")
@@ -101,13 +121,10 @@ def command(
     entry = Catalog(modules).find(name, sets)
     examined = entry.examine()
     spec, figures = examined.spec, examined.require_figures()
-    for change in entry.consequences():
-        output.note(change)
-    if spec.epochs:
-        output.note(
-            f"The run is {spec.epochs:g} epoch(s), whose steps depend on the data. The steps and "
-            "tokens here are NUM_TRAIN_STEPS's."
-        )
+    for note in (*examined.notes, *entry.consequences()):
+        output.note(note)
+    if reason := entry.why_uncached():
+        output.note(reason)
     if plot and figures.schedule is None:
         raise InputError(f"{spec.name} has a schedule of its own kind, which cannot be drawn.")
     if plot and figures.schedule:
@@ -117,8 +134,13 @@ def command(
     if as_json:
         record = {"name": spec.name, "path": spec.path, "summary": spec.summary, **figures.flat()}
         record["attributes"] = spec.attributes
-        record["set_by"] = {key: setting.origin for key, setting in spec.settings.items()}
-        extras = {"config": fields, "weights": list(map(dataclasses.asdict, weights))}
+        record["set_by"] = _origins(entry, spec)
+        record["overruled"] = {key: setting.value for key, setting in spec.stated.items()}
+        extras: dict[str, Any] = {
+            "config": fields,
+            "weights": list(map(dataclasses.asdict, weights)),
+        }
+        extras["built"] = spec.built and vars(spec.built)
         output.print_json(record | {key: value for key, value in extras.items() if value})
         return
     for path, value in fields.items():
@@ -126,6 +148,6 @@ def command(
     if model:
         _print_weights(weights)
     if not (fiddle or model):
-        _print_overview(spec, figures)
+        _print_overview(spec, figures, _origins(entry, spec))
     if examined.findings:
         output.note(f"`paxml-exps check` has {len(examined.findings)} finding(s) on it.")

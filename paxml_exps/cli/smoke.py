@@ -46,7 +46,7 @@ def _shrink(entry: Entry) -> _Miniature:
     original = entry.examine()
     if errors := checks.errors_in(original.findings):  # which shrinking would hide
         raise ExpsError("\n".join(finding.message for finding in errors))
-    overrides = {**entry.overrides, **miniature.shrink(original.spec)}
+    overrides = {**entry.overrides, **miniature.shrink(original.spec.as_stated())}
     entry = dataclasses.replace(entry, overrides=overrides)
     small = entry.examine()
     if small.figures is None:

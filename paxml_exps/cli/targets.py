@@ -39,12 +39,12 @@ def chosen(name: str, slices: int | None, figures: Figures | None) -> Target:
 
 
 def examine(entry: Entry) -> Examined:
-    """An experiment that has a mesh and no errors. Says how overrides changed its training."""
+    """An experiment that has a mesh and no errors. Says what code and overrides changed."""
     examined = entry.examine()
     checks.require_no_errors(examined.findings)
     mesh_and_batch(examined.spec, examined.require_figures())
-    for change in entry.consequences():
-        output.note(change)
+    for note in (*examined.notes, *entry.consequences()):
+        output.note(note)
     return examined
 
 

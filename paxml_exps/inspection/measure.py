@@ -7,15 +7,15 @@ from typing import Any
 import jax
 from jax import numpy as jnp
 from paxml import base_experiment
-from praxis import base_hyperparams, base_layer, layers
+from praxis import base_hyperparams, base_layer, optimizers
 
-from paxml_exps.catalog import sizes
 from paxml_exps.catalog.figures import Figures, Pipeline
-from paxml_exps.catalog.mesh import Mesh, accumulation_steps, batch_on
-from paxml_exps.data.c4_input import C4Input
-from paxml_exps.data.store_input import StoreInput
-from paxml_exps.data.synthetic import SyntheticInput
+from paxml_exps.catalog.mesh import accumulation_steps
+from paxml_exps.catalog.spec import Built
+from paxml_exps.inspection.real_transformer import RealTransformer
+from paxml_exps.modeling.optimizers.layerwise import Layerwise
 from paxml_exps.recipes import configs
+from paxml_exps.training.built_attributes import real_batch, real_seq_len, stack_of
 from paxml_exps.training.config_facts import real_mesh, real_schedule
 
 
@@ -31,42 +31,31 @@ class Weight:
         return math.prod(self.shape)
 
 
-def _seq_len(input_p: Any) -> int | None:
-    lengths = getattr(input_p, "task_feature_lengths", None)
-    return sum(lengths.values()) if lengths else getattr(input_p, "seq_len", None)
-
-
-def _global_batch(experiment: base_experiment.BaseExperiment, mesh: Mesh | None) -> int | None:
-    input_p = experiment.train_datasets()[0]
-    if mesh and issubclass(input_p.cls, C4Input | StoreInput | SyntheticInput):
-        return input_p.batch_size * (input_p.num_infeed_hosts or 1)
-    size = getattr(
-        input_p, "batch_size", None
-    )  # of one host, and perhaps of this machine's devices
-    if mesh and (each := getattr(experiment, "PERCORE_BATCH_SIZE", None)):
-        declared = batch_on(mesh.devices, each)
-        if size in (None, declared, batch_on(jax.device_count(), each)):
-            return declared
-    return size if mesh and mesh.devices == 1 else None
+def _abstract(experiment: base_experiment.BaseExperiment) -> tuple[Any, Any]:
+    """The real task and its variables, from an initialisation that allocates nothing."""
+    task = base_hyperparams.instantiate(experiment.task())
+    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+    shapes = provider.get_input_specs()
+    if rows := real_batch(experiment, real_mesh(task.model)):  # which microbatches must divide
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), shapes)
+    with base_layer.JaxContext.new_context():
+        return task, task.model.abstract_init_with_metadata(shapes)
 
 
 def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
-    """The trained weights of the real model, from an initialisation that allocates nothing."""
-    model = base_hyperparams.instantiate(experiment.task()).model
-    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
-    shapes = provider.get_input_specs()
-    if rows := _global_batch(experiment, real_mesh(model)):  # which microbatches must divide
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), shapes)
-    with base_layer.JaxContext.new_context():
-        found = model.abstract_init_with_metadata(shapes)[base_layer.PARAMS]
+    """The trained weights of the real model."""
+    return _weights(*_abstract(experiment))
+
+
+def _weights(task: Any, variables: Any) -> list[Weight]:
     result = []
-    for path, weight in jax.tree_util.tree_flatten_with_path(found)[0]:
+    for path, weight in jax.tree_util.tree_flatten_with_path(variables[base_layer.PARAMS])[0]:
         prefix = list(weight.repeat_prefix or ())
         splits = [
             *(weight.repeat_prefix_split_dims_mapping or [None] * len(prefix)),
             *(weight.tensor_split_dims_mapping or [None] * len(weight.shape)),
         ]
-        axes = model.mesh_axis_names
+        axes = task.model.mesh_axis_names
         sharding = tuple(base_layer.to_partition_spec(splits, axes)) if axes else ()
         name = ".".join(str(getattr(key, "key", key)) for key in path)
         result.append(
@@ -76,56 +65,47 @@ def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
 
 
 def _pipeline(stack_p: Any, batch: int | None) -> Pipeline | None:
-    if not (batch and stack_p and configs.is_a(stack_p, layers.PipelinedTransformer)):
+    if not batch or stack_p is None:
         return None
     count = stack_p.num_pipeline_microbatches or batch // stack_p.pipeline_microbatch_size
     return Pipeline(stack_p.num_pipeline_stages, stack_p.circular_repeat, count)
 
 
-def _flops_per_token(task_p: Any, seq_len: int | None) -> int | None:
-    """None for anything but a dense transformer of Praxis's own layers."""
-    lm = getattr(task_p.model, "lm_tpl", None)
-    if lm is None or seq_len is None:
+def _optimizer_bytes(learner_p: Any, task: Any, variables: Any, params: int) -> float | None:
+    """None for Pax's Adam and for ours, whose state the formulas know."""
+    optimizer_p = learner_p.optimizer
+    is_adam = configs.is_a(optimizer_p, optimizers.Adam) and not optimizer_p.ema_decay
+    is_alone = not getattr(learner_p, "auxiliary_optimizers", None)
+    if is_alone and (is_adam or configs.is_a(optimizer_p, Layerwise)):
         return None
-    stack = configs.layer_stack(task_p)
-    if not configs.is_a(stack, layers.StackedTransformer) or stack.num_experts:
-        return None
-    if stack.dim_per_head and stack.dim_per_head * stack.num_heads != lm.model_dims:
-        return None
-    layer, outer, count = stack.transformer_layer_params_tpl, lm.stacked_transformer_tpl, 1
-    if isinstance(layer, list | tuple) or not configs.is_a(
-        layer.tr_atten_tpl, layers.DotProductAttention
-    ):
-        return None
-    if configs.is_a(outer, layers.PipelinedTransformer):
-        count, outer = outer.num_pipeline_stages * outer.circular_repeat, outer.pipeline_stage
-    if configs.is_a(outer, layers.StackedTransformerRepeated):
-        count *= outer.x_times
-    key_heads = getattr(layer.tr_atten_tpl, "num_kv_heads", None) or stack.num_heads
-    return sizes.training_flops_per_token(
-        layers=count * stack.num_layers,
-        width=lm.model_dims,
-        hidden=stack.hidden_dims,
-        gated=layer.tr_fflayer_tpl.use_gated_activation,
-        vocab=lm.vocab_size,
-        seq_len=seq_len,
-        keys=lm.model_dims // stack.num_heads * key_heads,
-    )
+    state = task.create_train_state_unpadded_shapes(variables).opt_states
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state)) / params
 
 
-def measure(experiment: base_experiment.BaseExperiment) -> Figures:
-    task_p, input_p = experiment.task(), experiment.train_datasets()[0]
-    mesh, seq_len = real_mesh(task_p.model), _seq_len(input_p)
-    batch = _global_batch(experiment, mesh)
+def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, Built]:
+    task_p, (task, variables) = experiment.task(), _abstract(experiment)
+    mesh, seq_len = real_mesh(task_p.model), real_seq_len(experiment.train_datasets()[0])
+    batch = real_batch(experiment, mesh)
     at_once = batch and batch // accumulation_steps(experiment)
-    lm = getattr(task_p.model, "lm_tpl", None)
-    return Figures(
-        params=sum(weight.size for weight in weights(experiment)),
-        flops_per_token=_flops_per_token(task_p, seq_len),
+    params = sum(weight.size for weight in _weights(task, variables))
+    model = RealTransformer(task_p, variables[base_layer.PARAMS])
+    figures = Figures(
+        params=params,
+        flops_per_token=seq_len and model.flops_per_token(seq_len),
         mesh=mesh,
         global_batch=batch,
         seq_len=seq_len,
         steps=int(task_p.train.num_train_steps),
         schedule=real_schedule(task_p),
-        pipeline=_pipeline(lm and lm.stacked_transformer_tpl, at_once),
+        pipeline=_pipeline(stack_of(task_p)[0], at_once),
     )
+    return figures, Built(
+        model.attributes,
+        task_p.train.learner.optimizer.cls.__name__,
+        _optimizer_bytes(task_p.train.learner, task, variables, params),
+        model.unmodelled(),
+    )
+
+
+def measure(experiment: base_experiment.BaseExperiment) -> Figures:
+    return measure_built(experiment)[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from paxml_exps.catalog import checks
@@ -19,6 +19,7 @@ from paxml_exps.planning.placement import fed_rows, place
 from paxml_exps.planning.workload import Layout, Transformer, Workload
 
 LOSS_CHUNK = 4096
+CHOICES = frozenset({"CHECKPOINT_POLICY", "USE_REPEATED_LAYER", "ATTENTION", "LOSS_CHUNK_TOKENS"})
 _POLICIES = (  # each keeps more than the one before
     *("SAVE_NOTHING", "SAVE_CONTEXT", "SAVE_CONTEXT_AND_OUT_PROJ", "SAVE_DOT_FOR_MLPERF_200B"),
     "SAVE_DOT_EXCEPT_LOGITS",
@@ -86,16 +87,25 @@ def _can_feed(batch: int, target: Target) -> bool:
 class _Space:
     """The layouts that an experiment's class can express."""
 
-    def __init__(self, spec: Spec, work: Workload, target: Target) -> None:
+    def __init__(self, spec: Spec, work: Workload, target: Target, fixed: Set[str]) -> None:
         if not isinstance(work.model, Transformer):
             raise InputError(f"--search lays out transformers, and {spec.name} is none.")
+        if not spec.has(Trait.SPMD) or bool(work.layout.pipeline) != spec.has(Trait.PIPELINE):
+            raise InputError(
+                f"--search varies attributes, and the code of {spec.name} lays it out by itself. "
+                "Build it on SpmdTransformer, or Pipelined."
+            )
         self.spec, self.work, self.model, self.target = spec, work, work.model, target
-        has = spec.values.__dict__.__contains__
+        has = (vars(spec.values).keys() - fixed).__contains__
+        self.policies = _POLICIES if has("CHECKPOINT_POLICY") else (work.layout.remat,)
+        # In Pax's own pipelines, a scan fails on its summaries.
+        may_scan = has("USE_REPEATED_LAYER") and not spec.traits >= {Trait.UPSTREAM, Trait.PIPELINE}
+        self.scanned = may_scan or work.layout.scanned
         self.has_stages = spec.has(Trait.PIPELINE)
         self.may_add_stages = not spec.has(Trait.CUSTOM)  # whose code may expect three axes
         flash = spec.overridden({"ATTENTION": "flash"})
         takes_flash = has("ATTENTION") and not checks.errors_in(checks.check_structure(flash))
-        self.attentions = (False, True) if takes_flash else (False,)
+        self.attentions = (False, True) if takes_flash else (work.layout.flash,)
         self.chunks = [work.layout.loss_chunk]
         if has("LOSS_CHUNK_TOKENS") and not work.layout.loss_chunk:
             self.chunks.append(LOSS_CHUNK)
@@ -111,7 +121,9 @@ class _Space:
         batch, sizes = self.work.batch // passes, mesh.sizes
         if batch % (sizes["stage"] * sizes["replica"] * sizes["data"]):
             return
-        frame = dataclasses.replace(self.work.layout, mesh=mesh, scanned=True, passes=passes)
+        frame = dataclasses.replace(
+            self.work.layout, mesh=mesh, scanned=self.scanned, passes=passes
+        )
         if sizes["stage"] == 1 and not self.has_stages:
             yield dataclasses.replace(frame, mesh=Mesh(AXES, mesh.ici[1:], mesh.dcn[1:]))
             return
@@ -127,7 +139,7 @@ class _Space:
         """Each attention and policy. The loss is chunked where that saves memory that is short."""
         room = _HEADROOM * self.target.chip.usable_bytes
         for flash in self.attentions:
-            for remat in _POLICIES:
+            for remat in self.policies:
                 sized = []
                 for chunk in self.chunks:
                     layout = dataclasses.replace(frame, flash=flash, remat=remat, loss_chunk=chunk)
@@ -150,7 +162,7 @@ class _Space:
             ]
             yield from found
             roomy = [each for each in found if each.hbm_share <= _HEADROOM]
-            if any(each.work.layout.remat == _POLICIES[-1] for each in roomy):
+            if any(each.work.layout.remat == self.policies[-1] for each in roomy):
                 return
             if found and memory.state_bytes(found[0].work) > self.target.chip.usable_bytes:
                 return
@@ -164,7 +176,7 @@ class _Space:
             "PERCORE_BATCH_SIZE": each if each % 1 else int(each),
             "PERCORE_EVAL_BATCH_SIZE": None,
             "GRADIENT_ACCUMULATION_STEPS": layout.passes,
-            "USE_REPEATED_LAYER": True,
+            "USE_REPEATED_LAYER": layout.scanned,
             "CHECKPOINT_POLICY": layout.remat,
             "ATTENTION": "flash" if layout.flash else "plain",
             "LOSS_CHUNK_TOKENS": layout.loss_chunk,
@@ -179,7 +191,7 @@ class _Space:
                 "NUM_MICROBATCHES": None,
                 "STREAM_IO": layout.stream_io,
                 "EMB_W_DATA_DIMS": list(layout.embedding_axes),
-                "USE_REPEATED_LAYER": True,  # which Pipelined turns off
+                "USE_REPEATED_LAYER": layout.scanned,  # which Pipelined turns off
             }
             changes |= {n: v for n, v in values.items() if adds_pipeline or before[n] != v}
         return Candidate(estimate, changes, adds_pipeline)
@@ -192,9 +204,11 @@ def _rank(estimate: Estimate) -> tuple[float, ...]:
     return (estimate.hbm_share > _HEADROOM, estimate.step_seconds, estimate.hbm_bytes)
 
 
-def search(spec: Spec, work: Workload, target: Target) -> list[Candidate]:
-    """Best first. If none fits, they are those that come nearest."""
-    space = _Space(spec, work, target)
+def search(
+    spec: Spec, work: Workload, target: Target, fixed: Set[str] = frozenset()
+) -> list[Candidate]:
+    """Best first. If none fits, they are those that come nearest. `fixed` are among CHOICES."""
+    space = _Space(spec, work, target, fixed)
     meshes = list(_meshes(space.model, target, stages=space.has_stages or space.may_add_stages))
     found: list[Estimate] = []
     # A mesh that cuts an axis of the slice loses its rings, so it is a last resort.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import types
 from typing import Any
 
 from paxml_exps.catalog import figures as formulas
@@ -12,8 +13,6 @@ from paxml_exps.catalog.mesh import Mesh, accumulation_steps
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.planning.optimizer_cost import ADAM, OptimizerCost, optimizer_cost
-
-_SAME_MODEL = 0.01  # a user's code may add this share of weights before formulas are refused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,22 +127,18 @@ def _named(axes: Any, mesh: Mesh) -> tuple[str, ...]:
     return (axes if isinstance(axes, str) else mesh.axes[axes],)
 
 
-def _layout(spec: Spec, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
-    a, get = spec.values, spec.attributes.get
-    if spec.has(Trait.MLP):
-        return Layout(mesh, passes=accumulation_steps(a))
-    ignores_policy = spec.has(Trait.UPSTREAM) and not (a.USE_REPEATED_LAYER or pipeline)
+def _layout(a: Any, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
     return Layout(
         mesh,
-        remat="SAVE_EVERYTHING" if ignores_policy else a.CHECKPOINT_POLICY,
+        remat=a.CHECKPOINT_POLICY,
         scanned=a.USE_REPEATED_LAYER,
         flash=getattr(a, "ATTENTION", None) == "flash",
         loss_chunk=getattr(a, "LOSS_CHUNK_TOKENS", None),
         passes=accumulation_steps(a),
         pipeline=pipeline,
-        stream_io=bool(pipeline and get("STREAM_IO")),
-        embedding_axes=_named(a.EMB_W_DATA_DIMS, mesh) if pipeline else ("data",),
-        shards_activations=a.TRAINING_OPTIMIZED_SHARDING,
+        stream_io=bool(pipeline and a.STREAM_IO),
+        embedding_axes=_named(getattr(a, "EMB_W_DATA_DIMS", "data") if pipeline else "data", mesh),
+        shards_activations=getattr(a, "TRAINING_OPTIMIZED_SHARDING", True),
     )
 
 
@@ -161,39 +156,41 @@ def mesh_and_batch(spec: Spec, figures: Figures) -> tuple[Mesh, int]:
     return figures.mesh, figures.global_batch
 
 
-def _follows_attributes(spec: Spec, figures: Figures) -> bool:
-    if not spec.traits & {Trait.SPMD, Trait.MLP} or not figures.seq_len:
-        return False
-    flops = sizes.flops_per_token(spec) if "MAX_SEQ_LEN" in spec.settings else None
-    return (
-        math.isclose(sizes.count_params(spec), figures.params, rel_tol=_SAME_MODEL)
-        and (spec.has(Trait.MLP) or flops == figures.flops_per_token)
-        and bool(figures.pipeline) == spec.has(Trait.PIPELINE)
-    )
+def _unmodelled(spec: Spec, figures: Figures) -> str | None:
+    if not figures.seq_len:
+        return "an input that does not state the length of its sequences"
+    if not spec.has(Trait.MLP):
+        return spec.built.unmodelled if spec.built else None
+    is_same = math.isclose(sizes.count_params(spec), figures.params, rel_tol=sizes.SAME_MODEL)
+    return None if is_same else "a model that its attributes do not describe"
 
 
 def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
-    """`figures` are those of the real config, for a class that has code of its own."""
+    """For a class that has code of its own, both are those of the real config."""
     figures = figures or formulas.derive(spec)
-    a, (mesh, batch) = spec.values, mesh_and_batch(spec, figures)
-    if spec.has(Trait.CUSTOM) and not _follows_attributes(spec, figures):
+    mesh, batch = mesh_and_batch(spec, figures)
+    if reason := _unmodelled(spec, figures):
         raise InputError(
-            f"The code of {spec.name} builds a model that its attributes do not describe, so "
-            "formulas would mislead. `paxml-exps compile` takes any model."
+            f"{spec.name} has {reason}, which the formulas of `plan` do not cover. "
+            "`paxml-exps compile` takes any model."
         )
     assert figures.seq_len
-    is_mlp = spec.has(Trait.MLP)
+    built = spec.built
+    a = types.SimpleNamespace(**{**vars(spec.values), **(built.attributes if built else {})})
+    state, is_mlp = built.optimizer_bytes if built else None, spec.has(Trait.MLP)
     return Workload(
         model=Mlp(a.NUM_LAYER, a.HIDDEN_DIM, a.INPUT_DIM, _named(a.MLP_WEIGHT_SHARDING, mesh))
         if is_mlp
         else _transformer(a),
-        layout=_layout(spec, mesh, figures.pipeline),
+        layout=Layout(mesh, passes=accumulation_steps(a))
+        if is_mlp
+        else _layout(a, mesh, figures.pipeline),
         params=figures.params,
-        flops_per_token=sizes.flops_per_token(spec),
+        flops_per_token=figures.flops_per_token or sizes.flops_per_token(spec),
         batch=batch,
         seq_len=figures.seq_len,
         steps=figures.steps,
         item_bytes=4 if is_mlp or a.FPROP_DTYPE == "float32" else 2,
-        weight_bytes=2 if getattr(a, "PARAM_DTYPE", None) == "bfloat16" else 4,
-        optimizer=optimizer_cost(a),
+        weight_bytes=4 if getattr(a, "PARAM_DTYPE", "float32") == "float32" else 2,
+        optimizer=optimizer_cost(a) if state is None else OptimizerCost(state),
     )

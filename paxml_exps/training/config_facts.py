@@ -82,7 +82,7 @@ def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterato
         )
     if schedule := real_schedule(task_p):
         yield from optimizer.schedule_against_run(spec, schedule, int(task_p.train.num_train_steps))
-    for input_p in datasets:
+    for input_p in () if spec.reads_data else datasets:  # else the attributes show it
         if input_p.is_training and issubclass(input_p.cls, C4Input):
             yield from model.tokenizer_fit(Inputs(None, input_p.tokenizer, real_vocab_size(task_p)))
     target = getattr(task_p.early_stopping_fn, "target_log_pplx", None)

@@ -6,10 +6,14 @@ from typing import Any
 from paxml import seqio_input
 from praxis import base_hyperparams
 
+from paxml_exps.catalog.checks.optimizer import schedule_against_epochs
+from paxml_exps.catalog.epochs import steps_of
+from paxml_exps.catalog.spec import Spec
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import Counted
 from paxml_exps.errors import InputError
 from paxml_exps.training import hosts
+from paxml_exps.training.config_facts import real_schedule
 
 _log = logging.getLogger(__name__)
 
@@ -62,6 +66,13 @@ def steps_for(epochs: float, input_p: Any) -> int:
         raise InputError(
             f"{input_p.cls.__name__} has no epochs. Use NUM_TRAIN_STEPS, not NUM_TRAIN_EPOCHS."
         )
-    steps = max(round(epochs * sequences / _global_batch(input_p)), 1)
+    steps = steps_of(epochs, sequences, _global_batch(input_p))
     _log.info("%g epoch(s) of %s sequences take %s steps.", epochs, f"{sequences:,}", f"{steps:,}")
     return steps
+
+
+def check_schedule(spec: Spec, task_p: Any) -> None:
+    """What could not be checked until the epochs were steps."""
+    if schedule := real_schedule(task_p):
+        for found in schedule_against_epochs(spec, schedule, int(task_p.train.num_train_steps)):
+            _log.warning("%s", found.message)

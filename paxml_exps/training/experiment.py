@@ -72,6 +72,7 @@ class Experiment(base_experiment.BaseExperiment):
                 self.hellaswag_rows()
                 if count := self.spec().epochs:
                     self._epoch_steps = epochs.steps_for(count, self.train_datasets()[0])
+                    epochs.check_schedule(self.spec(), self.task())
             if folder and _flag("mode") == "train":
                 self.claim(folder)
 

@@ -18,6 +18,7 @@ from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
 from paxml_exps.training import environment
+from paxml_exps.training.built_attributes import in_effect
 from paxml_exps.training.config_facts import config_findings, real_mesh, real_vocab_size
 
 _log = logging.getLogger(__name__)
@@ -67,9 +68,9 @@ def set_precision(allow_tf32: bool) -> None:
 def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     """Raises InputError for a mistake in the attributes, the devices or the data."""
     spec = describe(experiment)
-    findings = checks.check(spec)
-    checks.require_no_errors(findings)
     environment.allow_credentials_for(*spec.attributes.values())
+    findings = checks.check(spec := in_effect(spec, experiment))
+    checks.require_no_errors(findings)
     task_p, datasets = experiment.task(), experiment.datasets()
     findings = list(dict.fromkeys([*findings, *config_findings(spec, task_p, datasets)]))
     checks.require_no_errors(findings)

@@ -5,10 +5,9 @@ import os
 import sys
 import textwrap
 import uuid
-from unittest import mock
 
 import pytest
-from helpers import invoke, invoke_json, look
+from helpers import command, invoke, invoke_json, look
 
 from paxml_exps.catalog import memo, source
 
@@ -89,6 +88,92 @@ def test_figures_are_exact_for_a_class_that_changes_the_model_in_code(module):
     assert record["params"] == plain["params"] + 50_304
     assert (record["attributes"]["HIDDEN_DIMS"], record["steps"]) == (64, 10)
     assert "inside the warm-up" in findings("Own", *own)["warning", "LR_COS_WARMUP"]
+
+
+OVERRULING = """
+    from jax import numpy as jnp
+    from praxis import layers, pax_fiddle, schedules
+    from paxml_exps.recipes import configs
+
+    @register
+    class Own(lm_cloud.LmCloudSpmd2B):
+        HIDDEN_DIMS = 1024
+
+        def task(self):
+            task_p = super().task()
+            model, stack = task_p.model, configs.layer_stack(task_p)
+            stack.hidden_dims = 8192
+            model.lm_tpl.stacked_transformer_tpl.set(
+                x_times=6, checkpoint_policy=layers.AutodiffCheckpointType.SAVE_OUT_PROJ
+            )
+            model.fprop_dtype = jnp.float32
+            model.ici_mesh_shape = [1, 2, 2]
+            return task_p
+
+        def datasets(self):
+            return [one.set(seq_len=512, batch_size=8) for one in super().datasets()]
+
+    @register
+    class WideHeads(c4.C4SpmdGpt3Tiny):
+        LR_COS_DECAY_END = 1
+
+        def task(self):
+            task_p = super().task()
+            configs.layer_stack(task_p).set(num_heads=3, dim_per_head=32)
+            task_p.train.learner.optimizer.lr_schedule = pax_fiddle.Config(schedules.Constant)
+            return task_p
+"""
+BUILT = {
+    "NUM_LAYERS": 6,
+    "HIDDEN_DIMS": 8192,
+    "CHECKPOINT_POLICY": "SAVE_OUT_PROJ",
+    "FPROP_DTYPE": "float32",
+    "ICI_MESH_SHAPE": [1, 2, 2],
+    "MAX_SEQ_LEN": 512,
+    "PERCORE_BATCH_SIZE": 2,
+}
+
+
+def test_show_check_and_plan_follow_what_the_code_builds(module):
+    own = ("Own", *module(OVERRULING))
+    twin = ("LmCloudSpmd2B", *(f"--set={name}={value}" for name, value in BUILT.items()))
+    shown, expected = invoke_json("show", *own), invoke_json("show", *twin)
+    for key in ("attributes", "params", "flops_per_token", "global_batch", "tokens", "ici_mesh"):
+        assert shown[key] == expected[key]
+    assert (shown["overruled"].keys(), shown["overruled"]["HIDDEN_DIMS"]) == (BUILT.keys(), 1024)
+    assert shown["set_by"]["NUM_LAYERS"] == "task()"
+    planned, expected = (invoke_json("plan", *each, "--target", "v4-8") for each in (own, twin))
+    assert planned | {"name": ""} == expected | {"name": ""}
+    status, said = invoke("check", *own)
+    assert (status, "0 error(s), 1 warning(s)" in said) == (0, True)
+    assert "HIDDEN_DIMS is 1024, but the code of Own builds 8192" in said
+    assert "NUM_LAYERS is 6, not 18" in said
+
+
+def test_code_may_build_what_attributes_could_not(module):
+    own = ("WideHeads", *module(OVERRULING))
+    assert invoke("check", *own)[0] == 0
+    layers = 2 * (4 * 96 + 2 * 256) * 64
+    expected = 6 * (layers + 50_304 * 64) + 12 * 2 * 96 * 128
+    assert invoke_json("show", *own)["flops_per_token"] == expected
+
+
+def test_a_search_varies_only_what_the_code_follows(module):
+    own = module(
+        OVERRULING
+        + """
+    @register
+    class FixedPolicy(lm_cloud.LmCloudSpmd2B):
+        def task(self):
+            task_p = super().task()
+            task_p.model.lm_tpl.stacked_transformer_tpl.checkpoint_policy = "save_out_proj"
+            return task_p
+    """
+    )
+    search = (*own, "--target", "v5p-16", "--search")
+    found = invoke_json("plan", "FixedPolicy", *search)
+    assert not [each for each in found["candidates"] if "CHECKPOINT_POLICY" in each["overrides"]]
+    assert invoke("plan", "Own", *search)[0] == 2
 
 
 def test_a_class_built_on_upstreams_is_checked_and_warned_of(module):
@@ -234,21 +319,89 @@ def test_a_module_that_was_edited_after_its_import_is_not_cached_as_the_new_one(
     path = str(tmp_path / f"{name}.py")
     imported = memo.Sources.of([path], []).files[path]
     module("LAYERS = 8")
-    with mock.patch.object(source, "variables_read", return_value=set()):  # tests probe files
-        assert modules.sources().files[path] == imported != memo.Sources.of([path], []).files[path]
+    assert modules.sources().files[path] == imported != memo.Sources.of([path], []).files[path]
+
+
+PLAIN_CONFIG_WORK = """
+import dataclasses, json, math
+from pathlib import Path
+import fiddle as fdl
+from jax import numpy as jnp
+from praxis import base_layer, layers, optimizers, pax_fiddle
+from paxml_exps.recipes import configs
+
+WeightInit = base_layer.WeightInit
+
+class Own(c4.C4SpmdGpt3Tiny):
+    FPROP_DTYPE = jnp.bfloat16
+    CHECKPOINT_POLICY = layers.AutodiffCheckpointType.SAVE_NOTHING
+
+    def sizes(self, dir):
+        return json.loads((Path(dir) / "sizes.json").read_text()).get("hidden", dir)
+
+    def task(self) -> pax_fiddle.Config:
+        task_p = super().task()
+        task_p.model.params_init = WeightInit.Gaussian(1 / math.sqrt(self.MODEL_DIMS))
+        configs.layer_stack(task_p).set(hidden_dims=max(self.sizes("."), 8))
+        if fdl.get_callable(task_p.train.learner.optimizer) is not optimizers.Adam:
+            raise ValueError(f"{type(self).__name__} needs Adam".upper())
+        return task_p
+"""
 
 
 @pytest.mark.parametrize(
-    ("line", "read"),
+    ("text", "read"),
     [
         ("os.environ.get('A'), os.getenv('B'), os.environ['PATH']", {"A", "B", "PATH"}),
+        ("from os import environ as env\nX = env.get('A'), 'B' in env", {"A", "B"}),
+        (PLAIN_CONFIG_WORK, set()),
         ("os.environ.get(f'A{1}')", None),
+        ("env = os.environ", None),
+        ("dict(os.environ)", None),
+        ("os.path.expandvars('$A')", None),
         ("os.path.exists('local.json')", None),
+        ("os.path.getsize('.')", None),
+        ("from os.path import getsize as size", None),
+        ("from os.path import *", None),
+        ("getattr(os.path, 'getsize')('.')", None),
+        ("__import__('os')", None),
+        ("eval('1')", None),
+        ("import pathlib\nX = pathlib.Path('.').stat().st_size", None),
+        ("from pathlib import Path\nX = Path.home()", None),
+        ("from sentencepiece import SentencePieceProcessor", None),
+        ("import tensorflow as tf\nX = tf.io.gfile.exists('a')", None),
+        ("import numpy as np\ndef f(): return np.load('a')", None),
+        ("import jax\nX = jax.device_count()", None),
+        ("import time", None),
+        ("def f(): import random", None),
+        ("def f(): return open('a', 'r+')", None),
+        ("try:\n  import local_settings\nexcept ImportError:\n  pass", None),
+        ("from paxml_exps.recipes import datasets\nX = datasets.inputs.count_pieces('a')", None),
+        ("from paxml.tasks.lm.params import c4 as t\nf = lambda: t.GPT_VOCABULARY.eos_id", None),
+        ("def f(self): return self.datasets()[0].Instantiate()", None),
     ],
+    ids=lambda value: str(value)[:40],
 )
-def test_a_module_whose_inputs_cannot_be_listed_is_not_cached(module, line, read):
+def test_a_module_is_cached_only_if_its_inputs_can_be_listed(module, text, read):
     from paxml_exps.inspection import modules
 
-    _, name = module(f"import os\nVALUE = {line}")
+    _, name = module(f"import os\n{text}")
     modules.import_module(name)
     assert source.variables_read(sys.modules[name]) == read
+
+
+@pytest.mark.families
+def test_figures_are_fresh_after_a_change_that_no_hash_sees(module, tmp_path):
+    (tmp_path / "sizes.py").write_text("import os\nLAYERS = os.path.getsize('marks')")
+    own = module("""
+        import sizes
+
+        @register
+        class Own(lm_cloud.LmCloudSpmdTest):
+            NUM_LAYERS = sizes.LAYERS
+    """)
+    for layers in (2, 5):
+        (tmp_path / "marks").write_text("x" * layers)
+        result = command("show", "Own", *own, "--json", cwd=tmp_path)
+        assert json.loads(result.stdout)["attributes"]["NUM_LAYERS"] == layers
+        assert f"`os.path.getsize` ({tmp_path / 'sizes.py'}, line 2)" in result.stderr

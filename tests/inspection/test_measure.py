@@ -1,11 +1,15 @@
+import dataclasses
+
 import pytest
 from helpers import ROOT, SPECS
 
 from paxml_exps import params
 from paxml_exps.catalog import figures, index
+from paxml_exps.catalog.spec import Trait
 from paxml_exps.inspection import modules
 from paxml_exps.inspection.generate import attribute_reference, current_index
-from paxml_exps.inspection.measure import measure
+from paxml_exps.inspection.measure import measure_built
+from paxml_exps.training.built_attributes import in_effect
 
 params.register_all()
 
@@ -19,8 +23,15 @@ def test_the_index_is_fresh():
 
 @pytest.mark.parametrize("name", SPECS)
 def test_indexed_figures_equal_the_real_models(name):
-    real = vars(measure(modules.experiment_class(SPECS[name].path)()))
+    experiment = modules.experiment_class(SPECS[name].path)()
+    measured, built = measure_built(experiment)
+    real = vars(measured)
     indexed = vars(figures.derive(SPECS[name]))
     if name.endswith("Mlp"):  # only a transformer's are read off its config
         real["flops_per_token"] = indexed["flops_per_token"]
+    else:
+        assert (built.unmodelled, built.optimizer_bytes) == (None, None)
     assert indexed == real
+    # Nor does any attribute, read back from the config, differ from what the class states.
+    custom = dataclasses.replace(SPECS[name], traits=SPECS[name].traits | {Trait.CUSTOM})
+    assert in_effect(custom, experiment).stated == {}

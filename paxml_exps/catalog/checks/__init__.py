@@ -12,6 +12,7 @@ from paxml_exps.catalog.checks import (
     layout,
     model,
     optimizer,
+    overruled,
     preconditioner,
     run,
     settings,
@@ -64,7 +65,9 @@ def check(spec: Spec) -> list[Finding]:
             findings += rule(spec)
         findings += preconditioner.coverage(spec)
         findings += run.controls(spec)
+        findings += run.start(spec)
         findings += data.store_tokenizer(spec)
+    findings += overruled.by_code(spec)
     unknown = list(settings.unknown(spec))
     named = {finding.attribute for finding in unknown}
     return errors_first([*unknown, *(f for f in findings if f.attribute not in named)])

@@ -14,11 +14,16 @@ from paxml_exps.catalog.checks.finding import (
 from paxml_exps.catalog.sizes import num_heads
 from paxml_exps.catalog.spec import Spec, Trait
 
+_PADDING = 1.1  # a vocabulary is often rounded up by this much, to suit a mesh
+
 
 def heads(spec: Spec) -> Iterator[Finding]:
     if not spec.has(Trait.TRANSFORMER):
         return
     a = spec.values
+    is_from_code = spec.stated.keys() & {"MODEL_DIMS", "NUM_HEADS", "DIMS_PER_HEAD"}
+    if is_from_code and getattr(a, "DIMS_PER_HEAD", None):
+        return  # only Pax's builder asks that such heads add up to the width
     width, count = a.MODEL_DIMS, a.NUM_HEADS
     each = a.DIMS_PER_HEAD if spec.has(Trait.SPMD) else None
     name, value = ("NUM_HEADS", count) if count else ("DIMS_PER_HEAD", each)
@@ -126,6 +131,14 @@ def tokenizer_fit(chosen: inputs.Inputs) -> Iterator[Finding]:
     pieces = inputs.count_pieces(chosen.tokenizer)
     if pieces and chosen.vocab_size and pieces > chosen.vocab_size:
         yield error("VOCAB_SIZE", inputs.too_small(chosen.vocab_size, pieces, chosen.tokenizer))
+    if pieces and chosen.vocab_size and chosen.vocab_size > _PADDING * pieces + 1024:
+        yield warning(
+            "VOCAB_SIZE",
+            f"VOCAB_SIZE is {chosen.vocab_size:,}, but the tokenizer ({chosen.tokenizer}) has only "
+            f"{pieces:,} pieces, so {1 - pieces / chosen.vocab_size:.0%} of the embedding and the "
+            "logits stand for no token. If that is the right tokenizer, "
+            f"VOCAB_SIZE={multiples_near(pieces - 1, 128)[-1]} is enough.",
+        )
     if pieces is None and "://" not in chosen.tokenizer:
         yield warning(
             "TOKENIZER",

@@ -21,6 +21,8 @@ def _name(spec: Spec, part: str) -> str | None:
 
 
 def _follows_attributes(spec: Spec) -> bool:
+    if "LR_SCHEDULE" in spec.stated:  # its code builds another kind
+        return False
     known = spec.traits & {Trait.MLP, Trait.TRANSFORMER}
     return spec.has(Trait.CHOSEN_SCHEDULE) or (bool(known) and not spec.has(Trait.UPSTREAM))
 
@@ -75,6 +77,18 @@ def weight_type(spec: Spec) -> Iterator[Finding]:
 
 
 def schedule_against_run(spec: Spec, schedule: Schedule, steps: int) -> Iterator[Finding]:
+    """A run of epochs is held to it by `schedule_against_epochs`, once its steps are known."""
+    if not spec.epochs:
+        yield from _schedule_against(spec, schedule, steps)
+
+
+def schedule_against_epochs(spec: Spec, schedule: Schedule, steps: int) -> Iterator[Finding]:
+    said = f"NUM_TRAIN_EPOCHS ({spec.epochs:g}) takes {steps:,} step(s) on this data."
+    for found in _schedule_against(spec, schedule, steps):
+        yield warning("NUM_TRAIN_EPOCHS", f"{said} {found.message}")
+
+
+def _schedule_against(spec: Spec, schedule: Schedule, steps: int) -> Iterator[Finding]:
     if steps == 0:
         return
     last = schedule.rate(steps - 1)
@@ -126,7 +140,9 @@ def mlperf_rules(spec: Spec) -> Iterator[Finding]:
             f"{mlperf.BATCHES[-1]}. Lower it, or build on paxml_exps.params.",
         )
         return
-    if batch is None or not (spec.has(Trait.MLPERF) or a.LEARNING_RATE is None):
+    if batch is None or not _follows_attributes(spec):
+        return
+    if not (spec.has(Trait.MLPERF) or a.LEARNING_RATE is None):
         return
     schedule = schedule_of(spec)
     if batch not in mlperf.BATCHES:

@@ -7,6 +7,30 @@ from paxml_exps.catalog.mesh import accumulation_steps
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 
 
+def start(spec: Spec) -> Iterator[Finding]:
+    get = vars(spec.values).get
+    if not (step := get("INITIAL_STEP")):
+        return
+    if get("INITIAL_WEIGHTS"):
+        yield warning(
+            "INITIAL_STEP",
+            f"INITIAL_WEIGHTS starts the optimizer's state at zero, but INITIAL_STEP ({step}) "
+            "gives it the rate and the bias correction of that step, so the first updates are off "
+            "in size. Use INITIAL_CHECKPOINT, or remove INITIAL_STEP.",
+        )
+    if (get("INITIAL_WEIGHTS") or get("INITIAL_CHECKPOINT")) and get(STEPS) and not spec.epochs:
+        yield from steps_left("INITIAL_STEP", step, int(spec.values.NUM_TRAIN_STEPS))
+
+
+def steps_left(name: str, first: int, last: int) -> Iterator[Finding]:
+    if first >= last:
+        yield warning(
+            name,
+            f"With {name} the run starts at step {first:,}, and it ends at {last:,}, so it trains "
+            f"nothing. Steps count from 0: for {last:,} more, use {STEPS}={first + last}.",
+        )
+
+
 def controls(spec: Spec) -> Iterator[Finding]:
     get = vars(spec.values).get
     if get("INITIAL_CHECKPOINT") and get("INITIAL_WEIGHTS"):

@@ -35,6 +35,8 @@ def types(spec: Spec) -> Iterator[Finding]:
         if not (setting.declared and name in ATTRIBUTES):
             continue
         type_, value = ATTRIBUTES[name].type, setting.value
+        if name in spec.stated and not type_.is_exceeded_by(value):
+            continue  # code may build what no attribute can say
         if name in _OBJECTS and str(value).startswith("'"):
             yield error(name, f"{name} is the text {value}. Use an object: {_OBJECTS[name]}.")
         elif refusal := type_.refusal(name, value, repr(value)):

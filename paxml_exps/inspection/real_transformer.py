@@ -1,0 +1,91 @@
+"""How far our formulas for a transformer hold for a real one, judged by its config and weights."""
+
+import math
+import types
+from typing import Any
+
+import jax
+from praxis import layers
+from praxis.layers import grouped_query_attention, multi_query_attention, transformer_models
+
+from paxml_exps.catalog import sizes
+from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES
+from paxml_exps.modeling.optimizers.stacks import stacks_of
+from paxml_exps.recipes import configs
+from paxml_exps.training.built_attributes import model_attributes, stack_of
+from paxml_exps.training.config_facts import real_mesh
+
+_ATTENTIONS = (
+    layers.DotProductAttention,
+    grouped_query_attention.GroupedQueryAttention,
+    multi_query_attention.MultiQueryDotProductAttention,
+)
+_WINDOWS = ("left_context", "local_window_size")
+_LARGE = 2**26  # weights; fewer may stay whole on every device, and hardly count
+
+
+class RealTransformer:
+    def __init__(self, task_p: Any, weights: Any) -> None:
+        self.attributes = model_attributes(task_p)
+        self._a = types.SimpleNamespace(**self.attributes)
+        self._task_p, self._stack = task_p, stack_of(task_p)[2]
+        self._matrices = [s for s in jax.tree.leaves(stacks_of(weights)) if len(s.shape) == 2]
+
+    def _expert_layers(self) -> int:
+        stack = self._stack
+        in_stack = sum(index in (stack.moe_layers or ()) for index in range(stack.num_layers))
+        return in_stack * self._a.NUM_LAYERS // stack.num_layers
+
+    def _with_experts(self, chosen: int) -> int:
+        """The weights that a router and `chosen` experts add, in place of dense blocks."""
+        if not (count := self._expert_layers()):
+            return 0
+        a, block = self._a, self._stack.moe_layer_tpl
+        expert = (2 + block.use_gated_activation) * (block.hidden_dims or a.HIDDEN_DIMS)
+        dense = (2 + a.USE_GATED_ACTIVATION) * a.HIDDEN_DIMS
+        return count * a.MODEL_DIMS * (self._stack.num_experts + chosen * expert - dense)
+
+    def _uncounted(self) -> str | None:
+        """What keeps formulas from counting its FLOPs."""
+        if not self.attributes:
+            return "a model other than Praxis's TransformerLm"
+        if "ATTENTION" not in self.attributes:
+            return "layers of several kinds, or of its own kind"
+        attention = self._stack.transformer_layer_params_tpl.tr_atten_tpl
+        is_known = any(configs.is_a(attention, cls) for cls in _ATTENTIONS)
+        if not is_known or any(getattr(attention, name, None) for name in _WINDOWS):
+            return f"attention of another kind ({attention.cls.__name__})"
+        real = sum(math.prod(matrix.weight.full_shape) for matrix in self._matrices)
+        counted = sizes.weights_in(sizes.matrices(self._a))
+        counted += self._with_experts(self._stack.num_experts)
+        if not math.isclose(real, counted, rel_tol=sizes.SAME_MODEL):
+            return f"{real:,} weights in matrices, where a transformer of its shape has {counted:,}"
+        return None
+
+    def flops_per_token(self, seq_len: int) -> int | None:
+        if self._uncounted() or (self._expert_layers() and self._stack.gating_func != "top2"):
+            return None
+        return sizes.transformer_flops(self._a, seq_len) + 6 * self._with_experts(2)
+
+    def unmodelled(self) -> str | None:
+        """What keeps formulas from estimating its memory and speed."""
+        if self.attributes and (count := self._expert_layers()):
+            return f"a mixture of {self._stack.num_experts} experts in {count} layer(s)"
+        if reason := self._uncounted():
+            return reason
+        if self._task_p.model.lm_tpl.model_type != transformer_models.LanguageModelType.CAUSAL:
+            return "attention that is not causal"
+        if (mesh := real_mesh(self._task_p.model)) is None:
+            return None
+        if mesh.axes != (PIPELINE_AXES if "NUM_STAGES" in self.attributes else AXES):
+            return f"a mesh with the axes {', '.join(mesh.axes)}"
+        for axis in ("data", "mdl"):
+            whole = sum(
+                math.prod(matrix.weight.full_shape)
+                for matrix in self._matrices
+                if matrix.decays  # so it is a layer's
+                and axis not in jax.tree.leaves(matrix.weight.full_split_dims_mapping)
+            )
+            if mesh.sizes[axis] > 1 and whole > _LARGE:
+                return f"{whole:,} weights in layers that the mesh's {axis} axis does not split"
+        return None

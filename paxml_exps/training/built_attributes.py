@@ -1,0 +1,268 @@
+"""Reading attributes back from real configs, which are the truth where a class has its own code."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import fiddle as fdl
+import jax
+from jax import numpy as jnp
+from praxis import layers, optimizers
+
+from paxml_exps.catalog import checks
+from paxml_exps.catalog.checks import settings
+from paxml_exps.catalog.describe import describe, plain
+from paxml_exps.catalog.figures import schedule_of
+from paxml_exps.catalog.mesh import (
+    Mesh,
+    accumulation_steps,
+    batch_on,
+    declared_mesh,
+    global_batch,
+    mesh_attribute,
+)
+from paxml_exps.catalog.schedule import PREFIXES
+from paxml_exps.catalog.spec import STEPS, Spec, Trait
+from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.store_input import StoreInput
+from paxml_exps.data.synthetic import SyntheticInput
+from paxml_exps.errors import InputError
+from paxml_exps.modeling.attention import FlashAttention
+from paxml_exps.modeling.optimizers.layerwise import Layerwise
+from paxml_exps.training.config_facts import real_mesh, real_schedule
+
+_OF_TRAIN = {
+    STEPS: "num_train_steps",
+    "RANDOM_SEED": "random_seed",
+    "EVAL_INTERVAL_STEPS": "eval_interval_steps",
+    "SUMMARY_INTERVAL_STEPS": "summary_interval_steps",
+    "CHECKPOINT_EVERY_N_STEPS": "save_interval_steps",
+    "CHECKPOINT_MAX_TO_KEEP": "save_max_to_keep",
+}
+_OF_OPTIMIZER = {
+    "LEARNING_RATE": "learning_rate",
+    "WEIGHT_DECAY": "weight_decay",
+    "CLIP_GRADIENT_NORM_TO_VALUE": "clip_gradient_norm_to_value",
+}
+_OF_ADAM = {"ADAM_BETA1": "beta1", "ADAM_BETA2": "beta2", "ADAM_EPSILON": "epsilon"}
+_OF_SCHEDULE = {
+    "WARMUP": "warmup_steps",
+    "DECAY_START": "decay_start",
+    "DECAY_END": "decay_end",
+    "MIN_RATIO": "min_ratio",
+    "MAX": "max",
+}
+_OF_PIPELINE = {
+    "NUM_STAGES": "num_pipeline_stages",
+    "CIRCULAR_REPEAT": "circular_repeat",
+    "MICROBATCH_SIZE": "pipeline_microbatch_size",
+    "NUM_MICROBATCHES": "num_pipeline_microbatches",
+    "STREAM_IO": "stream_io",
+}
+_CAPS = ("ATTEN_LOGIT_CAP", "SOFTMAX_CAP_LOGITS")
+
+
+def _is_a(config: Any, *classes: type) -> bool:
+    cls = fdl.get_callable(config) if isinstance(config, fdl.Buildable) else None
+    return isinstance(cls, type) and issubclass(cls, classes)
+
+
+def _fields(config: Any, names: Mapping[str, str]) -> dict[str, Any]:
+    return {name: getattr(config, field) for name, field in names.items() if hasattr(config, field)}
+
+
+def stack_of(task_p: Any) -> tuple[Any, Any, Any]:
+    """A language model's pipeline, scan and stack of layers. Each is None where it has none."""
+    found, inner = (
+        [],
+        getattr(getattr(task_p.model, "lm_tpl", None), "stacked_transformer_tpl", None),
+    )
+    for cls, field in (
+        (layers.PipelinedTransformer, "pipeline_stage"),
+        (layers.StackedTransformerRepeated, "block"),
+    ):
+        found.append(inner if _is_a(inner, cls) else None)
+        inner = inner if found[-1] is None else getattr(inner, field)
+    return found[0], found[1], inner if _is_a(inner, layers.StackedTransformer) else None
+
+
+def _layer_attributes(layer: Any) -> dict[str, Any]:
+    attention, block = layer.tr_atten_tpl, layer.tr_fflayer_tpl
+    found = {
+        "NORM_POLICY": layer.norm_policy,
+        "ATTENTION": "flash" if _is_a(attention, FlashAttention) else "plain",
+        "NUM_KV_HEADS": getattr(attention, "num_kv_heads", None),
+        "COMBINE_QKV": getattr(attention, "combine_qkv", False),
+        "ENABLE_DCONV": getattr(attention, "dconv_qkv", False),
+        "RELATIVE_BIAS": getattr(attention, "relative_bias_tpl", None) is not None,
+        "ATTEN_LOGIT_CAP": getattr(attention, "atten_logit_cap", None),
+        "USE_ROTARY_POSITION_EMB": bool(
+            getattr(attention, "use_rotary_position_emb", False)
+            or getattr(attention, "rope_min_max_timescales", None)
+        ),
+        "USE_GATED_ACTIVATION": getattr(block, "use_gated_activation", False),
+        **_fields(attention, {"USE_BIAS": "use_bias"}),
+        **_fields(layer.ln_tpl, {"LAYERNORM_EPSILON": "epsilon"}),
+    }
+    if (activation := getattr(block, "activation_tpl", None)) is not None:
+        found["ACTIVATION_CLS"] = fdl.get_callable(activation)
+    rotary = getattr(attention, "rotary_position_emb_tpl", None)
+    return found | _fields(rotary, {"ROPE_THETA": "max_timescale"})
+
+
+def model_attributes(task_p: Any) -> dict[str, Any]:
+    """Those that would build this language model. Empty for a model of another kind."""
+    pipeline, scan, stack = stack_of(task_p)
+    if stack is None:
+        return {}
+    model, lm = task_p.model, task_p.model.lm_tpl
+    stages = _fields(pipeline, _OF_PIPELINE)
+    copies = stages.get("NUM_STAGES", 1) * stages.get("CIRCULAR_REPEAT", 1)
+    remats = (pipeline, scan, stack if stack.remat else None)
+    policy = next((p.checkpoint_policy for p in remats if p is not None), "save_everything")
+    embedding = lm.softmax_tpl if lm.separate_embedding_tpl is None else lm.separate_embedding_tpl
+    learns_positions = _is_a(lm.position_emb_tpl, layers.TrainablePositionalEmbedding)
+    found = {
+        "NUM_LAYERS": stack.num_layers * copies * (1 if scan is None else scan.x_times),
+        "MODEL_DIMS": lm.model_dims,
+        "HIDDEN_DIMS": stack.hidden_dims,
+        "NUM_HEADS": stack.num_heads,
+        "DIMS_PER_HEAD": stack.dim_per_head or None,
+        "VOCAB_SIZE": lm.vocab_size,
+        "DROPOUT_PROB": stack.dropout_prob,
+        "PACKED_INPUT": lm.packed_input,
+        "SEPARATE_EMBEDDING": lm.separate_embedding_tpl is not None,
+        "EMBEDDING_LOOKUP_STYLE": getattr(embedding, "lookup_style", "matmul"),
+        "SCALE_EMBEDDING": getattr(embedding, "scale_sqrt_depth", False),
+        "TRAINABLE_POSITION_EMB": learns_positions,
+        "SOFTMAX_CAP_LOGITS": getattr(lm.softmax_tpl, "soft_cap_logits", None),
+        "LOSS_CHUNK_TOKENS": getattr(lm.softmax_tpl, "chunk_tokens", None),
+        "FPROP_DTYPE": jnp.dtype(lm.fprop_dtype or model.fprop_dtype or model.dtype).name,
+        "PARAM_DTYPE": jnp.dtype(model.dtype).name,
+        "USE_REPEATED_LAYER": scan is not None,
+        "CHECKPOINT_POLICY": layers.AutodiffCheckpointType(policy),
+        **stages,
+    }
+    if learns_positions:
+        found["TRAINABLE_PE_MAX_SEQ_LEN"] = lm.position_emb_tpl.max_seq_length
+    if _is_a(layer := stack.transformer_layer_params_tpl, layers.Transformer):
+        found |= _layer_attributes(layer)
+    return plain(found)
+
+
+def real_seq_len(input_p: Any) -> int | None:
+    lengths = getattr(input_p, "task_feature_lengths", None)
+    return sum(lengths.values()) if lengths else getattr(input_p, "seq_len", None)
+
+
+def real_batch(experiment: Any, mesh: Mesh | None) -> int | None:
+    """The sequences of one update on `mesh`. None where only the run's own hosts can tell."""
+    if mesh is None:
+        return None
+    input_p = experiment.train_datasets()[0]
+    size = getattr(input_p, "batch_size", None)  # of one host, and perhaps of this one's devices
+    if is_ours := issubclass(input_p.cls, C4Input | StoreInput | SyntheticInput):
+        size = input_p.batch_size * (input_p.num_infeed_hosts or 1)
+        if declared_mesh(experiment):
+            return size
+    if each := getattr(experiment, "PERCORE_BATCH_SIZE", None):
+        passes = accumulation_steps(experiment) if is_ours else 1
+        declared = batch_on(mesh.devices, each) * passes
+        if size in (None, declared, batch_on(jax.device_count(), each) * passes):
+            return declared
+    return size if is_ours or mesh.devices == 1 else None
+
+
+def _mesh_attributes(spec: Spec, mesh: Mesh | None) -> dict[str, Any]:
+    """A mesh of another size than the declared one stays an error: the batch would not follow."""
+    declared = declared_mesh(spec.values)
+    if mesh is None:
+        return {}
+    if declared and (declared.devices, declared.axes) != (mesh.devices, mesh.axes):
+        return {}
+    has_slices = mesh.dcn != (declared.dcn if declared else (1,) * len(mesh.dcn))
+    shapes = {mesh_attribute(spec.values): mesh.ici, "DCN_MESH_SHAPE": has_slices and mesh.dcn}
+    return {name: list(shape) for name, shape in shapes.items() if shape}
+
+
+def _input_attributes(spec: Spec, experiment: Any, task_p: Any) -> dict[str, Any]:
+    passes = getattr(getattr(task_p.train.learner, "stochastic_gradient", None), "passes", 1)
+    found: dict[str, Any] = {"GRADIENT_ACCUMULATION_STEPS": passes}
+    if length := real_seq_len(experiment.train_datasets()[0]):
+        found["MAX_SEQ_LEN"] = length
+    a, mesh = spec.values, declared_mesh(spec.values)
+    batch = getattr(a, "PERCORE_BATCH_SIZE", None) and real_batch(experiment, mesh)
+    if mesh and batch and (batch, passes) != (global_batch(a), accumulation_steps(a)):
+        each = batch / passes / mesh.devices
+        found["PERCORE_BATCH_SIZE"] = each if each % 1 else int(each)
+    return found
+
+
+def _schedule_attributes(spec: Spec, task_p: Any, optimizer_p: Any) -> dict[str, Any]:
+    if not spec.has(Trait.CHOSEN_SCHEDULE) or optimizer_p is None:
+        return {}
+    if (real := real_schedule(task_p)) is None:
+        return {"LR_SCHEDULE": fdl.get_callable(optimizer_p.lr_schedule).__name__}
+    try:
+        stated = schedule_of(spec)
+    except InputError:
+        stated = None
+    is_other = stated is None or stated.kind != real.kind
+    return ({"LR_SCHEDULE": real.kind} if is_other else {}) | {
+        f"{PREFIXES[real.kind]}_{part}": getattr(real, field)
+        for part, field in _OF_SCHEDULE.items()
+        if is_other or getattr(real, field) != getattr(stated, field)
+    }
+
+
+def _training_attributes(spec: Spec, experiment: Any, task_p: Any) -> dict[str, Any]:
+    optimizer_p = getattr(task_p.train.learner, "optimizer", None)
+    found = _fields(optimizer_p, _OF_OPTIMIZER)
+    if _is_a(optimizer_p, optimizers.Adam, Layerwise):
+        found |= _fields(optimizer_p, _OF_ADAM)
+    # None leaves each of those to a default or to MLPerf's rule.
+    found = {name: value for name, value in found.items() if spec.attributes.get(name) is not None}
+    found |= _fields(task_p.train, _OF_TRAIN) | _schedule_attributes(spec, task_p, optimizer_p)
+    if found[STEPS] == experiment._epoch_steps:
+        del found[STEPS]
+    elif found[STEPS] != spec.attributes.get(STEPS):
+        found["NUM_TRAIN_EPOCHS"] = None
+    return found
+
+
+def _differing(spec: Spec, built: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Leaves out what is only said in another way, such as None for a number that follows."""
+    implied: dict[str, Any] = {}
+    if "NUM_HEADS" in built:
+        width, heads, each = (built[n] for n in ("MODEL_DIMS", "NUM_HEADS", "DIMS_PER_HEAD"))
+        implied = {"NUM_HEADS": each and width / each, "NUM_KV_HEADS": heads}
+    for name, value in built.items():
+        if not (name in spec.settings and spec.settings[name].declared):
+            continue
+        stated = spec.settings[name].value
+        if name in _CAPS:
+            is_same = max(stated or 0, 0) == max(value or 0, 0)
+        else:
+            is_same = value == stated or (stated is None and value == implied.get(name))
+        if not is_same:
+            yield name, value
+
+
+def in_effect(spec: Spec, experiment: Any) -> Spec:
+    """`spec`, with the values that the experiment's own code builds.
+
+    It stays as it is where its attributes have errors that keep it from being built.
+    """
+    if not spec.has(Trait.CUSTOM) or checks.errors_in(settings.types(spec)):
+        return spec
+    try:
+        task_p = experiment.task()
+        assigned = describe(experiment).attributes  # task() may write to self
+        spec = spec.overruled({n: v for n, v in assigned.items() if spec.attributes.get(n, v) != v})
+        built = model_attributes(task_p) | _mesh_attributes(spec, real_mesh(task_p.model))
+        spec = spec.overruled(dict(_differing(spec, built)))
+        for read in (_input_attributes, _training_attributes):
+            spec = spec.overruled(dict(_differing(spec, plain(read(spec, experiment, task_p)))))
+    except Exception:
+        if not checks.errors_in(checks.check_structure(spec)):
+            raise
+    return spec
