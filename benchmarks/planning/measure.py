@@ -12,9 +12,10 @@ from pathlib import Path
 import click
 from draw import configurations
 
-from paxml_exps.cli.compiling import compile_for
+from paxml_exps.cli.compiling import compile_program
 from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import ExpsError
+from paxml_exps.planning.compiled import Program
 from paxml_exps.planning.evidence import Case, read_cases, write_cases
 
 
@@ -37,7 +38,9 @@ def main(name: str, draw: int, seed: int, memory_only: bool, again: bool) -> Non
             continue
         entry = dataclasses.replace(Catalog().find(case.experiment), overrides=case.overrides)
         try:
-            compiled, _ = compile_for(entry, case.where, memory_only=memory_only, fresh=again)
+            compiled, _ = compile_program(
+                entry, case.where, Program.TRAIN, memory_only=memory_only, fresh=again
+            )
         except ExpsError as problem:
             print(f"Case {position + 1}: {problem}")
             failures += 1

@@ -9,6 +9,7 @@ import click
 import paxml_exps
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.errors import ExpsError
+from paxml_exps.planning.compiler_flags import libtpu_variables
 
 _COMMANDS = (
     *("setup", "doctor", "list", "show", "diff", "check", "smoke", "golden", "plan", "compile"),
@@ -44,6 +45,7 @@ def app(context: click.Context) -> None:
 
 
 def main() -> None:
+    os.environ.update(libtpu_variables(os.environ))
     try:
         app(prog_name="paxml-exps")
     except ExpsError as problem:

@@ -20,7 +20,8 @@ from typing import Any
 from paxml_exps.catalog import memo
 from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.planning.compiled import Compiled
+from paxml_exps.planning.compiled import Compiled, Program
+from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.planning.hardware import Target
 from paxml_exps.stack import installer, state, support
 from paxml_exps.training.log_capture import capture_log
@@ -36,7 +37,7 @@ _ENVIRONMENT = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_ACCELERATOR_TYPE": "v4-8",  # of the machine, which libtpu insists on; not of the target
 }
-_COMPILER_FLAGS = ("LIBTPU_INIT_ARGS", "XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION")
+_COMPILER_FLAGS = ("XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION")
 _REMINDER_SECONDS = 30
 _LOG = "compile.log"
 
@@ -56,12 +57,13 @@ def require_compiler() -> None:
 
 @contextlib.contextmanager
 def _compiler_environment() -> Iterator[None]:
-    before = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
-    os.environ.update(_ENVIRONMENT)
+    wanted = _ENVIRONMENT | libtpu_variables(os.environ)
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
     try:
         yield
     finally:
-        for name in _ENVIRONMENT:
+        for name in wanted:
             del os.environ[name]
         os.environ.update(before)
 
@@ -93,7 +95,9 @@ def _child(pipe: Any, entry: Entry, target: Target, folder: Path, **options: Any
         pipe.send(problem)
     except Exception as problem:
         traceback.print_exc()
-        pipe.send(ExpsError(f"Building the train step failed. {modules.explain(problem)}"))
+        pipe.send(
+            ExpsError(f"Tracing {options['program'].value} failed. {modules.explain(problem)}")
+        )
 
 
 def _follow(pipe: Any, label: str) -> Any:
@@ -152,18 +156,32 @@ def _compile_in_child(entry: Entry, target: Target, **options: Any) -> Any:
     return outcome
 
 
+def compile_program(
+    entry: Entry, target: Target, program: Program, *, memory_only: bool, fresh: bool
+) -> tuple[Compiled | None, bool]:
+    """The compiler's findings, if there is such a program, and whether they come from the cache."""
+    require_compiler()
+    batch = entry.examine().require_figures().global_batch
+    flags = [libtpu_variables(os.environ), *map(os.environ.get, _COMPILER_FLAGS)]
+    what = [entry.module, entry.base.path, dict(entry.overrides), program.name]
+    question = ["compile", *what, str(target), flags]
+    if not fresh and (answer := memo.recall(question)) is not None:
+        known = Compiled.from_json(answer) if answer else None
+        if not known or memory_only or known.generated_code or not known.fits:
+            return known, True
+    result, sources = _compile_in_child(
+        entry, target, batch=batch, memory_only=memory_only, program=program
+    )
+    memo.remember(question, dataclasses.asdict(result) if result else {}, sources)
+    return result, False
+
+
 def compile_for(
     entry: Entry, target: Target, *, memory_only: bool = False, fresh: bool = False
 ) -> tuple[Compiled, bool]:
-    """The compiler's findings, and whether they come from the cache."""
-    require_compiler()
-    batch = entry.examine().require_figures().global_batch
-    flags = [os.environ.get(name) for name in _COMPILER_FLAGS]
-    question = ["compile", entry.module, entry.base.path, dict(entry.overrides), str(target), flags]
-    if not fresh and (answer := memo.recall(question)):
-        known = Compiled.from_json(answer)
-        if memory_only or known.generated_code or not known.fits:
-            return known, True
-    result, sources = _compile_in_child(entry, target, batch=batch, memory_only=memory_only)
-    memo.remember(question, dataclasses.asdict(result), sources)
-    return result, False
+    """The findings for all programs of a run, and whether they come from the cache."""
+    (step, init, validation), cached = zip(
+        *(compile_program(entry, target, p, memory_only=memory_only, fresh=fresh) for p in Program),
+        strict=True,
+    )
+    return step.with_others(init, validation), all(cached)

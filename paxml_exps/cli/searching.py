@@ -85,7 +85,7 @@ class Ranked:
         ici, dcn = ("x".join(map(str, shape)) for shape in (layout.mesh.ici, layout.mesh.dcn))
         said = "failed" if self.failure else ""
         if found:
-            said = advice.gib(found.hbm_bytes) + ("" if found.fits else ", out of memory")
+            said = advice.gib(found.peak_bytes) + ("" if found.fits else ", out of memory")
         return [
             f"{ici} * {dcn} DCN" if estimate.target.slices > 1 else ici,
             f"{pipeline.microbatches} x {pipeline.repeats} repeat(s)" if pipeline else "-",

@@ -10,6 +10,7 @@ from typing import Any
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping, tpu_bundle
 from paxml_exps.launch.job import Job
+from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.planning.hardware import Target
 
 RUNTIMES = {
@@ -185,8 +186,8 @@ def _worker_script(
 ) -> shell.Code:
     job = placed.job
     # Flags that `compile` saw must also hold for the run.
-    libtpu = {name: os.environ[name] for name in ["LIBTPU_INIT_ARGS"] if name in os.environ}
-    variables = {"JAX_PLATFORMS": "tpu,cpu", "PYTHONUNBUFFERED": "1", **libtpu, **job.variables}
+    libtpu = libtpu_variables({**os.environ, **job.variables})
+    variables = {"JAX_PLATFORMS": "tpu,cpu", "PYTHONUNBUFFERED": "1", **job.variables, **libtpu}
     return shell.render(
         "tpu_worker",
         arguments=job.arguments,

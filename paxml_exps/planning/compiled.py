@@ -1,6 +1,7 @@
 """What the TPU compiler found, read from the reports that it writes."""
 
 import dataclasses
+import enum
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +15,18 @@ PLACED = "*.after_optimizations_after_buffer_assignment.txt"
 _LARGEST = 3
 
 
+class Program(str, enum.Enum):
+    """What a run compiles, and must have room for."""
+
+    TRAIN = "the train step"
+    INIT = "the initialisation"
+    VALIDATION = "the validation step"
+
+
 @dataclasses.dataclass(frozen=True)
 class Compiled:
+    """One program, or the train step `with_others`."""
+
     fits: bool
     hbm_parts: dict[str, int]  # of one device
     capacity_bytes: int
@@ -27,10 +38,33 @@ class Compiled:
     seconds: float
     cpu_seconds: float
     host_bytes: int
+    init_bytes: int | None = None
+    validation_bytes: int | None = None  # None without validation
+    too_large: str | None = None  # the first Program that does not fit
 
     @property
     def hbm_bytes(self) -> int:
         return sum(self.hbm_parts.values())
+
+    def with_others(self, init: "Compiled", validation: "Compiled | None") -> "Compiled":
+        """An experiment fits only if all of its programs do."""
+        programs = [each for each in (self, init, validation) if each]
+        culprit = next((each for each in programs if not each.fits), self)
+        return dataclasses.replace(
+            self,
+            fits=culprit.fits,
+            too_large=culprit.too_large,
+            largest_temporaries=culprit.largest_temporaries,
+            init_bytes=init.hbm_bytes,
+            validation_bytes=validation.hbm_bytes if validation else None,
+            seconds=round(sum(each.seconds for each in programs), 1),
+            cpu_seconds=round(sum(each.cpu_seconds for each in programs), 1),
+            host_bytes=max(each.host_bytes for each in programs),
+        )
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.hbm_bytes, self.init_bytes or 0, self.validation_bytes or 0)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Compiled":

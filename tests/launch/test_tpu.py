@@ -39,7 +39,7 @@ def test_two_slices_are_created_preempted_resumed_stopped_and_deleted(cloud):
         assert variables["MEGASCALE_COORDINATOR_ADDRESS"] == "127.0.0.1:8081"
         assert (variables["JAX_PLATFORMS"], variables["LIBTPU_INIT_ARGS"]) == (
             "tpu,cpu",
-            "--a=1 --b",
+            "--xla_tpu_spmd_rng_bit_generator_unsafe=true --a=1 --b",
         )
         assert Path(run["folder"], "paxml_exps/catalog/index.json").exists()
     assert "jax[tpu]" in Path(runs[0]["folder"], ".launch/requirements.txt").read_text()

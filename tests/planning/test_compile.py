@@ -39,8 +39,8 @@ for ici, slices in (([1, 16, 4], 1), ([1, 16, 4], 2), ([1, 32, 2], 1), ([1, 32, 
 """
 
 
-def answer(*arguments, cwd, status=0):
-    result = command(*arguments, "--json", cwd=cwd)
+def answer(*arguments, cwd, status=0, **variables):
+    result = command(*arguments, "--json", cwd=cwd, **variables)
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     return json.loads(result.stdout)
@@ -57,6 +57,9 @@ def test_a_small_experiment_compiles_and_is_cached(tmp_path):
     assert parts["weights"] == pytest.approx(2_179_600 * 4 / 4, rel=0.05)
     assert parts["temporaries"] > 0
     assert parts["code"] > 0
+    state = parts["weights"] + parts["optimizer"]
+    assert state <= found["init_bytes"] < state + parts["temporaries"] + 2 * parts["code"]
+    assert state < found["validation_bytes"] < found["hbm_bytes"]
     assert "all-reduce" in [each["kind"] for each in found["collectives"]]
     assert answer("compile", *SMALL, *SHARDED, cwd=tmp_path) == found | {"cached": True}
 
@@ -67,6 +70,29 @@ def test_flash_attention_and_the_chunked_loss_make_a_long_sequence_fit(tmp_path)
     sets = ("--set", "ATTENTION=flash", "--set", "LOSS_CHUNK_TOKENS=4096")
     lean = answer("compile", *LONG, *sets, cwd=tmp_path)
     assert lean["hbm_parts"]["temporaries"] <= plain["hbm_parts"]["temporaries"] / 2
+
+
+def test_the_first_weights_fit_only_with_the_generators_flag(tmp_path):
+    """Each device would otherwise draw the whole of a 16 GiB embedding."""
+    sets = ["ICI_MESH_SHAPE=[1,4,4]", "MODEL_DIMS=4096", "DIMS_PER_HEAD=128", "NUM_LAYERS=1"]
+    sets += [f"VOCAB_SIZE={2**20}", "MAX_SEQ_LEN=8", "PERCORE_BATCH_SIZE=1", "EVAL_INTERVAL_STEPS=0"]
+    wide = ["compile", "LmCloudSpmdTest", "--target", "v5e-16", "--memory-only"]
+    wide += [f"--set={each}" for each in sets]
+    found = answer(*wide, cwd=tmp_path)
+    state = found["hbm_parts"]["weights"] + found["hbm_parts"]["optimizer"]
+    assert found["init_bytes"] == pytest.approx(state, rel=0.05)
+    assert found["validation_bytes"] is None
+    off = "--xla_tpu_spmd_rng_bit_generator_unsafe=false"
+    found = answer(*wide, cwd=tmp_path, status=1, LIBTPU_INIT_ARGS=off)
+    assert found["hbm_bytes"] < found["capacity_bytes"] < found["init_bytes"]
+    assert "for the initialisation" in found["verdict"]
+
+
+def test_a_validation_that_does_not_fit_is_out_of_memory(tmp_path):
+    sets = ("--set", "PERCORE_EVAL_BATCH_SIZE=65536", "--memory-only")
+    found = answer("compile", *SMALL, *SHARDED, *sets, cwd=tmp_path, status=1)
+    assert found["hbm_bytes"] < found["capacity_bytes"] < found["validation_bytes"]
+    assert "Lower PERCORE_EVAL_BATCH_SIZE" in found["verdict"]
 
 
 def test_verify_compiles_the_best_layout(tmp_path):
