@@ -1,4 +1,7 @@
-"""JAX's persistent compilation cache, so that a program is compiled once on a machine.
+"""JAX's persistent compilation cache, so that a program is compiled once.
+
+A run on one host keeps its programs on the machine. Several hosts keep them in the job folder, and
+so does a run whose folder is in a bucket.
 
 JAX_ENABLE_COMPILATION_CACHE=false turns it off. With JAX_COMPILATION_CACHE_DIR it is the user's.
 """
@@ -10,15 +13,19 @@ import platform
 from pathlib import Path
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
+from jax._src import compilation_cache  # only here does JAX take a cache of another kind
 
+from paxml_exps import storage
 from paxml_exps.cache import cache_dir
+from paxml_exps.training import hosts
+from paxml_exps.training.job_programs import JobPrograms
 
 _log = logging.getLogger(__name__)
 
 MAX_BYTES = 2 << 30  # JAX drops the entries that were used longest ago
 _WORTH_KEEPING_SECONDS = 0.1
 _LOCK_SECONDS = 10
+_machine_folder: str | None = None
 
 
 def processor_id(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
@@ -46,22 +53,11 @@ def _is_wanted() -> bool:
     return (
         hasattr(config, "jax_compilation_cache_max_size")  # not in Python 3.10's JAX
         and config.jax_enable_compilation_cache
-        and config.jax_compilation_cache_dir is None
-        # Only the first process writes, and GPUs hang if some compile while others do not.
-        and jax.process_count() == 1
+        and config.jax_compilation_cache_dir in (None, _machine_folder)
     )
 
 
-def enable() -> None:
-    """Call it once JAX knows its processes. Without a usable folder, the run just compiles."""
-    if not _is_wanted():
-        return
-    try:
-        folder = cache_dir(f"compiled/{processor_id()}")
-        drop_unfinished(folder)
-    except (OSError, ImportError, NotImplementedError) as problem:
-        _log.warning("Compiled programs will not be kept for the next run: %s", problem)
-        return
+def _set_defaults() -> None:
     defaults = {
         "jax_compilation_cache_max_size": MAX_BYTES,
         "jax_persistent_cache_min_compile_time_secs": _WORTH_KEEPING_SECONDS,
@@ -69,5 +65,41 @@ def enable() -> None:
     for name, value in defaults.items():
         if name.upper() not in os.environ:
             jax.config.update(name, value)
-    compilation_cache.set_cache_dir(str(folder))
+
+
+def enable() -> None:
+    """Call it once JAX knows its processes. Without a usable folder, the run just compiles."""
+    global _machine_folder
+    if _machine_folder or hosts.several() or not _is_wanted():
+        return
+    try:
+        folder = cache_dir(f"compiled/{processor_id()}")
+        drop_unfinished(folder)
+    except (OSError, ImportError, NotImplementedError) as problem:
+        _log.warning("Compiled programs will not be kept for the next run: %s", problem)
+        return
+    _set_defaults()
+    compilation_cache.set_cache_dir(_machine_folder := str(folder))
     compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has one
+
+
+def keep_with(job_dir: storage.Address) -> None:
+    """Every host calls it once the folder is the run's, and `release` when the run ends."""
+    if not (hosts.several() or storage.at(job_dir).is_remote):
+        return
+    is_wanted = _is_wanted()
+    machine = is_wanted and _machine_folder and compilation_cache.get_file_cache(_machine_folder)
+    programs = JobPrograms(job_dir, processor_id(), machine[0] if machine else None)
+    if is_wanted:
+        programs.read()
+    programs.agree()  # even where it is off, since another host may have it on
+    if is_wanted:
+        _set_defaults()
+        compilation_cache.reset_cache()
+        compilation_cache._cache = programs
+
+
+def release() -> None:
+    if isinstance(programs := compilation_cache._cache, JobPrograms):
+        compilation_cache.reset_cache()
+        programs.finish()

@@ -11,7 +11,7 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
-from paxml_exps.training import epochs, failures, hellaswag
+from paxml_exps.training import compilation_cache, epochs, failures, hellaswag
 from paxml_exps.training.admission import Admission, admit
 from paxml_exps.training.device_mesh import fallback_partitioner
 from paxml_exps.training.executor import Executor
@@ -81,10 +81,12 @@ class Experiment(base_experiment.BaseExperiment):
         if self._admission is None or self._admission.folder != _absolute(job_dir):
             self.release()
             self._admission = admit(self, self.spec(), _absolute(job_dir), fresh=fresh)
+            compilation_cache.keep_with(self._admission.folder)
         return self._admission
 
     def release(self) -> None:
         if self._admission:
+            compilation_cache.release()
             self._admission.release()
         self._admission = None
 
