@@ -2,14 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import click
 
-from paxml_exps.catalog import imported, inputs
-from paxml_exps.catalog.spec import Spec
-from paxml_exps.cli import options
+from paxml_exps.catalog import imported, inputs, weights_meaning
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.cli import options, output
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
 
@@ -42,20 +43,66 @@ def choice_of_run(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _as_trained(spec: Spec, record: dict[str, Any]) -> dict[str, Any]:
-    """The overrides that turn today's class into the run's experiment."""
-    trained = {**record.get("attributes", {}), **_WHOLE_SET}
+def _as_trained(record: dict[str, Any], step: int) -> dict[str, Any]:
+    """The run's attributes, with the model as it was at the step, and paths that hold from here."""
+    then = weights_meaning.attributes_at(record, step)
+    trained = record.get("attributes", {}) | {
+        n: then[n] for n in weights_meaning.NAMES if n in then
+    }
     for name in _PATHS:
         path = os.path.join(record.get("working_directory", ""), str(trained.get(name)))
         if trained.get(name) not in (None, *inputs.PIECES) and os.path.exists(path):
             trained[name] = path
+    return trained
+
+
+def _decides_score(name: str) -> bool:
+    return name in weights_meaning.NAMES or (
+        name in ATTRIBUTES and ATTRIBUTES[name].group == "Data"
+    )
+
+
+def _is_stated(spec: Spec, name: str) -> bool:
+    """Whether another class than the run's keeps its own value."""
+    setting = spec.settings[name]
+    if name in _PATHS:
+        return setting.value is not None
+    return setting.by_user or _decides_score(name)
+
+
+def _from_record(spec: Spec, trained: dict[str, Any], is_other_class: bool) -> dict[str, Any]:
+    """The overrides that turn today's class into the run's experiment."""
     now = spec.attributes
     # Only as overrides do DATA and TOKENIZER come before the environment's.
     return {
         name: value
         for name, value in trained.items()
-        if now.get(name, value) != value or (name in inputs.VARIABLES and value)
+        if name in now
+        and (now[name] != value or (name in inputs.VARIABLES and value))
+        and not (is_other_class and _is_stated(spec, name))
     }
+
+
+def _without_spare_inputs(entry: Entry, recorded: Collection[str], has_digest: bool) -> Entry:
+    """run.json holds DATA and TOKENIZER as they were in effect, even if nobody set them."""
+    spec, spare = entry.spec, set[str]()
+    a = spec.values
+    if not spec.has(Trait.C4) or (a.TRAIN_MIXTURE and a.EVAL_MIXTURE):
+        is_default = entry.overrides.get("TOKENIZER") in inputs.PIECES
+        spare.update(inputs.VARIABLES if is_default else ["DATA"])
+    elif has_digest and inputs.store_of(inputs.chosen_inputs(a, spec.overrides).data):
+        spare.add("TOKENIZER")  # a store has its own, which is held against the digest
+    kept = {k: v for k, v in entry.overrides.items() if k not in spare or k not in recorded}
+    return dataclasses.replace(entry, overrides=kept)
+
+
+def _require_recorded_tokenizer(entry: Entry, given: str) -> None:
+    path = entry.overrides.get("TOKENIZER")
+    if path and path not in inputs.PIECES and "://" not in path and not os.path.exists(path):
+        raise InputError(
+            f"The run in {given} was trained with the tokenizer {path}, which is no longer there. "
+            "Pass a copy as --tokenizer, or a token store that was made with it as --data."
+        )
 
 
 def _entry(record: dict[str, Any], name: str | None, modules: Sequence[str], given: str) -> Entry:
@@ -89,7 +136,18 @@ def find_run(
     if imported.KEY in record:
         record["attributes"] = imported.attributes(record, str(checkpoint.parent.parent))
     entry = _entry(record, name, modules, folder)
-    trained = _as_trained(entry.base, record)
-    given = entry.with_assignments(options.assignments(entry.base, sets, data, tokenizer))
-    entry = dataclasses.replace(entry, overrides={**trained, **given.overrides})
-    return StoredRun(entry, step, checkpoint, record.get("input", {}).get("tokenizer"))
+    is_other_class = record.get("experiment") != entry.base.path
+    trained = _from_record(entry.base, _as_trained(record, step), is_other_class)
+    given = entry.with_assignments(options.assignments(entry.base, sets, data, tokenizer)).overrides
+    trained = {key: value for key, value in trained.items() if key not in (*given, *_WHOLE_SET)}
+    whole = _from_record(entry.base, _WHOLE_SET, is_other_class=False)
+    entry = dataclasses.replace(entry, overrides={**trained, **whole, **given})
+    digest = record.get("input", {}).get("tokenizer")
+    entry = _without_spare_inputs(entry, trained, bool(digest))
+    if "TOKENIZER" in trained and entry.spec.reads_data:
+        _require_recorded_tokenizer(entry, folder)
+    taken = {k: v for k, v in trained.items() if k in entry.overrides and k not in _PATHS}
+    if name and taken:
+        listed = ", ".join(f"{key}={value}" for key, value in taken.items())
+        output.note(f"These come from run.json, not from {entry.base.name}: {listed}.")
+    return StoredRun(entry, step, checkpoint, digest)

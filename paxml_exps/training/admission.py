@@ -15,7 +15,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
 from paxml_exps.storage.lock import FolderLock
-from paxml_exps.training import export_facts, hosts, job_folder, shapes
+from paxml_exps.training import export_facts, hosts, job_folder, other_model, shapes
 from paxml_exps.training.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint
 from paxml_exps.training.controls import Controls
 
@@ -82,6 +82,7 @@ def _refuse_another_run(
     if not lines and may_misfit:
         lines = shapes.misfits(experiment, newest)
     if not lines:
+        other_model.warn(experiment, newest)
         return changed
     if earlier.get("experiment") == spec.path:
         lines = [f"  {name}: {a} there, {b} here" for name, (a, b) in changed.items()] + lines

@@ -65,7 +65,10 @@ def evaluate(
     """`tokenizer` is the digest of the one that the run was trained with, if that is known."""
     preflight(experiment)
     if tokenizer and input_facts(experiment)["tokenizer"] not in (tokenizer, None):
-        raise InputError("The run was trained with another tokenizer. Pass its own as --tokenizer.")
+        raise InputError(
+            "The run was trained with another tokenizer than this data has. Pass its own as "
+            "--tokenizer, or prepare the token store with it."
+        )
     chosen = [p for p in experiment.eval_programs() if isinstance(p, ValidationProgram)]
     if not chosen:
         raise InputError(f"{type(experiment).__name__} has no validation set in datasets().")

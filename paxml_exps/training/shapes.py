@@ -10,6 +10,7 @@ from paxml import trainer_lib
 from praxis import base_hyperparams, base_layer
 
 from paxml_exps.errors import InputError
+from paxml_exps.training import other_model
 from paxml_exps.training.checkpoint_files import saved_weights
 
 _SHOWN = 3
@@ -56,6 +57,8 @@ def misfits(experiment: Any, checkpoint: epath.Path) -> list[str]:
 
 
 def require_fit(experiment: Any, checkpoint: epath.Path) -> None:
+    """Refuses weights of other shapes, and warns of those that were trained as another model."""
     if lines := misfits(experiment, checkpoint):
         head = f"The weights in {checkpoint} do not fit {type(experiment).__name__}:"
         raise InputError("\n".join([head, *lines, "Use the attributes that it was trained with."]))
+    other_model.warn(experiment, checkpoint)
