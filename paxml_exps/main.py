@@ -1,12 +1,17 @@
 """`python -m paxml_exps.main`: `paxml.main`, with every flag, and short names for --exp."""
 
+import os
+import re
 import runpy
 import sys
 
 from paxml_exps.catalog import index, names
 from paxml_exps.errors import ExpsError
+from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.stack.state import require_pax
 from paxml_exps.training.environment import keep_off_metadata_server
+
+_NAMING = ("--exp", "-exp", "--fdl_config")
 
 
 def _full_name(name: str) -> str:
@@ -21,18 +26,28 @@ def with_full_name(arguments: list[str]) -> list[str]:
     result = list(arguments)
     for position, argument in enumerate(arguments):
         flag, equals, value = argument.partition("=")
-        if flag in ("--exp", "-exp") and equals:
+        if flag in _NAMING and equals:
             result[position] = f"{flag}={_full_name(value)}"
-        elif flag in ("--exp", "-exp") and position + 1 < len(arguments):
+        elif flag in _NAMING and position + 1 < len(arguments):
             result[position + 1] = _full_name(arguments[position + 1])
     return result
+
+
+def with_overrides_applied(arguments: list[str]) -> list[str]:
+    """Pax reads --fdl.NAME=VALUE only for an experiment that is given as --fdl_config."""
+    if not any(argument.startswith(("--fdl.", "--fdl_set")) for argument in arguments):
+        return arguments
+    if any(argument.startswith("--fdl_config") for argument in arguments):
+        return arguments
+    return [re.sub(r"^--?exp(?==|$)", "--fdl_config", argument) for argument in arguments]
 
 
 def main() -> None:
     try:
         require_pax()
-        sys.argv[1:] = with_full_name(sys.argv[1:])
+        sys.argv[1:] = with_overrides_applied(with_full_name(sys.argv[1:]))
         keep_off_metadata_server(*sys.argv)
+        os.environ.update(libtpu_variables(os.environ))
         from paxml_exps import params
 
         params.register_all()

@@ -45,6 +45,20 @@ def test_plain_paxml_main_trains_and_ours_evaluates(tmp_path, corpus):
     assert int(again[2]) == score["eval_tokens"]
 
 
+@pytest.mark.slow
+def test_fdl_overrides_are_applied_by_ours_and_refused_beside_exp_by_paxs(tmp_path):
+    flags = ("--fdl.NUM_LAYERS=3", "--fdl.NUM_TRAIN_STEPS=1", "--fdl.MAX_SEQ_LEN=8")
+    flags += ("--exp=paxml_exps.params.lm_cloud.LmCloudSpmdTest", "--job_log_dir=job")
+    refused = python("-m", "paxml.main", *flags, cwd=tmp_path)
+    assert refused.returncode == 2
+    assert "pass --fdl_config=paxml_exps.params.lm_cloud.LmCloudSpmdTest." in refused.stderr
+    applied = python("-m", "paxml_exps.main", *flags, "--noenable_summary_writer", cwd=tmp_path)
+    assert applied.returncode == 0, applied.stderr[-3000:]
+    record = run_record(tmp_path / "job")
+    assert (record["attributes"]["NUM_LAYERS"], record["step"]) == (3, 1)
+    assert "x_times : 3" in (tmp_path / "job/model_params.txt").read_text()
+
+
 def test_a_mistake_under_plain_paxml_main_has_no_traceback(tmp_path):
     result = python("-m", "paxml.main", f"--exp={FULL}", "--job_log_dir=job", cwd=tmp_path)
     assert result.returncode == 2

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from paxml_exps.catalog.checks import precision
 from paxml_exps.cli import launch_job, options, output
 from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
@@ -116,7 +117,8 @@ def megatron(
     entry = Catalog(modules).find(name)
     entry = entry.with_assignments(options.assignments(entry.base, sets, steps=steps))
     examined = entry.examine()
-    launch_job.report(examined.findings)
+    only_in_pax = list(precision.activations(examined.spec))  # Megatron scales a float16 loss
+    launch_job.report(each for each in examined.findings if each not in only_in_pax)
     for change in entry.consequences():
         output.note(change)
     exported = export(examined, Choices(**choices))

@@ -14,6 +14,7 @@ from paxml_exps.catalog.spec import STEPS
 from paxml_exps.errors import InputError
 from paxml_exps.recipes.datasets import C4UnsupervisedDataset, SyntheticDataset
 from paxml_exps.training.experiment import Experiment
+from paxml_exps.training.subclasses import derived
 
 _UPSTREAM = "paxml.tasks.lm.params"
 _OUR_DATASETS = {
@@ -42,11 +43,6 @@ def realize(name: str, value: Any) -> Any:
         library = activations if type_ is attributes.ACTIVATIONS else layers
         return _import_class(name, value) if "." in value else getattr(library, value)
     return tuple(value) if name == "EMB_W_DATA_DIMS" and isinstance(value, list) else value
-
-
-def _subclass(cls: type, bases: tuple[type, ...], namespace: Mapping[str, Any]) -> Any:
-    marks = {"_derived_from": cls, "__module__": cls.__module__, "__doc__": cls.__doc__}
-    return type(cls)(cls.__name__, bases, {**namespace, **marks})
 
 
 def _replacement_dataset(cls: type) -> type[Experiment] | None:
@@ -86,7 +82,7 @@ def protected(cls: type) -> type[Experiment]:
         holds_mlperf = (inputs.vocab_size(cls) or 0) >= inputs.PIECES[inputs.MLPERF]
         default = inputs.MLPERF if holds_mlperf else inputs.T5
         namespace.update(TRAIN_MIXTURE=None, EVAL_MIXTURE=None, DEFAULT_TOKENIZER=default)
-    return _subclass(cls, (cls, dataset or Experiment), namespace | _mlperf_figures(cls))
+    return derived(cls, (cls, dataset or Experiment), namespace | _mlperf_figures(cls))
 
 
 def variant(cls: type, overrides: Mapping[str, Any], **methods: Any) -> type[Experiment]:
@@ -101,5 +97,4 @@ def variant(cls: type, overrides: Mapping[str, Any], **methods: Any) -> type[Exp
             return task_p
 
         namespace["task"] = task
-    overridden = (*getattr(base, "_overrides", ()), *overrides)
-    return _subclass(base, (base,), {**namespace, **methods, "_overrides": overridden})
+    return derived(base, (base,), {**namespace, **methods}, overrides)

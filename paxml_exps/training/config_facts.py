@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fiddle as fdl
+from fiddle import daglish
 from praxis import schedules
 
 from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR
-from paxml_exps.catalog.checks import model, optimizer
+from paxml_exps.catalog.checks import model, optimizer, precision
 from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.inputs import Inputs
 from paxml_exps.catalog.mesh import Mesh, declared_mesh, mesh_attribute
 from paxml_exps.catalog.optimizers import is_schedule_free, optimizer_of
@@ -50,9 +52,23 @@ def real_vocab_size(task_p: Any) -> int | None:
     return getattr(getattr(task_p.model, "lm_tpl", None), "vocab_size", None)
 
 
+def _float16(spec: Spec, model_p: Any) -> Iterator[Finding]:
+    """In the layers that Praxis ships. A model of the user's own may scale its loss."""
+    is_ours = fdl.get_callable(model_p).__module__.startswith(("praxis.", "paxml_exps."))
+    if not is_ours or list(precision.activations(spec)):
+        return
+    for value, path in daglish.iterate(model_p, memoized=False):
+        field = daglish.path_str(path)
+        if field.endswith((".dtype", ".fprop_dtype")) and plain(value) == precision.FLOAT16:
+            said = f"task() sets model{field} to"
+            yield error(None, precision.no_float16(said, "bfloat16 or float32"))
+            return
+
+
 def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterator[Finding]:
     if not spec.has(Trait.CUSTOM):
         return
+    yield from _float16(spec, task_p.model)
     mesh, declared = real_mesh(task_p.model), declared_mesh(spec.values)
     if mesh and declared and declared.devices != mesh.devices:
         name = mesh_attribute(spec.values)

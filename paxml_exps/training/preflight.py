@@ -17,7 +17,8 @@ from paxml_exps.catalog.spec import Spec
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
-from paxml_exps.training import environment
+from paxml_exps.planning import compiler_flags
+from paxml_exps.training import environment, pax_flags
 from paxml_exps.training.built_attributes import in_effect
 from paxml_exps.training.config_facts import config_findings, real_mesh, real_vocab_size
 
@@ -59,6 +60,17 @@ def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
             raise InputError(inputs.too_small(vocab_size, pieces, f"of the task {task.name}"))
 
 
+def _warn_of_generator() -> None:
+    """Plain `paxml.main` starts libtpu, which reads its flags once, before it imports a class."""
+    if jax.default_backend() == "tpu" and not compiler_flags.has_generator_flag(os.environ):
+        _log.warning(
+            "%s lacks %s, so making the first weights may need more memory than `compile` found. "
+            "Export it before the start, or use `python -m paxml_exps.main`.",
+            compiler_flags.VARIABLE,
+            compiler_flags.GENERATOR_FLAG,
+        )
+
+
 def set_precision(allow_tf32: bool) -> None:
     """Leaves a precision that the user chose through JAX's own variable."""
     if not allow_tf32 or "JAX_DEFAULT_MATMUL_PRECISION" not in os.environ:
@@ -67,6 +79,7 @@ def set_precision(allow_tf32: bool) -> None:
 
 def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     """Raises InputError for a mistake in the attributes, the devices or the data."""
+    pax_flags.adopt_overrides(experiment)
     spec = describe(experiment)
     environment.allow_credentials_for(*spec.attributes.values())
     findings = checks.check(spec := in_effect(spec, experiment))
@@ -74,10 +87,12 @@ def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     task_p, datasets = experiment.task(), experiment.datasets()
     findings = list(dict.fromkeys([*findings, *config_findings(spec, task_p, datasets)]))
     checks.require_no_errors(findings)
+    pax_flags.require_effect(experiment)
     _check_mesh(spec, real_mesh(task_p.model))
     for input_p in datasets if reads_data else ():
         if input_p.is_training or task_p.train.eval_interval_steps:
             _check_dataset(input_p, real_vocab_size(task_p))
     set_precision(experiment.ALLOW_TF32)
+    _warn_of_generator()
     for finding in findings:
         _log.warning("%s", finding.message)

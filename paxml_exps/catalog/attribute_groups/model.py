@@ -70,7 +70,7 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "OUTPUT_DIM": (SIZE, "Output width of an MLP; equal to INPUT_DIM."),
     },
     "Memory and precision": {
-        "FPROP_DTYPE": (DTYPES, "Type of activations."),
+        "FPROP_DTYPE": (DTYPES, "Type of activations. float16 is only for `export megatron`."),
         "PARAM_DTYPE": (STORED_DTYPES, "Type of the weights. Without it, they are float32."),
         "USE_FP8": (BOOL, "FP8 matrix products, for GPUs that have them."),
         "USE_REPEATED_LAYER": (BOOL, "Scan over layers, which compiles one instead of all."),

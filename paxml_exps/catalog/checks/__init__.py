@@ -13,6 +13,7 @@ from paxml_exps.catalog.checks import (
     model,
     optimizer,
     overruled,
+    precision,
     preconditioner,
     run,
     settings,
@@ -64,6 +65,7 @@ def check(spec: Spec) -> list[Finding]:
         for rule in (model.vocabulary, optimizer.run_length, optimizer.mlperf_rules, effect.idle):
             findings += rule(spec)
         findings += preconditioner.coverage(spec)
+        findings += precision.activations(spec)
         findings += run.controls(spec)
         findings += run.start(spec)
         findings += data.store_tokenizer(spec)

@@ -1,0 +1,160 @@
+"""The flags and modes of `paxml.main` that Pax would accept, and then pass over."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags
+from jax.experimental import pjit
+from paxml import tuning_lib
+
+from paxml_exps.catalog import checks
+from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.data import seqio_tasks
+from paxml_exps.errors import InputError
+from paxml_exps.training import other_model
+from paxml_exps.training.checkpoint_files import find_checkpoint
+from paxml_exps.training.subclasses import derived
+
+_log = logging.getLogger(__name__)
+
+_DECODING = ("decode", "decode_once")
+_MODES_OF = {
+    "eval_on_test": ("train",),
+    "decode_during_train": ("train",),
+    "eval_during_decode": _DECODING,
+    "decode_output_pickle": ("decode_once",),
+    "restore_checkpoint_dir": _DECODING,
+    "restore_checkpoint_step": ("decode_once",),
+    "enable_summary_writer": ("train", "eval", *_DECODING),
+    **{
+        f"tf_data_service_{name}": ("tf_data_service_dispatcher", "tf_data_service_worker")
+        for name in (
+            *("port", "dispatcher_address", "worker_address", "worker_addresses", "work_dir"),
+            *("data_transfer_protocol", "data_transfer_address", "fault_tolerant_mode"),
+        )
+    },
+}
+_OF_FDL_CONFIG = ("fdl_set", "fdl_tags_set", "fiddler")
+_OF_HOSTS = ("server_addr", "num_hosts", "host_idx")
+_OF_TUNING = (
+    *("study", "controller_mode", "tuner_group", "metrics_from", "num_trials", "pythia_port"),
+)
+
+
+def value(name: str) -> Any:
+    return flags.FLAGS[name].value if name in flags.FLAGS else None
+
+
+def _given(*names: str) -> list[str]:
+    return [name for name in names if name in flags.FLAGS and flags.FLAGS[name].present]
+
+
+def _idle(name: str, why: str) -> Finding:
+    return warning(None, f"--{name} has no effect: {why}.")
+
+
+def adopt_overrides(experiment: Any) -> None:
+    """`--fdl.NAME=VALUE` sets an attribute on the instance, where no check would see it."""
+    names = [assignment.partition("=")[0].strip() for assignment in value("fdl_set") or ()]
+    if given := {name: vars(experiment).pop(name) for name in names if name in vars(experiment)}:
+        experiment.__class__ = derived(type(experiment), (type(experiment),), given, given)
+
+
+def _choice_of_experiment(experiment: Any) -> Iterator[Finding]:
+    sources = _given("exp", "fdl_config", "fdl_config_file", "fdl")
+    if len(sources) > 1:
+        yield error(None, f"Pax takes --{sources[0]}, and ignores --{sources[1]}. Give only one.")
+    elif sources in (["exp"], ["fdl"]) and (ignored := _given(*_OF_FDL_CONFIG, "fdl_help")):
+        said = "--fdl.NAME=VALUE" if ignored[0] == "fdl_set" else f"--{ignored[0]}"
+        yield error(
+            None,
+            f"With --{sources[0]}, Pax ignores {said}. In place of --{sources[0]}, pass "
+            f"--fdl_config={experiment.spec().path}.",
+        )
+
+
+def _others_than_the_mode(mode: str) -> Iterator[Finding]:
+    for name in _given(*_MODES_OF):
+        if mode not in _MODES_OF[name]:
+            found = _idle(name, f"it is for --mode={' or '.join(_MODES_OF[name])}")
+            # Another checkpoint would be scored than the one that was asked for.
+            yield error(None, found.message) if name.startswith("restore_") else found
+
+
+def _weights_for(mode: str, experiment: Any) -> Iterator[Finding]:
+    folder = value("restore_checkpoint_dir") or value("job_log_dir")
+    for step in value("restore_checkpoint_step") or [None]:
+        try:
+            other_model.warn(experiment, find_checkpoint(str(folder), step)[1])
+        except InputError as problem:
+            if mode == "decode_once":
+                yield error(None, str(problem))
+            else:
+                yield warning(None, f"{folder} has no checkpoint yet. --mode={mode} waits for one.")
+
+
+def _work_of(mode: str, experiment: Any) -> Iterator[Finding]:
+    name, task_p = type(experiment).__name__, experiment.task()
+    decodes, scores = bool(experiment.decode_datasets()), bool(experiment.eval_datasets())
+    nothing = f"{name} has nothing to decode, since its decode_datasets() is empty"
+    if mode == "train":
+        validates = scores and task_p.train.eval_interval_steps
+        if _given("eval_on_test") and value("eval_on_test") and not validates:
+            yield _idle("eval_on_test", "it needs a validation set, and EVAL_INTERVAL_STEPS")
+        if _given("eval_on_test") and not value("eval_on_test") and validates:
+            yield _idle("noeval_on_test", "EVAL_INTERVAL_STEPS=0 turns validation off")
+        if value("decode_during_train") and not (decodes and task_p.train.decode_interval_steps):
+            why = "task() sets no train.decode_interval_steps" if decodes else nothing
+            yield _idle("decode_during_train", why)
+        return
+    if mode == "eval" and not scores:
+        yield error(None, f"--mode=eval: {name} has no validation set in datasets(). Add one.")
+    elif mode in _DECODING and not decodes and value("eval_during_decode") and scores:
+        yield warning(None, f"--mode={mode} only validates: {nothing}.")
+    elif mode != "eval" and not decodes:
+        yield error(None, f"--mode={mode}: {nothing}. Define that, or use --mode=eval.")
+    elif mode == "infer" and (task_p.model.ici_mesh_shape or task_p.infer_writer is None):
+        yield error(None, "--mode=infer needs a pmap model whose task() sets infer_writer.")
+
+
+def _without_their_use(experiment: Any) -> Iterator[Finding]:
+    if (given := _given(*_OF_HOSTS)) and not (
+        value("multiprocess_gpu") or value("jax_fully_async_checkpoint")
+    ):
+        yield error(
+            None, f"Without --multiprocess_gpu, Pax ignores --{given[0]} and each host runs alone."
+        )
+    given = _given(*_OF_TUNING)
+    if given and tuning_lib.get_search_space(experiment).dna_spec.is_constant:
+        yield from (_idle(name, "the experiment has no search space") for name in given)
+    if value("enable_auto_sharding") and not hasattr(pjit, "AUTO"):
+        yield error(None, "This JAX has no automatic sharding. Leave out --enable_auto_sharding.")
+    elif value("enable_auto_sharding") and experiment.task().model.ici_mesh_shape is None:
+        yield _idle("enable_auto_sharding", "the experiment has no mesh")
+    if _given("pmap_use_tensorstore") and experiment.task().model.ici_mesh_shape is not None:
+        yield _idle("pmap_use_tensorstore", "the experiment has a mesh, and does not use pmap")
+    given = _given("tfds_data_dir", "tf_data_service_address")
+    if given and not any(map(_is_users_own, experiment.datasets())):
+        yield from (_idle(name, "it is for an input or a SeqIO task of your own") for name in given)
+    own, folder = experiment.JOB_DIR, value("job_log_dir")
+    if own and _given("job_log_dir") and not str(folder).endswith(own.rstrip("/")):
+        yield warning(None, f"JOB_DIR ({own}) has no effect: --job_log_dir is {folder}.")
+
+
+def _is_users_own(input_p: Any) -> bool:
+    return seqio_tasks.has_own_task(input_p) or not input_p.cls.__module__.startswith("paxml_exps.")
+
+
+def require_effect(experiment: Any) -> None:
+    """Refuses a flag without which the result would mislead, and warns of the others."""
+    if not _given("job_log_dir"):  # which `paxml.main` demands
+        return
+    mode = value("mode")
+    findings = [*_choice_of_experiment(experiment), *_others_than_the_mode(mode)]
+    findings += [*_work_of(mode, experiment), *_without_their_use(experiment)]
+    if mode in ("eval", *_DECODING) and not checks.errors_in(findings):
+        findings += _weights_for(mode, experiment)
+    checks.require_no_errors(findings)
+    for finding in findings:
+        _log.warning("%s", finding.message)
