@@ -69,7 +69,7 @@ def class_among(*choices: str) -> Type:
     """A Praxis class by its name, or any class by its import path."""
     return Type(
         f"one of {', '.join(choices)}, or a class of your own (module.Class)",
-        lambda value: value in choices or bool(re.fullmatch(r"\w+(\.[\w<>]+)+", str(value))),
+        lambda value: value in choices or bool(re.fullmatch(r"(?!\d)\w+(\.[\w<>]+)+", str(value))),
         choices,
         is_text=True,
     )

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
 from paxml_exps.catalog.checks.finding import Finding, warning
 from paxml_exps.catalog.optimizers import is_schedule_free, optimizer_of
 from paxml_exps.catalog.schedule import PREFIXES
-from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.spec import STEPS, Spec, Trait
 
 _ONLY_WITH = {
     "TRAINABLE_PE_MAX_SEQ_LEN": "TRAINABLE_POSITION_EMB",
@@ -55,6 +56,21 @@ def _is_off(name: str, value: Any) -> bool:
     return value is None if name == "PROFILER_CAPTURE_STEP" else not value
 
 
+def _idle_in_data(spec: Spec, name: str) -> str | None:
+    a = spec.values
+    if name not in (*inputs.VARIABLES, "DEFAULT_TOKENIZER"):
+        return None
+    if not spec.has(Trait.C4):
+        return "another of this experiment's base classes brings the data. Remove it"
+    if a.TRAIN_MIXTURE and a.EVAL_MIXTURE:
+        return "TRAIN_MIXTURE and EVAL_MIXTURE bring their own. Remove it"
+    if name == "DEFAULT_TOKENIZER":
+        chosen = inputs.chosen_inputs(a, spec.overrides).tokenizer
+        if chosen != a.DEFAULT_TOKENIZER:
+            return f"TOKENIZER or the data names another, {chosen}. Remove it"
+    return None
+
+
 def _idle_in_schedule(spec: Spec, name: str) -> str | None:
     kind, part = spec.attributes.get("LR_SCHEDULE"), name
     if name.startswith(tuple(PREFIXES.values())):
@@ -74,6 +90,9 @@ def _idle_in_optimizer(spec: Spec, name: str) -> str | None:
     for prefix, readers in {"KRON_": ("kron",), "SHAMPOO_": ("shampoo", "caspr")}.items():
         if name.startswith(prefix) and chosen not in readers:
             return f"OPTIMIZER is {chosen}. Set OPTIMIZER={readers[0]}, or remove {name}"
+    is_stacked = spec.attributes.get("USE_REPEATED_LAYER") or spec.has(Trait.PIPELINE)
+    if name == "REPEAT_PREFIX_SEP" and (chosen or not is_stacked):
+        return "it names the state of Pax's Adam for scanned or pipelined layers. Remove it"
     is_fixed = name.startswith("ADAM_") and not spec.has(Trait.CHOSEN_SCHEDULE)
     if not chosen and (is_fixed or name in ("NESTEROV", "NORMALIZE_GRADIENTS")):
         return "this experiment has Pax's Adam, which does not read it. Set OPTIMIZER=adamw"
@@ -100,10 +119,9 @@ def _why_idle(spec: Spec, name: str) -> str | None:
     takes_default = name in _ZERO_MEANS_DEFAULT and values[name] == 0
     if takes_default and spec.has(Trait.UPSTREAM) and spec.has(Trait.CHOSEN_SCHEDULE):
         return "Pax's own classes replace 0 by a default. Build on paxml_exps.params instead"
-    if name in ("DATA", "TOKENIZER") and not spec.has(Trait.C4):
-        return "another of this experiment's base classes brings the data. Remove it"
-    if why := _idle_in_schedule(spec, name) or _idle_in_optimizer(spec, name):
-        return why
+    for rule in (_idle_in_data, _idle_in_schedule, _idle_in_optimizer):
+        if why := rule(spec, name):
+            return why
     serves_hellaswag = name in ("EVAL_AT_START", "PERCORE_EVAL_BATCH_SIZE")
     if serves_hellaswag and values.get("HELLASWAG_INTERVAL_STEPS"):
         return None
@@ -112,8 +130,8 @@ def _why_idle(spec: Spec, name: str) -> str | None:
         return f"{switch} is {values[switch]}. Set that too, or remove {name}"
     if name == "TRAINING_OPTIMIZED_SHARDING" and spec.has(Trait.MLP):
         return "it concerns transformers. Remove it"
-    if name in ("DATA", "TOKENIZER") and values["TRAIN_MIXTURE"] and values["EVAL_MIXTURE"]:
-        return "TRAIN_MIXTURE and EVAL_MIXTURE bring their own. Remove it"
+    if name == "NUM_TRAIN_EPOCHS" and values[name] and {name, STEPS} <= set(spec.overrides):
+        return f"{STEPS}, or --steps, sets the run's length. Give only one of them"
     return None
 
 

@@ -1,0 +1,144 @@
+"""Miniatures of every family, and changes to them that follow from the table of attributes."""
+
+import dataclasses
+import functools
+from random import Random
+
+from helpers import SPECS
+
+from paxml_exps.catalog import checks, miniature
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.mesh import declared_mesh
+from paxml_exps.catalog.schedule import PREFIXES
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.value_types import BOOL
+
+DEVICES = 4
+_MORE_SWITCHES = 0.3  # the share that a case takes again, so that they meet each other
+FAMILIES = sorted({spec.traits: spec.name for spec in reversed(SPECS.values())}.values())
+_LISTS = {
+    "three axes": [[2, 1, 2], [1, 4, 1]],
+    "four axes": [[2, 2, 1, 1], [2, 1, 1, 2]],
+    "an axis": ["replica"],
+    "axes by name": [["replica", "data"]],
+    "axes by number": [[-1, 2]],
+}
+
+
+def kinds(name, present):
+    """The other values that an attribute's type takes, by kind. A kind's first one is moderate."""
+    type_ = ATTRIBUTES[name].type
+    if type_ is BOOL:
+        return {str(not present): [not present]}
+    found = {"None": [None], **{choice: [choice] for choice in type_.choices}, **_LISTS}
+    if type_.accepts("word"):
+        found = {"None": [None], "a word": ["word"], "a path": ["some/path"]}
+    is_whole = not type_.accepts(0.5)
+    size = abs(present) if isinstance(present, int | float) else 0
+    first = 1e-9 if present == 0 and not is_whole else 2
+    found |= {
+        "zero": [0],
+        "negative": [-1],
+        "smaller": [size // 2 if is_whole else size / 2] if size > is_whole else [],
+        "larger": [2 * size or first, 4 * size or 0.5, 8, 10_000],
+        "one": [1] if is_whole or not type_.accepts(2) else [],
+        "whole, as a float": [float(2 * size or 2)] if is_whole else [],
+    }
+    accepted = {
+        kind: [value for value in values if value != present and type_.accepts(value)]
+        for kind, values in found.items()
+    }
+    return {kind: values for kind, values in accepted.items() if values}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A miniature, and changes to it."""
+
+    name: str
+    small: dict
+    changes: dict = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name, **data):
+        spec = SPECS[name]
+        mesh = [2, 1, 2, 1] if spec.has(Trait.PIPELINE) else [1, 2, 2]
+        given = {"ICI_MESH_SHAPE": mesh, "MESH_SHAPE": mesh, "DCN_MESH_SHAPE": [1] * len(mesh)}
+        for prefix in PREFIXES.values():  # a miniature shortens only the schedule in use
+            points = {"WARMUP": 2, "DECAY_START": 6, "DECAY_END": 2 * miniature.STEPS}
+            given |= {f"{prefix}_{part}": step for part, step in points.items()}
+        given = {key: value for key, value in (given | data).items() if key in spec.settings}
+        return cls(name, given | miniature.shrink(spec.overridden(given)))
+
+    @property
+    def overrides(self):
+        return self.small | self.changes
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return SPECS[self.name].overridden(self.overrides)
+
+    def changed(self, name, value):
+        return dataclasses.replace(self, changes={**self.changes, name: value})
+
+    @functools.cached_property
+    def _findings(self):
+        return checks.check(self.spec)
+
+    @property
+    def is_refused(self):
+        return bool(checks.errors_in(self._findings))
+
+    def named_with(self, words):
+        """The attributes of the findings that have these words."""
+        return {each.attribute for each in self._findings if words in each.message}
+
+    @property
+    def idle(self):
+        return self.named_with("has no effect")
+
+
+def _options(case):
+    """Without those that name a file or a service, or that set the length of the run."""
+    for name, present in case.spec.attributes.items():
+        is_name = ATTRIBUTES[name].type.accepts("word") and (present is None or name == "DATA")
+        if not is_name and not name.startswith(("NUM_TRAIN_", "HELLASWAG_")):
+            yield from ((name, kind, values[0]) for kind, values in kinds(name, present).items())
+
+
+def _should_learn(case):
+    if case.is_refused or case.idle & case.changes.keys():
+        return False
+    if case.spec.has(Trait.CHOSEN_SCHEDULE) and case.named_with("inside the warm-up"):
+        return False
+    mesh = declared_mesh(case.spec.values)
+    return mesh is None or mesh.devices == DEVICES
+
+
+def covering(seed, **data):
+    """Cases that between them try each kind of value of each attribute, many in each."""
+    random, tried, families = Random(seed), set(), list(FAMILIES)
+    random.shuffle(families)
+
+    def add(case, options):
+        for name, kind, value in options:
+            if name not in case.changes and _should_learn(changed := case.changed(name, value)):
+                case = changed
+                tried.add((name, kind))
+        return case
+
+    while families:
+        case, count = Case.of(families.pop(0), **data), len(tried)
+        options = random.sample(options := list(_options(case)), len(options))
+        switches = [each for each in options if isinstance(each[2], bool | str)]
+        untried = [each for each in options if each[:2] not in tried]
+        case = add(add(case, untried), untried)
+        # A switch that was tried before may give effect to an attribute that was not.
+        idle = [each for each in untried if each[0] in case.changed(*each[::2]).idle]
+        for name, _, value in switches:
+            if name not in case.changes and _should_learn(switched := case.changed(name, value)):
+                more = add(switched, [each for each in idle if each[:2] not in tried])
+                case = case if more is switched else more
+        if len(tried) > count:
+            families.append(case.name)
+            yield add(case, [each for each in switches if random.random() < _MORE_SWITCHES])

@@ -1,0 +1,151 @@
+"""No attribute is accepted and then does nothing, or keeps a model from learning."""
+
+import ast
+import copy
+import dataclasses
+import functools
+import importlib
+import itertools
+import statistics
+
+import fiddle as fdl
+import pytest
+import seqio
+from attribute_changes import FAMILIES, Case, covering, kinds
+from helpers import ROOT, SPECS, train
+from praxis import pax_fiddle, schedules
+
+from paxml_exps.catalog import miniature
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.spec import Trait
+from paxml_exps.data.prepare import Request, prepare
+from paxml_exps.recipes.variants import variant
+from paxml_exps.training.trackers import Tracker
+
+SEED = 0
+
+
+def real(case, **methods):
+    module, _, name = SPECS[case.name].path.rpartition(".")
+    return variant(getattr(importlib.import_module(module), name), case.overrides, **methods)()
+
+
+@functools.cache
+def read_while_running():
+    """The controls of a run, which are in no config: those that the run's own code asks for."""
+    files = [*ROOT.glob("paxml_exps/training/**/*.py"), ROOT / "paxml_exps/cli/run.py"]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    read |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+    controls = ("Run", "Checkpoints", "Hosts", "Reporting")
+    return {name for name, row in ATTRIBUTES.items() if row.group in controls and name in read}
+
+
+def fields(value):
+    """What a config holds. Fiddle's own comparison takes ten times as long as building it."""
+    if isinstance(value, fdl.Buildable):
+        return fdl.get_callable(value), fields(value.__arguments__)
+    if isinstance(value, dict):
+        return {key: fields(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(fields, value))
+    if isinstance(value, seqio.FeatureConverter) or dataclasses.is_dataclass(type(value)):
+        return type(value), fields(vars(value))
+    return value
+
+
+def built(case, **methods):
+    experiment = real(case, **methods)
+    return fields([experiment.task(), *experiment.datasets()]), case.spec.epochs
+
+
+def architecture_of(case):
+    """Which is nearly all of the time that a config takes, and the attributes that it reads."""
+    read = set()
+
+    def noting(self, name):
+        read.add(name)
+        return object.__getattribute__(self, name)
+
+    return real(case, __getattribute__=noting).architecture(), read
+
+
+def silently_idle(case, turn=None):
+    """With a `turn`, an attribute of the architecture gets only the kind whose turn it is."""
+    before, exempt = built(case), read_while_running()
+    task_p, costly = architecture_of(case)
+    reused = {"architecture": lambda _: copy.deepcopy(task_p)}
+    assert built(case, **reused) == before
+
+    def has_effect(name, changes):
+        methods = {} if name in costly else reused
+        return any(name in each.idle or built(each, **methods) != before for each in changes)
+
+    for name, present in case.spec.attributes.items():
+        accepted = {
+            kind: changes
+            for kind, values in ({} if name in exempt else kinds(name, present)).items()
+            if (changes := [c for v in values if not (c := case.changed(name, v)).is_refused])
+        }
+        accepted.pop("None", None)  # which stands for a value, perhaps the present one
+        chosen = list(accepted)
+        if chosen and name in costly and turn is not None:
+            chosen = [chosen[turn % len(chosen)]]
+        yield from (f"{name}: {kind}" for kind in chosen if not has_effect(name, accepted[kind]))
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_attribute_changes_the_config_or_check_says_that_it_has_no_effect(family):
+    assert list(silently_idle(Case.of(family), FAMILIES.index(family))) == []
+
+
+@pytest.mark.slow
+def test_the_same_for_every_kind_and_among_other_changes():
+    cases = [*map(Case.of, FAMILIES), *itertools.islice(covering(SEED), 0, None, 4)]
+    assert [(case, idle) for case in cases if (idle := list(silently_idle(case)))] == []
+
+
+class Losses(Tracker, list):
+    def step(self, step, loss, *_):
+        self.append(loss)
+
+
+def losses_of(case, folder):
+    losses = Losses()
+
+    def task(self):
+        task_p = super(type(self), self).task()
+        if not case.spec.has(Trait.CHOSEN_SCHEDULE):  # whose warm-up is fixed, and long
+            constant = pax_fiddle.Config(schedules.Constant, value=1.0)
+            task_p.train.learner.optimizer.lr_schedule = constant
+        return task_p
+
+    train(real(case, task=task, trackers=lambda *_: [losses]), folder)
+    return losses
+
+
+def failures(cases, folder):
+    for number, case in enumerate(cases):
+        try:
+            losses = losses_of(case, folder / str(number))
+            assert len(losses) == miniature.STEPS
+            assert statistics.mean(losses[-3:]) < 0.99 * losses[0], losses
+        except Exception as problem:
+            yield f"{case.name} with {case.changes}: {problem!r}"
+
+
+@pytest.fixture(scope="module")
+def store(corpus, tmp_path_factory):
+    request = Request([str(corpus.json)], str(corpus.tokenizer))
+    return str(prepare(request, str(tmp_path_factory.mktemp("every") / "store")).folder)
+
+
+@pytest.mark.families
+def test_a_miniature_learns_with_many_attributes_changed(store, tmp_path):
+    assert list(failures(itertools.islice(covering(SEED, DATA=store), 2), tmp_path)) == []
+
+
+@pytest.mark.slow
+def test_a_miniature_learns_with_each_kind_of_value_of_each_attribute(store, tmp_path):
+    assert list(failures(covering(SEED, DATA=store), tmp_path)) == []
