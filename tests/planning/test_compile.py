@@ -75,7 +75,12 @@ def test_flash_attention_and_the_chunked_loss_make_a_long_sequence_fit(tmp_path)
 def test_the_first_weights_fit_only_with_the_generators_flag(tmp_path):
     """Each device would otherwise draw the whole of a 16 GiB embedding."""
     sets = ["ICI_MESH_SHAPE=[1,4,4]", "MODEL_DIMS=4096", "DIMS_PER_HEAD=128", "NUM_LAYERS=1"]
-    sets += [f"VOCAB_SIZE={2**20}", "MAX_SEQ_LEN=8", "PERCORE_BATCH_SIZE=1", "EVAL_INTERVAL_STEPS=0"]
+    sets += [
+        f"VOCAB_SIZE={2**20}",
+        "MAX_SEQ_LEN=8",
+        "PERCORE_BATCH_SIZE=1",
+        "EVAL_INTERVAL_STEPS=0",
+    ]
     wide = ["compile", "LmCloudSpmdTest", "--target", "v5e-16", "--memory-only"]
     wide += [f"--set={each}" for each in sets]
     found = answer(*wide, cwd=tmp_path)

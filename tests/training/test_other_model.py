@@ -126,9 +126,7 @@ def test_a_named_class_wins_over_the_record(job, store, monkeypatch, capfd):
 def test_a_tokenizer_that_nobody_set_is_not_blamed(job, store, corpus, tmp_path):
     edit(job, TOKENIZER="/gone/tokenizer.model")
     assert "TOKENIZER" not in found(job, data=store).entry.overrides
-    with pytest.raises(
-        InputError, match="trained with the tokenizer /gone/"
-    ):
+    with pytest.raises(InputError, match="trained with the tokenizer /gone/"):
         found(job, data=str(corpus.json))
     edit(job, TRAIN_MIXTURE="a", EVAL_MIXTURE="b", TOKENIZER="t5", DATA=None)
     assert "TOKENIZER" not in [each.attribute for each in found(job).entry.examine().findings]
@@ -138,10 +136,10 @@ def test_float16_is_refused_wherever_it_is_set(store):
     class Half(SmolTiny):
         def task(self):
             task_p = super().task()
-            task_p.model.lm_tpl.fprop_dtype = jnp.float16
+            task_p.model.lm_tpl.softmax_tpl.dtype = jnp.float16
             return task_p
 
-    with pytest.raises(InputError, match=r"task.. sets model.lm_tpl.fprop_dtype to float16, whose"):
+    with pytest.raises(InputError, match=r"sets model.lm_tpl.softmax_tpl.dtype to float16, whose"):
         preflight.preflight(make(Half, **SETTINGS, DATA=store))
     with pytest.raises(InputError, match="FPROP_DTYPE is float16, whose"):
         make(SmolTiny, **SETTINGS, DATA=store, FPROP_DTYPE="float16").validate()
