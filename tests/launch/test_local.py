@@ -62,6 +62,19 @@ def test_a_signal_reaches_every_host(start, number):
     assert {f"--job-dir={folder}/job", "--coordinator=127.0.0.1:1234", "--hosts=2"} < set(arguments)
 
 
+def test_no_host_outlives_a_killed_script(start):
+    script, folder, _ = start()
+    for host in range(2):
+        (folder / f"end--host={host}").write_text(
+            f"trap 'touch ended{host}; exit' TERM; touch waits{host}\n"
+            "for _ in {1..600}; do sleep 0.1; done"
+        )
+    wait_for(lambda: len(list(folder.glob("waits*"))) == 2, [script])
+    script.kill()
+    script.wait()
+    wait_for(lambda: len(list(folder.glob("ended*"))) == 2, [])
+
+
 @pytest.mark.parametrize(
     ("first", "second", "status"),
     [("exit 0", "exit 0", 0), ("exit 75", "exit 2", 2), ("exit 0", "kill -9 $$", 1)],
