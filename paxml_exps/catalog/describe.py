@@ -105,10 +105,13 @@ def _is_attribute(name: str, member: Any) -> bool:
 
 
 def describe(experiment: Any) -> Spec:
-    """The Spec of an experiment instance. Properties are evaluated."""
+    """The Spec of an experiment instance. Properties are evaluated.
+
+    What its code has assigned to `self` so far overrules the class.
+    """
     classes = list(type(experiment).__mro__)
     read = source.names_read_by_user(cls for cls in classes if not _is_library(cls))
-    settings = {}
+    settings, assigned = {}, dict[str, Any]()
     for name in sorted(dir(experiment)):
         owners = [cls for cls in classes if name in vars(cls)]
         if not owners or not _is_attribute(name, vars(owners[0])[name]):
@@ -117,8 +120,12 @@ def describe(experiment: Any) -> Spec:
         declared = any(
             _is_library(cls) and name not in vars(cls).get("_overrides", ()) for cls in owners
         )
+        value = stated = _plain_setting(name, getattr(experiment, name))
+        if name in vars(experiment) and not hasattr(member := vars(owners[0])[name], "__get__"):
+            stated = _plain_setting(name, member)
+            assigned |= {name: value} if value != stated else {}
         settings[name] = Setting(
-            _plain_setting(name, getattr(experiment, name)),
+            stated,
             origin=OVERRIDE if overridden else owners[0].__name__,
             by_user=overridden or not _is_library(owners[0]),
             declared=(declared and name != _UPSTREAM_TYPO)
@@ -129,4 +136,5 @@ def describe(experiment: Any) -> Spec:
         )
     named = next(cls for cls in classes if "_derived_from" not in vars(cls))
     summary = inspect.cleandoc(named.__doc__ or "").partition("\n")[0]
-    return Spec(f"{named.__module__}.{named.__name__}", summary, _traits(classes), settings)
+    spec = Spec(f"{named.__module__}.{named.__name__}", summary, _traits(classes), settings)
+    return spec.overruled(assigned)

@@ -58,7 +58,7 @@ class Figures:
             "microbatches": pipeline and pipeline.microbatches,
             "pipeline_bubble": pipeline and pipeline.bubble,
             "schedule": schedule and schedule.kind,
-            "learning_rate": schedule and schedule.learning_rate,
+            "learning_rate": schedule and schedule.peak,
             "warmup_steps": schedule and schedule.warmup_steps,
             "decay_end": schedule and schedule.decay_end,
         }

@@ -130,6 +130,8 @@ class _Scan:
             return allow_list.covers(found.__name__)
         if not self._member_is_safe(owner, name, found):
             return False
+        if rest and owner and not (self._is_own(owner) or allow_list.covers(owner.__name__)):
+            return rest[-1] in allow_list.METHODS  # even uncalled, as in map(Path.exists, ...)
         is_nested_class = len(rest) == 1 and rest[0][0].isupper()  # or like WeightInit.Gaussian
         home = getattr(found, "__module__", "") if isinstance(found, type) else ""
         if is_nested_class and home.startswith("praxis."):

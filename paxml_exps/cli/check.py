@@ -8,7 +8,7 @@ import click
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks import overruled
-from paxml_exps.catalog.checks.data import lacking_a_store
+from paxml_exps.catalog.checks.data import from_environment, lacking_a_store
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.checks.run import steps_left
 from paxml_exps.catalog.examined import Examined
@@ -19,6 +19,7 @@ from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import InputError
 from paxml_exps.planning import advice
 
+_ELSEWHERE = "The run's machines must have it."
 _FILES = ("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "HELLASWAG_FILE")
 
 
@@ -43,6 +44,19 @@ def data_findings(entry: Entry) -> Iterator[Finding]:
             discovery.require_validation(corpus)
     except InputError as problem:
         yield error("DATA", str(problem))
+
+
+def _data_in_effect(entry: Entry) -> Iterator[Finding]:
+    """Also the data of the environment or of the class, which may be only on the run's machines."""
+    spec = entry.spec
+    data = from_environment(spec).get("DATA", spec.attributes.get("DATA"))
+    if "DATA" in entry.overrides or not (spec.reads_data and isinstance(data, str)):
+        yield from data_findings(entry)
+    elif data == DEMO or "://" in data or os.path.exists(os.path.expanduser(data)):
+        named = dataclasses.replace(entry, overrides={**entry.overrides, "DATA": data})
+        yield from data_findings(named)
+    else:
+        yield warning("DATA", f"DATA: {data} does not exist. {_ELSEWHERE}")
 
 
 def _problems_at(name: str, path: str, examined: Examined) -> Iterator[Finding]:
@@ -73,12 +87,12 @@ def path_findings(examined: Examined) -> Iterator[Finding]:
                 if name in spec.overrides:
                     yield error(name, f"{name}: {problem}")
                 else:
-                    yield warning(name, f"{name}: {problem} The run's machines must have it.")
+                    yield warning(name, f"{name}: {problem} {_ELSEWHERE}")
 
 
 def _findings(entry: Entry, target: str | None, slices: int | None) -> list[Finding]:
     examined = entry.examine()
-    found = [*examined.findings, *(list(tokenizer_findings(entry)) or data_findings(entry))]
+    found = [*examined.findings, *(list(tokenizer_findings(entry)) or _data_in_effect(entry))]
     if not checks.errors_in(examined.findings):
         found += path_findings(examined)
     if note := overruled.summary(examined.spec):

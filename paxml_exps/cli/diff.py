@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output
 from paxml_exps.cli.lookup import Catalog
 
@@ -51,10 +52,13 @@ def command(
     else:
         attributes = _differences(*(side.spec.attributes for side in sides))
         sections = {"attributes": attributes, "figures": _differences(*figures)}
+        if a != b and any(side.spec.has(Trait.CUSTOM) for side in sides):
+            output.note("Their own code may differ in more than this. --fiddle compares all of it.")
     if as_json:
         output.print_json({"a": sides[0].spec.path, "b": sides[1].spec.path, **sections})
         return
-    print(f"A: {sides[0].spec.path}\nB: {' --set '.join((sides[1].spec.path, *sets))}")
+    first, second = (n if e.imported else e.base.path for n, e in zip((a, b), entries, strict=True))
+    print(f"A: {first}\nB: {' --set '.join((second, *sets))}")
     for title, rows in sections.items():
         print()
         if rows:

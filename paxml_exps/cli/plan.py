@@ -99,6 +99,8 @@ def command(
     get = examined.spec.attributes.get
     if not get("ALLOW_TF32", True) and get("FPROP_DTYPE") == "float32":
         output.note("The estimates leave out ALLOW_TF32=False, which makes products much slower.")
+    if get("USE_FP8"):
+        output.note("The estimates leave out USE_FP8, and count its products as bfloat16 ones.")
     if search or verify or emit:
         where = targets.chosen(target, slices, None)  # the declared slices are up for change too
         searching.run(entry, examined, where, verify=verify or 0, emit=emit, as_json=as_json)

@@ -6,8 +6,10 @@ from typing import Any
 import click
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
+from paxml_exps.catalog.checks.data import from_environment
 from paxml_exps.catalog.figures import Figures
-from paxml_exps.catalog.spec import Built, Spec
+from paxml_exps.catalog.inputs import VARIABLES
+from paxml_exps.catalog.spec import Built, Setting, Spec
 from paxml_exps.cli import chart, options, output
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
@@ -57,20 +59,26 @@ def _built_lines(built: Built) -> dict[str, str]:
     return lines
 
 
-def _origins(entry: Entry, spec: Spec) -> dict[str, str]:
-    imported = {name for name, value in entry.imported.items() if entry.overrides[name] == value}
-    return {
-        name: "hf import" if name in imported else setting.origin
-        for name, setting in spec.settings.items()
-    }
+def _as_shown(entry: Entry, spec: Spec) -> Spec:
+    """With the values that variables choose, and with an import's told from the user's."""
+    settings = dict(spec.settings)
+    for name in spec.overrides:
+        if name in entry.imported and entry.imported[name] == entry.overrides[name]:
+            settings[name] = Setting(settings[name].value, "hf import")
+    for name, value in from_environment(spec).items():
+        settings[name] = Setting(value, f"${VARIABLES[name]}")
+    return dataclasses.replace(spec, settings=settings)
 
 
-def _print_overview(spec: Spec, figures: Figures, origins: dict[str, str]) -> None:
+def _print_overview(spec: Spec, figures: Figures) -> None:
     print(f"{spec.path}\n{spec.summary}".strip() + "\n")
     order = {name: position for position, name in enumerate(ATTRIBUTES)}
     names = sorted(spec.settings, key=lambda name: order.get(name, len(order)))
     instead = {name: f", over {was.value} of {was.origin}" for name, was in spec.stated.items()}
-    rows = [(n, str(spec.settings[n].value), origins[n] + instead.get(n, "")) for n in names]
+    rows = [
+        (n, str(spec.settings[n].value), spec.settings[n].origin + instead.get(n, ""))
+        for n in names
+    ]
     output.print_table(("Attribute", "Value", "Set by"), rows)
     print()
     lines = (_built_lines(spec.built) if spec.built else {}) | _summary_lines(figures)
@@ -120,7 +128,7 @@ def command(
     """Show an experiment's attributes, who set each, and what follows from them."""
     entry = Catalog(modules).find(name, sets)
     examined = entry.examine()
-    spec, figures = examined.spec, examined.require_figures()
+    spec, figures = _as_shown(entry, examined.spec), examined.require_figures()
     for note in (*examined.notes, *entry.consequences()):
         output.note(note)
     if reason := entry.why_uncached():
@@ -134,7 +142,7 @@ def command(
     if as_json:
         record = {"name": spec.name, "path": spec.path, "summary": spec.summary, **figures.flat()}
         record["attributes"] = spec.attributes
-        record["set_by"] = _origins(entry, spec)
+        record["set_by"] = {key: setting.origin for key, setting in spec.settings.items()}
         record["overruled"] = {key: setting.value for key, setting in spec.stated.items()}
         extras: dict[str, Any] = {
             "config": fields,
@@ -148,6 +156,6 @@ def command(
     if model:
         _print_weights(weights)
     if not (fiddle or model):
-        _print_overview(spec, figures, _origins(entry, spec))
+        _print_overview(spec, figures)
     if examined.findings:
         output.note(f"`paxml-exps check` has {len(examined.findings)} finding(s) on it.")

@@ -9,7 +9,7 @@ from paxml_exps import params
 from paxml_exps.catalog import index
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.describe import describe
-from paxml_exps.catalog.value_types import MOST_DEVICES, MOST_SEQUENCES, SIZE, Type
+from paxml_exps.catalog.value_types import COUNT, MOST_DEVICES, MOST_SEQUENCES, Type
 from paxml_exps.inspection.planning_page import planning_results
 
 _INTRODUCTION = f"""\
@@ -32,7 +32,7 @@ def current_index() -> str:
 
 
 def _values(type_: Type) -> str:
-    return type_.description + f"; {type_.bound}" * (type_.limit <= SIZE.limit)
+    return type_.description + f"; {type_.bound}" * (type_.limit < COUNT.limit)
 
 
 def attribute_reference() -> str:

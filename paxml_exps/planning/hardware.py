@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 
+from paxml_exps.catalog.value_types import MOST_DEVICES
 from paxml_exps.errors import InputError
 
 GIB = 2**30
@@ -145,4 +146,6 @@ def parse_target(text: str, slices: int = 1) -> Target:
         raise InputError(
             f"There is no slice {text}. Use {sizes}{other if len(chip.shapes[0]) == 3 else ''}."
         )
-    return Target(chip, shape, slices)
+    if (target := Target(chip, shape, slices)).devices > MOST_DEVICES:
+        raise InputError(f"{target} has over {MOST_DEVICES:,} devices. Use fewer --slices.")
+    return target

@@ -1,5 +1,6 @@
 """Reading attributes back from real configs, which are the truth where a class has its own code."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -256,8 +257,7 @@ def in_effect(spec: Spec, experiment: Any) -> Spec:
         return spec
     try:
         task_p = experiment.task()
-        assigned = describe(experiment).attributes  # task() may write to self
-        spec = spec.overruled({n: v for n, v in assigned.items() if spec.attributes.get(n, v) != v})
+        spec = dataclasses.replace(describe(experiment), traits=spec.traits)  # it may write to self
         built = model_attributes(task_p) | _mesh_attributes(spec, real_mesh(task_p.model))
         spec = spec.overruled(dict(_differing(spec, built)))
         for read in (_input_attributes, _training_attributes):

@@ -78,6 +78,8 @@ WARNINGS = [
     (TINY, {"VOCAB_SIZE": 128_256, "TOKENIZER": "t5"}, "VOCAB_SIZE", "only 32,000 pieces, so 75%"),
     (SPMD, {"INITIAL_WEIGHTS": "a", "INITIAL_STEP": 5000}, "INITIAL_STEP", "bias correction"),
     (TINY, {"INITIAL_CHECKPOINT": "a", "INITIAL_STEP": 5000}, "INITIAL_STEP", "trains nothing"),
+    (TINY, {"LEARNING_RATE": 0}, "LEARNING_RATE", "no weight ever changes"),
+    (TINY, {"LR_COS_MIN_RATIO": 3}, "LR_COS_MIN_RATIO", "rises from 0.003 to 0.009"),
     (TINY, {"LR_LRED_WARMUP": 5}, "LR_LRED_WARMUP", "Set LR_COS_WARMUP"),
     (SPMD, {"TRAINABLE_PE_MAX_SEQ_LEN": 8}, "TRAINABLE_PE_MAX_SEQ_LEN", "no effect"),
     (TINY, {"TOKENIZER": "absent.model"}, "TOKENIZER", "not held against VOCAB_SIZE"),

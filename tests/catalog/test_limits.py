@@ -41,6 +41,7 @@ def test_a_number_at_its_limit_gets_an_answer(name):
         ("--set ICI_MESH_SHAPE=[1024,1024,1024]", "over 1,048,576 devices"),
         ("--set DCN_MESH_SHAPE=[1048576,1,1]", "over 1,048,576 devices"),
         (f"--set GRADIENT_ACCUMULATION_STEPS={2**40}", "at most 1,073,741,824"),
+        ("--target v5p-8192 --slices 1024", "over 1,048,576 devices"),
         ("--verify 1000000", "1<=x<=40"),
     ],
 )

@@ -62,6 +62,22 @@ def test_an_initial_checkpoint_is_looked_at(tmp_path):
     assert "starts at step 9,000" in findings(*options)[0][2]
 
 
+def test_data_from_the_environment_is_shown_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("PAXML_EXPS_DATA", str(tmp_path / "corpus"))
+    shown = invoke_json("show", "C4SpmdGpt3Tiny")
+    assert shown["attributes"]["DATA"] == str(tmp_path / "corpus")
+    assert shown["set_by"]["DATA"] == "$PAXML_EXPS_DATA"
+    assert findings("C4SpmdGpt3Tiny")[0][:2] == ("warning", "DATA")
+    (tmp_path / "corpus").mkdir()
+    assert findings("C4SpmdGpt3Tiny")[0][:2] == ("error", "DATA")
+
+
+def test_the_rate_among_the_figures_is_the_peak():
+    doubled = ("C4SpmdGpt3Tiny", "--set", "LR_COS_MAX=2")
+    assert invoke_json("show", *doubled)["learning_rate"] == 0.006
+    assert "rate changes from 0.003 to 0.006" in invoke("show", *doubled)[1]
+
+
 def test_an_import_is_what_overrides_are_compared_with(tmp_path):
     attributes = {"LEARNING_RATE": 1e-5, "NUM_LAYERS": 3}
     record = {"imported": {"tokenizer": "t"}, "experiment": "SmolTiny", "attributes": attributes}

@@ -150,6 +150,17 @@ def test_show_check_and_plan_follow_what_the_code_builds(module):
     assert "NUM_LAYERS is 6, not 18" in said
 
 
+def test_an_override_that_the_constructor_undoes_is_a_finding(module):
+    own = module("""
+        @register
+        class Own(lm_cloud.LmCloudSpmdTest):
+            def __init__(self):
+                self.NUM_LAYERS = 3
+    """)
+    said = findings("Own", *own, "--set", "NUM_LAYERS=5")["warning", "NUM_LAYERS"]
+    assert "NUM_LAYERS is 5, but the code of Own builds 3" in said
+
+
 def test_code_may_build_what_attributes_could_not(module):
     own = ("WideHeads", *module(OVERRULING))
     assert invoke("check", *own)[0] == 0
@@ -368,6 +379,7 @@ class Own(c4.C4SpmdGpt3Tiny):
         ("eval('1')", None),
         ("import pathlib\nX = pathlib.Path('.').stat().st_size", None),
         ("from pathlib import Path\nX = Path.home()", None),
+        ("from pathlib import Path\nX = list(map(Path.exists, []))", None),
         ("from sentencepiece import SentencePieceProcessor", None),
         ("import tensorflow as tf\nX = tf.io.gfile.exists('a')", None),
         ("import numpy as np\ndef f(): return np.load('a')", None),

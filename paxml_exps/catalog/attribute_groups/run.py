@@ -18,13 +18,14 @@ _COUNT_OR_ALL = Type(
     "a whole number above 0, or -1",
     lambda value: type(value) is int and value != 0,
 )
+_SPAN = POSITIVE.up_to(1e9)
 _SEED = Type("a whole number from 0 to 2147483647", lambda v: WHOLE.accepts(v) and v < 2**31)
 
 GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
     "Run": {
         "JOB_DIR": (TEXT.or_none(), "The job folder, where `run` is given no --job-dir."),
         "NUM_TRAIN_STEPS": (STEPS, "Steps to train."),
-        "NUM_TRAIN_EPOCHS": (POSITIVE.or_none(), "Passes over the data, in place of the steps."),
+        "NUM_TRAIN_EPOCHS": (_SPAN.or_none(), "Passes over the data, in place of the steps."),
         "GRADIENT_ACCUMULATION_STEPS": (COUNT, "Passes an update; multiplies the global batch."),
         "RANDOM_SEED": (_SEED, "Seed of the initial weights and of dropout."),
         "ALLOW_TF32": (BOOL, "False: float32 products in full precision, on GPU and TPU."),
@@ -32,7 +33,7 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
         "EVAL_INTERVAL_STEPS": (STEPS.or_none(), "Steps between validations; 0: none at all."),
         "EVAL_AT_START": (BOOL, "Also validate the initial weights."),
         "EVAL_STEPS": (_COUNT_OR_ALL, "Batches a validation; negative: the whole set."),
-        "EVAL_TIMEOUT_SECONDS": (POSITIVE.or_none(), "Cuts a validation short, and marks it so."),
+        "EVAL_TIMEOUT_SECONDS": (_SPAN.or_none(), "Cuts a validation short, and marks it so."),
         "HELLASWAG_INTERVAL_STEPS": (STEPS.or_none(), "Steps between HellaSwag scores; 0: none."),
         "HELLASWAG_FILE": (TEXT.or_none(), "Its items. None: the public set, downloaded once."),
     },
@@ -47,7 +48,7 @@ GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
     "Hosts": {
         "SLOW_HOST_ACTION": (one_of("warn", "exit", "ignore"), "exit: checkpoint, and exit 75."),
         "SLOW_HOST_WINDOW_STEPS": (COUNT, "Steps averaged; a slowdown must last two windows."),
-        "HOST_TIMEOUT_SECONDS": (POSITIVE.or_none(), "Several hosts exit after so long at a halt."),
+        "HOST_TIMEOUT_SECONDS": (_SPAN.or_none(), "Several hosts exit after so long at a halt."),
     },
     "Reporting": {
         "SUMMARY_INTERVAL_STEPS": (INTERVAL, "Steps between summaries and rows of metrics.jsonl."),

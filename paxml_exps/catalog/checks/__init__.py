@@ -46,6 +46,10 @@ _ROUNDS: tuple[tuple[Rule, ...], ...] = (
     (layout.batch, layout.stages, model.key_heads, optimizer.weight_type),
     (layout.microbatches, layout.padding, optimizer.schedule_order),
 )
+_ON_A_SOUND_ONE: tuple[Rule, ...] = (
+    *(model.vocabulary, optimizer.run_length, optimizer.rates, optimizer.mlperf_rules, effect.idle),
+    *(preconditioner.coverage, precision.activations, run.controls, run.start, data.store_tokenizer),
+)
 
 
 def check_structure(spec: Spec) -> list[Finding]:
@@ -62,13 +66,7 @@ def check(spec: Spec) -> list[Finding]:
     """Everything that the attributes show, errors first."""
     findings = check_structure(spec)
     if not errors_in(findings):
-        for rule in (model.vocabulary, optimizer.run_length, optimizer.mlperf_rules, effect.idle):
-            findings += rule(spec)
-        findings += preconditioner.coverage(spec)
-        findings += precision.activations(spec)
-        findings += run.controls(spec)
-        findings += run.start(spec)
-        findings += data.store_tokenizer(spec)
+        findings += (finding for rule in _ON_A_SOUND_ONE for finding in rule(spec))
     findings += overruled.by_code(spec)
     unknown = list(settings.unknown(spec))
     named = {finding.attribute for finding in unknown}

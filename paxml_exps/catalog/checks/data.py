@@ -5,11 +5,21 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks.finding import Finding, error
-from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.spec import Spec, Trait
 
 
 def _chosen(spec: Spec) -> inputs.Inputs | None:
     return inputs.chosen_inputs(spec.values, spec.overrides) if spec.reads_data else None
+
+
+def from_environment(spec: Spec) -> dict[str, str]:
+    """The attributes that a variable takes the place of, with its value."""
+    found = {name: os.environ.get(variable) for name, variable in inputs.VARIABLES.items()}
+    return {
+        name: value
+        for name, value in found.items()
+        if value and spec.has(Trait.C4) and name not in spec.overrides
+    }
 
 
 def store_tokenizer(spec: Spec) -> Iterator[Finding]:

@@ -59,6 +59,21 @@ def schedule_order(spec: Spec) -> Iterator[Finding]:
         )
 
 
+def rates(spec: Spec) -> Iterator[Finding]:
+    if not _follows_attributes(spec):
+        return
+    schedule = schedule_of(spec)
+    if schedule.peak == 0:
+        yield warning("LEARNING_RATE", "LEARNING_RATE is 0, so no weight ever changes.")
+    elif schedule.min_ratio > 1:
+        name = _name(spec, "MIN_RATIO")
+        yield warning(
+            name,
+            f"{name} ({schedule.min_ratio}) is over 1, so the rate rises from {schedule.peak:g} to "
+            f"{schedule.peak * schedule.min_ratio:g} where it should decay. A tenth is {name}=0.1.",
+        )
+
+
 def weight_type(spec: Spec) -> Iterator[Finding]:
     if getattr(spec.values, "PARAM_DTYPE", None) != "bfloat16" or not spec.has(Trait.LLAMA):
         return
