@@ -9,7 +9,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from typing import Any
 
 from paxml_exps.catalog import memo
 from paxml_exps.cli.lookup import Entry
+from paxml_exps.cli.workers import end_with_parent
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.planning.compiled import Compiled, Program
 from paxml_exps.planning.compiler_flags import libtpu_variables
@@ -68,18 +68,10 @@ def _compiler_environment() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _end_with_parent(folder: Path) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
-
-
 def _child(pipe: Any, entry: Entry, target: Target, folder: Path, **options: Any) -> None:
     """Sends the name of each stage, and then the result with its sources, or an error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+    end_with_parent(folder)
     os.environ["TPU_LOG_DIR"] = str(folder / "libtpu")
     with open(folder / _LOG, "ab") as log:
         os.dup2(log.fileno(), 1)

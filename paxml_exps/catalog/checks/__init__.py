@@ -48,7 +48,13 @@ _ROUNDS: tuple[tuple[Rule, ...], ...] = (
 )
 _ON_A_SOUND_ONE: tuple[Rule, ...] = (
     *(model.vocabulary, optimizer.run_length, optimizer.rates, optimizer.mlperf_rules, effect.idle),
-    *(preconditioner.coverage, precision.activations, run.controls, run.start, data.store_tokenizer),
+    *(
+        preconditioner.coverage,
+        precision.activations,
+        run.controls,
+        run.start,
+        data.store_tokenizer,
+    ),
 )
 
 
