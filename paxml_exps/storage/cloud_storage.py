@@ -8,6 +8,7 @@ import time
 from typing import IO, Any
 
 import requests
+import urllib3
 
 from paxml_exps.storage import errors, retrying
 from paxml_exps.storage.location import REQUESTS_AT_ONCE
@@ -58,16 +59,51 @@ class Service:
         found = self._session.merge_environment_settings(self._root, {}, None, None, None)
         self._session.proxies, self._session.verify = dict(found["proxies"]), found["verify"]
         self._session.trust_env = False
+        root, proxies = requests.Request("GET", self._root).prepare(), self._session.proxies
+        self._connections: Any = pool.get_connection_with_tls_context(
+            root, found["verify"], proxies
+        )
+        pool.cert_verify(self._connections, self._root, found["verify"], None)
+        self._route = pool.request_url(root, proxies).rstrip("/")  # a proxy may need all of it
         self._has_answered = False
         self._said_at = -float("inf")
+
+    def _range(self, path: str, headers: dict[str, str]) -> requests.Response:
+        """Straight from the session's connections, which takes half the CPU time.
+
+        A run from a token store makes thousands of these a second.
+        """
+        session: Any = self._session
+        url, signed = self._root + path, dict(headers)
+        if hasattr(session, "credentials"):
+            session.credentials.before_request(session._auth_request, "GET", url, signed)
+        got = self._connections.urlopen(
+            "GET",
+            self._route + path,
+            headers=signed,
+            retries=False,
+            assert_same_host=False,
+            timeout=urllib3.Timeout(connect=_TIMEOUTS[0], read=_TIMEOUTS[1]),
+        )
+        if got.status == 401:  # the session gets a new token
+            return session.get(url, headers=headers, timeout=_TIMEOUTS)
+        answer = requests.Response()
+        answer.status_code, answer.reason, answer._content = got.status, got.reason, got.data
+        return answer
 
     def _once(self, method: str, path: str, place: object, **options: Any) -> Any:
         """The answer, or else why there is none."""
         from google.auth import exceptions
 
         try:
+            if "Range" in options.get("headers", ()):
+                return self._range(path, options["headers"])
             return self._session.request(method, self._root + path, timeout=_TIMEOUTS, **options)
-        except (requests.RequestException, exceptions.TransportError) as problem:
+        except (
+            requests.RequestException,
+            urllib3.exceptions.HTTPError,
+            exceptions.TransportError,
+        ) as problem:
             return f"no answer from {self._root}: {type(problem).__name__}"
         except exceptions.RefreshError as problem:
             if problem.retryable or isinstance(problem.__cause__, exceptions.TransportError):

@@ -99,6 +99,10 @@ class OnDisk(Location):
             file.seek(start)
             return file.read(length)
 
+    def open(self) -> IO[bytes]:
+        with self._trying_to("read"):
+            return self.path.open("rb")
+
     def _version(self) -> str:
         return found.version if (found := self.stat()) else ABSENT
 

@@ -4,6 +4,7 @@ import abc
 import concurrent.futures
 import contextvars
 import dataclasses
+import io
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -13,6 +14,7 @@ from paxml_exps.storage.errors import MissingError
 ABSENT = "0"  # the version of a file that is not there
 MOVING = ".moving-to"  # in a bucket's folder whose move is decided, but not yet carried out
 REQUESTS_AT_ONCE = 32
+_BYTES_A_RANGE = 2 << 20
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -30,6 +32,30 @@ class Stat:
     size: int
     version: str  # changes with every write
     age: float = 0.0  # at least so many seconds ago it was written, by the storage's own clock
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, file: "Location", size: int) -> None:
+        self._file, self._size, self._at = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._file.read(self._at, max(min(len(buffer), self._size - self._at), 0))
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._at, 0)) or b""
 
 
 class Location(abc.ABC):
@@ -87,6 +113,12 @@ class Location(abc.ABC):
             if len(block) < size:
                 return
             start += size
+
+    def open(self) -> IO[bytes]:
+        """For reading, with seeks."""
+        if (found := self.stat()) is None:
+            raise MissingError(f"{self} does not exist, or is a folder.")
+        return io.BufferedReader(_Ranges(self, found.size), _BYTES_A_RANGE)
 
     @abc.abstractmethod
     def write(self, content: bytes | IO[bytes], *, if_version: str | None = None) -> str:
