@@ -3,12 +3,15 @@
 import dataclasses
 import hashlib
 import json
+import math
 import os
+import time
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from paxml_exps import storage
 from paxml_exps.catalog import manifest
-from paxml_exps.errors import InputError
+from paxml_exps.errors import ExpsError
 
 DEMO = "demo"
 T5 = "t5"
@@ -18,6 +21,7 @@ MLPERF_FILE = "c4_en_301_5Mexp2_spm.model"
 MLPERF_SHA256 = "c7322204df14896c3bfecf35ddaf3e55a81944ea78b47b5f64427273330c0219"
 NO_EOS = -1  # as SentencePiece says it. No token matches it
 VARIABLES = {"DATA": "PAXML_EXPS_DATA", "TOKENIZER": "PAXML_EXPS_TOKENIZER"}
+_SECONDS_TO_REMEMBER = 30  # that a bucket has no whole store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,27 +38,75 @@ def vocab_size(experiment: Any) -> int | None:
 
 def absolute(location: str) -> str:
     """A path that holds from any folder. A URL stays as it is."""
-    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+    return location if "://" in location else str(storage.at(location))
 
 
-def store_of(data: str | None) -> Path | None:
-    return None if data == DEMO else manifest.store_at(data)
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    folder: Path | storage.Location | None = None  # of a store, whole or not
+    whole: manifest.Manifest | None = None
+    problem: ExpsError | None = None
+
+
+_in_buckets: dict[str, tuple[_Found, float]] = {}  # each with the time until which it holds
+
+
+def forget_buckets() -> None:
+    _in_buckets.clear()
+
+
+def _look(data: str | None) -> _Found:
+    folder = None
+    try:
+        folder = None if data == DEMO else manifest.store_at(data)
+        return _Found(folder, manifest.read_manifest(folder) if folder else None)
+    except ExpsError as problem:
+        return _Found(folder, problem=problem)
+
+
+def _found(data: str | None) -> _Found:
+    """Never raises, since a config is also built where its data cannot be reached."""
+    if not (data and "://" in data):
+        return _look(data)
+    if data not in _in_buckets or time.monotonic() > _in_buckets[data][1]:
+        found = _look(data)
+        _in_buckets[data] = (
+            found,
+            math.inf if found.whole else time.monotonic() + _SECONDS_TO_REMEMBER,
+        )
+    return _in_buckets[data][0]
+
+
+def problem_in_bucket(data: str | None) -> ExpsError | None:
+    """Why it is not known whether `data` is a whole store, and so which tokenizer it brings."""
+    return _found(data).problem if data and "://" in data else None
+
+
+def store_of(data: str | None) -> Path | storage.Location | None:
+    return _found(data).folder
 
 
 def tokenizer_in_store(data: str | None) -> str | None:
-    if not (folder := store_of(data)):
+    if (found := _found(data)).folder is None:
         return None
-    hugging_face = folder / manifest.HUGGING_FACE_FILE
-    return str(hugging_face if hugging_face.exists() else folder / manifest.SENTENCEPIECE_FILE)
+    if found.whole:
+        return str(found.folder / found.whole.tokenizer.file)
+    is_json = os.path.exists(hugging_face := str(found.folder / manifest.HUGGING_FACE_FILE))
+    return hugging_face if is_json else str(found.folder / manifest.SENTENCEPIECE_FILE)
 
 
 def stored_tokenizer(data: str | None) -> manifest.StoredTokenizer | None:
     """None unless `data` is a whole store. What is wrong with one is said when it is opened."""
-    folder = store_of(data)
-    try:
-        return manifest.read_manifest(folder).tokenizer if folder else None
-    except InputError:
-        return None
+    whole = _found(data).whole
+    return whole.tokenizer if whole else None
+
+
+def store_holding(tokenizer: str) -> manifest.StoredTokenizer | None:
+    """What the store that this file belongs to says of it, if there is one."""
+    folder, name = os.path.split(tokenizer)
+    is_named_so = name in (manifest.SENTENCEPIECE_FILE, manifest.HUGGING_FACE_FILE)
+    stored = stored_tokenizer(folder) if is_named_so else None
+    return stored if stored and stored.file == name else None
 
 
 def chosen_inputs(experiment: Any, overridden: Any = ()) -> Inputs:
@@ -81,7 +133,7 @@ def mlperf_places(data: str | None) -> list[str]:
 
 def too_small(vocabulary: int, pieces: int, tokenizer: str) -> str:
     """What to say of a VOCAB_SIZE below the tokenizer's size."""
-    in_store = manifest.store_at(os.path.dirname(tokenizer))
+    in_store = store_holding(tokenizer)
     return (
         f"VOCAB_SIZE is {vocabulary:,}, but the tokenizer ({tokenizer}) has {pieces:,} pieces. "
         "The others would cost no loss, and it would read too low. "
@@ -130,6 +182,9 @@ def _sentencepiece(tokenizer: str) -> Any | None:
 
 def count_pieces(tokenizer: str) -> int | None:
     """None for a file that is elsewhere or unreadable, which `run` deals with."""
+    if "://" in tokenizer:
+        stored = store_holding(tokenizer)
+        return stored.pieces if stored else None
     if tokenizer.endswith(".json"):
         try:
             return hugging_face_pieces(json.loads(Path(tokenizer).read_bytes()))

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from paxml_exps import storage
 from paxml_exps.errors import InputError
 
 FORMAT, VERSION = "paxml_exps token store", 1
@@ -27,6 +28,9 @@ class Shard:
     length: int  # ids, with any separators
     tokens_sha256: str
     index_sha256: str
+    # Digests of a few pieces of each. The first release did not record them.
+    tokens_sample: str | None = None
+    index_sample: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,32 +73,40 @@ class Manifest:
         return {"format": FORMAT, "format_version": VERSION, **dataclasses.asdict(self)}
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: storage.Address) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    for block in storage.at(path).blocks():
+        digest.update(block)
     return digest.hexdigest()
 
 
-def _is_ours(manifest: Path) -> bool:
+def _is_ours(manifest: storage.Location) -> bool:
     try:
-        with manifest.open("rb") as file:
-            return FORMAT.encode() in file.read(200)
-    except OSError:
+        return FORMAT.encode() in manifest.read(0, 200)
+    except storage.MissingError:
         return False
+    except storage.StorageError:
+        if manifest.is_remote:
+            raise
+        return False  # whoever reads the folder says what is wrong with it
 
 
-def store_at(data: str | None) -> Path | None:
-    """The folder of the store, whole or not, that a local path names."""
-    if not data or "://" in data:
+def store_at(data: str | None) -> Path | storage.Location | None:
+    """The folder of the store, whole or not, that a path names. A bucket may raise StorageError."""
+    if not data:
         return None
-    folder = Path(data)
-    is_part = folder.name in (MANIFEST, PROGRESS) or folder.suffix in (TOKENS, INDEX)
-    if is_part and not os.path.isdir(folder):
-        folder = folder.parent
-    is_marked = _is_ours(folder / MANIFEST) or _is_ours(folder / PROGRESS)
-    return folder if is_marked or os.path.isfile(folder / FIRST_SHARD) else None
+    place = storage.at(data)
+    is_part = place.name in (MANIFEST, PROGRESS) or place.name.endswith((TOKENS, INDEX))
+    folder = place.parent if is_part and not place.is_folder() else place
+    if _is_ours(folder / MANIFEST) or _is_ours(folder / PROGRESS):
+        is_store = True
+    else:
+        first = folder / FIRST_SHARD
+        is_store = bool(first.stat()) if folder.is_remote else os.path.isfile(str(first))
+    if not is_store or folder.is_remote:
+        return folder if is_store else None
+    as_given = Path(data).expanduser()
+    return as_given if folder == place else as_given.parent
 
 
 def _built(cls: Any, record: dict[str, Any], **parts: Any) -> Any:
@@ -115,15 +127,18 @@ def _split(record: dict[str, Any], has_separators: bool) -> StoredSplit:
     return split
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    if not path.exists() and (folder / PROGRESS).exists():
+def read_manifest(folder: storage.Address) -> Manifest:
+    path = storage.at(folder) / MANIFEST
+    content = path.read_if_present()
+    if content is None and (path.parent / PROGRESS).stat():
         raise InputError(
             f"The token store {folder} is unfinished. Run the same `paxml-exps data prepare` "
             "again: it goes on from where it stopped."
         )
+    if content is None:
+        raise InputError(f"Cannot read {path}: there is no such file. {COPY_AGAIN}")
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(content)
         if record["format_version"] > VERSION:
             raise InputError(
                 f"{folder} is a token store of version {record['format_version']}, and this "
@@ -135,7 +150,5 @@ def read_manifest(folder: Path) -> Manifest:
         return _built(Manifest, record, tokenizer=tokenizer, **splits)
     except InputError:
         raise
-    except OSError as problem:
-        raise InputError(f"Cannot read {path}: {problem.strerror}. {COPY_AGAIN}") from None
     except (ValueError, KeyError, TypeError) as problem:
         raise InputError(f"{path} is damaged ({problem}). {COPY_AGAIN}") from None

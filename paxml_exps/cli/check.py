@@ -12,11 +12,11 @@ from paxml_exps.catalog.checks.data import from_environment, lacking_a_store
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.checks.run import steps_left
 from paxml_exps.catalog.examined import Examined
-from paxml_exps.catalog.inputs import DEMO
+from paxml_exps.catalog.inputs import DEMO, problem_in_bucket
 from paxml_exps.catalog.spec import Trait
-from paxml_exps.cli import options, output, targets
+from paxml_exps.cli import buckets, options, output, targets
 from paxml_exps.cli.lookup import Entry
-from paxml_exps.errors import InputError
+from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.planning import advice
 
 _ELSEWHERE = "The run's machines must have it."
@@ -32,9 +32,13 @@ def tokenizer_findings(entry: Entry) -> Iterator[Finding]:
 
 
 def data_findings(entry: Entry) -> Iterator[Finding]:
-    """For local data given to this command. A path in a class may well be the pod's."""
+    """For data given to this command. A path in a class may well be the pod's."""
     data = entry.overrides.get("DATA")
-    if not data or data == DEMO or "://" in data:
+    yield from buckets.findings("TOKENIZER", entry.overrides.get("TOKENIZER"))
+    if not data or data == DEMO:
+        return
+    if unknown := problem_in_bucket(data):
+        yield buckets.finding_for("DATA", unknown)
         return
     from paxml_exps.data import discovery
 
@@ -42,8 +46,8 @@ def data_findings(entry: Entry) -> Iterator[Finding]:
         corpus = discovery.find_corpus(os.path.expanduser(data))
         if entry.spec.attributes.get("EVAL_INTERVAL_STEPS") and not corpus.tokenized_validation:
             discovery.require_validation(corpus)
-    except InputError as problem:
-        yield error("DATA", str(problem))
+    except ExpsError as problem:
+        yield buckets.finding_for("DATA", problem)
 
 
 def _data_in_effect(entry: Entry) -> Iterator[Finding]:

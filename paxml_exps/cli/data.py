@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from paxml_exps import storage
 from paxml_exps.cli import options, output
 from paxml_exps.errors import ExpsError, InputError, StoppedError
 
@@ -107,7 +108,7 @@ def command() -> None:
 
 @command.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
-@click.option("--out", required=True, metavar="DIR", help="The folder of the store.")
+@click.option("--out", required=True, metavar="DIR", help="The store's folder, local or gs://.")
 @click.option("--tokenizer", metavar="FILE", help="A SentencePiece model, a tokenizer.json, or t5.")
 @click.option(
     "--train-tokenizer",
@@ -159,7 +160,9 @@ def prepare(
         raise InputError("Give either --validation PATH or --validation-share, not both.")
     chosen["tokenizer"] = chosen["tokenizer"] or None
     request = preparation.Request(**chosen, reading=documents.Reading(text_field, text_unit))
-    environment.keep_off_metadata_server(*request.paths, *request.validation, request.tokenizer)
+    environment.keep_off_metadata_server(
+        out, *request.paths, *request.validation, request.tokenizer
+    )
     for variable, quiet in {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}.items():
         os.environ.setdefault(variable, quiet)  # for TFRecord
     with _resumable(), _messages(), _progress("tokenizing") as progress:
@@ -203,6 +206,8 @@ def inspect(folder: str, samples: int, verify: bool, as_json: bool) -> None:
         try:
             for size in store.verify() if verify else ():
                 progress(done := done + size, report["bytes"])
+        except storage.StorageError:
+            raise
         except InputError as problem:
             raise ExpsError(str(problem)) from None
     for name, decoded in store_report.samples(store, samples).items():

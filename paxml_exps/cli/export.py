@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from paxml_exps.catalog.checks import precision
-from paxml_exps.cli import launch_job, options, output
+from paxml_exps.cli import buckets, launch_job, options, output
 from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
 from paxml_exps.launch.megatron import export
@@ -20,6 +20,8 @@ _WHOLE = click.IntRange(min=0)
 def _word(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
     if value is not None and (not value.strip() or value.startswith("-")):
         raise click.BadParameter(f"{value!r} is empty, or would be taken for a flag.")
+    if value and "://" in value:
+        raise click.BadParameter(f"Megatron takes no URL here, and {value} is one.")
     return value
 
 
@@ -54,7 +56,12 @@ def command() -> None:
 @options.sets
 @options.modules
 @click.option("--steps", type=_COUNT, metavar="N", help="Stop at step N.")
-@click.option("--out", metavar="FILE", help="Write the script to this new file.")
+@click.option(
+    "--out",
+    metavar="FILE",
+    callback=buckets.only_on_disk,
+    help="Write the script to this new file.",
+)
 @click.option(
     "--dry-run", is_flag=True, help="Print the script and write nothing, even with --out."
 )

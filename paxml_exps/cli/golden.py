@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from paxml_exps.catalog import inputs, names
-from paxml_exps.cli import options
+from paxml_exps.cli import buckets, options
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import ExpsError, InputError
 
@@ -47,10 +47,17 @@ def _print_difference(path: Path, old: str, new: str) -> None:
 
 @click.command("golden")
 @click.argument("pattern", default="*")
-@click.option("--dir", "folder", type=Path, default="golden", show_default=True, metavar="DIR")
+@click.option(
+    "--dir",
+    "given",
+    callback=buckets.only_on_disk,
+    default="golden",
+    show_default=True,
+    metavar="DIR",
+)
 @click.option("--check", is_flag=True, help="Write nothing; exit 1 if a file is out of date.")
 @options.modules
-def command(pattern: str, folder: Path, check: bool, modules: tuple[str, ...]) -> None:
+def command(pattern: str, given: str, check: bool, modules: tuple[str, ...]) -> None:
     """Write a sorted text file for each experiment, so that changes show in review.
 
     With --module, for that module's experiments; otherwise for the built-in ones.
@@ -58,7 +65,7 @@ def command(pattern: str, folder: Path, check: bool, modules: tuple[str, ...]) -
     # The files must come out the same on every machine.
     for variable in (*inputs.VARIABLES.values(), "XLA_FLAGS", "JAX_NUM_CPU_DEVICES"):
         os.environ.pop(variable, None)
-    catalog = Catalog(modules)
+    catalog, folder = Catalog(modules), Path(given)
     entries = (catalog.given or catalog.built_in).values()
     wanted = {
         folder / f"{entry.base.path}.txt": _text(entry)

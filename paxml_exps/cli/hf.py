@@ -11,7 +11,9 @@ from paxml_exps.cli.stored_run import choice_of_run, find_run
 from paxml_exps.data.corpus import prepare_command
 from paxml_exps.exchange import new_folder
 
-_out = click.option("--out", required=True, metavar="DIR", help="A new or empty folder.")
+_out = click.option(
+    "--out", required=True, metavar="DIR", help="A new or empty folder, local or gs://."
+)
 
 
 @click.group("hf")

@@ -1,5 +1,6 @@
 """What every launcher takes, and the check that comes before it starts anything."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -10,14 +11,15 @@ from typing import Any
 
 import click
 
+from paxml_exps import storage
 from paxml_exps.catalog import checks, inputs, memo, source
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.spec import Spec, Trait
-from paxml_exps.cli import options, output
+from paxml_exps.cli import buckets, options, output
 from paxml_exps.cli.check import data_findings, tokenizer_findings
 from paxml_exps.cli.lookup import Catalog, Entry
-from paxml_exps.errors import InputError
+from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.launch import shell, shipping
 from paxml_exps.launch.job import Job
 
@@ -93,12 +95,20 @@ class Launch:
             )
         return shipping.users_files(self.job, includes, shares_python=shares_python)
 
-    def check_data(self) -> None:
-        """Also the class's own data, if it is here. If not, only the run's machines may have it."""
-        entry, data = self.entry, self.job.spec.attributes.get("DATA")
+    def check_data(self, *, with_our_rights: bool = True) -> None:
+        """Also the class's own data, if it is here. If not, only the run's machines may have it.
+
+        A TPU's workers may be allowed more than we are. Its script refuses what is surely absent.
+        """
+        overrides, data = dict(self.entry.overrides), self.job.spec.attributes.get("DATA")
         if self.job.spec.reads_data and os.path.exists(os.path.expanduser(data or "")):
-            entry = dataclasses.replace(entry, overrides={**entry.overrides, "DATA": data})
-        report(data_findings(entry))
+            overrides["DATA"] = data
+        if not with_our_rights:
+            overrides.pop("TOKENIZER", None)
+            if isinstance(problem := inputs.problem_in_bucket(data), storage.StorageError):
+                output.note(f"DATA was not checked from this machine. {problem}")
+                return
+        report(data_findings(dataclasses.replace(self.entry, overrides=overrides)))
 
     def check_tokenizer(self, *, sees_our_files: bool) -> None:
         """The one that nobody named, and that the run looks for near its data."""
@@ -106,6 +116,12 @@ class Launch:
         if not places or any(map(os.path.exists, places)):
             return
         message = self.job.missing_tokenizer
+        if "://" in places[0]:
+            with contextlib.suppress(storage.StorageError):  # `check_data` has spoken of that
+                is_known = not inputs.problem_in_bucket(self.job.spec.attributes["DATA"])
+                if is_known and not any(storage.at(place).stat() for place in places):
+                    raise InputError(message)
+            return
         if sees_our_files and os.path.exists(os.path.dirname(places[0]) or "."):
             raise InputError(message)
         output.note(f"{message} Only this machine's own files were looked at.")
@@ -115,14 +131,19 @@ class Launch:
         self.check_data()
         self.check_tokenizer(sees_our_files=True)
         for name, path in self.job.named_paths():
-            if (
-                name != "DATA"
-                and "://" not in path
-                and not os.path.exists(os.path.expanduser(path))
-            ):
+            if name == "DATA" or (name == "TOKENIZER" and "://" in path):
+                continue
+            try:
+                storage.at(path).require_usable()
+            except storage.MissingError:
                 # A job that is ahead in the queue may still write a checkpoint.
                 is_sure = name == "TOKENIZER" and name in self.entry.overrides
                 report([(error if is_sure else warning)(name, f"{name}: {path} does not exist.")])
+            except ExpsError as problem:
+                report([buckets.finding_for(name, problem)])
+        storage.at(self.job.job_dir)  # which refuses other kinds of URL
+        if not self.dry_run:
+            report(buckets.findings("JOB_DIR", self.job.job_dir, writes=True))
 
     def start(self, script: str) -> None:
         run_or_print(script, self.dry_run, self.environment)

@@ -98,7 +98,7 @@ def command(launch: Launch, **flags: Any) -> None:
     if tpu_bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
         launch.check_tokenizer(sees_our_files=False)
     else:
-        launch.check_data()
+        launch.check_data(with_our_rights=False)
     name = flags["tpu_name"] or tpu.default_name(job.job_dir)
     resubmits = flags["resubmits"]
     watch = flags["watch"] or flags["delete_after"] or resubmits is not None

@@ -10,7 +10,7 @@ from paxml_exps.catalog.checks.data import from_environment
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.inputs import VARIABLES
 from paxml_exps.catalog.spec import Built, Setting, Spec
-from paxml_exps.cli import chart, options, output
+from paxml_exps.cli import buckets, chart, options, output
 from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
 
@@ -112,7 +112,12 @@ def _print_weights(weights: list[Any]) -> None:
 @click.argument("name")
 @click.option("--fiddle", is_flag=True, help="Print the full task and dataset configs.")
 @click.option("--model", is_flag=True, help="Print the weights, with shapes and sharding.")
-@click.option("--plot", metavar="FILE", help="Save the schedule as an image (.png, .svg, .pdf).")
+@click.option(
+    "--plot",
+    metavar="FILE",
+    callback=buckets.only_on_disk,
+    help="Save the schedule as an image (.png, .svg, .pdf).",
+)
 @options.sets
 @options.modules
 @options.as_json

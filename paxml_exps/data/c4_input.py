@@ -5,9 +5,9 @@ from typing import Any
 
 import seqio
 import tensorflow as tf
-from etils import epath
 from paxml import seqio_input
 
+from paxml_exps import storage
 from paxml_exps.catalog.inputs import MLPERF, Inputs
 from paxml_exps.data.c4_tasks import TRAIN, register_c4_task
 from paxml_exps.data.corpus import C4_VALIDATION, name_of
@@ -36,11 +36,11 @@ class C4Input(seqio_input.SeqIOInput):
     @classmethod
     def origin(cls, config: Any) -> Origin:
         task = seqio.get_mixture_or_task(cls.register_task(config))
-        tokenizer = epath.Path(task.output_features["targets"].vocabulary.sentencepiece_model_file)
+        tokenizer = storage.at(task.output_features["targets"].vocabulary.sentencepiece_model_file)
         # Checkpoints hold the signature of their training data, so it stays as it is.
         tell = task.source.signature if config.split_name == TRAIN else task.source.content_digest
         with plain_data_errors(config.data):
-            contents = repr(tell()).encode(), tokenizer.read_bytes()
+            contents = repr(tell()).encode(), tokenizer.read()
         return Origin(*(hashlib.sha256(content).hexdigest() for content in contents))
 
     @classmethod

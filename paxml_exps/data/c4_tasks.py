@@ -7,12 +7,12 @@ from typing import Any
 
 import seqio
 import tensorflow as tf
-from etils import epath
 from t5.data import preprocessors
 
+from paxml_exps import storage
 from paxml_exps.catalog import inputs, manifest
 from paxml_exps.data import discovery
-from paxml_exps.data.corpus import Corpus, Split, TfdsSplit
+from paxml_exps.data.corpus import Corpus, Split, StoreSplit, TfdsSplit
 from paxml_exps.data.demo import demo_folder
 from paxml_exps.data.sources import source_for
 from paxml_exps.data.tokenizers import MLPERF_FILE, Tokenizer, load_tokenizer
@@ -84,7 +84,7 @@ def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
 
 
 def _is_mlperfs(tokenizer: Tokenizer) -> bool:
-    return inputs.is_mlperfs(epath.Path(tokenizer.path).read_bytes())
+    return inputs.is_mlperfs(storage.at(tokenizer.path).read())
 
 
 def _check_ids(split: TfdsSplit, tokenizer: Tokenizer, vocab_size: int | None) -> None:
@@ -126,6 +126,8 @@ def _open(chosen: inputs.Inputs) -> tuple[Corpus, Tokenizer]:
     corpus = discovery.find_corpus(
         str(demo_folder()) if chosen.data == inputs.DEMO else chosen.data
     )
+    if isinstance(corpus.train, StoreSplit) and "://" in chosen.data:
+        raise storage.UnavailableError.of(chosen.data, "it did not answer at first")
     tokenizer = load_tokenizer(chosen)
     _log.info("Tokenizer: %s, %s pieces", tokenizer.path, f"{tokenizer.pieces:,}")
     return corpus, tokenizer

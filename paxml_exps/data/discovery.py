@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from etils import epath
 
+from paxml_exps import storage
 from paxml_exps.catalog import manifest
 from paxml_exps.data import documents
 from paxml_exps.data.corpus import PREPARE, Corpus, FileSplit, Split, StoreSplit, TfdsSplit
@@ -26,8 +27,6 @@ HOW_TO_GET_C4 = (
 
 _DEPTH = 4  # reaches ROOT/tensorflow_datasets/c4/en/3.0.1
 _INFO = "dataset_info.json"
-# On a bucket, asking whether a name is a folder is a request of its own.
-_SURELY_A_FILE = re.compile(r"\.(jsonl?|gz|zst|txt|parquet|tfrecord.*|array_record.*)$")
 _TFDS_FILE = re.compile(r"^features\.json$|\.(tfrecord|array_record)")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
@@ -39,14 +38,21 @@ _NOT_DATA = re.compile(
 )
 
 
+def _is_folder_by_name(root: epath.Path) -> dict[str, bool]:
+    """On a disk, with the links that lead nowhere, so that reading them fails."""
+    if (place := storage.at(str(root))).is_remote:
+        return {name: size is None for name, size in place.children().items()}
+    return {path.name: path.is_dir() for path in root.iterdir()}
+
+
 def walk(root: epath.Path, depth: int = _DEPTH) -> Iterator[epath.Path]:
     """The files below `root`. Of a TFDS folder or a token store, only the one that describes it."""
     try:
-        entries = sorted(path for path in root.iterdir() if not path.name.startswith("."))
+        is_folder = _is_folder_by_name(root)
     except PermissionError:
         _log.warning("%s may not be read, so its files are left out.", root)
         return
-    names = {path.name for path in entries}
+    names = {name for name in is_folder if name and not name.startswith(".")}
     if names & {manifest.PROGRESS, manifest.FIRST_SHARD}:
         yield root / manifest.FIRST_SHARD
         return
@@ -54,11 +60,10 @@ def walk(root: epath.Path, depth: int = _DEPTH) -> Iterator[epath.Path]:
     if _INFO in names and any(map(_TFDS_FILE.search, names)):
         yield root / _INFO
         return
-    for entry in entries:
+    for entry in sorted(root / name for name in names):
         if entry.name == _INFO:
             continue
-        # Spark calls the folder that holds its parts NAME.parquet.
-        if ("://" in str(entry) and _SURELY_A_FILE.search(entry.name)) or not entry.is_dir():
+        if not is_folder[entry.name]:
             yield entry
         elif depth and not _leads_back(entry):
             yield from walk(entry, depth - 1)
@@ -112,8 +117,9 @@ def _one_of(folders: Sequence[epath.Path]) -> epath.Path:
 
 
 def _split_names(version: epath.Path) -> list[str]:
+    content = storage.at(str(version / _INFO)).read()
     try:
-        info = json.loads((version / _INFO).read_bytes())
+        info = json.loads(content)
         return [split["name"] for split in info.get("splits", ())]
     except (ValueError, TypeError, KeyError, AttributeError) as problem:
         raise InputError(
@@ -151,7 +157,7 @@ def _tfds_in_version_folder(version: epath.Path) -> Corpus | None:
     if version.name not in ("3.0.4", "3.0.5"):
         return _tfds_corpus([version])
     halves = [version.parent / name for name in ("3.0.4", "3.0.5")]
-    return _tfds_corpus([half for half in halves if (half / _INFO).exists()])
+    return _tfds_corpus([half for half in halves if storage.at(str(half / _INFO)).stat()])
 
 
 def _tfds_among(files: Sequence[epath.Path]) -> Corpus | None:
@@ -220,11 +226,6 @@ def corpus_among(
 
 def _nothing_found(folder: epath.Path, files: Sequence[epath.Path]) -> InputError:
     stores = [file.parent for file in files if file.name == manifest.FIRST_SHARD]
-    if stores and "://" in str(folder):
-        return InputError(
-            f"{stores[0]} is a token store, which is memory-mapped and so must be on a disk. "
-            "Copy it to each host, or mount the bucket with gcsfuse, and pass that folder."
-        )
     if stores:
         return InputError(f"Pass the token store's own folder as --data: {listed(stores)}")
     held = f"It holds {listed([file.name for file in files])}" if files else "It is empty."
@@ -237,22 +238,24 @@ def _nothing_found(folder: epath.Path, files: Sequence[epath.Path]) -> InputErro
 
 
 def _in_store(folder: str) -> Corpus:
-    has_validation = TokenStore(folder).manifest.validation.tokens
+    store = TokenStore(folder)
+    for name in (manifest.TRAIN, manifest.VALIDATION):
+        store.split(name).check()
+    has_validation = store.manifest.validation.tokens
     validation = StoreSplit(folder, manifest.VALIDATION) if has_validation else None
     return Corpus(StoreSplit(folder, manifest.TRAIN), validation)
 
 
 def find_corpus(location: str) -> Corpus:
-    path = epath.Path(location)
-    if not path.exists():
+    place = storage.at(location)
+    if not (place.exists() if place.is_remote else os.path.exists(location)):
         is_pattern = re.search(r"[*?]", location)
         advice = f"For a pattern, run {PREPARE}" if is_pattern else HOW_TO_GET_C4
         raise InputError(f"The data folder {location} does not exist.\n{advice}")
     if store := manifest.store_at(location):
         return _in_store(str(store))
-    if "://" not in location:
-        path = path.resolve()
-    is_file = not path.is_dir()
+    path = epath.Path(str(place) if place.is_remote else os.path.realpath(location))
+    is_file = not place.is_folder()
     folder = path.parent if is_file else path
     files = list(walk(folder, 0 if is_file else _DEPTH))
     corpus = corpus_among(folder, files, path if is_file else None)

@@ -6,13 +6,13 @@ import functools
 import io
 import json
 import logging
-import os
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
 from etils import epath
 
+from paxml_exps import storage
 from paxml_exps.data import json_texts, record_files, text_files
 from paxml_exps.data.text_files import BadRecordError, TextReader
 from paxml_exps.errors import InputError
@@ -151,8 +151,9 @@ def naming(path: str) -> Iterator[None]:
 
 
 def size_of(path: str) -> int:
-    """etils also looks up a local file's owner, and fails on one that a container does not know."""
-    return epath.Path(path).stat().length if "://" in str(path) else os.path.getsize(path)
+    if (found := storage.at(str(path)).stat()) is None:
+        raise storage.MissingError(f"Cannot read {path}: there is no such file.")
+    return found.size
 
 
 def read_texts(
@@ -160,7 +161,7 @@ def read_texts(
 ) -> Iterator[bytes]:
     """The documents of a file as UTF-8. Blank lines, and texts that are null or blank, are none."""
     place, tally = epath.Path(path), tally or Tally()
-    with naming(path), place.open("rb") as file:
+    with naming(path), storage.at(str(path)).open() as file:
         counted = _Counted(file, size_of(path), tally)
         for text in _records(place, counted, how or Reading()):
             tally.records += 1

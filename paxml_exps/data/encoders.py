@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from etils import epath
 
+from paxml_exps import storage
 from paxml_exps.catalog import inputs, manifest
 from paxml_exps.errors import InputError
 
@@ -117,23 +117,21 @@ def _limit_threads(threads: int) -> None:
         os.environ["RAYON_NUM_THREADS"] = str(threads)
 
 
-def _declared_eos(path: epath.Path) -> str | None:
+def _declared_eos(path: storage.Location) -> str | None:
     """Transformers saves it beside the tokenizer."""
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            token = json.loads((path.parent / name).read_bytes())["eos_token"]
+        content = (path.parent / name).read_if_present()
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            token = json.loads(content or b"")["eos_token"]
             return token if isinstance(token, str) else token["content"]
     return None
 
 
 def load_encoder(location: str) -> Encoder:
     """Goes by what the file holds, not by its name."""
-    path = epath.Path(location)
-    try:
-        with path.open("rb") as file:
-            content: Any = file.read(_LARGEST_FILE)
-    except OSError as problem:
-        raise InputError(f"Cannot read the tokenizer {path}: {problem.strerror}.") from None
+    path = storage.at(location)
+    with path.open() as file:
+        content = file.read(_LARGEST_FILE)
     is_json = content.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \r\n")[:1] == b"{"
     try:
         encoder = HuggingFace(content) if is_json else SentencePiece(content)

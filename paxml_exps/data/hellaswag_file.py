@@ -4,12 +4,10 @@ import dataclasses
 import io
 import json
 import logging
-import os
 from collections.abc import Iterator
 from typing import Any
 
-from etils import epath
-
+from paxml_exps import storage
 from paxml_exps.data import documents, text_files
 from paxml_exps.data.text_files import BadRecordError
 from paxml_exps.errors import InputError
@@ -99,14 +97,14 @@ def _records(stream: io.BufferedReader) -> Iterator[tuple[Any, str]]:
 
 def read_items(location: str | None) -> list[Item]:
     """From JSON lines, a JSON array or Parquet, packed or not. None: the public validation set."""
-    path = epath.Path(os.path.expanduser(location) if location else _fetch())
+    path = storage.at(location or _fetch())
     if not path.exists():
         raise InputError(f"The HellaSwag file {path} does not exist. {_HOW_TO_GET}")
-    if path.is_dir():
-        found = sorted(file for file in path.iterdir() if documents.format_by_name(file.name))
-        example = f", such as {found[-1]}" if found else ""
+    if not path.stat():
+        found = sorted(filter(documents.format_by_name, path.children()))
+        example = f", such as {path / found[-1]}" if found else ""
         raise InputError(f"{path} is a folder. Name the HellaSwag file itself{example}.")
-    with documents.naming(str(path)), path.open("rb") as file:
+    with documents.naming(str(path)), path.open() as file:
         try:
             items = [_item(*record) for record in _records(text_files.unpacked(file))]
         except text_files.DAMAGE as problem:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from paxml_exps import storage
 from paxml_exps.catalog import inputs, manifest
 from paxml_exps.catalog.manifest import TRAIN, VALIDATION
 from paxml_exps.data import discovery, documents, encoders, record_files, selection, tokenizers
@@ -109,7 +110,7 @@ class _Preparation:
             self._given = encoders.load_encoder(tokenizers.locate(chosen))
             _chosen_eos(request, self._given)
         self._sources = self._select()
-        stamps = [source.stamp() for source in self._sources]
+        stamps = storage.in_parallel(Source.stamp, self._sources)
         self._bytes_before = [0, *itertools.accumulate(size for size, _ in stamps)]
         # A tokenizer that is trained here depends on every file.
         tokenizer = hashlib.sha256(self._given.content).hexdigest() if self._given else stamps
@@ -265,9 +266,12 @@ class _Preparation:
                 progress(batch.bytes_read, self._bytes_before[-1], mark.ids)
             for writer in writers.values():
                 writer.end_shard()
-        finally:
-            with contextlib.suppress(OSError):  # on a full disk, the marks saved before still hold
+        except BaseException:
+            # If the disk is full or the bucket is down, the marks saved before still hold.
+            with contextlib.suppress(OSError, storage.StorageError), storage.patience(0.1):
                 save()
+            raise
+        finally:
             for writer in writers.values():
                 with contextlib.suppress(OSError):
                     writer.close()
@@ -326,16 +330,6 @@ def _token_bytes(encoder: encoders.Encoder) -> int:
     return 2 if encoder.pieces <= 1 << 16 else 4
 
 
-def _bucket_errors(request: Request) -> contextlib.AbstractContextManager[None]:
-    """A bucket is read through TensorFlow, which nothing else here needs."""
-    given = (*request.paths, *request.validation, request.tokenizer or "")
-    if not (remote := [path for path in given if "://" in path]):
-        return contextlib.nullcontext()
-    from paxml_exps.data.tf_errors import plain_data_errors
-
-    return plain_data_errors(remote[0])
-
-
 def prepare(
     request: Request,
     out: str,
@@ -345,9 +339,8 @@ def prepare(
     progress: Progress = lambda *_: None,
 ) -> TokenStore:
     """Writes the store, or finishes it. The same request gives the same bytes either way."""
-    with _bucket_errors(request):
-        preparation = _Preparation(request, threads or usable_cores())
-        with claimed(out) as folder:
-            if overwrite or not preparation.is_done(folder):
-                preparation.run(folder, overwrite, progress)
+    preparation = _Preparation(request, threads or usable_cores())
+    with claimed(out) as folder:
+        if overwrite or not preparation.is_done(folder):
+            preparation.run(folder, overwrite, progress)
     return TokenStore(folder.path)

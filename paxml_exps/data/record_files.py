@@ -63,10 +63,13 @@ def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple[Any, str]]
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
+    from paxml_exps.data.tf_errors import plain_data_errors
+
     # The one reader that needs no tf.data, and so may run inside it. It says it is deprecated.
     level = tf.get_logger().level
     tf.get_logger().setLevel(logging.ERROR)
-    records = tf.compat.v1.io.tf_record_iterator(path, "GZIP" if gzipped else "")
+    with plain_data_errors(path):
+        records = tf.compat.v1.io.tf_record_iterator(path, "GZIP" if gzipped else "")
     tf.get_logger().setLevel(level)
     for number in itertools.count(1):
         place = f"record {number}"
@@ -76,7 +79,10 @@ def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple[Any, str]]
             return
         except DecodeError:
             raise BadRecordError(place, "it is no tf.train.Example. Write it as one") from None
-        except (tf.errors.OpError, MemoryError):
+        except (tf.errors.OpError, MemoryError) as problem:
+            if "gs://" in str(problem) and not isinstance(problem, tf.errors.DataLossError):
+                with plain_data_errors(path):
+                    raise
             raise BadRecordError(place, f"it is cut short or damaged. {_AGAIN}") from None
         if field not in features:
             raise BadRecordError(place, no_such_field(sorted(features), field))

@@ -4,9 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from etils import epath
-
-from paxml_exps.data import documents
+from paxml_exps import storage
 
 _MOST_BYTES = 64 << 20
 _MOST_FILES = 32  # on a bucket, each takes requests
@@ -26,15 +24,16 @@ def digest_of_files(paths: Sequence[str]) -> str:
 
     A packed file ends with a checksum of its text, so there the last piece speaks for the rest.
     """
-    digest = hashlib.sha256(repr([*map(os.path.basename, paths)]).encode())
     places = spans(len(paths), _MOST_FILES, 1)
     chosen = [path for start, stop in places for path in paths[start:stop]]
-    for path in chosen:
-        with documents.naming(path), epath.Path(path).open("rb") as file:
-            size = documents.size_of(path)
-            digest.update(f"{size}:".encode())
-            length = _MOST_BYTES // len(chosen) // _PIECES_A_FILE
-            for start, stop in spans(size, _PIECES_A_FILE, length):
-                file.seek(start)
-                digest.update(file.read(stop - start))
-    return digest.hexdigest()
+    length = _MOST_BYTES // len(chosen) // _PIECES_A_FILE
+
+    def of_file(path: str) -> str:
+        file, found = storage.at(path), hashlib.sha256()
+        size = stat.size if (stat := file.stat()) else 0  # if it is gone, the read says so
+        for start, stop in spans(size, _PIECES_A_FILE, length):
+            found.update(file.read(start, stop - start))
+        return f"{size} {found.hexdigest()}"
+
+    told = [*map(os.path.basename, paths), *storage.in_parallel(of_file, chosen)]
+    return hashlib.sha256(repr(told).encode()).hexdigest()

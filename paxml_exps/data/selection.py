@@ -1,6 +1,7 @@
 """From the files, folders and patterns that `data prepare` is given to the files of each split."""
 
 import dataclasses
+import fnmatch
 import glob
 import itertools
 import json
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from etils import epath
 
+from paxml_exps import storage
 from paxml_exps.catalog import inputs, manifest
 from paxml_exps.catalog.manifest import TRAIN, VALIDATION
 from paxml_exps.data import discovery, documents
@@ -33,22 +35,21 @@ class Source:
     records: int | None = None  # where TFDS has counted them
     holds_ids: bool = False
 
-    def stamp(self) -> tuple[int, int]:
-        """Its size, and when it changed."""
+    def stamp(self) -> tuple[int, int | str]:
+        """Its size, and what changes whenever it does."""
+        if (place := storage.at(self.path)).is_remote and (remote := place.stat()):
+            return remote.size, remote.version
         with documents.naming(self.path):
-            if "://" in self.path:
-                remote = epath.Path(self.path).stat()
-                return remote.length, remote.mtime
             local = os.stat(self.path)
-            return local.st_size, local.st_mtime_ns
+        return local.st_size, local.st_mtime_ns
 
 
 def _tfds_sources(split: TfdsSplit, name: str) -> list[Source]:
-    folder = epath.Path(split.folder)
-    info = json.loads((folder / "dataset_info.json").read_bytes())
+    folder = storage.at(split.folder)
+    info = json.loads((folder / "dataset_info.json").read())
     counts = next(s for s in info["splits"] if s["name"] == split.name).get("shardLengths", [])
     shard = re.compile(rf"(^|-){re.escape(split.name)}\.(tfrecord|parquet)-\d+(-of-\d+)?$")
-    files = sorted(str(file) for file in folder.iterdir() if shard.search(file.name))
+    files = sorted(str(folder / file) for file in folder.children() if shard.search(file))
     if info.get("fileFormat", "tfrecord") not in ("tfrecord", "parquet"):
         raise InputError(
             f"{split} is in the format {info['fileFormat']}, which is not read. "
@@ -119,27 +120,42 @@ def _in_folder(folder: epath.Path, takes_ids: bool) -> list[Source]:
     return found
 
 
-def _expand(given: str) -> list[epath.Path]:
-    """A name that exists is no pattern, whatever brackets it has."""
+def _in_bucket(folder: storage.Location, patterns: Sequence[str]) -> dict[str, bool]:
+    """What matches, with one pattern for each level, and whether it is a folder."""
+    first, *rest = patterns
+    if rest and not glob.has_magic(first):
+        return _in_bucket(folder / first, rest)
+    sizes, found = folder.children(), {}
+    for name in sorted(fnmatch.filter(sizes, first)):
+        if not rest:
+            found[str(folder / name)] = sizes[name] is None
+        elif sizes[name] is None:
+            found |= _in_bucket(folder / name, rest)
+    return found
+
+
+def _expand(given: str) -> dict[epath.Path, bool]:
+    """Each with whether it is a folder. A name that exists is never taken for a pattern."""
     if given == inputs.DEMO and not os.path.exists(given):
         from paxml_exps.data.demo import demo_folder
 
-        return [epath.Path(demo_folder())]
-    location = given if "://" in given else os.path.expanduser(given)
-    if location and epath.Path(location).exists():
-        matches = [location]
-    elif "://" in location:
-        bucket, _, pattern = location.partition("://")[2].partition("/")
-        root = epath.Path(f"{location.partition('://')[0]}://{bucket}")
-        if "**" in pattern:
-            raise InputError(f"A pattern on a bucket may have * but not **: {given}")
-        matches = sorted(map(str, root.glob(pattern))) if glob.has_magic(pattern) else []
+        return {epath.Path(demo_folder()): True}
+    place = storage.at(given)
+    if not place.is_remote:
+        location = os.path.expanduser(given)
+        paths = [location] if os.path.exists(location) else glob.glob(location, recursive=True)
+        matches = {os.path.abspath(path): os.path.isdir(path) for path in sorted(paths)}
+    elif place.exists():
+        matches = {str(place): not place.stat()}
+    elif "**" in given:
+        raise InputError(f"A pattern on a bucket may have * but not **: {given}")
     else:
-        matches = sorted(glob.glob(location, recursive=True))
+        scheme, _, bucket, *patterns = str(place).split("/")
+        matches = _in_bucket(storage.at(f"{scheme}//{bucket}"), patterns)
     if not matches:
         said = "matches no file" if glob.has_magic(given) else "does not exist"
         raise InputError(f"{given!r} {said}. Pass files, folders or patterns such as 'c4/*.gz'.")
-    return [epath.Path(path if "://" in path else os.path.abspath(path)) for path in matches]
+    return {epath.Path(path): is_folder for path, is_folder in matches.items()}
 
 
 def _folder_of_all(files: Sequence[epath.Path]) -> str:
@@ -149,13 +165,14 @@ def _folder_of_all(files: Sequence[epath.Path]) -> str:
 
 def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
     found, files, stores = [], [], []
-    for path in (path for location in given for path in _expand(location)):
-        if manifest.store_at(str(path)):
+    for path, is_folder in (match for location in given for match in _expand(location).items()):
+        may_be_store = is_folder or path.suffix in (".json", manifest.TOKENS, manifest.INDEX)
+        if may_be_store and manifest.store_at(str(path)):
             stores.append(path)  # a pattern may well match the one that is being written
             continue
         if path.name == "dataset_info.json" and len(given) == 1 and given[0].endswith(path.name):
-            path = path.parent
-        if path.is_dir():
+            path, is_folder = path.parent, True
+        if is_folder:
             found += _in_folder(path, takes_ids)
         elif "://" in str(path) or os.path.isfile(path):
             files.append(path)
@@ -188,7 +205,7 @@ def select(paths: Sequence[str], validation: Sequence[str], *, takes_ids: bool) 
     if validation:
         named = _named(validation, takes_ids)
         # A corpus that is laid out in splits stands for its validation split.
-        has_folder = any(path.is_dir() for given in validation for path in _expand(given))
+        has_folder = any(any(_expand(given).values()) for given in validation)
         own = [source for source in named if source.split == VALIDATION and has_folder]
         chosen = _once_each(dataclasses.replace(s, split=VALIDATION) for s in own or named)
         used = {*chosen, *_once_each(source for source in found if source.split == TRAIN)}

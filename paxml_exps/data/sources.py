@@ -11,8 +11,8 @@ import numpy as np
 import seqio
 import tensorflow as tf
 import tensorflow_datasets as tfds
-from etils import epath
 
+from paxml_exps import storage
 from paxml_exps.data import corpus, sampling
 from paxml_exps.data.corpus import FileSplit, Split, TfdsSplit
 from paxml_exps.data.documents import read_texts, size_of
@@ -175,6 +175,8 @@ class TfdsSource(_SplitSource):
         split = self._split
         try:
             builder = tfds.builder_from_directory(split.folder)
+        except tf.errors.OpError:  # which shows no damage
+            raise
         except Exception as problem:  # TFDS raises many kinds for a folder that it cannot read
             raise InputError(
                 f"TFDS cannot read {split.folder}: {problem}\nCopy the dataset again."
@@ -183,7 +185,7 @@ class TfdsSource(_SplitSource):
             raise InputError(
                 f"{split} has no feature {split.feature!r}, only {features}. Pass C4 as --data."
             )
-        present = {path.name for path in epath.Path(split.folder).iterdir()}
+        present = storage.at(split.folder).children()
         missing = [
             name for name in builder.info.splits[split.name].filenames if name not in present
         ]

@@ -2,24 +2,29 @@
 
 import contextlib
 import dataclasses
-import errno
 import json
 import os
+import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from paxml_exps.catalog import manifest
+from paxml_exps import storage
+from paxml_exps.catalog import inputs, manifest
 from paxml_exps.catalog.manifest import MANIFEST, PROGRESS, TRAIN, VALIDATION
+from paxml_exps.data import store_output
 from paxml_exps.data.store_writer import Written, shard_files
-from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.errors import InputError
+from paxml_exps.storage import disk, lock
 
-_PARTIAL = ".partial"
+_SECONDS_BETWEEN_WRITES = 1.05  # to one object of a bucket
+_NOT_THE_USERS = ("lost+found", lock.LEASE_FILE)
 _TOKENIZERS = (manifest.SENTENCEPIECE_FILE, manifest.HUGGING_FACE_FILE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Mark:
-    """All before it is on the disk."""
+    """A kill loses nothing before it."""
 
     request: str  # a digest of the options, and of the files up to this one
     file: int
@@ -40,32 +45,38 @@ def _mark(record: dict) -> Mark:
     return dataclasses.replace(Mark(**record), written=written)
 
 
+def _is_same(file: storage.Location, given: str) -> bool:
+    other = storage.at(given)
+    if file.is_remote or other.is_remote:
+        return file == other
+    return os.path.realpath(str(file)) == os.path.realpath(str(other))
+
+
 class StoreFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path | storage.Location, held: lock.FolderLock | None = None) -> None:
+        self.path, self._place, self._lock = path, storage.at(path), held
+        self._marked_at = -_SECONDS_BETWEEN_WRITES
 
     def write(self, name: str, content: bytes) -> None:
         """Whole or not at all, even if the power fails."""
-        partial = self.path / _PARTIAL
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        if self._lock:
+            self._lock.require_held()
+        (self._place / name).write(content)
 
     @property
     def is_finished(self) -> bool:
         """Or was, before it lost its manifest."""
-        is_open = (self.path / PROGRESS).exists() and not (self.path / MANIFEST).exists()
+        is_open = (self._place / PROGRESS).stat() and not (self._place / MANIFEST).stat()
         return not is_open and manifest.store_at(str(self.path)) is not None
 
     def marks(self) -> list[Mark]:
         """The latest comes last."""
+        content = (self._place / PROGRESS).read_if_present()
         try:
-            record = json.loads((self.path / PROGRESS).read_bytes())
+            record = json.loads(content or b"")
             is_ours = record["format_version"] == manifest.VERSION
             return [_mark(mark) for mark in record["marks"]] if is_ours else []
-        except (OSError, ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             return []
 
     def save_marks(self, marks: Sequence[Mark]) -> None:
@@ -74,11 +85,15 @@ class StoreFolder:
             "format_version": manifest.VERSION,
             "marks": [*map(dataclasses.asdict, marks)],
         }
+        if self._place.is_remote:
+            time.sleep(max(self._marked_at + _SECONDS_BETWEEN_WRITES - time.monotonic(), 0))
         self.write(PROGRESS, json.dumps(record).encode())
+        self._marked_at = time.monotonic()
 
     def reaches(self, mark: Mark, token_bytes: int) -> bool:
+        present = store_output.output_to(self._place).sizes()
         return all(
-            (self.path / name).is_file() and (self.path / name).stat().st_size >= size
+            present.get(name, -1) >= size
             for split, written in mark.written.items()
             for name, size in written.file_sizes(split, token_bytes).items()
         )
@@ -86,59 +101,51 @@ class StoreFolder:
     def clear(self, tokenizer: str | None = None) -> None:
         """Deletes the store's own files and nothing else, but for a `tokenizer` that is in use."""
         self.save_marks([])
-        shards = [*shard_files(self.path, TRAIN), *shard_files(self.path, VALIDATION)]
-        for file in (self.path / MANIFEST, *shards, *(self.path / name for name in _TOKENIZERS)):
-            if not (tokenizer and file.resolve() == Path(tokenizer).expanduser().resolve()):
-                file.unlink(missing_ok=True)
+        (self._place / MANIFEST).delete()
+        files = [*shard_files(self._place, TRAIN), *shard_files(self._place, VALIDATION)]
+        own = (self._place / name for name in _TOKENIZERS)
+        files += [file for file in own if not (tokenizer and _is_same(file, tokenizer))]
+        storage.in_parallel(lambda file: storage.at(file).delete(), files)
+        (self._place / store_output.PARTS).delete_tree()
 
     def abandon(self, tokenizer: str | None = None) -> None:
         self.clear(tokenizer)
-        if not any((self.path / name).exists() for name in _TOKENIZERS):
-            (self.path / PROGRESS).unlink()
+        if not any((self._place / name).stat() for name in _TOKENIZERS):
+            (self._place / PROGRESS).delete()
 
     def finish(self, finished: manifest.Manifest) -> None:
+        (self._place / store_output.PARTS).delete_tree()
         self.write(MANIFEST, json.dumps(finished.to_json(), indent=1).encode() + b"\n")
-        (self.path / PROGRESS).unlink()
+        (self._place / PROGRESS).delete()
+        inputs.forget_buckets()
 
 
-def _lock(descriptor: int, path: Path) -> None:
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"Another `data prepare` is writing {path}. Wait for it.") from None
-    except OSError:
-        pass  # some network disks have no locks
+def _require_free(place: storage.Location, out: str) -> None:
+    names = place.children()
+    others = [name for name in names if not name.startswith(".") and name not in _NOT_THE_USERS]
+    if others and not manifest.store_at(str(place)):
+        raise InputError(
+            f"{out} holds other files, such as {min(others)}. Pass a new or empty --out."
+        )
 
 
 @contextlib.contextmanager
 def claimed(out: str) -> Iterator[StoreFolder]:
     """The folder, made if need be, for this process alone. If left empty, it goes again."""
-    if "://" in out or not out.strip():
-        raise InputError("--out must be a folder on a disk. Copy the finished store to a bucket.")
-    path = Path(os.path.abspath(os.path.expanduser(out)))
-    is_new = not os.path.exists(path)
+    if not out.strip():
+        raise InputError("--out is empty. Name a folder, on a disk or as gs://BUCKET/PATH.")
+    place = storage.at(out)
+    if place.stat():
+        raise InputError(f"Cannot make {out}: it is a file. Pass another --out.")
+    is_new = not (place.is_remote or place.exists())
+    held = lock.FolderLock(place, f"Another `data prepare` is writing {place}. Wait for it.")
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY)
+        _require_free(place, out)
+        yield StoreFolder(place if place.is_remote else Path(str(place)), held)
     except OSError as problem:
-        raise InputError(f"Cannot make {out}: {problem.strerror}. Pass another --out.") from None
-    try:
-        _lock(descriptor, path)
-        others = [n for n in os.listdir(path) if not n.startswith(".") and n != "lost+found"]
-        if others and not manifest.store_at(str(path)):
-            raise InputError(
-                f"{out} holds other files, such as {min(others)}. Pass a new or empty --out."
-            )
-        try:
-            yield StoreFolder(path)
-        finally:
-            if is_new and not os.listdir(path):
-                path.rmdir()
-    except OSError as problem:
-        if problem.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise ExpsError(f"The disk of {out} is full. Make room, and run this again.") from None
-        raise InputError(f"Cannot write {out}: {problem.strerror}. Pass another --out.") from None
+        where = f"a temporary file in {tempfile.gettempdir()}" if place.is_remote else out
+        raise disk.typed(problem, "write", where) from None
     finally:
-        os.close(descriptor)
+        if is_new and not place.children():
+            os.rmdir(str(place))
+        held.release()

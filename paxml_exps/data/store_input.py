@@ -1,17 +1,17 @@
 """A Praxis input over a token store, with the batches of Pax's SeqIO input."""
 
 import functools
-import hashlib
 import logging
+import shlex
 from typing import Any
 
 import numpy as np
-from etils import epath
 from praxis import base_input, py_utils
 
-from paxml_exps.catalog import inputs
-from paxml_exps.catalog.manifest import COPY_AGAIN, TRAIN
-from paxml_exps.data import encoders, order, tokenizers
+from paxml_exps import storage
+from paxml_exps.catalog import inputs, manifest
+from paxml_exps.catalog.manifest import TRAIN
+from paxml_exps.data import encoders, order, read_ahead, store_file, tokenizers
 from paxml_exps.data.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.store import TokenStore, no_validation
@@ -22,10 +22,6 @@ _log = logging.getLogger(__name__)
 _ROWS_PLANNED = 4096  # NumPy finds their places in about the time of one
 
 
-def _is_file(path: epath.Path) -> bool:
-    return path.exists() and not path.is_dir()
-
-
 def _check_tokenizer(store: TokenStore, chosen: inputs.Inputs) -> None:
     stored = store.manifest.tokenizer
     if said := inputs.other_than_the_stores(chosen):
@@ -33,13 +29,12 @@ def _check_tokenizer(store: TokenStore, chosen: inputs.Inputs) -> None:
     # The store has all that it needs, so nothing is fetched for the name that it was made with.
     named = (inputs.MLPERF, stored.name) if chosen.tokenizer in inputs.PIECES else ()
     if chosen.tokenizer not in (*named, str(store.tokenizer_file)):
-        if chosen.tokenizer not in inputs.PIECES and not _is_file(epath.Path(chosen.tokenizer)):
+        if chosen.tokenizer not in inputs.PIECES and not storage.at(chosen.tokenizer).stat():
             raise InputError(
                 f"The tokenizer {chosen.tokenizer} does not exist, or is a folder. The token store "
                 f"has its own: give none, or pass --tokenizer {store.tokenizer_file}"
             )
-        content = epath.Path(tokenizers.locate(chosen)).read_bytes()
-        if hashlib.sha256(content).hexdigest() != stored.sha256:
+        if manifest.sha256_of(tokenizers.locate(chosen)) != stored.sha256:
             raise InputError(inputs.wrong_for_store(chosen, stored))
     if chosen.vocab_size and stored.pieces > chosen.vocab_size:
         file = str(store.tokenizer_file)
@@ -47,8 +42,21 @@ def _check_tokenizer(store: TokenStore, chosen: inputs.Inputs) -> None:
 
 
 @functools.cache  # once, however often the store is opened
-def _say(message: str) -> None:
-    _log.info("%s", message)
+def _say(message: str, level: int = logging.INFO) -> None:
+    _log.log(level, "%s", message)
+
+
+def _say_unverified(store: TokenStore, split: str, size: int) -> None:
+    said = f"{size / 1e6:,.1f} MB of the {split} split of {store.folder} are not verified in full"
+    how = f"`paxml-exps data inspect {shlex.quote(str(store.folder))}` verifies all of it."
+    if all(shard.tokens_sample for shard in store.manifest.split(split).shards):
+        _say(f"{said}: each file is checked in {store_file.PIECES} places, and for zeros. {how}")
+    else:
+        _say(
+            f"{said}. An earlier release made the store, so zeros and impossible ids are found, "
+            f"but other ids in place of its own may not be. {how}",
+            logging.WARNING,
+        )
 
 
 def _open(config: Any) -> TokenStore:
@@ -80,7 +88,9 @@ class StoreInput(base_input.BaseInput):
 
     @classmethod
     def origin(cls, config: Any) -> Origin:
-        found = _open(config).manifest
+        store = _open(config)
+        store.split(config.split_name).check()
+        found = store.manifest
         return Origin(found.split(config.split_name).digest, found.tokenizer.sha256)
 
     @classmethod
@@ -90,13 +100,16 @@ class StoreInput(base_input.BaseInput):
 
     @classmethod
     def sequences_per_epoch(cls, config: Any) -> int:
-        tokens = _open(config).split(config.split_name).length
+        tokens = sum(s.length for s in _open(config).manifest.split(config.split_name).shards)
         return order.windows_an_epoch(tokens, config.seq_len)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._store = _open(self)
         self._tokens = self._store.split(self.split_name)
+        if unverified := self._tokens.check():
+            _say_unverified(self._store, self.split_name, unverified)
+        self._reader = read_ahead.ReadAhead(self._plan, self.batch_size)
         self._global_batch = self.batch_size * self.num_infeed_hosts
         self._own_rows = self.infeed_host_index * self.batch_size + np.arange(self.batch_size)
         if self.is_training:
@@ -113,6 +126,10 @@ class StoreInput(base_input.BaseInput):
 
     def reset(self) -> None:
         self.seek(0)
+
+    def close(self) -> None:
+        """Ends the reading ahead, which the next batch would begin again."""
+        self._reader.stop()
 
     def _get_state_internal(self) -> bytes:
         return str(self._next).encode()
@@ -133,9 +150,9 @@ class StoreInput(base_input.BaseInput):
             "eval_sample_weights": (sizes > 0).astype(np.float32),
         }
 
-    def _training_starts(self) -> list[int]:
-        if self._next not in self._planned:
-            batches = self._next + np.arange(max(_ROWS_PLANNED // self.batch_size, 1))
+    def _training_starts(self, number: int) -> list[int]:
+        if number not in self._planned:
+            batches = number + np.arange(max(_ROWS_PLANNED // self.batch_size, 1))
             rows = batches[:, None] * self._global_batch + self._own_rows
             starts = order.window_starts(
                 rows.ravel(),
@@ -145,31 +162,43 @@ class StoreInput(base_input.BaseInput):
             )
             planned = zip(batches.tolist(), starts.reshape(rows.shape).tolist(), strict=True)
             self._planned = dict(planned)
-        return self._planned[self._next]
+        return self._planned[number]
 
-    def _fill_for_training(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        for row, start in zip(ids, self._training_starts(), strict=True):
-            self._tokens.copy_to(row, start)
-        return {name: mask.copy() for name, mask in self._full_rows.items()}
+    def _windows_of(self, number: int) -> list[tuple[int, int]]:
+        """The start and size of each row of a batch. Validation's last may have fewer rows."""
+        if self.is_training:
+            return [(start, self.seq_len) for start in self._training_starts(number)]
+        first = number * self._global_batch + self._own_rows[0]
+        return self._windows[first:][: self.batch_size].tolist()
 
-    def _fill_for_validation(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+    def _plan(self, number: int) -> read_ahead.Plan:
+        ids = np.zeros((self.batch_size, self.seq_len), np.int32)
+        rows = enumerate(self._windows_of(number))
+        copy = self._tokens.copy_to
+        return ids, [functools.partial(copy, ids[row, :size], at) for row, (at, size) in rows]
+
+    def _ids(self) -> np.ndarray:
+        if self._tokens.is_remote:
+            return self._reader.batch(self._next)
+        ids, reads = self._plan(self._next)
+        for read in reads:
+            read()
+        return ids
+
+    def _validation_masks(self) -> dict[str, np.ndarray]:
         """Every host ends at the same batch. Rows past the last window weigh nothing."""
-        first = self._next * self._global_batch
-        if first >= len(self._windows):
+        if self._next * self._global_batch >= len(self._windows):
             raise StopIteration
-        sizes = np.zeros(self.batch_size, np.int64)
-        windows = self._windows[first + self._own_rows[0] :][: self.batch_size]
-        for row, (start, size) in enumerate(windows.tolist()):
-            self._tokens.copy_to(ids[row, :size], start)
-            sizes[row] = size
-        return self._masks(sizes)
+        sizes = [size for _, size in self._windows_of(self._next)]
+        return self._masks(np.array(sizes + [0] * (self.batch_size - len(sizes))))
 
     def get_next(self) -> py_utils.NestedMap:
-        ids = np.zeros((self.batch_size, self.seq_len), np.int32)
-        masks = (self._fill_for_training if self.is_training else self._fill_for_validation)(ids)
+        if self.is_training:
+            masks = {name: mask.copy() for name, mask in self._full_rows.items()}
+        else:
+            masks = self._validation_masks()
+        self._store.require_possible(ids := self._ids())
         tokenizer = self._store.manifest.tokenizer
-        if ids.view(np.uint32).max() >= tokenizer.pieces:  # such a label would cost no loss
-            raise InputError(f"{self.data} is damaged: it holds an impossible id. {COPY_AGAIN}")
         labels = np.empty_like(ids)
         labels[:, :-1], labels[:, -1] = ids[:, 1:], tokenizer.eos_id or 0
         self._next += 1

@@ -37,7 +37,7 @@ def counts(store: TokenStore) -> dict[str, Any]:
 def lengths(store: TokenStore, split: str) -> dict[str, int] | None:
     """Quantiles of the tokens a document. Only a count of each length is held."""
     histogram = np.zeros(0, np.int64)
-    for shard in store.split(split).document_lengths():
+    for shard in store.split(split, on_trust=True).document_lengths():
         more = np.bincount(shard - store.manifest.eos_after_documents, minlength=len(histogram))
         more[: len(histogram)] += histogram
         histogram = more
@@ -52,7 +52,7 @@ def samples(store: TokenStore, count: int) -> dict[str, list[dict[str, Any]]]:
     encoder = encoders.load_encoder(str(store.tokenizer_file))
     found: dict[str, list[dict[str, Any]]] = {name: [] for name in SPLITS}
     for name in SPLITS:
-        tokens = store.split(name)
+        tokens = store.split(name, on_trust=True)
         taken = min(count, tokens.documents)
         for number in (tokens.documents * i // taken for i in range(taken)):
             ids = tokens.document(number)

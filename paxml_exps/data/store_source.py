@@ -91,6 +91,8 @@ class StoreSource(seqio.DataSource):
         super().__init__(
             splits=[name for name in counts if counts[name]], num_input_examples=counts
         )
+        for name in counts:
+            store.split(name).check()
         self._encoder = encoders.load_encoder(str(store.tokenizer_file))
         self._is_moved = self._encoder.uses_id_zero or store.manifest.tokenizer.eos_id == 0
         if self._is_moved and not move_id_zero:
@@ -133,8 +135,8 @@ class StoreSource(seqio.DataSource):
         def read(first: int, key: int) -> tuple[np.ndarray, np.ndarray]:
             places = np.arange(first, min(first + _DOCUMENTS_A_CALL, len(share)))
             places = order.shuffled(places, len(share), seed or 0, int(key)) if shuffle else places
-            found = [tokens.document(share[place]) for place in places]
-            ids = np.concatenate(found)
+            found = tokens.each(tokens.document, (share[place] for place in places))
+            self._store.require_possible(ids := np.concatenate(found))
             ids = self.vocabulary.moved(ids) if self._is_moved else ids
             return ids, np.array([len(document) for document in found], np.int64)
 

@@ -1,15 +1,16 @@
 """Appending documents to the shards of one split."""
 
 import dataclasses
-import os
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from paxml_exps.catalog import manifest
+from paxml_exps import storage
 from paxml_exps.catalog.manifest import INDEX, INDEX_BYTES, TOKENS, Shard
+from paxml_exps.data import store_file, store_output
 
 SHARD_LENGTH = 1 << 28  # a shard ends with the document that takes it past so many ids
 
@@ -40,35 +41,45 @@ class Written:
         }
 
 
-def shard_files(folder: Path, split: str) -> list[Path]:
-    pattern = f"{split}-{'[0-9]' * 5}"
-    return [file for suffix in (TOKENS, INDEX) for file in folder.glob(pattern + suffix)]
+def shard_files(folder: Path | storage.Location, split: str) -> list[Path | storage.Location]:
+    return [folder / name for name in store_output.of_split(storage.at(folder).children(), split)]
+
+
+def _checksums(file: IO[bytes], items: int, item_bytes: int) -> tuple[str, str]:
+    """Of all of it, and of the pieces that a reader checks."""
+    whole, pieces = hashlib.sha256(), []
+    file.seek(0)
+    while chunk := file.read(1 << 20):
+        whole.update(chunk)
+    for start, stop in store_file.pieces_of(items):
+        file.seek(start * item_bytes)
+        pieces.append(file.read((stop - start) * item_bytes))
+    return whole.hexdigest(), store_file.digest_of_pieces(pieces)
 
 
 class SplitWriter:
     """What it writes depends on the documents alone, not on how they come in batches."""
 
     def __init__(
-        self, folder: Path, split: str, token_bytes: int, separator: int | None, start: Written
+        self,
+        folder: storage.Address,
+        split: str,
+        token_bytes: int,
+        separator: int | None,
+        start: Written,
     ) -> None:
-        self._folder, self._split, self._separator = folder, split, separator
+        self._split, self._separator, self._token_bytes = split, separator, token_bytes
         self._type = f"<u{token_bytes}"
-        self._open: dict[str, IO[bytes]] = {}
+        self._output = store_output.output_to(folder)
         self.written = start
-        sizes = start.file_sizes(split, token_bytes)
-        for file in shard_files(folder, split):
-            if file.name not in sizes:
-                file.unlink()
-            elif file.stat().st_size > sizes[file.name]:
-                os.truncate(file, sizes[file.name])
+        growing = [self._name(TOKENS), self._name(INDEX)]
+        self._output.go_back(split, start.file_sizes(split, token_bytes), growing)
 
-    def _path(self, suffix: str) -> Path:
-        return self._folder / f"{self._split}-{len(self.written.shards):05}{suffix}"
+    def _name(self, suffix: str) -> str:
+        return f"{self._split}-{len(self.written.shards):05}{suffix}"
 
     def _append(self, suffix: str, values: np.ndarray) -> None:
-        if suffix not in self._open:
-            self._open[suffix] = self._path(suffix).open("ab")
-        self._open[suffix].write(values.tobytes())
+        self._output.file(self._name(suffix)).write(values.tobytes())
 
     def write(self, documents: Sequence[Any]) -> None:
         if not documents:
@@ -90,18 +101,20 @@ class SplitWriter:
                 self.end_shard()
 
     def sync(self) -> None:
-        for file in self._open.values():
-            file.flush()
-            os.fsync(file.fileno())
+        self._output.sync()
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()
+        self._output.close()
+
+    def _finish(self, suffix: str, items: int, item_bytes: int) -> tuple[str, str]:
+        checksums = _checksums(self._output.file(self._name(suffix)), items, item_bytes)
+        self._output.finish(self._name(suffix))
+        return checksums
 
     def end_shard(self) -> None:
-        self.sync()
-        self.close()
         if (last := self.written).documents:
-            checksums = (manifest.sha256_of(self._path(suffix)) for suffix in (TOKENS, INDEX))
-            shard = Shard(self._path("").name, last.documents, last.length, *checksums)
+            ids, ids_sample = self._finish(TOKENS, last.length, self._token_bytes)
+            index, index_sample = self._finish(INDEX, last.documents, INDEX_BYTES)
+            counts = self._name(""), last.documents, last.length
+            shard = Shard(*counts, ids, index, ids_sample, index_sample)
             self.written = Written((*last.shards, shard))

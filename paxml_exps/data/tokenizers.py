@@ -2,10 +2,11 @@
 
 import dataclasses
 import logging
+import os
 
 import sentencepiece
-from etils import epath
 
+from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data import discovery
 from paxml_exps.data.corpus import prepare_command
@@ -49,9 +50,9 @@ def _t5_file() -> str:
 
 def _mlperf_file(data: str | None) -> str:
     for candidate in inputs.mlperf_places(data):
-        if epath.Path(candidate).exists():
+        if storage.at(candidate).stat():
             return candidate
-    root = epath.Path(data or ".")
+    root = data or "."
     raise InputError(
         f"No tokenizer is given, and {MLPERF_FILE} is not in {root}, its vocab/ or the folders "
         f"above. Pass --tokenizer FILE, or set PAXML_EXPS_TOKENIZER.\n{_HOW_TO_GET_MLPERF}"
@@ -66,14 +67,15 @@ def locate(chosen: inputs.Inputs) -> str:
         return str(demo_folder() / "tokenizer.model")
     if chosen.tokenizer == inputs.MLPERF:
         return _mlperf_file(chosen.data)
-    path = epath.Path(chosen.tokenizer)
-    if not path.exists():
+    place, path = storage.at(chosen.tokenizer), chosen.tokenizer
+    if place.stat():
+        return str(place) if place.is_remote else os.path.normpath(path)
+    if not place.is_folder():
         raise InputError(f"The tokenizer {path} does not exist.\n{_HOW_TO_GET_MLPERF}")
-    if path.is_dir():
-        files = [*sorted(path.glob("*.model")), *path.glob("tokenizer.json")]
-        example = f", such as {files[0]}" if files else ""
-        raise InputError(f"{path} is a folder. Pass a file as --tokenizer{example}.")
-    return str(path)
+    names = [n for n in sorted(place.children()) if n.endswith(".model") or n == "tokenizer.json"]
+    names.sort(key=lambda name: not name.endswith(".model"))
+    example = f", such as {os.path.join(path, names[0])}" if names else ""
+    raise InputError(f"{path} is a folder. Pass a file as --tokenizer{example}.")
 
 
 def _has_validation(data: str) -> bool:
@@ -112,10 +114,10 @@ def _check_piece_zero(tokenizer: Tokenizer, data: str | None) -> None:
 
 def load_tokenizer(chosen: inputs.Inputs) -> Tokenizer:
     path = locate(chosen)
-    processor = sentencepiece.SentencePieceProcessor()
+    processor, content = sentencepiece.SentencePieceProcessor(), storage.at(path).read()
     try:
-        processor.LoadFromSerializedProto(epath.Path(path).read_bytes())
-    except (OSError, RuntimeError, ValueError):
+        processor.LoadFromSerializedProto(content)
+    except (RuntimeError, ValueError):
         raise InputError(
             f"Cannot read {path} as a SentencePiece model (a binary *.model file).\n"
             + (only_in_a_store(chosen) if path.endswith(".json") else _HOW_TO_GET_MLPERF)

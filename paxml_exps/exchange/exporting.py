@@ -12,6 +12,7 @@ from paxml import partitioning
 from praxis import base_hyperparams, base_layer, py_utils
 from safetensors import numpy as safetensors
 
+from paxml_exps import storage
 from paxml_exps.catalog import checks, imported, inputs
 from paxml_exps.data import encoders, input_tokenizer
 from paxml_exps.errors import InputError
@@ -90,8 +91,8 @@ def _in_the_import(record: dict[str, Any], encoder: encoders.Encoder) -> str | N
             )
             break
         if imported.KEY in record:
-            file = folder / encoder.file_name
-            return str(file) if file.exists() and file.read_bytes() == encoder.content else None
+            file = storage.at(str(folder)) / encoder.file_name
+            return str(file) if file.read_if_present() == encoder.content else None
     return None
 
 
@@ -109,7 +110,7 @@ def export_model(
     with new_folder.filling(place) as folder:
         if file := input_tokenizer.tokenizer_file(experiment):
             encoder = input_tokenizer.checked_encoder(file, decoder.vocabulary, tokenizer)
-            if inputs.store_of(os.path.dirname(file)):  # which keeps the tokenizer alone
+            if inputs.store_holding(file):  # a store keeps none of its settings
                 file = _in_the_import(record, encoder) or file
             data = spec.attributes.get("DATA")
             separator = record.get(export_facts.EOS_ID, export_facts.separator(data))

@@ -2,7 +2,6 @@
 
 import hashlib
 import uuid
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -44,7 +43,7 @@ _FOR_LLAMA = {
 }
 
 
-def _experiment(decoder: Decoder, tokenizer: Path, is_scanned: bool) -> Any:
+def _experiment(decoder: Decoder, tokenizer: object, is_scanned: bool) -> Any:
     attributes = {
         **decoder.attributes(),
         **_TO_TRAIN_ON,
@@ -79,7 +78,9 @@ def _save(experiment: Any, weights: hf_weights.Weights, folder: epath.Path) -> i
         checkpoint_type=checkpoint_types.CheckpointType.GDA,
         train_state_unpadded_shape_dtype_struct=trees.get_shape_dtype(state),
     )
-    (files.steps()[0] / "commit_success.txt").touch()  # a copy on a bucket needs it
+    for part in (files.steps()[0], *files.steps()[0].iterdir()):
+        if part.is_dir():
+            (part / "commit_success.txt").touch()  # a copy on a bucket needs it
     return sum(array.size for array in jax.tree.leaves(variables))
 
 

@@ -35,6 +35,8 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._revision = name, revision
+        if "://" in name:
+            raise InputError(f"MODEL is a folder on a disk or a name on the hub. Copy {name} here.")
         path = Path(os.path.expanduser(name))
         if path.is_file() and path.name not in (CONFIG, WEIGHTS, _INDEX):
             raise InputError(f"{name} is a file. Name a folder with {CONFIG} and {WEIGHTS}.")

@@ -1,27 +1,59 @@
 """A folder that appears whole or not at all, and never in place of a user's files."""
 
 import contextlib
+import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from paxml_exps import storage
 from paxml_exps.errors import InputError
 
+_UPLOADING = ".uploading.json"  # the names of the files, until all of them are there
+_READ_FIRST = ("run.json", "config.json")  # and so uploaded last
 
-def free_place(out: str) -> Path:
-    if "://" in out or not out.strip():
-        raise InputError(f"--out takes a local folder, not {out!r}. Copy it to a bucket after.")
-    path = Path(os.path.realpath(os.path.expanduser(out)))
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+
+def _uploading(place: storage.Location) -> list[str]:
+    """What an upload that was cut off may have left."""
+    content = (place / _UPLOADING).read_if_present()
+    return json.loads(content) if content else []
+
+
+def free_place(out: str) -> Path | storage.Location:
+    if not out.strip():
+        raise InputError("--out is empty. Name a folder, on a disk or as gs://BUCKET/PATH.")
+    place = storage.at(out)
+    if place.is_remote:
+        place.require_usable(writes=True)
+        held = set(place.walk()) - {_UPLOADING, *_uploading(place)}
+    else:
+        held = set(place.children())
+    if held or place.stat():
         raise InputError(f"{out} exists, and is no empty folder. Pass a new one as --out.")
-    return path
+    return place if place.is_remote else Path(os.path.realpath(str(place)))
+
+
+def _upload(folder: Path, place: storage.Location) -> None:
+    storage.in_parallel(lambda name: (place / name).delete(), _uploading(place))
+    names = list(storage.at(folder).walk())
+    (place / _UPLOADING).write(json.dumps(names).encode())
+    last = [name for name in names if name in _READ_FIRST]
+    for group in ([name for name in names if name not in last], last):
+        storage.in_parallel(lambda name: (place / name).upload(folder / name), group)
+    (place / _UPLOADING).delete()
 
 
 @contextlib.contextmanager
-def filling(path: Path) -> Iterator[Path]:
-    """Yields another folder, whose files become those of `path` if all goes well."""
+def filling(path: Path | storage.Location) -> Iterator[Path]:
+    """Yields a local folder, whose files become those of `path` if all goes well."""
+    if isinstance(path, storage.Location):
+        with tempfile.TemporaryDirectory(prefix="paxml-exps-") as scratch:
+            yield Path(scratch)
+            _upload(Path(scratch), path)
+        return
     is_there = path.is_dir()  # it may be a mount, or the shell's own folder, so it must stay
     partial = (path if is_there else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:

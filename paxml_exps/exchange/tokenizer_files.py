@@ -5,8 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from etils import epath
-
+from paxml_exps import storage
 from paxml_exps.catalog import inputs, manifest
 from paxml_exps.data import encoders, tokenizers
 from paxml_exps.errors import InputError
@@ -100,10 +99,10 @@ def _special_ids(model: ModelFiles) -> dict[str, Any]:
 
 def _copy_companions(file: str, encoder: encoders.Encoder, folder: Path) -> None:
     """Among many files in one folder, only a tokenizer of the usual name owns them."""
-    path = epath.Path(file)
+    path = storage.at(file)
     for name in (*_COMPANIONS, _SPECIAL_IDS) if path.name == encoder.file_name else ():
-        if (path.parent / name).exists():
-            (folder / name).write_bytes((path.parent / name).read_bytes())
+        if (content := (path.parent / name).read_if_present()) is not None:
+            (folder / name).write_bytes(content)
 
 
 def take(model: ModelFiles, kind: str, given: str | None, folder: Path) -> encoders.Encoder:

@@ -7,6 +7,7 @@ import os
 import re
 from typing import Any
 
+from paxml_exps.catalog import manifest
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping, tpu_bundle
 from paxml_exps.launch.job import Job
@@ -175,6 +176,12 @@ def _require_shared(job_dir: str, software: Software) -> None:
         )
 
 
+def _tokenizer_places(job: Job) -> list[str]:
+    """In a bucket that we may not read, the data may be a store, which has its own."""
+    places = [path for path in job.tokenizer_places() if path.startswith("gs://")]
+    return places and [*places, f"{job.spec.attributes['DATA'].rstrip('/')}/{manifest.MANIFEST}"]
+
+
 def _registry(image: str | None) -> str | None:
     """Google's registries take the VM's own credentials."""
     host = (image or "").partition("/")[0]
@@ -239,7 +246,7 @@ def launch_script(
         bucket=bucket and bucket[0],
         record=f"{job.job_dir.rstrip('/')}/run.json",
         in_buckets=placed.in_buckets,
-        tokenizers=[path for path in job.tokenizer_places() if path.startswith("gs://")],
+        tokenizers=_tokenizer_places(job),
         no_tokenizer=job.missing_tokenizer,
         shared_folder=not job.in_bucket,
     )

@@ -14,6 +14,7 @@ from etils import epath
 from paxml import programs, seqio_input, summary_utils
 from praxis import py_utils
 
+from paxml_exps import storage
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.corpus import C4_VALIDATION
 from paxml_exps.errors import InputError
@@ -38,10 +39,11 @@ class Limits:
 
 def _scored_as_c4(job_dir: epath.Path) -> set[int]:
     """The sizes of the sets that the first rows call C4Validation, as they once called any."""
-    if not (path := job_dir / job_folder.METRICS_FILE).exists():
+    try:
+        start = (storage.at(str(job_dir)) / job_folder.METRICS_FILE).read(0, _FIRST_ROWS_BYTES)
+    except storage.MissingError:
         return set()
-    with path.open("rb") as file:
-        lines = file.read(_FIRST_ROWS_BYTES).splitlines(keepends=True)
+    lines = start.splitlines(keepends=True)
     named = (line for line in lines if C4_VALIDATION.encode() in line and line.endswith(b"\n"))
     rows = (row for row in map(json.loads, named) if row.get("dataset") == C4_VALIDATION)
     return {row.get("eval_tokens") for row in rows}

@@ -3,7 +3,6 @@ import io
 import itertools
 import json
 import shutil
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from corpora import (
     write_tfds,
     write_tfrecord,
 )
-from etils import epath
 from helpers import SPECS, TINY, make
 from praxis import base_hyperparams
 from sentencepiece import sentencepiece_model_pb2
@@ -32,7 +30,6 @@ from paxml_exps.data.c4_tasks import join_documents
 from paxml_exps.data.demo import demo_folder, train_tokenizer
 from paxml_exps.data.discovery import find_corpus
 from paxml_exps.data.documents import read_texts
-from paxml_exps.data.prepare import Request, prepare
 from paxml_exps.data.sources import host_share, source_for
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4
@@ -137,38 +134,6 @@ def test_training_is_the_corpus_in_full_windows_and_is_reshuffled(corpus):
     assert len(rows) > 2 * epoch
     assert (rows[:epoch] == rows[epoch : 2 * epoch]).all(axis=1).mean() < 0.1
     assert (first_batches(TRAINING_NUM_BATCHES_TO_SKIP=2)[:6] == batches[2:]).all()
-
-
-class FolderAsBucket:
-    """Stands in for all of etils' file access, so that no test can reach a real bucket."""
-
-    def __init__(self, folder):
-        self._folder = str(folder)
-
-    def __getattr__(self, call):
-        def local(path, *arguments):
-            if path.startswith("gs://closed"):
-                raise tf.errors.PermissionDeniedError(None, None, f"403 when reading {path}")
-            on_disk = path.replace("gs://bucket", self._folder)
-            return getattr(epath.backend.os_backend, call)(on_disk, *arguments)
-
-        return local
-
-
-def test_json_and_the_tokenizer_can_be_on_a_bucket(corpus, tmp_path):
-    bucket = FolderAsBucket(corpus.json.parents[1])
-    with mock.patch.object(type(epath.Path("gs://bucket")), "_backend", bucket):
-        with pytest.raises(InputError, match="Cannot read from the bucket: 403"):
-            experiment(**corpus.settings("gs://closed/c4")).validate()
-        found = find_corpus("gs://bucket/allenai")
-        texts = [text.decode() for file in found.validation.files for text in read_texts(file)]
-        tokenizer = tokenizers.load_tokenizer(Inputs(None, "gs://bucket/tokenizer.model", 256))
-        store = prepare(Request(["gs://bucket/allenai"], tokenizer.path), str(tmp_path))
-        with pytest.raises(InputError, match="Cannot read from the bucket: 403"):
-            prepare(Request(["gs://closed/c4"], tokenizer.path), str(tmp_path))
-    assert store.manifest.validation.tokens == len(corpus.validation_ids)
-    assert found.train.files[0].startswith("gs://bucket/allenai/en/")
-    assert (texts, tokenizer.pieces) == (corpus.validation, 200)
 
 
 def test_the_seven_32k_experiments_default_to_t5():

@@ -17,6 +17,7 @@ from paxml_exps.data import c4_tasks, store_writer
 from paxml_exps.data.demo import train_tokenizer
 from paxml_exps.data.prepare import Request, prepare
 from paxml_exps.data.protocols import HasOrigin, Seekable
+from paxml_exps.data.store import TokenStore
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.store_source import StoreSource
 from paxml_exps.errors import InputError
@@ -236,6 +237,8 @@ class TestMistakes:
         shard.write_bytes(b"\xff\xff" + shard.read_bytes()[2:])
         with pytest.raises(InputError, match="is damaged"):
             pipeline(shard.parent, False).get_next()
+        with pytest.raises(InputError, match="holds an impossible id"):
+            TokenStore(store).require_possible(np.array([3, PIECES], np.int32))
 
 
 class TestAsSeqioSource:

@@ -7,6 +7,7 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
+from bucket import contents
 from corpora import write_hellaswag
 from exchanging import (
     GPT2,
@@ -31,6 +32,7 @@ from helpers import (
 )
 from safetensors.numpy import load_file
 
+from paxml_exps import storage
 from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4, smol
@@ -72,6 +74,37 @@ def test_a_llama_in_bfloat16_shards_comes_back_as_it_went_in(tmp_path):
     del expected["rope_parameters"]
     assert expected.items() <= config_of(out).items()
     assert "{{ text }}" in (out / "tokenizer_config.json").read_text()
+
+
+def test_import_and_export_write_to_a_bucket(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("PAXML_EXPS_PATIENCE_SECONDS", "0")
+    bucket.set(seconds_between_writes=0)
+    ids = {"bos_token_id": 5, "eos_token_id": [256, 7]}
+    model = write_model(tmp_path / "model", GPT2 | ids, random_tensors(GPT2))
+    bucket.fail(503, "POST.*job/tokenizer.json")
+    with pytest.raises(storage.UnavailableError):
+        imported(model, bucket / "job")
+    assert "run.json" not in contents(bucket / "job")
+    bucket.heal()
+    job = imported(model, bucket / "job")
+    assert "no empty folder" in invoke("hf", "import", model, "--out", job)[1]
+    assert Catalog().find(job).spec.attributes["TOKENIZER"] == f"{job}/tokenizer.json"
+    local = exported(bucket.download("job", tmp_path / "job"), tmp_path / "out")
+    assert contents(exported(job, bucket / "out")) == contents(local)
+    assert ids.items() <= config_of(local).items()
+
+
+@pytest.mark.families
+def test_a_run_from_an_import_on_a_stores_tokenizer_exports_its_special_ids(corpus, tmp_path):
+    ids = {"bos_token_id": 5, "eos_token_id": [256, 7]}
+    model = write_model(tmp_path / "model", GPT2 | ids, random_tensors(GPT2))
+    base, store = imported(model, tmp_path / "base"), tmp_path / "store"
+    chosen = "--tokenizer", base / "tokenizer.json", "--eos"
+    assert invoke("data", "prepare", corpus.json, "--out", store, *chosen)[0] == 0
+    sets = [f"DATA={store}", "TOKENIZER=None", "NUM_TRAIN_STEPS=1", "EVAL_INTERVAL_STEPS=0"]
+    entry = Catalog().find(str(base), [*sets, "ICI_MESH_SHAPE=[1, 4, 1]", "PERCORE_BATCH_SIZE=1"])
+    out = exported(train(entry.load(), tmp_path / "tuned"), tmp_path / "out", entry.load())
+    assert ids.items() <= config_of(out).items()
 
 
 def test_raw_data_is_refused_with_a_command_that_makes_its_store(gpt2, corpus, tmp_path):

@@ -128,6 +128,8 @@ def vocabulary(spec: Spec) -> Iterator[Finding]:
 
 
 def tokenizer_fit(chosen: inputs.Inputs) -> Iterator[Finding]:
+    if inputs.problem_in_bucket(chosen.data):  # it may be a store, which brings its own
+        return
     pieces = inputs.count_pieces(chosen.tokenizer)
     if pieces and chosen.vocab_size and pieces > chosen.vocab_size:
         yield error("VOCAB_SIZE", inputs.too_small(chosen.vocab_size, pieces, chosen.tokenizer))
