@@ -95,10 +95,13 @@ def tokenizer_in_store(data: str | None) -> str | None:
     return hugging_face if is_json else str(found.folder / manifest.SENTENCEPIECE_FILE)
 
 
-def stored_tokenizer(data: str | None) -> manifest.StoredTokenizer | None:
+def whole_store(data: str | None) -> manifest.Manifest | None:
     """None unless `data` is a whole store. What is wrong with one is said when it is opened."""
-    whole = _found(data).whole
-    return whole.tokenizer if whole else None
+    return _found(data).whole
+
+
+def stored_tokenizer(data: str | None) -> manifest.StoredTokenizer | None:
+    return whole.tokenizer if (whole := whole_store(data)) else None
 
 
 def store_holding(tokenizer: str) -> manifest.StoredTokenizer | None:
