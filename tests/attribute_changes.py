@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from random import Random
 
 from helpers import SPECS
@@ -14,11 +15,10 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.value_types import BOOL
 
 DEVICES = 4
-_MORE_SWITCHES = 0.3  # the share that a case takes again, so that they meet each other
 FAMILIES = sorted({spec.traits: spec.name for spec in reversed(SPECS.values())}.values())
 _LISTS = {
-    "three axes": [[2, 1, 2], [1, 4, 1]],
-    "four axes": [[2, 2, 1, 1], [2, 1, 1, 2]],
+    "three axes": [[1, 2, 2], [1, 4, 1]],
+    "four axes": [[2, 1, 1, 2], [2, 1, 2, 1]],
     "an axis": ["replica"],
     "axes by name": [["replica", "data"]],
     "axes by number": [[-1, 2]],
@@ -62,13 +62,16 @@ class Case:
     @classmethod
     def of(cls, name, **data):
         spec = SPECS[name]
-        mesh = [2, 1, 2, 1] if spec.has(Trait.PIPELINE) else [1, 2, 2]
+        mesh = [2, 2, 1, 1] if spec.has(Trait.PIPELINE) else [2, 2, 1]
         given = {"ICI_MESH_SHAPE": mesh, "MESH_SHAPE": mesh, "DCN_MESH_SHAPE": [1] * len(mesh)}
         for prefix in PREFIXES.values():  # a miniature shortens only the schedule in use
             points = {"WARMUP": 2, "DECAY_START": 6, "DECAY_END": 2 * miniature.STEPS}
             given |= {f"{prefix}_{part}": step for part, step in points.items()}
         given = {key: value for key, value in (given | data).items() if key in spec.settings}
-        return cls(name, given | miniature.shrink(spec.overridden(given)))
+        small = given | miniature.shrink(spec.overridden(given))
+        # One layer on replicas compiles the soonest.
+        quick = {"ICI_MESH_SHAPE": [DEVICES, 1, 1], "NUM_LAYERS": 1} if len(mesh) == 3 else {}
+        return cls(name, small | {key: quick[key] for key in quick if key in spec.settings})
 
     @property
     def overrides(self):
@@ -107,7 +110,7 @@ def _options(case):
 
 
 def _should_learn(case):
-    if case.is_refused or case.idle & case.changes.keys():
+    if case.is_refused or case.named_with("cannot learn") or case.idle & case.changes.keys():
         return False
     if case.spec.has(Trait.CHOSEN_SCHEDULE) and case.named_with("inside the warm-up"):
         return False
@@ -127,7 +130,11 @@ def covering(seed, **data):
                 tried.add((name, kind))
         return case
 
-    while families:
+    for turn in itertools.count():
+        if not families:
+            return
+        if turn >= len(FAMILIES):  # each has had its turn. A pipeline takes longest
+            families.sort(key=lambda name: SPECS[name].has(Trait.PIPELINE))
         case, count = Case.of(families.pop(0), **data), len(tried)
         options = random.sample(options := list(_options(case)), len(options))
         switches = [each for each in options if isinstance(each[2], bool | str)]
@@ -141,4 +148,5 @@ def covering(seed, **data):
                 case = case if more is switched else more
         if len(tried) > count:
             families.append(case.name)
-            yield add(case, [each for each in switches if random.random() < _MORE_SWITCHES])
+            again = [each for each in switches if isinstance(each[2], bool)]
+            yield add(case, random.sample(again, len(again) // 4))

@@ -13,7 +13,7 @@ import platform
 from pathlib import Path
 
 import jax
-from jax._src import compilation_cache  # only here does JAX take a cache of another kind
+from jax._src import cache_key, compilation_cache  # JAX has no public way to take another cache
 
 from paxml_exps import storage
 from paxml_exps.cache import cache_dir
@@ -97,6 +97,10 @@ def keep_with(job_dir: storage.Address) -> None:
         _set_defaults()
         compilation_cache.reset_cache()
         compilation_cache._cache = programs
+    if is_wanted and hosts.several() and jax.default_backend() != "tpu":
+        # The topology in a key can tell which host asks, and then none but host 0 finds a program.
+        # This is what JAX hashes where there is no topology.
+        cache_key._hash_accelerator_config = cache_key._hash_devices
 
 
 def release() -> None:

@@ -116,6 +116,7 @@ def losses_of(case, folder):
 
     def task(self):
         task_p = super(type(self), self).task()
+        task_p.train.eval_skip_train = True  # a compilation less
         if not case.spec.has(Trait.CHOSEN_SCHEDULE):  # whose warm-up is fixed, and long
             constant = pax_fiddle.Config(schedules.Constant, value=1.0)
             task_p.train.learner.optimizer.lr_schedule = constant

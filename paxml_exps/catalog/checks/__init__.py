@@ -10,6 +10,7 @@ from paxml_exps.catalog.checks import (
     data,
     effect,
     layout,
+    learning,
     model,
     optimizer,
     overruled,
@@ -50,6 +51,7 @@ _ON_A_SOUND_ONE: tuple[Rule, ...] = (
     *(model.vocabulary, optimizer.run_length, optimizer.rates, optimizer.mlperf_rules, effect.idle),
     *(
         preconditioner.coverage,
+        learning.degenerate,
         precision.activations,
         run.controls,
         run.start,
