@@ -110,7 +110,9 @@ def _options(case):
 
 
 def _should_learn(case):
-    if case.is_refused or case.named_with("cannot learn") or case.idle & case.changes.keys():
+    if case.is_refused or case.idle & case.changes.keys():
+        return False
+    if case.named_with("cannot learn") or case.named_with("no weight ever changes"):
         return False
     if case.spec.has(Trait.CHOSEN_SCHEDULE) and case.named_with("inside the warm-up"):
         return False

@@ -7,7 +7,6 @@ from paxml_exps.catalog import checks
 @pytest.mark.parametrize(
     ("experiment", "changes", "said"),
     [
-        ("LmCloudSpmdTest", {"LEARNING_RATE": 0}, "no weight moves"),
         ("LmCloudSpmdTest", {"VOCAB_SIZE": 1}, "always 0"),
         ("LmCloudSpmdTest", {"MODEL_DIMS": 1, "DIMS_PER_HEAD": 1}, "a single number"),
         ("C4SpmdGpt3Tiny", {"ADAM_EPSILON": 0}, "0 / 0"),

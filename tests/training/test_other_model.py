@@ -109,7 +109,22 @@ def test_an_attribute_of_ones_own_counts_if_it_reaches_the_model(job, store, cap
     claim(job.parent / "new", Own, DATA=store, INITIAL_WEIGHTS=str(job))
     assert "SMOOTHING: 0.0 there, 0.1 here" in caplog.text
     assert "SEED:" not in caplog.text
-    assert "Only its attributes were compared" in caplog.text
+
+
+def test_what_code_builds_is_held_against_paxs_own_record(job, store, caplog):
+    class Own(SmolTiny):
+        def task(self):
+            task_p = super().task()
+            task_p.model.lm_tpl.final_ln_tpl.epsilon = 0.5
+            return task_p
+
+    claim(job.parent / "new", Own, DATA=store, INITIAL_WEIGHTS=str(job))
+    said = f"\n  model.lm_tpl.final_ln_tpl.epsilon: {SmolTiny.LAYERNORM_EPSILON} there, 0.5 here\n"
+    assert said in caplog.text
+    assert caplog.text.count(" there, ") == 1
+    (job / "model_params.txt").unlink()
+    claim(job.parent / "newer", Own, DATA=store, INITIAL_WEIGHTS=str(job))
+    assert "Only the attributes of Own were compared" in caplog.text
 
 
 def test_a_named_class_wins_over_the_record(job, store, monkeypatch, capfd):

@@ -7,7 +7,6 @@ from paxml_exps.catalog.optimizers import optimizer_of
 from paxml_exps.catalog.spec import Spec, Trait
 
 _DEGENERATE = {
-    "LEARNING_RATE": (0, "no weight moves", 1e-3),
     "VOCAB_SIZE": (1, "the loss over one token is always 0", 128),
     "INPUT_DIM": (1, "the loss over one token is always 0", 128),
     "MODEL_DIMS": (1, "a norm leaves nothing of a single number", 64),
