@@ -137,12 +137,8 @@ def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[R
         best, winner = ranking[0].candidate, ranking[0].entry.examine()
         if errors := checks.errors_in(winner.findings):
             raise InputError(f"{spec.name} does not build in the best layout. {errors[0].message}")
-        planned = best.applied_to(spec).attributes
-        unfollowed = {
-            name
-            for name in winner.spec.stated.keys() & {*CHOICES, *best.changes}
-            if winner.spec.attributes[name] != planned[name]
-        }
+        planned, built = best.applied_to(spec).attributes, winner.spec.attributes
+        unfollowed = {n for n in (*CHOICES, *best.changes) if built.get(n) != planned.get(n)}
         if not unfollowed:
             return ranking
         names = ", ".join(sorted(unfollowed))

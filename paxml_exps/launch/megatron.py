@@ -184,6 +184,8 @@ def _add_the_rest(t: Translation) -> int:
             "It is built on Pax's classes or has code of its own. Its mesh, batch and schedule "
             "come from its real config, and the rest from its attributes alone."
         )
+        if t.spec.built and t.spec.built.unmodelled:
+            why += f" The script leaves out that it has {t.spec.built.unmodelled}."
         t.differ(None, why, unexplained)
     elif unexplained:
         t.differ(None, "The attributes that are not expressed change the model.", unexplained)

@@ -16,5 +16,7 @@ def no_float16(said: str, fix: str) -> str:
 
 
 def activations(spec: Spec) -> Iterator[Finding]:
+    if "FPROP_DTYPE" in spec.stated:  # its code chooses, and is judged on its config
+        return
     if vars(spec.values).get("FPROP_DTYPE") == FLOAT16 and spec.settings["FPROP_DTYPE"].declared:
         yield error("FPROP_DTYPE", no_float16("FPROP_DTYPE is", "FPROP_DTYPE=bfloat16 or float32"))

@@ -35,9 +35,10 @@ def types(spec: Spec) -> Iterator[Finding]:
         if not (setting.declared and name in ATTRIBUTES):
             continue
         type_, value = ATTRIBUTES[name].type, setting.value
-        if name in spec.stated and not type_.is_exceeded_by(value):
-            continue  # code may build what no attribute can say
-        if name in _OBJECTS and str(value).startswith("'"):
+        if name in spec.stated:  # code may build what no attribute can say, within the limits
+            if type_.is_exceeded_by(value):
+                yield error(name, f"{spec.name}'s code makes {name} {value}. Use {type_.bound}.")
+        elif name in _OBJECTS and str(value).startswith("'"):
             yield error(name, f"{name} is the text {value}. Use an object: {_OBJECTS[name]}.")
         elif refusal := type_.refusal(name, value, repr(value)):
             yield error(name, refusal)
