@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import click
 
 from paxml_exps import storage
+from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import ExpsError, InputError
 
 
@@ -32,3 +34,15 @@ def findings(name: str, path: str | None, *, writes: bool = False) -> Iterator[F
             storage.at(path).require_usable(writes=writes)
         except ExpsError as problem:
             yield finding_for(name, problem)
+
+
+def require_inputs(spec: Spec) -> None:
+    """Refuses data or a tokenizer that a bucket will not give, before Pax's slow import."""
+    if not spec.reads_data:
+        return
+    chosen = inputs.chosen_inputs(spec.values, spec.overrides)
+    if problem := inputs.problem_in_bucket(chosen.data):
+        raise problem
+    for path in (chosen.data, chosen.tokenizer):
+        if path and "://" in path:
+            storage.at(path).require_usable()

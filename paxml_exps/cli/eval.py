@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from paxml_exps.catalog import checks
-from paxml_exps.cli import options, output
+from paxml_exps.cli import buckets, options, output
 from paxml_exps.cli.check import tokenizer_findings
 from paxml_exps.cli.stored_run import choice_of_run, find_run
 from paxml_exps.errors import ExpsError, InputError
@@ -39,6 +39,7 @@ def command(hellaswag: str | None, items: int | None, as_json: bool, **chosen: A
     run = find_run(**chosen)
     if not hellaswag:
         checks.require_no_errors(tokenizer_findings(run.entry))
+        buckets.require_inputs(run.entry.spec)
     with displayed(run.entry, chosen["folder"]) as (_, display):
         environment.allow_credentials_for(hellaswag)
         from paxml_exps.training import evaluation, hosts, trainer

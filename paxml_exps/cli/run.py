@@ -6,7 +6,7 @@ import click
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.spec import Trait
-from paxml_exps.cli import options, output
+from paxml_exps.cli import buckets, options, output
 from paxml_exps.cli.check import tokenizer_findings
 from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
@@ -55,6 +55,7 @@ def command(
     if not entry.base.has(Trait.CUSTOM):  # what formulas tell at once, before the slow import
         checks.require_no_errors(checks.check_structure(entry.spec))
         checks.require_no_errors(tokenizer_findings(entry))
+        buckets.require_inputs(entry.spec)
         for change in entry.consequences():
             output.note(change)
     folder = inputs.absolute(job_dir)

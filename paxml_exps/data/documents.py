@@ -60,7 +60,7 @@ class _Counted(io.RawIOBase):
     """A local file or one on a bucket, which tallies the bytes that are read from it."""
 
     def __init__(self, file: IO[Any], size: int, tally: Tally) -> None:
-        self._file, self._size, self._tally, self._at = file, size, tally, 0
+        self._file, self._size, self._tally = file, size, tally
 
     def readable(self) -> bool:
         return True
@@ -69,13 +69,10 @@ class _Counted(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        self._file.seek(self._at)
-        return self._at
+        return self._file.seek(offset, whence)
 
     def read(self, size: int = -1) -> bytes:
         chunk = self._file.read(size)
-        self._at += len(chunk)
         self._tally.bytes = min(self._tally.bytes + len(chunk), self._size)
         return chunk
 

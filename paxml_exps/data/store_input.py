@@ -180,9 +180,9 @@ class StoreInput(base_input.BaseInput):
     def _ids(self) -> np.ndarray:
         if self._tokens.is_remote:
             return self._reader.batch(self._next)
-        ids, reads = self._plan(self._next)
-        for read in reads:
-            read()
+        ids = np.zeros((self.batch_size, self.seq_len), np.int32)
+        for row, (start, size) in enumerate(self._windows_of(self._next)):
+            self._tokens.copy_to(ids[row, :size], start)
         return ids
 
     def _validation_masks(self) -> dict[str, np.ndarray]:

@@ -41,7 +41,6 @@ class _Chunks(io.RawIOBase):
 
 
 def _buffered(chunks: Iterator[bytes]) -> io.BufferedReader:
-    """Also for a file on a bucket, whose own object has `read` and little else."""
     return io.BufferedReader(_Chunks(chunks), _CHUNK)
 
 

@@ -98,7 +98,7 @@ class ValidationProgram(programs.SingleTaskEvalProgram):
         self._lacks_tokens = False
         if getattr(one.input_p, "repeat", False):
             self._require_an_end()
-        elif one.task:
+        elif one.task and one.input_p.reset_for_eval:
             counts = hosts.from_first(lambda: vars(seqio_tasks.left_out(one.task, one.input_p)))
             (left_out := seqio_tasks.LeftOut(**counts)).warn(f"the validation set {self._set_name}")
             self._lacks_tokens = bool(left_out)

@@ -24,7 +24,9 @@ def for_a_whole_pass(input_p: Any) -> Any:
     if getattr(input_p, "repeat", False):
         return input_p
     whole = input_p.clone()
-    if issubclass(input_p.cls, seqio_input.SeqIOInput):
+    # An input with a count of its own, and no reset, may well have no end.
+    has_end = whole.reset_for_eval or (whole.eval_loop_num_batches or -1) <= 1
+    if has_end and issubclass(input_p.cls, seqio_input.SeqIOInput):
         # Without padding, or with a count that is too low, the last batch is dropped.
         whole.set(reset_for_eval=True, eval_auto_pad=True, eval_num_examples=None)
     if whole.reset_for_eval and whole.eval_loop_num_batches == 1:

@@ -288,7 +288,10 @@ class TestCommands:
             invoke("launch", "local", *tiny, "--data=demo", "--job-dir", place),
             invoke("launch", "slurm", *tiny, "--data", place, "--dry-run"),
         ]
-        assert [(status > 0, said in text) for status, text in answers] == [(True, True)] * 10
+        if fault != "typo":  # which is found with the other mistakes in local paths
+            run = "run", "C4SpmdGpt3Tiny", "--job-dir=job"
+            answers += [invoke(*run, "--data", place), invoke(*run, "--tokenizer", place)]
+        assert {(status > 0, said in text) for status, text in answers} == {(True, True)}
         for data, tokenizer in ((place, str(corpus.tokenizer)), (str(corpus.json), place)):
             with pytest.raises(InputError, match=said):
                 experiment(data, TOKENIZER=tokenizer).validate()
