@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 LINTERS := $(VENV)/linters
 export PATH := $(abspath $(LINTERS))/bin:$(PATH)
 
-.PHONY: install demo test test-families test-slow test-compiler test-gcloud test-slurm bench lint generated lock
+.PHONY: install demo test test-families test-faults test-slow test-compiler test-gcloud test-slurm bench lint generated lock
 
 install: $(INSTALLED)
 	@$(BIN)/paxml-exps setup
@@ -28,6 +28,9 @@ test: install
 
 test-families: install
 	$(PYTEST) -m families
+
+test-faults: install
+	$(PYTEST) -m 'faults and not slow'
 
 test-slow: install
 	$(PYTEST) -m slow

@@ -6,6 +6,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "paxml_exps.training.checkpoint_files": "paxml_exps.training.checkpoints.files",
+    "paxml_exps.training.checkpointer": "paxml_exps.training.checkpoints.checkpointer",
+    "paxml_exps.training.checksum": "paxml_exps.training.checkpoints.checksum",
+    "paxml_exps.training.restoring": "paxml_exps.training.checkpoints.restoring",
     "paxml_exps.training.folder_lock": "paxml_exps.storage.lock",
 }
 

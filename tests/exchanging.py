@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from paxml_exps.cli.stored_run import find_run
 from paxml_exps.exchange import exporting, importing
 from paxml_exps.training import evaluation, trainer
-from paxml_exps.training.checkpoint_files import find_checkpoint
+from paxml_exps.training.checkpoints.files import find_checkpoint
 
 GPT2 = {
     "model_type": "gpt2",

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from forks import Fork
 from helpers import TINY, child_environment, metrics
 
 MODULE = """
@@ -25,7 +26,10 @@ class Steered(programs.SingleTaskTrainProgram):
                 time.sleep(0.02)
         if step >= int(os.environ.get("SLOW_FROM", 0)):
             time.sleep(float(os.environ.get("DELAY", 0)))
-        return super().run(state, step)
+        output = super().run(state, step)
+        if os.environ.get("TELL"):
+            pathlib.Path(f"dispatched{jax.process_index()}-{step + 1}").touch()
+        return output
 
 
 @experiment_registry.register
@@ -52,6 +56,14 @@ def history(job_dir):
     return [row | {"tokens_per_second": None} for row in metrics(job_dir, "step")]
 
 
+def largest_file(folder):
+    """In a checkpoint's `state`, or one host's part of it, that is a file of arrays."""
+    return max(
+        (path for path in folder.rglob("*") if path.is_file() and path.parent.name == "d"),
+        key=lambda path: path.stat().st_size,
+    )
+
+
 def wait_for(condition, processes, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -61,18 +73,26 @@ def wait_for(condition, processes, seconds=600):
         time.sleep(0.02)
 
 
-class Host(subprocess.Popen):
-    def __init__(self, command, log, **options):
-        self._log = log
-        with log.open("w") as file:
-            super().__init__(command, stdout=file, stderr=file, **options)
-
+class _Speaking:
     def said(self):
         return self._log.read_text()
 
     def ends_with(self, status, seconds=600):
         assert self.wait(seconds) == status, self.said()[-4000:]
         return self.said()
+
+
+class Host(_Speaking, subprocess.Popen):
+    def __init__(self, command, log, **options):
+        self._log = log
+        with log.open("w") as file:
+            super().__init__(command, stdout=file, stderr=file, **options)
+
+
+class ForkedHost(_Speaking, Fork):
+    def __init__(self, command, log, **options):
+        self._log = log
+        super().__init__(command[1:], log, **options)
 
 
 class Jobs(contextlib.AbstractContextManager):
@@ -88,14 +108,14 @@ class Jobs(contextlib.AbstractContextManager):
             process.kill()
             process.wait()
 
-    def start(self, folder, *more, plain=False, devices=1, prefix=(), **variables):
+    def start(self, folder, *more, plain=False, devices=1, forked=True, **variables):
         if plain:
             command = ["-m", "paxml.main", "--exp=own.Own", f"--job_log_dir={folder}"]
         else:
             command = [Path(sys.executable).with_name("paxml-exps"), "run", "own.Own"]
             command += ["--job-dir", folder]
-        host = Host(
-            [*prefix, sys.executable, *map(str, (*command, *more))],
+        host = (ForkedHost if forked else Host)(
+            [sys.executable, *map(str, (*command, *more))],
             self.root / f"process{len(self._started)}.log",
             cwd=self.root,
             env=child_environment(devices, **{k: str(v) for k, v in variables.items()}),

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 
 import click
 
@@ -49,5 +48,6 @@ def main() -> None:
     try:
         app(prog_name="paxml-exps")
     except ExpsError as problem:
-        print(problem.report, file=sys.stderr)
-        sys.exit(problem.exit_status)
+        from paxml_exps.training import failures
+
+        failures.exit_with(problem)

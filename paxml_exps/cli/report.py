@@ -1,11 +1,8 @@
 """`paxml-exps report`."""
 
-from pathlib import Path
-
 import click
 
-from paxml_exps.cache import write_atomically
-from paxml_exps.errors import InputError
+from paxml_exps import storage
 
 
 @click.command("report")
@@ -17,11 +14,8 @@ def command(folders: tuple[str, ...], out: str) -> None:
     from paxml_exps.training import environment
 
     environment.keep_off_metadata_server(*folders)
-    page, path = report.render(report.read_runs(folders)), Path(out)
-    path = path / "report.html" if path.is_dir() else path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, page.encode(errors="replace"))
-    except OSError as problem:
-        raise InputError(f"Cannot write {path}: {problem.strerror}. Pass another --out.") from None
-    print(f"Wrote {path.resolve()}")
+    place = storage.at(out)
+    if place.is_folder() or out.endswith("/"):
+        place /= "report.html"
+    place.write(report.render(report.read_runs(folders)).encode(errors="replace"))
+    print(f"Wrote {place}")

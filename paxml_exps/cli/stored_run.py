@@ -128,10 +128,11 @@ def find_run(
     modules: Sequence[str],
     data: str | None = None,
 ) -> StoredRun:
-    from paxml_exps.training import checkpoint_files, environment, job_folder
+    from paxml_exps.training import environment, job_folder
+    from paxml_exps.training.checkpoints.files import find_checkpoint
 
     environment.keep_off_metadata_server(folder)
-    step, checkpoint = checkpoint_files.find_checkpoint(folder, step)
+    step, checkpoint = find_checkpoint(folder, step)
     record = job_folder.read_record(checkpoint.parent.parent)
     if imported.KEY in record:
         record["attributes"] = imported.attributes(record, str(checkpoint.parent.parent))

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from paxml_exps import storage
 from paxml_exps.catalog import source
 from paxml_exps.cli.lookup import Entry
 from paxml_exps.cli.progress import Display
@@ -106,5 +107,7 @@ def train(
     """Returns the final state and step, on the host that records them."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the executor takes over
     with displayed(entry, job_dir) as (capture, display):
+        if (folder := storage.at(job_dir)).is_remote:  # before the slow import
+            folder.require_usable(writes=True)
         _train(entry, job_dir, fresh, peers or Peers(), capture, display)
     return display.outcome

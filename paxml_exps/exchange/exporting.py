@@ -27,7 +27,7 @@ from paxml_exps.exchange import (
 )
 from paxml_exps.exchange.decoder import Decoder
 from paxml_exps.training import environment, evaluation, export_facts, job_folder
-from paxml_exps.training.checkpoint_files import find_checkpoint
+from paxml_exps.training.checkpoints.files import find_checkpoint
 
 _log = logging.getLogger(__name__)
 

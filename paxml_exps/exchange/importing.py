@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
-from paxml import checkpoint_types, checkpoints, train_states, trainer_lib
+from paxml import checkpoint_paths, train_states, trainer_lib
 from praxis import base_hyperparams, base_layer, trees
 
 from paxml_exps.catalog import checks, imported
@@ -23,8 +23,8 @@ from paxml_exps.exchange import (
 from paxml_exps.exchange.decoder import Decoder
 from paxml_exps.exchange.model_files import ModelFiles
 from paxml_exps.recipes.variants import variant
-from paxml_exps.training.checkpoint_files import CHECKPOINTS, CheckpointFiles, Note
-from paxml_exps.training.checksum import checksum
+from paxml_exps.training.checkpoints.files import CheckpointFiles, Note
+from paxml_exps.training.checkpoints.saving import Save, Writing
 from paxml_exps.training.job_folder import JobFolder
 from paxml_exps.training.trackers import RunState
 
@@ -69,18 +69,11 @@ def _save(experiment: Any, weights: hf_weights.Weights, folder: epath.Path) -> i
         train_states.TrainState(np.uint32(0), variables, [], ()),
         jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()),
     )
-    files = CheckpointFiles(folder)
-    files.notes_of(0).mkdir(parents=True)
-    files.write_note(0, Note(0, checksum(state.mdl_vars, variables).digest, "", {}))
-    checkpoints.save_checkpoint(
-        state,
-        folder / CHECKPOINTS,
-        checkpoint_type=checkpoint_types.CheckpointType.GDA,
-        train_state_unpadded_shape_dtype_struct=trees.get_shape_dtype(state),
-    )
-    for part in (files.steps()[0], *files.steps()[0].iterdir()):
-        if part.is_dir():
-            (part / "commit_success.txt").touch()  # a copy on a bucket needs it
+    checkpoint = CheckpointFiles(folder).folder / checkpoint_paths.checkpoint_name(0)
+    if not Save(state, trees.get_shape_dtype(state), Writing()).write(
+        checkpoint, Note(0, "", "", {})
+    ):
+        raise InputError("The model has weights that are not finite. Download it again.")
     return sum(array.size for array in jax.tree.leaves(variables))
 
 

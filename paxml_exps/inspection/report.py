@@ -4,19 +4,19 @@ import dataclasses
 import importlib.resources
 import io
 import json
-import math
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 import markupsafe
 import matplotlib
-from etils import epath
 from matplotlib import figure, ticker
 
+from paxml_exps import storage
 from paxml_exps.errors import InputError
-from paxml_exps.training import job_folder
+from paxml_exps.inspection.thinning import is_figure, thinned
+from paxml_exps.training import job_folder, metrics_file
+from paxml_exps.training.checkpoints.files import require_unmoved
 
 _CHARTS = {
     "loss": "Training loss",
@@ -24,6 +24,7 @@ _CHARTS = {
     "learning_rate": "Learning rate",
     "tokens_per_second": "Tokens a second",
 }
+_CHARTS_IF_NONZERO = {"grad_norm": "Gradient norm", "skipped_updates": "Skipped updates"}
 _CHARTS_IF_SCORED = {"hellaswag_acc_norm": "HellaSwag acc_norm", "hellaswag_acc": "HellaSwag acc"}
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -32,21 +33,18 @@ _MARKERS = "osD^v"
 _ABSENT = "(absent)"
 
 
-def _is_figure(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
 @dataclasses.dataclass(frozen=True)
 class Run:
     name: str
     record: dict[str, Any]
-    rows: list[dict[str, Any]]
+    rows: list[dict[str, Any]]  # of a long run, those that shape its curves
     colour: str
     dash: str
+    speed: float | None = None  # the median over all its rows
 
     def series(self, key: str, dataset: str | None = None) -> list[dict[str, Any]]:
         rows = (row for row in self.rows if dataset in (None, row.get("dataset", "")))
-        return [row for row in rows if _is_figure(row.get(key))]
+        return [row for row in rows if is_figure(row.get(key))]
 
     def last(self, key: str) -> dict[str, Any] | None:
         return next((row for row in reversed(self.rows) if key in row), None)
@@ -59,24 +57,22 @@ class Run:
     def restarts(self) -> list[dict[str, Any]]:
         return self.record.get("starts", [])[1:]
 
-    @property
-    def speed(self) -> float | None:
-        speeds = [row["tokens_per_second"] for row in self.series("tokens_per_second")]
-        return statistics.median(speeds) if speeds else None
-
 
 def read_runs(folders: Sequence[str]) -> list[Run]:
     runs = []
     for number, folder in enumerate(dict.fromkeys(folders)):
-        path = epath.Path(folder)
+        require_unmoved(path := storage.at(folder))
         if not (record := job_folder.read_record(path)):
-            inside = sorted(path.glob(f"*/{job_folder.RUN_FILE}")) if path.is_dir() else []
-            hint = f", such as {inside[0].parent}" if inside else ""
+            inside = (path / name for name, size in sorted(path.children().items()) if size is None)
+            run = next((each for each in inside if (each / job_folder.RUN_FILE).stat()), None)
+            hint = f", such as {run}" if run else ""
             why = f"has no {job_folder.RUN_FILE}" if path.exists() else "does not exist"
             raise InputError(f"{folder} {why}. Name the job folder of a run{hint}.")
         turn, colour = divmod(number, len(_COLOURS))
         style = _COLOURS[colour], _DASHES[turn % len(_DASHES)]
-        runs.append(Run(folder, record, job_folder.read_metrics(path), *style))
+        keys = [*_CHARTS, *_CHARTS_IF_NONZERO, *_CHARTS_IF_SCORED]
+        rows, speed = thinned(metrics_file.rows_in(path), keys)
+        runs.append(Run(folder, record, rows, *style, speed))
     return runs
 
 
@@ -115,6 +111,12 @@ def _chart(runs: Sequence[Run], key: str) -> markupsafe.Markup | None:
     if key in ("learning_rate", "tokens_per_second"):
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter(ticker.EngFormatter() if key[0] == "t" else "{x:.3g}")
+    if key == "grad_norm" and all(row[key] > 0 for run in runs for row in run.series(key)):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(ticker.LogFormatter())
+    if key == "skipped_updates":
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     axes.grid(color="#e6e6e6")
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
@@ -141,7 +143,12 @@ def render(runs: Sequence[Run]) -> str:
     settings = _settings(runs)
     differing = {name: values for name, values in settings.items() if len(set(values)) > 1}
     has_hellaswag = any(run.series("hellaswag_acc") for run in runs)
-    titles = _CHARTS | (_CHARTS_IF_SCORED if has_hellaswag else {})
+    seen = {
+        key: title
+        for key, title in _CHARTS_IF_NONZERO.items()
+        if any(row[key] for run in runs for row in run.series(key))
+    }
+    titles = _CHARTS | seen | (_CHARTS_IF_SCORED if has_hellaswag else {})
     return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         runs=runs,
         charts={title: _chart(runs, key) for key, title in titles.items()},

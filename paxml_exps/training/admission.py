@@ -1,5 +1,6 @@
 """Taking a job folder for a run: locking it, and refusing one that holds a different run."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -9,15 +10,26 @@ from typing import Any
 
 from etils import epath
 
+from paxml_exps import storage
 from paxml_exps.catalog import imported, optimizers
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
-from paxml_exps.storage.lock import FolderLock
-from paxml_exps.training import export_facts, hosts, job_folder, other_model, shapes
-from paxml_exps.training.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint
+from paxml_exps.storage.lock import LEASE_FILE, FolderLock
+from paxml_exps.storage.mirror import Mirror
+from paxml_exps.training import (
+    export_facts,
+    hosts,
+    job_folder,
+    metrics_file,
+    other_model,
+    pax_adapter,
+    shapes,
+)
+from paxml_exps.training.checkpoints.files import NOTES, CheckpointFiles, find_checkpoint
 from paxml_exps.training.controls import Controls
+from paxml_exps.training.recorder import noting_warnings
 
 _log = logging.getLogger(__name__)
 
@@ -29,13 +41,20 @@ _LEAVE_WEIGHTS_ALONE = ("Run", "Checkpoints", "Hosts", "Reporting", "Schedule", 
 @dataclasses.dataclass(frozen=True)
 class Admission:
     folder: epath.Path
-    facts: dict[str, Any]  # for run.json: `run_id`, `input` and those of export_facts
+    facts: dict[str, Any]  # for run.json: `run_id`, `input`, `validation`, and export_facts'
     earlier: dict[str, Any]  # how the run last ended, if it resumes: `state`, `step`, `first_step`
     lock: FolderLock | None  # on the first host
+    mirror: Mirror  # where the folder's small files are written
+    start_id: str
+    warnings: collections.deque[str]  # those that are not in run.json yet
+    cleanup: contextlib.ExitStack
+
+    def require_held(self) -> None:
+        if self.lock:
+            self.lock.require_held()
 
     def release(self) -> None:
-        if self.lock:
-            self.lock.release()
+        self.cleanup.close()
 
 
 def input_facts(experiment: Any) -> dict[str, Any]:
@@ -50,6 +69,23 @@ def input_facts(experiment: Any) -> dict[str, Any]:
         "data": origin.data if origin else getattr(input_p, "mixture_name", None),
         "tokenizer": origin and origin.tokenizer,
     }
+
+
+def _validation_facts(experiment: Any) -> dict[str, str]:
+    """A digest for each validation set that has one."""
+    if not experiment.task().train.eval_interval_steps:
+        return {}
+    known = (p for p in experiment.eval_datasets() if isinstance(p.cls, HasOrigin))
+    return {input_p.name: input_p.cls.origin(input_p).data for input_p in known}
+
+
+def _warn_of_other_validation(earlier: dict[str, Any], now: dict[str, str]) -> None:
+    if any(now.get(name, was) != was for name, was in earlier.get("validation", {}).items()):
+        _log.warning(
+            "The validation data has changed since the last start, so the scores from here on "
+            "cannot be compared with those up to step %d.",
+            earlier["step"],
+        )
 
 
 def _differences(earlier: dict[str, Any], spec: Spec, facts: dict[str, Any]) -> list[str]:
@@ -93,7 +129,7 @@ def _refuse_another_run(
     )
 
 
-def _inspect(experiment: Any, spec: Spec, facts: dict[str, Any], folder: epath.Path) -> Any:
+def _inspect(experiment: Any, spec: Spec, found: dict[str, Any], folder: storage.Location) -> Any:
     """Changes the folder only once nothing can be refused any more."""
     files, earlier = CheckpointFiles(folder), job_folder.read_record(folder)
     if imported.KEY in earlier:
@@ -106,23 +142,28 @@ def _inspect(experiment: Any, spec: Spec, facts: dict[str, Any], folder: epath.P
         raise InputError(
             f"{folder} holds no run, and a run would replace its {ours[0]}. Use a new folder."
         )
-    steps, rows = files.steps(), job_folder.read_metrics(folder)
-    bad = [step for step, path in steps.items() if files.has_bad_metadata(step, path)]
+    steps = files.steps()
+    has_losses = sum("loss" in row for row in metrics_file.rows_in(folder)) > 0
+    verdicts = storage.in_parallel(lambda step: files.has_bad_metadata(step, steps[step]), steps)
+    bad = [step for step, is_bad in zip(steps, verdicts, strict=True) if is_bad]
     good = [path for step, path in steps.items() if step not in bad]
-    if not good and (bad or any("loss" in row for row in rows)):
+    never_saved = earlier.get(job_folder.SAVED_STEP, 0) is None
+    if not good and (bad or (has_losses and not never_saved)):
         raise InputError(
             f"{folder} holds a run, but no checkpoint that it could go on from. "
             "Use another job folder, or move that run aside (--fresh)."
         )
     if not good:  # it never got as far as its first checkpoint
         earlier = {}
-    elif changed := _refuse_another_run(experiment, spec, facts, earlier, good[-1]):
+    elif changed := _refuse_another_run(experiment, spec, found["input"], earlier, good[-1]):
         changes = ", ".join(f"{name} from {a} to {b}" for name, (a, b) in changed.items())
         _log.info("This start changes %s.", changes)
+    _warn_of_other_validation(earlier, found["validation"])
+    files.drop_unfinished()
     for step in bad:
         aside = files.set_aside(step)
         _log.warning("The checkpoint of step %d has damaged metadata. It is now %s.", step, aside)
-    files.drop_unused_notes()
+    files.drop_unused_notes(above=max(set(steps) - set(bad), default=-1))
     ended: dict[str, Any] = {key: earlier[key] for key in ("state", "step") if key in earlier}
     if earlier.get("starts"):
         ended["first_step"] = earlier["starts"][0]["step"]
@@ -145,20 +186,20 @@ def _require_initial(
             _log.warning("The weights of %s were trained with another tokenizer.", initial)
 
 
-def _require_shared(folder: epath.Path) -> None:
+def _require_shared(folder: storage.Location, start_id: str) -> None:
     """Each host writes its own part of a checkpoint."""
+    mark = folder / f".mark-{start_id}"
 
-    def leave_mark() -> str:
-        (folder / (name := f".mark-{uuid.uuid4().hex}")).write_text("")
-        return name
+    def sees_mark() -> bool:
+        deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE * (not folder.is_remote)
+        while not mark.stat() and time.monotonic() < deadline:
+            time.sleep(1)
+        return mark.stat() is not None
 
-    mark = folder / hosts.from_first(leave_mark)
-    deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE
-    while not mark.exists() and time.monotonic() < deadline:
-        time.sleep(1)
-    blind = hosts.those_where(not mark.exists())
+    hosts.from_first(lambda: mark.write(b""))
+    blind = hosts.those_where(not hosts.together(sees_mark))
     if hosts.is_first():
-        mark.unlink()
+        mark.delete()
     if blind:
         raise InputError(
             f"Host {blind[0]} does not see the files of host 0 in {folder}. "
@@ -166,34 +207,46 @@ def _require_shared(folder: epath.Path) -> None:
         )
 
 
+def _take(folder: storage.Location, locks: list[FolderLock], *, fresh: bool) -> None:
+    """Leaves the folder's lock in `locks`, also when it raises."""
+    locks.append(FolderLock(folder))
+    aside: object = folder.finish_move(leaving=[LEASE_FILE])  # an earlier start's --fresh
+    if fresh and folder.is_remote:
+        aside = job_folder.move_aside(folder) or aside
+    elif fresh and job_folder.holds_run(folder):  # the lock would go with the folder
+        locks.pop().release()
+        aside = job_folder.move_aside(folder)
+        locks.append(FolderLock(folder))
+    if aside:
+        _log.info("Moved the earlier run to %s", aside)
+
+
 def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = False) -> Admission:
     """Every host calls this. Raises InputError, with the folder as it was."""
-    facts, locks = input_facts(experiment), list[FolderLock]()
+    found = {"input": input_facts(experiment), "validation": _validation_facts(experiment)}
+    place, locks, warnings = storage.at(folder), list[FolderLock](), collections.deque[str]()
 
     def take() -> Any:
-        try:
-            if fresh or not CheckpointFiles(folder).steps():
-                _require_initial(
-                    experiment, Controls.of(spec).initial, facts["tokenizer"], folder, fresh
-                )
-            locks.append(FolderLock(folder))
-            if fresh and job_folder.holds_run(folder):
-                locks.pop().release()
-                _log.info("Moved the earlier run to %s", job_folder.move_aside(folder))
-                locks.append(FolderLock(folder))
-            return _inspect(experiment, spec, facts, folder)
-        except OSError as problem:
-            raise InputError(
-                f"Cannot use {folder} as the job folder: {problem.strerror or problem}. "
-                "Use another one."
-            ) from None
+        if fresh or not CheckpointFiles(place).steps():
+            initial, tokenizer = Controls.of(spec).initial, found["input"]["tokenizer"]
+            _require_initial(experiment, initial, tokenizer, folder, fresh)
+        _take(place, locks, fresh=fresh)
+        return *_inspect(experiment, spec, found, place), uuid.uuid4().hex[:12]
 
-    try:
-        of_run, earlier = hosts.from_first(take)
-        if hosts.several():
-            _require_shared(folder)
-    except BaseException:
+    def release() -> None:
         for lock in locks:
             lock.release()
-        raise
-    return Admission(folder, {**of_run, "input": facts}, earlier, next(iter(locks), None))
+
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(release)
+        cleanup.enter_context(noting_warnings(warnings))
+        of_run, earlier, start_id = hosts.from_first(take)
+        if hosts.several():
+            _require_shared(place, start_id)
+        mirror = job_folder.mirror_of(place, lambda: not any(lock.is_lost for lock in locks))
+        cleanup.callback(mirror.close)
+        cleanup.enter_context(pax_adapter.writing_locally(folder, mirror.path))
+        lock, facts = next(iter(locks), None), {**of_run, **found}
+        return Admission(
+            folder, facts, earlier, lock, mirror, start_id, warnings, cleanup.pop_all()
+        )

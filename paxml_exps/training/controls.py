@@ -18,6 +18,8 @@ class Controls:
     slow_host_action: str
     slow_host_window: int
     host_timeout_seconds: float | None
+    use_ocdbt: bool = True
+    most_skipped_updates: int | None = None
 
     @classmethod
     def of(cls, spec: Spec) -> "Controls":
@@ -34,4 +36,6 @@ class Controls:
             slow_host_action=a.SLOW_HOST_ACTION,
             slow_host_window=a.SLOW_HOST_WINDOW_STEPS,
             host_timeout_seconds=a.HOST_TIMEOUT_SECONDS,
+            use_ocdbt=a.CHECKPOINT_OCDBT,
+            most_skipped_updates=a.MAX_SKIPPED_UPDATES,
         )

@@ -13,8 +13,9 @@ from paxml import checkpoint_types, partitioning, programs, trainer_lib
 from praxis import base_hyperparams
 
 from paxml_exps.errors import InputError
-from paxml_exps.training import hellaswag, restoring, shapes
+from paxml_exps.training import hellaswag, shapes
 from paxml_exps.training.admission import input_facts
+from paxml_exps.training.checkpoints import restoring
 from paxml_exps.training.preflight import preflight
 from paxml_exps.training.trackers import HellaSwag, Validation
 from paxml_exps.training.validation import ValidationProgram

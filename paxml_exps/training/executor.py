@@ -5,35 +5,43 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from etils import epath
 from paxml import eval_lib, executors, programs, summary_utils
 from praxis import base_layer
 
 from paxml_exps.errors import ExpsError, StoppedError
 from paxml_exps.training import epochs, failures, hellaswag, hosts
-from paxml_exps.training.checkpoint_files import CheckpointFiles, Note
-from paxml_exps.training.checkpointer import Checkpointer
+from paxml_exps.training.checkpoints.checkpointer import Checkpointer, Hooks
+from paxml_exps.training.checkpoints.files import CHECKPOINTS, CheckpointFiles, Note
 from paxml_exps.training.controls import Controls
+from paxml_exps.training.job_folder import JobFolder
 from paxml_exps.training.meeting import Meeting
 from paxml_exps.training.position import Position
 from paxml_exps.training.program import GuardedProgram
 from paxml_exps.training.recorder import DivergedError, Recorder, scalar
 from paxml_exps.training.signals import StopRequest
 from paxml_exps.training.trackers import RunState
+from paxml_exps.training.updates import Updates
 from paxml_exps.training.validation import ValidationProgram
 
 _log = logging.getLogger(__name__)
+
+_SECONDS_FOR_THE_INPUT = 10  # to save its place after a stop, once the weights are safe
 
 
 class _StopWatcher:
     """Remembers whether an early-stopping function ended the run."""
 
-    def __init__(self, should_stop: Callable[..., bool], on_stop: Callable[[], None]) -> None:
-        self._should_stop, self._on_stop = should_stop, on_stop
+    def __init__(
+        self, should_stop: Callable[..., bool], on_stop: Callable[[], None], checkpoints: epath.Path
+    ) -> None:
+        self._should_stop, self._on_stop, self._checkpoints = should_stop, on_stop, checkpoints
         self.train_to_end = getattr(should_stop, "train_to_end", False)
         self.stopped = False
 
     def __call__(self, *args: Any) -> bool:
-        self.stopped = bool(self._should_stop(*args))
+        # Pax's last argument is the checkpoints' folder, but it knows only the local mirror.
+        self.stopped = bool(self._should_stop(*args[:-1], self._checkpoints))
         if self.stopped:
             self._on_stop()
         return self.stopped
@@ -56,7 +64,7 @@ class Executor(executors.DefaultExecutor):
         self._experiment = experiment
         self._controls = Controls.of(experiment.spec())
         self._cleanup = contextlib.ExitStack()
-        self._recorder = Recorder()
+        self._record: JobFolder | None = None
         self._watcher: _StopWatcher | None = None
         self._at_target = False
         self._scorer: hellaswag.Scorer | None = None
@@ -65,6 +73,7 @@ class Executor(executors.DefaultExecutor):
     def _maybe_create_train_input(self, task: Any, step: Any, train_input_p: Any) -> Any:
         inputs = super()._maybe_create_train_input(task, step, train_input_p)
         self._position = Position(train_input_p, inputs[0], self._admission.facts["input"]["data"])
+        self._cleanup.callback(self._position.close)
         return inputs
 
     def setup(
@@ -87,15 +96,18 @@ class Executor(executors.DefaultExecutor):
         self._cleanup.callback(self._experiment.release)
         self._files = CheckpointFiles(self._admission.folder)
         self._request = self._cleanup.enter_context(contextlib.closing(StopRequest()))
-        self._cleanup.enter_context(self._recorder.noting_warnings())
+        self._recorder = Recorder(self._admission.warnings)
         if not eval_programs and jax_task.train.eval_interval_steps:  # no --eval_on_test
             eval_programs = self._experiment.eval_programs()
-        self._watcher = early_stopping_fn and _StopWatcher(early_stopping_fn, self._score_at_stop)
+        self._watcher = early_stopping_fn and _StopWatcher(
+            early_stopping_fn, self._score_at_stop, self._admission.folder / CHECKPOINTS
+        )
+        self._saves = checkpointer.saves
         with self._recording_failure():
             super().setup(
                 jax_task,
-                job_log_dir,
-                Checkpointer(checkpointer, self._files, self._controls, self._before_save),
+                epath.Path(self._admission.mirror.path),
+                self._our_checkpointer(checkpointer),
                 partitioner,
                 input_specs_provider,
                 train_input_p,
@@ -107,10 +119,23 @@ class Executor(executors.DefaultExecutor):
             )
             self._begin(int(scalar(self._partitioned_train_state.step)))
 
+    def _our_checkpointer(self, unbuilt: Any) -> Checkpointer:
+        hooks = Hooks(
+            self._admission.facts["run_id"],
+            self._admission.start_id,
+            self._admission.require_held,
+            after_copy=self._save_position,
+            after_commit=self._note_checkpoint,
+            before_pruning=lambda: self._position.wait(),
+        )
+        ours = Checkpointer(unbuilt, self._files, self._controls, self._before_save, hooks)
+        self._cleanup.callback(ours.close, wait=False)
+        return ours
+
     def _begin(self, step: int) -> None:
         total, earlier = int(self._task.train.num_train_steps), self._admission.earlier
         is_resumed = self._checkpointer.step_to_restore is not None
-        note = self._files.note(step) if is_resumed else None
+        note = self._checkpointer.note if is_resumed else None
         # The step at which the run took its first batch.
         self._origin = step - note.batches if note else 0 if is_resumed else step
         if is_resumed and not note and self._controls.initial:
@@ -126,9 +151,34 @@ class Executor(executors.DefaultExecutor):
             self._train_input_pipeline = self._position.pipeline
         elif self._controls.initial and not is_resumed and step >= total:
             _log.warning("The run starts at step %d and ends at %d. Raise its steps.", step, total)
-        trackers = self._experiment.trackers(self._admission.folder) if hosts.is_first() else []
-        self._recorder.start(trackers, step, total)
+        elif not is_resumed and (theirs := self._checkpointer.note):
+            self._position.warn_of_repeats(
+                str(self._controls.initial), theirs.batches, theirs.stream
+            )
+        self._position.start_reading()
+        self._start_recording(note, step, total)
         self._guard(total)
+
+    def _start_recording(self, note: Note | None, step: int, total: int) -> None:
+        most = self._controls.most_skipped_updates
+        self._recorder.updates = Updates(
+            note.skipped_updates if note else 0,
+            note.skipped_in_a_row if note else 0,
+            most and min(most, total - self._origin),  # a shorter run must not skip them all
+            self._task.learners[0].enable_skip_step_on_gradient_anomalies
+            and self._task.learners[0].check_valid_step,
+        )
+        trackers = self._experiment.trackers(self._admission.folder) if hosts.is_first() else []
+        self._record = next((each for each in trackers if isinstance(each, JobFolder)), None)
+        if self._record:
+            self._record.unsent_before = note.unsent_metrics if note else None
+        if self._saves:
+            self._note_checkpoint(self._checkpointer.step_to_restore)
+        self._recorder.start(trackers, step, total)
+
+    def _note_checkpoint(self, step: int | None) -> None:
+        if self._record:
+            self._record.has_checkpoint(step)
 
     def _announce_resume(self, step: int, earlier: dict[str, Any]) -> None:
         if earlier.get("state") in (RunState.RUNNING, RunState.FAILED):
@@ -158,14 +208,27 @@ class Executor(executors.DefaultExecutor):
             watchdog=watchdog,
             before_first=self._validate_initial_weights,
             after_step=self._score_if_due,
+            job_dir=self._admission.folder,
         )
 
     def _before_save(self, step: int) -> Note:
         self._recorder.wait()  # so a checkpoint is never ahead of metrics.jsonl, or of a bad loss
-        batches = step - self._origin
-        self._position.save(self._files.notes_of(step), batches)
-        stopped = self._watcher is not None and self._watcher.stopped
-        return Note(batches, "", "", self._position.stream, stopped, self._controls.target)
+        return Note(
+            batches=step - self._origin,
+            weights="",
+            optimizer="",
+            stream=self._position.stream,
+            stopped_early=self._watcher is not None and self._watcher.stopped,
+            target=self._controls.target,
+            skipped_updates=self._recorder.updates.skipped,
+            skipped_in_a_row=self._recorder.updates.in_a_row,
+            unsent_metrics=self._record.unsent_metrics() if self._record else None,
+        )
+
+    def _save_position(self, step: int, is_last: bool) -> None:
+        if not is_last:
+            self._position.wait()  # for the one before
+        self._position.save(self._files.notes_of(step), step - self._origin)
 
     def _for_evaluation(self, state: Any) -> Any:
         use_ema = self._task.train.eval_use_ema_states
@@ -222,10 +285,12 @@ class Executor(executors.DefaultExecutor):
                 yield
             except DivergedError as problem:  # on all hosts alike
                 with self._cleanup:
-                    self._recorder.finish(RunState.DIVERGED)
-                    for program in (self._train_program, *self._eval_programs):
-                        program.shutdown()  # so that TensorBoard shows the last steps
-                    raise self._diverged(problem) from None
+                    try:
+                        raise self._diverged(problem) from None
+                    finally:
+                        self._recorder.finish(RunState.DIVERGED)
+                        for program in (self._train_program, *self._eval_programs):
+                            program.shutdown()  # so that TensorBoard shows the last steps
             except BaseException as cause:
                 problem_ = failures.explained(cause, self._admission.folder)
                 if isinstance(cause, KeyboardInterrupt):
@@ -239,6 +304,7 @@ class Executor(executors.DefaultExecutor):
 
     def _record_failure(self, cause: BaseException, is_stop: bool) -> None:
         if hosts.is_first() and failures.is_full_disk(cause):
+            self._checkpointer.close(wait=not hosts.several())
             self._files.drop_unfinished()
         # A resume that never began leaves the record of the run as it was.
         if hosts.is_first() and not self._recorder.has_started and not self._files.steps():
@@ -256,6 +322,10 @@ class Executor(executors.DefaultExecutor):
             self._recorder.wait()
             if not program.stopped_by:  # or else the next start tries the newest checkpoint
                 self._checkpointer.drop_old()
+            self._position.wait(_SECONDS_FOR_THE_INPUT if program.stopped_by else None)
+            self._checkpointer.close(wait=not program.stopped_by)
+            if skipped := self._recorder.updates.skipped:
+                _log.warning("In all, %d of the run's updates were skipped.", skipped)
             if program.stopped_by:
                 state = RunState.PREEMPTED
             elif self._at_target or (self._watcher and self._watcher.stopped):

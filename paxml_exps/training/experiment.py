@@ -7,11 +7,12 @@ from absl import flags
 from etils import epath
 from paxml import base_experiment, programs
 
+from paxml_exps import storage
 from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
-from paxml_exps.training import compilation_cache, epochs, failures, hellaswag
+from paxml_exps.training import compilation_cache, epochs, failures, hellaswag, pax_adapter
 from paxml_exps.training.admission import Admission, admit
 from paxml_exps.training.device_mesh import fallback_partitioner
 from paxml_exps.training.executor import Executor
@@ -27,7 +28,8 @@ def _flag(name: str) -> Any:
 
 
 def _absolute(folder: epath.PathLike) -> epath.Path:
-    return epath.Path(folder) if "://" in str(folder) else epath.Path(folder).resolve()
+    place = storage.at(folder)
+    return epath.Path(str(place)) if place.is_remote else epath.Path(folder).resolve()
 
 
 class Experiment(base_experiment.BaseExperiment):
@@ -40,6 +42,7 @@ class Experiment(base_experiment.BaseExperiment):
 
     JOB_DIR: str | None = None
     ALLOW_TF32 = True
+    MAX_SKIPPED_UPDATES: int | None = 10
 
     EVAL_AT_START = False
     EVAL_STEPS = -1
@@ -49,6 +52,7 @@ class Experiment(base_experiment.BaseExperiment):
     HELLASWAG_FILE: str | None = None
 
     CHECKPOINT_MILESTONE_STEPS: int | None = None
+    CHECKPOINT_OCDBT = True
     INITIAL_CHECKPOINT: str | None = None
     INITIAL_WEIGHTS: str | None = None
     INITIAL_STEP: int | None = None
@@ -63,10 +67,11 @@ class Experiment(base_experiment.BaseExperiment):
 
     def validate(self) -> None:
         """Under `paxml.main`, this is the only hook before Pax writes to the job folder."""
-        if folder := _flag("job_log_dir"):
-            # With a relative one, Pax looks for the latest checkpoint under that path twice over.
-            flags.FLAGS["job_log_dir"].value = folder = _absolute(folder)
+        pax_adapter.verify_every_restore()
         with failures.without_traceback():
+            if folder := _flag("job_log_dir"):
+                # With a relative one, Pax looks for the latest checkpoint under it twice over.
+                flags.FLAGS["job_log_dir"].value = folder = _absolute(folder)
             preflight(self)
             if _flag("mode") in ("train", None):
                 self.hellaswag_rows()
@@ -75,6 +80,8 @@ class Experiment(base_experiment.BaseExperiment):
                     epochs.check_schedule(self.spec(), self.task())
             if folder and _flag("mode") == "train":
                 self.claim(folder)
+            elif folder:
+                pax_adapter.require_readable(self, _flag("restore_checkpoint_dir") or folder)
 
     def claim(self, job_dir: epath.PathLike, *, fresh: bool = False) -> Admission:
         """Locks the job folder until the run ends. Refuses one that is in use, or another run's."""
@@ -108,8 +115,9 @@ class Experiment(base_experiment.BaseExperiment):
 
     def trackers(self, job_dir: epath.Path) -> list[Tracker]:
         """Who hears of the run's progress, on the first host. Extend it to add your own."""
-        spec, facts = self.spec(), self._admission.facts if self._admission else {}
-        trackers: list[Tracker] = [JobFolder(job_dir, spec, facts)]
+        spec, taken = self.spec(), self._admission
+        facts, mirror = (taken.facts, taken.mirror) if taken else ({}, None)
+        trackers: list[Tracker] = [JobFolder(job_dir, spec, facts, mirror)]
         if self.WANDB_PROJECT and self.WANDB_MODE != "disabled":
             trackers.append(WandbTracker(job_dir, spec, facts["run_id"]))
         return trackers

@@ -7,7 +7,7 @@ from typing import Any
 from paxml_exps.catalog import imported, inputs, manifest
 from paxml_exps.errors import InputError
 from paxml_exps.training import job_folder
-from paxml_exps.training.checkpoint_files import find_checkpoint
+from paxml_exps.training.checkpoints.files import find_checkpoint
 
 INITIAL_POSITIONS, EOS_ID = "initial_positions", "eos_id"
 
@@ -22,7 +22,7 @@ def _positions_at(initial: str, working_directory: str = "") -> int | None:
         initial = os.path.join(working_directory, os.path.expanduser(initial))
     try:
         record = job_folder.read_record(find_checkpoint(initial)[1].parent.parent)
-    except Exception:  # the kinds depend on the file system
+    except InputError:
         return None
     if imported.KEY in record:
         return record[imported.KEY]["positions"]

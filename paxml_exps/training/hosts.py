@@ -9,18 +9,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from paxml_exps.errors import InputError
+from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.storage import mirror
 from paxml_exps.training import environment
 
 _log = logging.getLogger(__name__)
 
 _SECONDS_TO_LEAVE = 20
+_Result = TypeVar("_Result")
 
 
 def join(coordinator: str | None, size: int | None, index: int | None) -> None:
@@ -41,43 +43,107 @@ def several() -> bool:
     return count() > 1
 
 
+def index() -> int:
+    return jax.process_index()
+
+
 def is_first() -> bool:
-    return jax.process_index() == 0
+    return index() == 0
 
 
-def gather(values: Sequence[float]) -> np.ndarray:
+def gather(values: Sequence[Any], dtype: type = np.float32) -> np.ndarray:
     """A row for each host. Every host must call this at the same point."""
-    row = np.asarray(values, np.float32)
+    row: np.ndarray = np.asarray(values, dtype)
     return np.asarray(multihost_utils.process_allgather(row)) if several() else row[None]
+
+
+class Exchange:
+    """`gather` in two halves. The devices do it in their turn, between the steps around it."""
+
+    def __init__(self) -> None:
+        devices = np.array(sorted(jax.devices(), key=lambda device: device.process_index))
+        mesh, spec = jax.sharding.Mesh(devices, ("all",)), jax.sharding.PartitionSpec
+        self._apart = jax.sharding.NamedSharding(mesh, spec("all"))
+        self._to_all = jax.jit(lambda x: x, out_shardings=jax.sharding.NamedSharding(mesh, spec()))
+        self._firsts = np.unique([device.process_index for device in devices], return_index=True)[1]
+        self._rows: Any = None
+
+    def send(self, values: Sequence[float]) -> None:
+        row = np.asarray([values], np.float32)
+        shape = jax.device_count(), len(values)
+        self._rows = self._to_all(jax.make_array_from_callback(shape, self._apart, lambda _: row))
+
+    def receive(self) -> np.ndarray | None:
+        """What the hosts sent last. It waits for no step that was dispatched after that."""
+        rows, self._rows = self._rows, None
+        return None if rows is None else np.asarray(rows.addressable_data(0))[self._firsts]
 
 
 def those_where(condition: bool) -> list[int]:
     return np.flatnonzero(gather([condition])[:, 0]).tolist()
 
 
+def _error(status: int, text: str) -> ExpsError:
+    """Another host's, with its exit status."""
+    problem = InputError(text) if status == InputError.exit_status else ExpsError(text)
+    problem.exit_status = status
+    return problem
+
+
+def together(function: Callable[[], _Result]) -> _Result:
+    """Calls it on every host. If it raises an ExpsError on any, all raise."""
+    try:
+        result = function()
+    except ExpsError as problem:
+        gather([problem.exit_status])
+        raise
+    if (statuses := gather([0])[:, 0]).any():
+        host = int(np.flatnonzero(statuses)[0])
+        raise _error(int(statuses[host]), f"Host {host} has failed. Its log says why.")
+    return result
+
+
 def from_first(function: Callable[[], Any]) -> Any:
-    """Calls it on the first host alone. All get its result, as JSON holds it, or its InputError."""
+    """Calls it on the first host alone. All get its result, as JSON holds it, or its ExpsError."""
     if not several():
         return function()
-    text = b""
+    text, own = b"", None
     if is_first():
         try:
             text = json.dumps({"result": function()}).encode()
-        except InputError as problem:
-            text = json.dumps({"error": str(problem)}).encode()
+        except ExpsError as problem:
+            own, text = problem, json.dumps({"error": [problem.exit_status, str(problem)]}).encode()
     length = int(multihost_utils.broadcast_one_to_all(np.int32(len(text))))
-    mine = np.frombuffer(text.ljust(length), np.uint8).astype(np.int32)
+    # Each length is a program to compile.
+    mine = np.frombuffer(text.ljust(max(1 << length.bit_length(), 4096)), np.uint8).astype(np.int32)
     answer = json.loads(bytes(np.asarray(multihost_utils.broadcast_one_to_all(mine)).tolist()))
     if "error" in answer:
-        raise InputError(answer["error"])
+        raise own or _error(*answer["error"])
     return answer["result"]
 
 
-def _exit_now(status: int) -> None:
+def _exit_now(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+    mirror.close_all()
     os._exit(status)
+
+
+def exit_together(status: int) -> NoReturn:
+    """After a stop on all hosts. TensorFlow can take minutes to let go of a stream."""
+    _exit_within(_SECONDS_TO_LEAVE, status)
+    with contextlib.suppress(
+        Exception
+    ):  # or else a host would take the first one's exit for a crash
+        jax.distributed.shutdown()
+    _exit_now(status)
+
+
+def _exit_within(seconds: float, status: int) -> None:
+    timer = threading.Timer(seconds, _exit_now, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def leave_soon(status: int) -> None:
@@ -87,9 +153,7 @@ def leave_soon(status: int) -> None:
     """
     if several():
         atexit.register(_exit_now, status)
-        timer = threading.Timer(_SECONDS_TO_LEAVE, _exit_now, [status])
-        timer.daemon = True
-        timer.start()
+        _exit_within(_SECONDS_TO_LEAVE, status)
 
 
 class Watchdog:

@@ -1,78 +1,46 @@
 """The files that we add to Pax's job folder: run.json and metrics.jsonl."""
 
+import contextlib
 import dataclasses
 import datetime
+import itertools
 import json
-import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils import epath
 
 import paxml_exps
+from paxml_exps import storage
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 from paxml_exps.stack.state import versions
 from paxml_exps.storage.lock import LEASE_FILE
+from paxml_exps.storage.mirror import Mirror
+from paxml_exps.training.metrics_file import METRICS_FILE, MetricsFile, damaged, rows_in
 from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Tracker, Validation
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
-METRICS_FILE = "metrics.jsonl"
 LOG_FILE = "train.log"
-_SECONDS_BETWEEN_SAVES = 5  # a bucket takes about one write a second to an object
+SAVED_STEP = "saved_step"  # in run.json
+_FIRST_FILES = (RUN_FILE, LOG_FILE, "experiment_cls_vars.txt", "model_params.txt")
+_SECONDS_BETWEEN_SAVES = 5
 _MOST_NOTICES = 1000
 
 
-def _replace(path: epath.Path, text: str) -> None:
-    partial = path.parent / f"{path.name}.partial"
-    partial.write_text(text)
-    partial.replace(path)
-
-
-def _line(row: dict[str, Any]) -> str:
-    """JSON has no NaN, so a figure that is not finite is null."""
-    finite = {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
-    }
-    return json.dumps(finite) + "\n"
-
-
-def _damaged(path: epath.Path, why: object) -> InputError:
-    return InputError(f"{path} is damaged ({why}). Mend it, or move it away.")
-
-
-def _read(path: epath.Path) -> str:
-    try:
-        return path.read_bytes().decode("utf-8-sig") if path.exists() else ""
-    except (OSError, UnicodeError) as problem:
-        raise _damaged(path, problem) from None
-
-
-def read_metrics(folder: epath.PathLike) -> list[dict[str, Any]]:
+def read_metrics(folder: storage.Address) -> list[dict[str, Any]]:
     """The rows of metrics.jsonl, without a last line that a crash cut short."""
-    path, rows = epath.Path(folder) / METRICS_FILE, []
-    lines = _read(path).split("\n")
-    for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line)
-        except ValueError:
-            row = None
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            rows.append(row)
-        elif line.strip() and number < len(lines):
-            raise _damaged(path, f"line {number} is not a row with a step")
-    return rows
+    return list(rows_in(folder))
 
 
-def read_record(folder: epath.PathLike) -> dict[str, Any]:
+def read_record(folder: storage.Address) -> dict[str, Any]:
     """The contents of run.json; nothing for a new folder, or one of stock Pax."""
-    path = epath.Path(folder) / RUN_FILE
-    if not path.exists():
+    path = storage.at(folder) / RUN_FILE
+    if (text := path.read_if_present()) is None:
         return {}
-    text = _read(path)
     try:
         record = json.loads(text)
         is_newer = record["format_version"] > FORMAT_VERSION
@@ -85,7 +53,7 @@ def read_record(folder: epath.PathLike) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade it."
         )
     if not is_whole:
-        raise _damaged(path, "it is not the record of a run")
+        raise damaged(path, "it is not the record of a run")
     return record
 
 
@@ -94,13 +62,14 @@ def changed_attributes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dic
     return {k: [before[k], now[k]] for k in now if k in before and before[k] != now[k]}
 
 
-def has_run_files(folder: epath.Path) -> bool:
-    return any((folder / name).exists() for name in (RUN_FILE, LOG_FILE, "model_params.txt"))
+def has_run_files(folder: storage.Address) -> bool:
+    names = storage.at(folder).children()
+    return any(name in _FIRST_FILES or name.startswith("train.host") for name in names)
 
 
-def holds_run(folder: epath.Path) -> bool:
+def holds_run(folder: storage.Address) -> bool:
     """False for an empty folder. Raises InputError for one that holds something else."""
-    if not folder.exists() or {path.name for path in folder.iterdir()} <= {LEASE_FILE}:
+    if all(name == LEASE_FILE or name[0] == "." for name in storage.at(folder).children()):
         return False
     if not has_run_files(folder):
         raise InputError(
@@ -109,24 +78,37 @@ def holds_run(folder: epath.Path) -> bool:
     return True
 
 
-def move_aside(folder: epath.Path) -> epath.Path | None:
-    """Renames an earlier run to the first free NAME.old-N, and returns that."""
+def move_aside(folder: storage.Address) -> epath.Path | None:
+    """Moves an earlier run to the first free NAME.old-N, and returns that."""
+    folder = storage.at(folder)
     if not holds_run(folder):
         return None
-    number = 1
-    while (aside := folder.parent / f"{folder.name}.old-{number}").exists():
-        number += 1
-    folder.rename(aside)
-    return aside
+    if folder == folder.parent:
+        raise InputError(f"--fresh has no place beside {folder}. Use a folder inside it.")
+    places = (folder.parent / f"{folder.name}.old-{number}" for number in itertools.count(1))
+    folder.move_to(aside := next(p for p in places if not p.exists()), leaving=[LEASE_FILE])
+    return epath.Path(str(aside))
+
+
+def mirror_of(folder: storage.Address, may_send: Callable[[], bool] = lambda: True) -> Mirror:
+    """Where Pax and we write a job folder's small files."""
+    return Mirror(folder, continued=["*tfevents*"], growing=[METRICS_FILE], may_send=may_send)
 
 
 class JobFolder(Tracker):
-    """Keeps run.json and metrics.jsonl current. One host writes them."""
+    """Keeps run.json and metrics.jsonl current. One host writes them.
+
+    Once training has started, a write that fails is tried again later and stops nothing.
+    """
 
     def __init__(
-        self, folder: epath.PathLike, spec: Spec, facts: Mapping[str, Any] | None = None
+        self,
+        folder: storage.Address,
+        spec: Spec,
+        facts: Mapping[str, Any] | None = None,
+        mirror: Mirror | None = None,
     ) -> None:
-        self._folder = epath.Path(folder)
+        self._folder, self._shared_mirror = storage.at(folder), mirror
         self._facts: dict[str, Any] = {
             "experiment": spec.path,
             **(facts or {}),
@@ -137,17 +119,22 @@ class JobFolder(Tracker):
             "versions": {"paxml_exps": paxml_exps.__version__, **versions()},
         }
         self._saved_at = 0.0
+        self.unsent_before: Mapping[str, Any] | None = None  # from the checkpoint that it resumes
 
     def _save(self, state: RunState, step: int) -> None:
         record = {"format_version": FORMAT_VERSION, "state": state.value, "step": step}
-        _replace(self._folder / RUN_FILE, json.dumps(record | self._facts, indent=2) + "\n")
+        text = json.dumps(record | self._facts, indent=2) + "\n"
         self._saved_at = time.monotonic()
+        storage.at(self._mirror.path / RUN_FILE).write(text.encode())
+
+    def _save_running(self, step: int) -> None:
+        with contextlib.suppress(storage.StorageError):
+            self._save(RunState.RUNNING, step)
 
     def _append(self, row: dict[str, Any]) -> None:
-        with (self._folder / METRICS_FILE).open("a") as file:
-            file.write(_line(row))
+        self._metrics.add(row)
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
-            self._save(RunState.RUNNING, row["step"])
+            self._save_running(row["step"])
 
     def _add_start(self, step: int, total: int) -> None:
         facts, earlier = self._facts, read_record(self._folder)
@@ -162,20 +149,28 @@ class JobFolder(Tracker):
             facts["starts"].append(start)
 
     def start(self, step: int, total: int) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._add_start(step, total)
+        self._mirror = self._shared_mirror or mirror_of(self._folder)
+        self._metrics = MetricsFile(self._mirror)
         # Steps after the restored checkpoint are about to be run, and written, again. So is the
         # validation of the initial weights.
         first_steps = [0, *(start["step"] for start in self._facts["starts"][:1])]
         is_first = step < total and step in first_steps
-        kept = [row for row in read_metrics(self._folder) if row["step"] <= step - is_first]
-        _replace(self._folder / METRICS_FILE, "".join(map(_line, kept)))
+        self._metrics.go_back_to(step - is_first, self.unsent_before)
         self._save(RunState.RUNNING, step)
+        self._mirror.hurry()
+
+    def unsent_metrics(self) -> dict[str, Any] | None:
+        return self._metrics.unsent()
+
+    def has_checkpoint(self, step: int | None) -> None:
+        """None says that the first one is on its way, so a kill leaves nothing to go on from."""
+        self._facts[SAVED_STEP] = step
 
     def notice(self, step: int, text: str) -> None:
         notices = [*self._facts["notices"], {"step": step, "text": text}]
         self._facts["notices"] = notices[-_MOST_NOTICES:]
-        self._save(RunState.RUNNING, step)
+        self._save_running(step)
 
     def summary(self, summary: Summary) -> None:
         self._append(dataclasses.asdict(summary))
@@ -187,4 +182,9 @@ class JobFolder(Tracker):
         self._append(score.row())
 
     def finish(self, state: RunState, step: int) -> None:
-        self._save(state, step)
+        self._metrics.add(None)
+        try:
+            self._save(state, step)
+        finally:
+            if self._mirror is not self._shared_mirror:
+                self._mirror.close()

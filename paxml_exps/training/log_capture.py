@@ -8,6 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import TextIO
 
+from paxml_exps import storage
+from paxml_exps.storage.mirror import Mirror
+
 
 class LogCapture:
     """The log is kept in a temporary file until there is a job folder for it."""
@@ -17,6 +20,7 @@ class LogCapture:
         self.path = path
         self._descriptor, self._temporary = descriptor, path
         self.keep_temporary = False
+        self._mirror: Mirror | None = None
 
     def _redirect(self, descriptor: int) -> None:
         for stream in (sys.stdout, sys.stderr):
@@ -25,23 +29,23 @@ class LogCapture:
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
 
-    def _copy_to(self, path: str) -> None:
-        from etils import epath
-
-        with open(self._temporary, "rb") as early, epath.Path(path).open("ab") as log:
-            shutil.copyfileobj(early, log)
-
     def move_to(self, path: str) -> None:
-        """Appends the log so far to `path`, and goes on there. A bucket gets it at the end."""
-        if "://" not in path:
-            self._copy_to(path)
-            with open(path, "ab") as log:
-                self._redirect(log.fileno())
+        """Appends the log so far to `path`, and goes on there. A bucket gets it bit by bit."""
+        file = storage.at(path)
+        self._mirror = Mirror(file.parent, continued=[file.name])
+        with (
+            open(self._temporary, "rb") as early,
+            (self._mirror.path / file.name).open("ab") as log,
+        ):
+            shutil.copyfileobj(early, log)
+            log.flush()
+            self._redirect(log.fileno())
+        self._mirror.hurry()
         self.path = path
 
     def close(self) -> None:
-        if "://" in self.path:
-            self._copy_to(self.path)
+        if self._mirror:
+            self._mirror.close()
         os.close(self._descriptor)
         if not (self.keep_temporary and self.path == self._temporary):
             os.unlink(self._temporary)

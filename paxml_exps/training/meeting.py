@@ -1,4 +1,7 @@
-"""What the hosts settle before each step: whether to stop, and who keeps the others waiting."""
+"""What the hosts settle between steps: whether to stop, and who keeps the others waiting.
+
+They act on what they sent a step earlier, so the devices always have a step to work on.
+"""
 
 import dataclasses
 import logging
@@ -39,7 +42,7 @@ class Meeting:
     def __init__(self, request: StopRequest, controls: Controls) -> None:
         self._request, self._action = request, controls.slow_host_action
         self._detector = Detector(controls.slow_host_window, _probe)
-        self._timing = Timing()
+        self._exchange = hosts.Exchange() if hosts.several() else None
         self._ended: float | None = None
         self._before_step = 0.0
 
@@ -48,18 +51,23 @@ class Meeting:
 
     def hold(self, *, was_plain_step: bool) -> str | None:
         """Returns why the run stops. A plain step had no compilation, validation or checkpoint."""
-        if not hosts.several():
+        if self._exchange is None:
             return self._request.signal.name if self._request.signal else None
-        began = time.monotonic()
-        rows = hosts.gather([self._request.signal or 0, *dataclasses.astuple(self._timing)])
-        ended, was_timed = time.monotonic(), bool(rows[:, 1].all())
-        self._timing = Timing()
+        began, rows, ended = time.monotonic(), self._exchange.receive(), time.monotonic()
+        timing = Timing()
         if was_plain_step and self._ended:
-            self._timing = Timing(ended - self._ended, self._before_step, ended - began)
+            timing = Timing(ended - self._ended, self._before_step, ended - began)
+        reason = None if rows is None else self._verdict(rows)
+        if reason is None:
+            self._exchange.send([self._request.signal or 0, *dataclasses.astuple(timing)])
+        self._ended = time.monotonic()
+        return reason
+
+    def _verdict(self, rows: np.ndarray) -> str | None:
+        was_timed = bool(rows[:, 1].all())
         if signalled := np.flatnonzero(rows[:, 0]).tolist():
             return f"{signal.Signals(int(rows[signalled[0], 0])).name} on host {signalled[0]}"
         slow = self._detector.add(rows[:, 1:]) if was_timed and self._action != "ignore" else None
-        self._ended = time.monotonic()
         if slow is None:
             return None
         _log.log(logging.INFO if slow.host is None else logging.WARNING, "%s", slow.message)

@@ -13,7 +13,7 @@ from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.data import seqio_tasks
 from paxml_exps.errors import InputError
 from paxml_exps.training import other_model
-from paxml_exps.training.checkpoint_files import find_checkpoint
+from paxml_exps.training.checkpoints.files import find_checkpoint
 from paxml_exps.training.subclasses import derived
 
 _log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ _DECODING = ("decode", "decode_once")
 _MODES_OF = {
     "eval_on_test": ("train",),
     "decode_during_train": ("train",),
+    **dict.fromkeys(("checkpoint_todelete_subdir", "async_timeout_secs"), ("train",)),
     "eval_during_decode": _DECODING,
     "decode_output_pickle": ("decode_once",),
     "restore_checkpoint_dir": _DECODING,
@@ -34,6 +35,10 @@ _MODES_OF = {
             *("data_transfer_protocol", "data_transfer_address", "fault_tolerant_mode"),
         )
     },
+}
+_ALWAYS = {
+    "jax_fully_async_checkpoint": "checkpoints are always written in the background",
+    "exit_after_ondemand_checkpoint": "a preemption notice always ends the run",
 }
 _OF_FDL_CONFIG = ("fdl_set", "fdl_tags_set", "fiddler")
 _OF_HOSTS = ("server_addr", "num_hosts", "host_idx")
@@ -125,6 +130,9 @@ def _without_their_use(experiment: Any) -> Iterator[Finding]:
         yield error(
             None, f"Without --multiprocess_gpu, Pax ignores --{given[0]} and each host runs alone."
         )
+    for name, why in _ALWAYS.items():
+        if _given(name) and not value(name):
+            yield _idle(f"no{name}", why)
     given = _given(*_OF_TUNING)
     if given and tuning_lib.get_search_space(experiment).dna_spec.is_constant:
         yield from (_idle(name, "the experiment has no search space") for name in given)

@@ -1,21 +1,23 @@
 """The place that a run has reached in its training data."""
 
-import io
+import concurrent.futures
 import logging
 import os
+import shutil
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import tensorflow as tf
-from etils import epath
-from paxml import seqio_input
-from praxis import base_hyperparams, base_input, py_utils
+from praxis import base_hyperparams
 
+from paxml_exps import storage
 from paxml_exps.data.protocols import Seekable
-from paxml_exps.training.failures import is_full_disk
+from paxml_exps.training import input_state
+from paxml_exps.training.read_ahead import ReadAhead
 
 _log = logging.getLogger(__name__)
 
@@ -27,54 +29,20 @@ _ORDER_DEPENDS_ON = {
 }
 # A saved tf.data iterator holds file names, and is only good for the same graph.
 _STATE_DEPENDS_ON = {"location": "the data has moved", "tensorflow": "TensorFlow has changed"}
-
-
-def _iterator(pipeline: Any) -> tf.train.Checkpoint:
-    """Pax saves the NumPy wrapper around it, which TensorFlow 2.9 cannot."""
-    return tf.train.Checkpoint(iterator=pipeline._iter._iterator)
-
-
-def _is_plain_seqio(pipeline: Any) -> bool:
-    return type(pipeline).save is seqio_input.SeqIOInput.save
-
-
-def _accounts_for_peek(pipeline: Any) -> bool:
-    """Praxis's own `get_state` does, and gives the state from before it."""
-    cls, base = type(pipeline), base_input.BaseInput
-    return cls.save is base.save and cls.get_state is base.get_state
-
-
-def _save_state(pipeline: Any, path: epath.Path) -> None:
-    # A batch that Pax has peeked at is behind the iterator, and not yet trained on.
-    peeked, archive = None if _accounts_for_peek(pipeline) else pipeline._peek, io.BytesIO()
-    if _is_plain_seqio(pipeline):
-        _iterator(pipeline).write(str(path))
-    else:
-        pipeline.save(path)
-    rows = peeked.FlattenItems() if peeked is not None else ()
-    arrays: dict[str, Any] = {key: np.asarray(value)[: pipeline.batch_size] for key, value in rows}
-    np.savez(archive, **arrays)
-    path.with_suffix(".npz").write_bytes(archive.getvalue())
-
-
-def _restore_state(pipeline: Any, path: epath.Path) -> None:
-    peeked = np.load(io.BytesIO(path.with_suffix(".npz").read_bytes()))
-    if _is_plain_seqio(pipeline):
-        _iterator(pipeline).read(str(path)).assert_consumed()
-    else:
-        pipeline.restore(path)
-    if peeked.files:
-        pipeline._peek = py_utils.NestedMap()
-        for key, rows in peeked.items():
-            padding = [(0, pipeline.batch_padding_size)] + [(0, 0)] * (rows.ndim - 1)
-            pipeline._peek.Set(key, np.pad(rows, padding))
+_UNSAVABLE = (
+    NotImplementedError,
+    ValueError,
+    TypeError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.UnimplementedError,
+)
 
 
 class Position:
     """Moves the training input to where a checkpoint left it, by the best means that it has.
 
-    A seekable input seeks. Any other restores its saved state, or else reads and drops the batches
-    that the run has had. Where the order itself has changed, it begins anew, and says so.
+    A seekable input seeks. Any other restores its nearest saved state, and reads and drops the
+    batches from there on. Where the order itself has changed, it begins anew, and says so.
     """
 
     def __init__(self, config: Any, pipeline: Any, data: str | None) -> None:
@@ -91,25 +59,85 @@ class Position:
             "tensorflow": tf.__version__,
             "since": 0,  # the batches that the run had taken when this order began
         }
+        self._reader: ReadAhead | None = None
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "Position")
+        self._saving: concurrent.futures.Future[None] | None = None
 
-    def _file(self, folder: epath.Path) -> epath.Path:
-        return folder / f"host-{jax.process_index()}"
+    def start_reading(self) -> None:
+        """Call it once the input is at its place."""
+        self._reader = input_state.read_ahead(self.pipeline)
 
-    def save(self, folder: epath.Path, batches: int) -> None:
-        if not self._can_save or batches == self.stream["since"]:
-            return
-        try:
-            _save_state(self.pipeline, self._file(folder))
-        except (NotImplementedError, ValueError, TypeError, tf.errors.OpError) as problem:
-            if is_full_disk(problem):
-                raise
-            # A bucket may work again at the next checkpoint.
-            self._can_save = isinstance(problem, tf.errors.UnavailableError)
+    def _failed(self, problem: Exception) -> None:
+        said = " ".join(str(problem).split())[:160] or type(problem).__name__
+        if isinstance(problem, _UNSAVABLE) and not isinstance(problem, storage.StorageError):
+            self._can_save = False
             _log.warning(
                 "%s cannot save its place (%s), so a resume will read the data again up to it. "
                 "Give it get_state and set_state, or build it from stateless tf.data steps.",
                 type(self.pipeline).__name__,
-                " ".join(str(problem).split())[:160] or type(problem).__name__,
+                said,
+            )
+        else:
+            _log.warning("The place in the data is not saved until the next checkpoint (%s).", said)
+
+    def save(self, folder: storage.Address, batches: int) -> None:
+        """Most of the work is in the background. A failure costs a resume only time."""
+        if not self._can_save or batches == self.stream["since"]:
+            return
+        facts, scratch = {"batches": batches, "stream": dict(self.stream)}, None
+
+        def finish(scratch: Path, wait: Callable[[], None]) -> None:
+            try:
+                wait()
+                input_state.publish(scratch, storage.at(folder), facts)
+            except concurrent.futures.CancelledError:
+                pass
+            except Exception as problem:
+                self._failed(problem)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+        try:
+            scratch = Path(tempfile.mkdtemp(prefix="paxml-exps-"))
+            wait = input_state.capture(self.pipeline, scratch)
+        except (*_UNSAVABLE, OSError, tf.errors.OpError) as problem:
+            self._failed(problem)
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            self._saving = self._thread.submit(finish, scratch, wait)
+
+    def wait(self, seconds: float | None = None) -> None:
+        if self._saving:
+            concurrent.futures.wait([self._saving], seconds)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        if self._reader:
+            self._reader.close()
+
+    def warn_of_repeats(self, source: str, batches: int, theirs: dict[str, Any]) -> None:
+        """For a run that starts from the weights of another, which took so many batches."""
+        if not batches or not self.stream["data"] or theirs.get("data") != self.stream["data"]:
+            return
+        had = theirs.get("skip", 0) + batches
+        has_same_order = not theirs.get("since") and all(
+            theirs.get(key) == self.stream[key] for key in _ORDER_DEPENDS_ON
+        )
+        if not has_same_order:
+            _log.warning(
+                "%s has trained on this data in another order. This run may see that text again, "
+                "with a lower loss for it.",
+                source,
+            )
+        elif self.stream["skip"] < had:
+            _log.warning(
+                "%s has already trained on this data up to batch %d, so this run sees that text "
+                "again, and its training loss reads too low. With the same global batch, "
+                "TRAINING_NUM_BATCHES_TO_SKIP=%d goes on with new text.",
+                source,
+                had,
+                had,
             )
 
     def _begin(self, since: int) -> None:
@@ -121,24 +149,30 @@ class Position:
         self.pipeline = base_hyperparams.instantiate(config)
         self.stream["since"] = since
 
-    def _read_on(self, count: int, why: str, check_stop: Callable[[], None]) -> None:
-        _log.warning(
-            "Reading and dropping %s batches to find the run's place, since %s. The batches are "
-            "those of an uninterrupted run if the input has one fixed order, the same as before.",
-            f"{count:,}",
-            why,
-        )
+    def _read_on(self, count: int, check_stop: Callable[[], None]) -> None:
         said_at = time.monotonic()
         for done in range(count):
-            self.pipeline.get_next()
+            self.pipeline.get_next_padded()  # which starts with a batch that was peeked at
             check_stop()
             if time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
                 said_at = time.monotonic()
                 _log.info("Dropped %s of %s batches.", f"{done:,}", f"{count:,}")
 
+    def _saved_places(
+        self, folder: storage.Location, batches: int, saved: dict[str, Any]
+    ) -> Iterator[tuple[storage.Location, int, dict[str, str | None]]]:
+        """Those of this order, nearest first: each with its batches and its files."""
+        if files := input_state.of_format_1(folder):
+            yield folder, batches, files
+        steps = [int(name) for name in folder.parent.children() if name.isdigit()]
+        for step in sorted((step for step in steps if step <= int(folder.name)), reverse=True):
+            index = input_state.index_in(place := folder.parent / str(step))
+            if index and index["stream"] == saved and index["batches"] <= batches:
+                yield place, index["batches"], index["files"]
+
     def restore(
         self,
-        folder: epath.Path,
+        folder: storage.Address,
         batches: int,
         saved: dict[str, Any] | None,
         check_stop: Callable[[], None],
@@ -169,11 +203,25 @@ class Position:
         if since == batches:
             return
         why = next((said for key, said in _STATE_DEPENDS_ON.items() if key in differs), None)
-        if why is None and saved and self._file(folder).with_suffix(".npz").exists():
+        places = self._saved_places(storage.at(folder), batches, saved) if saved and not why else ()
+        for place, reached, files in places:
             try:
-                _restore_state(self.pipeline, self._file(folder))
-                return
+                input_state.restore(self.pipeline, place, files)
             except Exception as problem:  # a damaged file fails in many ways
+                is_missing = isinstance(problem, storage.MissingError)
+                if isinstance(problem, storage.StorageError) and not is_missing:
+                    raise
                 why = f"its saved place cannot be read ({type(problem).__name__})"
                 self._begin(since)
-        self._read_on(batches - since, why or "the checkpoint does not hold it", check_stop)
+                continue
+            if reached < batches:
+                _log.info("Reading on from the place in the data at step %s.", place.name)
+            self._read_on(batches - reached, check_stop)
+            return
+        _log.warning(
+            "Reading and dropping %s batches to find the run's place, since %s. The batches are "
+            "those of an uninterrupted run if the input has one fixed order, the same as before.",
+            f"{batches - since:,}",
+            why or "the checkpoint does not hold it",
+        )
+        self._read_on(batches - since, check_stop)

@@ -11,7 +11,9 @@ _log = logging.getLogger(__name__)
 
 
 class Profiler:
-    def __init__(self, train_p: Any, job_dir: epath.Path) -> None:
+    def __init__(self, train_p: Any, job_dir: epath.Path, shown_as: object = None) -> None:
+        """`shown_as` is the job folder, where `job_dir` is its mirror on this machine."""
+        self._shown = f"{shown_as or job_dir}/summaries/train/plugins/profile"
         self._train_p, self._folder = train_p, job_dir / "summaries" / "train"
         self._began: float | None = None
 
@@ -34,4 +36,4 @@ class Profiler:
         if self._began is not None:
             self._began = None
             jax.profiler.stop_trace()
-            _log.info("The profile is in %s.", self._folder / "plugins" / "profile")
+            _log.info("The profile is in %s.", self._shown)

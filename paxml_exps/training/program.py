@@ -8,10 +8,11 @@ import jax
 from paxml import programs
 
 from paxml_exps.training import hosts
-from paxml_exps.training.checkpointer import Checkpointer
+from paxml_exps.training.checkpoints.checkpointer import Checkpointer
 from paxml_exps.training.meeting import Meeting
 from paxml_exps.training.profiler import Profiler
 from paxml_exps.training.recorder import Recorder
+from paxml_exps.training.updates import Gradients
 
 
 class GuardedProgram:
@@ -28,20 +29,24 @@ class GuardedProgram:
         watchdog: hosts.Watchdog,
         before_first: Callable[[Any, int], None],
         after_step: Callable[[Any, int], bool],
+        job_dir: object = None,
     ) -> None:
         """`after_step` says whether it did any work."""
         self._after_step, self._did_more = after_step, False
         self._program, self._last_step = program, last_step
         self._recorder, self._checkpointer = recorder, checkpointer
         self._meeting, self._watchdog, self._before_first = meeting, watchdog, before_first
-        self._steps_run = 0
+        self._steps_run, self._job_dir = 0, job_dir
+        self._gradients: Gradients | None = None
         self.profiler: Profiler | None = None
         self.stopped_by: str | None = None
         if train_step := getattr(program, "train_step", None):
 
             def timed(*args: Any, **kwargs: Any) -> Any:
                 meeting.step_is_dispatched()
-                return train_step(*args, **kwargs)
+                result = train_step(*args, **kwargs)
+                self._gradients = Gradients.among(getattr(result[-1], "summary_tensors", None))
+                return result
 
             program.train_step = timed
 
@@ -52,8 +57,8 @@ class GuardedProgram:
         self, task: Any, train_input: Any, partitioner: Any, job_dir: Any, *args: Any
     ) -> None:
         self._program.setup(task, train_input, partitioner, job_dir, *args)
-        self._train_p, self._input = task.train, train_input
-        self.profiler = Profiler(task.train, job_dir)
+        self._train_p = task.train
+        self.profiler = Profiler(task.train, job_dir, self._job_dir)
         self._rate_at = jax.jit(task.learners[0].optimizer.get_learning_rate)
         ids = getattr(partitioner.train_inputs_shape_dtype, "ids", None)
         length = 1 if ids is None else math.prod(ids.shape[1:])
@@ -62,18 +67,26 @@ class GuardedProgram:
     def _was_plain(self, step: int) -> bool:
         interval = self._train_p.eval_interval_steps
         validated = self._did_more or (bool(interval) and step % interval == 0)
-        return self._steps_run > 1 and not validated and self._checkpointer.saved_step != step
+        saved = self._checkpointer.saved_step == step or self._checkpointer.is_writing
+        return self._steps_run > 1 and not validated and not saved
+
+    def _rate(self, step: int) -> Callable[[int], Any]:
+        """The schedule follows the optimizer's own count, which leaves out skipped updates."""
+        known = self._recorder.updates.skipped
+        likely = self._rate_at(step - 1 - known)  # from the other thread, it would wait its turn
+        return lambda skipped: likely if skipped == known else self._rate_at(step - 1 - skipped)
 
     def should_run(self, state: Any, step: int) -> bool:
         if step >= self._last_step or not self._program.should_run(state, step):
             return False
-        if hosts.several():  # the meeting waits for the devices, so read while they still work
-            self._input.peek_padded()
         self.stopped_by = self._meeting.hold(was_plain_step=self._was_plain(step))
         if not self.stopped_by and self._checkpointer.reached_preemption(step):
             self.stopped_by = "a preemption notice"
         # Hosts must learn of a bad loss at the same step. One host need not wait for it.
         self._recorder.check(wait_for_loss=hosts.several())
+        self._checkpointer.check()
+        if self._checkpointer.is_on_trial(self._recorder.last_applied):
+            self._checkpointer.drop_old()
         self._watchdog.arm() if self._steps_run else self._watchdog.progress()
         return not self.stopped_by
 
@@ -87,10 +100,7 @@ class GuardedProgram:
         self._steps_run += 1
         done, train_p = output.new_train_step, self._train_p
         is_summary = done % train_p.summary_interval_steps == 0 or done >= train_p.num_train_steps
-        rate = self._rate_at(done - 1) if is_summary else None
-        self._recorder.step(done, output.loss, self._tokens * (done - step), rate)
-        if self._checkpointer.is_on_trial(done):
-            self._recorder.wait()
-            self._checkpointer.drop_old()
+        rate, tokens = self._rate(done) if is_summary else None, self._tokens * (done - step)
+        self._recorder.step(done, output.loss, tokens, rate, self._gradients)
         self._did_more = self._after_step(output.state, done)
         return output

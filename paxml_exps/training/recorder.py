@@ -14,6 +14,7 @@ import numpy as np
 
 from paxml_exps.errors import ExpsError
 from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Tracker, Validation
+from paxml_exps.training.updates import Gradients, Updates
 
 _SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
 
@@ -39,30 +40,36 @@ class _Warnings(logging.Handler):
         self._note(record.getMessage())
 
 
+@contextlib.contextmanager
+def noting_warnings(texts: collections.deque[str]) -> Iterator[None]:
+    """Within this, our warnings are also added to `texts`."""
+    logger, handler = logging.getLogger("paxml_exps"), _Warnings(texts.append)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
 class Recorder:
     """Reading a loss blocks until its step is done, so a thread of its own does that."""
 
-    def __init__(self) -> None:
+    def __init__(self, warnings: collections.deque[str] | None = None) -> None:
         self._trackers: Sequence[Tracker] = ()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Recorder")
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
-        self._warnings: collections.deque[str] = collections.deque()
+        self._warnings = collections.deque[str]() if warnings is None else warnings
         self._tokens, self._seconds = 0, 0.0  # since the last summary
         self._clock = time.monotonic()
-        self._newest_loss: Any = 0.0
         self._has_failed = False
         self.has_started = False
         self.last_step = 0
+        self.last_applied = 0  # the newest update that had a finite loss, and was not skipped
+        self.updates = Updates()
 
-    @contextlib.contextmanager
-    def noting_warnings(self) -> Iterator[None]:
+    def noting_warnings(self) -> contextlib.AbstractContextManager[None]:
         """Within this, our warnings also reach the trackers."""
-        logger, handler = logging.getLogger("paxml_exps"), _Warnings(self._warnings.append)
-        logger.addHandler(handler)
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)
+        return noting_warnings(self._warnings)
 
     def _pass_on_warnings(self) -> None:
         while self._warnings:
@@ -81,28 +88,48 @@ class Recorder:
         self.wait()
         self._clock = time.monotonic()
 
-    def step(self, step: int, loss: Any, tokens: int, learning_rate: Any | None) -> None:
-        """`learning_rate` is given on summary steps."""
-        self._newest_loss = loss
-        self._pending.append(self._thread.submit(self._record, step, loss, tokens, learning_rate))
+    def step(
+        self,
+        step: int,
+        loss: Any,
+        tokens: int,
+        learning_rate: Any | None,
+        gradients: Gradients | None = None,
+    ) -> None:
+        """`learning_rate`, on summary steps, may be a function of the updates skipped so far."""
+        gradients = gradients or Gradients([], [])
+        job = self._thread.submit(self._record, step, loss, tokens, learning_rate, gradients)
+        self._pending.append(job)
 
-    def _record(self, step: int, device_loss: Any, tokens: int, rate: Any | None) -> None:
+    def _record(
+        self, step: int, device_loss: Any, tokens: int, rate: Any | None, gradients: Gradients
+    ) -> None:
         if self._has_failed:
             return
         self._has_failed = True  # until the end of this, so that no row follows a torn one
-        loss, now = scalar(device_loss), time.monotonic()
+        loss, now, updates = scalar(device_loss), time.monotonic(), self.updates
         self._pass_on_warnings()
         self.last_step, self._tokens = step, self._tokens + tokens
         self._seconds, self._clock = self._seconds + now - self._clock, now
         speed = self._tokens / max(self._seconds, 1e-9)
+        rate = rate(updates.skipped) if callable(rate) else rate
+        norm = scalar(gradients.norms[0]) if gradients.norms else None
+        is_valid = all(map(scalar, gradients.are_valid)) if gradients.are_valid else None
+        if math.isfinite(loss):
+            updates.add(step, norm, is_valid)
+        skipped = updates.skipped if updates.can_be_seen else None
         for tracker in self._trackers:
             tracker.step(step, loss, speed)
             if rate is not None:
-                tracker.summary(Summary(step, loss, scalar(rate), speed))
+                tracker.summary(Summary(step, loss, scalar(rate), speed, norm, skipped))
         if rate is not None or step == self._first_step:  # whose time is mostly compilation
             self._tokens, self._seconds = 0, 0.0
         if not math.isfinite(loss):
             raise DivergedError(f"The loss at step {step} is {loss}.", step)
+        if updates.verdict:
+            raise DivergedError(f"By step {step}, {updates.verdict}")
+        if not updates.in_a_row:
+            self.last_applied = step
         self._has_failed = False
 
     def validation(self, validation: Validation) -> None:
@@ -118,10 +145,13 @@ class Recorder:
             tracker.hellaswag(score)
 
     def check(self, *, wait_for_loss: bool) -> None:
-        """Raises what the finished steps ran into."""
-        if wait_for_loss and not math.isfinite(scalar(self._newest_loss)):
-            self.wait()
-        while self._pending and self._pending[0].done():
+        """Raises what the finished steps ran into.
+
+        With `wait_for_loss`, those are all steps but the newest, and so the same on every host.
+        """
+        while self._pending and (
+            len(self._pending) > 1 if wait_for_loss else self._pending[0].done()
+        ):
             self._pending.popleft().result()
 
     def wait(self) -> None:

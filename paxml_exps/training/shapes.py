@@ -9,9 +9,10 @@ from jax import numpy as jnp
 from paxml import trainer_lib
 from praxis import base_hyperparams, base_layer
 
+from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.training import other_model
-from paxml_exps.training.checkpoint_files import saved_weights
+from paxml_exps.training.checkpoints.files import saved_weights
 
 _SHOWN = 3
 
@@ -43,6 +44,8 @@ def misfits(experiment: Any, checkpoint: epath.Path) -> list[str]:
     """A line for each of the first weights that differ. Traces the model, which takes seconds."""
     try:
         saved = dict(_saved(saved_weights(checkpoint)))
+    except storage.StorageError:
+        raise
     except (ValueError, AttributeError):
         raise InputError(f"The metadata of {checkpoint} is damaged. Use another one.") from None
     if not saved:

@@ -22,7 +22,7 @@ class Timing:
 
     period: float = 0.0  # from one meeting of the hosts to the next
     before_step: float = 0.0  # from the meeting until it handed the step to its devices
-    waited: float = 0.0  # at the meeting after the step
+    waited: float = 0.0  # at the next meeting, for the step before this one
 
 
 @dataclasses.dataclass(frozen=True)

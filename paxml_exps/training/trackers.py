@@ -21,6 +21,8 @@ class Summary:
     loss: float
     learning_rate: float
     tokens_per_second: float
+    grad_norm: float | None = None  # before clipping
+    skipped_updates: int | None = None  # in the whole run so far
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     [
         ("run.json", "{", "run.json is damaged"),
         ("run.json", "[]", "run.json is damaged"),
-        ("run.json", json.dumps({"format_version": 2}), "Upgrade it"),
+        ("run.json", json.dumps({"format_version": 3}), "Upgrade it"),
         ("metrics.jsonl", '{"step": 1}\n{"st\n{"step": 3}\n', "line 2"),
     ],
 )

@@ -7,11 +7,13 @@ import jax
 import pytest
 from helpers import SPECS, TINY, losses, make, metrics, run_record, train, validations
 from jax import numpy as jnp
+from jobs import largest_file
 
 from paxml_exps.catalog import checks
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.params import c4, lm_cloud
-from paxml_exps.training import checkpoint_files, evaluation
+from paxml_exps.training import evaluation
+from paxml_exps.training.checkpoints import files as checkpoint_files
 from paxml_exps.training.controls import Controls
 
 SMALL = {
@@ -142,8 +144,9 @@ def test_epochs_limits_milestones_seed_and_profiler(gpt3, whole, corpus, tmp_pat
     steps = round(0.5 * -(-tokens // 16) / 8)
     assert len(losses(tmp_path)) == steps > 5
     assert steps_kept(tmp_path) == [*range(0, steps, 5), steps]
-    assert sorted(int(path.name) for path in (tmp_path / "resume").iterdir()) == steps_kept(
-        tmp_path
+    assert (
+        sorted(int(path.name) for path in (tmp_path / "resume").iterdir())
+        == steps_kept(tmp_path)[1:]
     )
     assert {(r["eval_tokens"], r["complete"]) for r in validations(tmp_path)} == {(240, False)}
     assert losses(tmp_path)[0] != losses(whole)[0]
@@ -172,8 +175,8 @@ def test_a_checkpoint_is_scored_on_another_mesh_as_the_run_scored_it(gpt3, whole
         evaluation.evaluate(gpt3(), *found, "0" * 64)
 
     damaged = shutil.copytree(whole, tmp_path / "job")
-    next(damaged.glob("checkpoints/*6/state/mdl_vars*.w/0*")).unlink()
-    with pytest.raises(InputError, match="not those that were saved"):
+    largest_file(damaged / "checkpoints/checkpoint_00000006/state/ocdbt.process_0").unlink()
+    with pytest.raises(InputError, match=r"Cannot read .*checkpoint_00000006"):
         evaluation.evaluate(gpt3(), *checkpoint_files.find_checkpoint(str(damaged)), None)
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import command, metrics, run_record, validations
 from jobs import Jobs, history, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.faults
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def one(tmp_path_factory, corpus):
 
 
 def test_ctrl_c_and_kill_under_plain_paxml_main(one):
-    host = one.start("job", plain=True, HOLD_AT=5)
+    host = one.start("job", plain=True, forked=False, HOLD_AT=5)
     with one.held(host):
         before = (one.root / "job/model_params.txt").stat().st_mtime_ns
         said = one.start("job", plain=True).ends_with(2)
@@ -32,6 +32,8 @@ def test_ctrl_c_and_kill_under_plain_paxml_main(one):
     one.hold_again()
     host = one.start("job", plain=True, HOLD_AT=11)
     with one.held(host):
+        wait_for((one.root / "job/resume/8/host-0.json").exists, [host])
+        wait_for((one.root / "job/checkpoints/checkpoint_00000008").exists, [host])
         host.kill()
     one.hold_again()
     said = one.start("job").ends_with(0)
@@ -49,6 +51,8 @@ def test_a_full_disk_fails_in_a_line_and_the_run_resumes(one):
     try:
         host = one.start(disk / "job", HOLD_AT=10)
         with one.held(host), pytest.raises(OSError, match="No space"):
+            wait_for((disk / "job/checkpoints/checkpoint_00000008").exists, [host])
+            wait_for((disk / "job/resume/8/host-0.json").exists, [host])
             (disk / "filler").write_bytes(bytes(200 << 20))
         said = host.ends_with(1)
         assert "is full" in said and "Traceback" not in said
@@ -74,6 +78,7 @@ def test_eval_rebuilds_the_experiment_from_the_job_folder(one):
     assert f'"eval_log_pplx": {validations(one.root / "set")[-1]["eval_log_pplx"]}' in result.stdout
 
 
+@pytest.mark.slow
 def test_soak_of_20_kills_at_random_moments(one):
     """Most kills fall among steps, validations and checkpoints, and every fifth in the start-up."""
     job, moments = one.root / "soak", random.Random(0)

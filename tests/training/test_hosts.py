@@ -3,10 +3,10 @@
 import signal
 
 import pytest
-from helpers import run_record, validations
-from jobs import Jobs, history
+from helpers import losses, run_record, validations
+from jobs import Jobs, history, largest_file, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.faults
 
 TWO = {"ICI_MESH_SHAPE": [1, 2, 1], "PERCORE_BATCH_SIZE": 2}
 WATCHED = {"EVAL_INTERVAL_STEPS": 0, "CHECKPOINT_EVERY_N_STEPS": 999, "SLOW_HOST_WINDOW_STEPS": 10}
@@ -46,16 +46,17 @@ def test_a_signal_a_kill_and_a_damaged_shard_on_one_host_lose_nothing(tmp_path, 
         with jobs.held(*hosts):
             hosts[1].send_signal(signal.SIGTERM)
         for host in hosts:
-            assert "Stopped by SIGTERM on host 1 after step 6" in host.ends_with(75)
+            assert "Stopped by SIGTERM on host 1 after step 7" in host.ends_with(75)
 
         jobs.hold_again()
         hosts = jobs.start_two(job, HOLD_AT=14)
         with jobs.held(*hosts):
+            wait_for((job / "checkpoints/checkpoint_00000012").exists, hosts)
             hosts[1].kill()
         assert "Lost contact with another host" in hosts[0].ends_with(1, seconds=200)
 
-        chunks = sorted(job.glob("checkpoints/*12/state/mdl_vars*linear.w/[0-9]*"))
-        chunks[-1].write_bytes(b"\0")  # one that only host 1 reads
+        only_host_1_reads = job / "checkpoints/checkpoint_00000012/state/ocdbt.process_1"
+        largest_file(only_host_1_reads).write_bytes(b"\0")
         said, _ = (host.ends_with(0) for host in jobs.start_two(job))
         assert "step 12 is damaged" in said and "Resuming from the checkpoint of step 8" in said
         assert "dropping" not in said
@@ -77,10 +78,16 @@ def test_a_slow_host_is_named_and_a_healthy_run_raises_no_alarm(tmp_path, corpus
     assert list((tmp_path / "job/checkpoints").glob(f"*{record['step']}"))
 
 
-def test_a_host_that_hangs_ends_the_others_in_bounded_time(tmp_path, corpus):
-    with Jobs(tmp_path, **corpus.settings(), **TWO, **WATCHED, HOST_TIMEOUT_SECONDS=10) as jobs:
-        first, _ = jobs.start_two("job", second={"HOLD_AT": 5})
-        assert "No progress for 10 s" in first.ends_with(1)
+def test_a_step_is_dispatched_before_the_last_loss_and_a_hung_host_ends_the_others(
+    tmp_path, corpus
+):
+    """Host 1 never takes step 6, so its loss never exists. Host 0 dispatches step 7 anyway."""
+    with Jobs(tmp_path, **corpus.settings(), **TWO, **WATCHED, HOST_TIMEOUT_SECONDS=20) as jobs:
+        first, _ = jobs.start_two("job", second={"HOLD_AT": 5}, TELL=1)
+        assert "No progress for 20 s" in first.ends_with(1)
+    dispatched = {path.name for path in tmp_path.glob("dispatched*-[5-9]")}
+    assert dispatched == {"dispatched1-5", "dispatched0-5", "dispatched0-6", "dispatched0-7"}
+    assert len(losses(tmp_path / "job")) == 5
     assert run_record(tmp_path / "job")["state"] == "failed"
 
 

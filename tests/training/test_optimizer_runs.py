@@ -13,7 +13,7 @@ from praxis import base_hyperparams, base_layer
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4, lm_cloud, smol
 from paxml_exps.training import evaluation
-from paxml_exps.training.checkpoint_files import find_checkpoint
+from paxml_exps.training.checkpoints.files import find_checkpoint
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")
 

@@ -4,19 +4,16 @@ import importlib.util
 import json
 import shutil
 import signal
-import tarfile
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from helpers import TINY, invoke, losses, make, run_record, train
-from jobs import Jobs, history
+from jobs import Jobs, history, largest_file
 
 from paxml_exps.data.demo import train_tokenizer
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.params import c4, lm_cloud
+from paxml_exps.params import c4
 
-FIXTURES = Path(__file__).with_name("fixtures")
 MESH = {"ICI_MESH_SHAPE": [1, 2, 2], "PERCORE_BATCH_SIZE": 1}
 
 
@@ -64,19 +61,19 @@ def test_after_sigterm_the_run_goes_on_bit_for_bit(base):
 
 
 def test_damaged_checkpoints_are_set_aside_down_to_the_last_good_one(base, copy):
-    def chunk(step):
-        return next((copy / f"checkpoints/checkpoint_{step:08}/state").glob("mdl_vars*.w/0*"))
+    def arrays(step):
+        return largest_file(copy / f"checkpoints/checkpoint_{step:08}/state/ocdbt.process_0")
 
     (copy / "checkpoints/checkpoint_00000016/metadata/metadata").write_text('{"versi')
-    chunk(12).unlink()  # which TensorStore reads as zeros
-    chunk(8).write_bytes(chunk(8).read_bytes()[:9])
+    arrays(12).unlink()
+    arrays(8).write_bytes(arrays(8).read_bytes()[:9])
     for path in (copy / "resume/4").glob("host-0.data*"):
         path.write_bytes(b"")
     train(make(base[1], TRAINING_NUM_BATCHES_TO_SKIP=None), copy)  # which has already applied
     assert history(copy) == history(base[2])
     assert run_record(copy)["starts"][-1]["step"] == 4
     assert len(list((copy / "set-aside").iterdir())) == 3
-    assert "step 12 is damaged: its weights are not those that were saved" in notices(copy)
+    assert "step 12 is damaged" in notices(copy)
     assert "Reading and dropping 4 batches" in notices(copy)
 
 
@@ -116,7 +113,7 @@ def test_another_run_is_refused_with_the_difference_and_nothing_is_touched(base,
 def test_a_run_whose_checkpoints_are_all_lost_is_not_started_over(base, copy):
     before = losses(copy)
     for state in copy.glob("checkpoints/*/state"):
-        shutil.rmtree(next(state.glob("mdl_vars*.w")))
+        shutil.rmtree(state / "ocdbt.process_0")
     with pytest.raises(ExpsError, match=r"No checkpoint in .* can be restored"):
         train(make(base[1], NUM_TRAIN_STEPS=20), copy)
     assert not (copy / "set-aside").exists()
@@ -126,15 +123,16 @@ def test_a_run_whose_checkpoints_are_all_lost_is_not_started_over(base, copy):
     assert (losses(copy), run_record(copy)["state"]) == (before, "finished")
 
 
-@pytest.mark.parametrize("name", ["job-v1", "stock-1.4.0"])
-def test_a_stored_folder_resumes_with_the_losses_that_its_writer_got(name, tmp_path):
-    """tests/training/fixtures/write.py made these. They are never written again."""
-    with tarfile.open(FIXTURES / f"{name}.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = json.loads((tmp_path / "expected.json").read_text())
-    job = train(make(lm_cloud.LmCloudSpmdTest, **expected["settings"]), tmp_path / "job")
-    assert losses(job) == pytest.approx(expected["losses"], abs=1e-5)
-    assert run_record(job)["starts"][-1]["step"] == 3
+def test_a_resume_reads_on_from_an_older_place_and_notices_other_validation_data(base, copy):
+    shutil.rmtree(copy / "checkpoints/checkpoint_00000016")
+    shutil.rmtree(copy / "resume/12")  # as after a stop that left no time for it
+    record = run_record(copy)
+    record["validation"] = dict.fromkeys(record["validation"], "a digest of other files")
+    (copy / "run.json").write_text(json.dumps(record))
+    train(make(base[1]), copy)
+    assert history(copy) == history(base[2])
+    assert "dropping" not in notices(copy)
+    assert "The validation data has changed since the last start" in notices(copy)
 
 
 def test_another_tools_files_are_not_taken_for_a_runs(base, tmp_path):

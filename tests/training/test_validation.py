@@ -20,7 +20,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.params import c4
 from paxml_exps.recipes.early_stopping import EarlyStoppingFn
 from paxml_exps.training import evaluation, validation_sets
-from paxml_exps.training.checkpoint_files import find_checkpoint
+from paxml_exps.training.checkpoints.files import find_checkpoint
 from paxml_exps.training.validation import ValidationProgram
 
 SMALL = {

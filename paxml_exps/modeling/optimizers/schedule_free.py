@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import optax
-from etils import epath
 from jax import numpy as jnp
 from praxis import py_utils
+
+from paxml_exps import storage
 
 
 def schedule_free(
@@ -51,6 +52,12 @@ def started_at(weights: Any, opt_states: list[Any]) -> list[Any]:
     return list(map(moved, opt_states))
 
 
-def is_saved_in(checkpoint: epath.Path) -> bool:
-    """By the name of one of its arrays."""
-    return (checkpoint / "state" / "opt_states_0_0.free.b1").exists()
+_TELLTALE = ".free.b1"  # how the name of one of its arrays ends in a checkpoint
+
+
+def is_saved_in(checkpoint: storage.Address) -> bool:
+    """By the names of its arrays: in our note, or else those of their folders."""
+    checkpoint = storage.at(checkpoint)
+    note = (checkpoint / "note.json").read_if_present() or b""
+    folders = (checkpoint / "state").children()
+    return f'{_TELLTALE}"'.encode() in note or any(name.endswith(_TELLTALE) for name in folders)

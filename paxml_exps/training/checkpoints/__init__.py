@@ -1,0 +1,1 @@
+"""Saving checkpoints in the background, and restoring only whole ones."""

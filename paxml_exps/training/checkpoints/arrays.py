@@ -1,0 +1,183 @@
+"""A checkpoint's arrays, through TensorStore."""
+
+import collections
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.storage import retrying
+from paxml_exps.training import hosts
+from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, within
+
+METADATA_KEY = ".zarray"
+_CHUNK = re.compile(r"\d+(\.\d+)*")
+_FILE_BYTES = 1 << 29  # so that a host uploads several at once
+_LONGEST_PAUSE = 4
+# TensorStore raises ValueError for everything, and starts its text with the status code.
+_OF_THE_BYTES = (
+    "DATA_LOSS",
+    "FAILED_PRECONDITION",
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "OUT_OF_RANGE",
+)
+_OF_THE_WAY = re.compile(r"\[(http_response_code='(?!404|416)|os_error_code='(?!2'|ENOENT))")
+
+
+class UnreadableError(InputError):
+    """Proof of damage: the storage answered, and this is not what a checkpoint holds."""
+
+
+@contextlib.contextmanager
+def _typed(folder: storage.Location, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as problem:
+        text = " ".join(str(problem).split())
+        code, brief = text.partition(":")[0], text.partition(" [")[0].replace(f"{folder}/", "")
+        if code in ("PERMISSION_DENIED", "UNAUTHENTICATED"):
+            raise storage.ForbiddenError(f"Cannot {doing} {folder}: {brief[:240]}") from problem
+        if code == "RESOURCE_EXHAUSTED" and doing == "write" and not folder.is_remote:
+            raise storage.FullError.of(folder) from problem
+        if doing == "read" and code in _OF_THE_BYTES and not _OF_THE_WAY.search(text):
+            raise UnreadableError(brief[:240]) from problem
+        if folder.is_remote:
+            raise storage.UnavailableError.of(folder, brief[:240]) from problem
+        raise storage.StorageError(f"Cannot {doing} {folder}: {brief[:240]}") from problem
+
+
+def _context() -> ts.Context:
+    """A new one, so that nothing that an earlier try has read is trusted."""
+    retries = {
+        "max_retries": max(math.ceil(retrying.seconds() / _LONGEST_PAUSE), 1),
+        "initial_delay": "250ms",
+        "max_delay": f"{_LONGEST_PAUSE}s",
+    }
+    return ts.Context(
+        {"gcs_request_retries": retries, "cache_pool#tree": {"total_bytes_limit": 10**8}}
+    )
+
+
+def _open(folder: storage.Location, layout: Layout, context: ts.Context, **more: Any) -> Any:
+    spec = folder.kvstore()
+    if layout is Layout.OCDBT:
+        spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#tree", **more}
+    return ts.KvStore.open(spec, context=context).result()
+
+
+def _open_to_write(folder: storage.Location, layout: Layout, context: ts.Context) -> Any:
+    config = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
+    options = {"assume_config": True, "target_data_file_size": _FILE_BYTES}  # and no first manifest
+    return _open(folder, layout, context, config=config, **options)
+
+
+def _of_host(folder: storage.Location, host: int) -> storage.Location:
+    return folder / f"ocdbt.process_{host}"
+
+
+def _region(start: Shape, shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+def write(
+    folder: storage.Location, layout: Layout, arrays: Sequence[HostArray], metadata_key: str
+) -> None:
+    """This host's pieces, which it gives up. OCDBT then needs `join`."""
+    is_ocdbt, context = layout is Layout.OCDBT, _context()
+    with _typed(folder, "write"):
+        own = _of_host(folder, hosts.index()) if is_ocdbt else folder
+        store = _open_to_write(own, layout, context)
+        together = ts.Transaction(atomic=is_ocdbt)  # one write to each object
+
+        def stage(array: HostArray) -> None:
+            chunks = [max(size, 1) for size in array.piece_shape]
+            spec = {
+                "driver": "zarr",
+                "metadata_key": metadata_key,
+                "metadata": {"chunks": chunks, "compressor": {"id": "zstd"}},
+            }
+            opened = ts.open(
+                spec,
+                kvstore=store / f"{array.name}/",
+                dtype=array.dtype,
+                shape=array.shape,
+                open=True,
+                create=True,
+                assume_metadata=not hosts.is_first(),
+                context=context,
+                transaction=together,
+            ).result()
+            while array.pieces:
+                start, piece = array.pieces.popitem()
+                opened[_region(start, piece.shape)].write(piece).result()
+
+        storage.in_parallel(stage, [a for a in arrays if a.pieces or hosts.is_first()])
+        together.commit_sync()
+
+
+def join(folder: storage.Location, writers: Sequence[int]) -> None:
+    """Writes one index of what these hosts have written, without copying it."""
+    context = _context()
+    with _typed(folder, "write"):
+        together = ts.Transaction(atomic=True)
+        whole = _open_to_write(folder, Layout.OCDBT, context).with_transaction(together)
+        parts = [_open(_of_host(folder, host), Layout.OCDBT, context) for host in writers]
+        for copy in [part.experimental_copy_range_to(whole) for part in parts]:
+            copy.result()
+        together.commit_sync()
+
+
+class Reader:
+    """TensorStore reads a missing chunk as zeros without a word, so this counts them first."""
+
+    def __init__(self, folder: storage.Location, layout: Layout) -> None:
+        self._folder, self._context = folder, _context()
+        self._keys = collections.defaultdict[str, list[str]](list)
+        with _typed(folder, "read"):
+            self._store = _open(folder, layout, self._context)
+            for key in self._store.list().result():
+                name, _, last = key.decode().rpartition("/")
+                self._keys[name].append(last)
+
+    def open(self, name: str) -> Any:
+        keys = self._keys.get(name, [])
+        others = [key for key in keys if not _CHUNK.fullmatch(key)]
+        if not others:
+            raise UnreadableError(f"it has no array {name}")
+        spec = {
+            "driver": "zarr",
+            "metadata_key": METADATA_KEY if METADATA_KEY in others else others[0],
+            "recheck_cached_data": False,
+        }
+        with _typed(self._folder, "read"):
+            kvstore = self._store / f"{name}/"
+            array: Any = ts.open(spec, kvstore=kvstore, read=True, context=self._context).result()
+        sizes = zip(array.shape, array.chunk_layout.read_chunk.shape or (), strict=True)
+        needed, found = (
+            math.prod(-(-size // chunk) for size, chunk in sizes),
+            len(keys) - len(others),
+        )
+        if found < needed:
+            raise UnreadableError(f"{needed - found} of the {needed} chunks of {name} are missing")
+        return array
+
+    def read(self, array: Any, starts: Sequence[Shape], shape: Shape) -> dict[Shape, np.ndarray]:
+        """Pieces of that shape. What lies beyond the stored array is padding, and zero."""
+        pieces = {start: np.zeros(shape, array.dtype.numpy_dtype) for start in starts}
+        with _typed(self._folder, "read"):
+            parts = {start: within(piece, start, array.shape) for start, piece in pieces.items()}
+            copies = [(p, array[_region(at, p.shape)].read()) for at, p in parts.items() if p.size]
+            while copies:
+                target, copy = copies.pop()
+                target[...] = copy.result()
+        return pieces

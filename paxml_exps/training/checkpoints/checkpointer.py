@@ -1,0 +1,252 @@
+"""Pax's checkpointer, made to save good states in the background and to restore whole ones."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from paxml import checkpoint_paths, checkpoint_types
+from praxis import py_utils
+
+from paxml_exps import storage
+from paxml_exps.errors import ExpsError
+from paxml_exps.modeling.optimizers import schedule_free
+from paxml_exps.training import hosts, pax_adapter
+from paxml_exps.training.checkpoints import arrays, restoring
+from paxml_exps.training.checkpoints.files import CheckpointFiles, Note, find_checkpoint, note_in
+from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.pruning import Keeping, Pruner
+from paxml_exps.training.checkpoints.saving import Save, Writing
+from paxml_exps.training.controls import Controls
+from paxml_exps.training.recorder import DivergedError
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """The rest of the run, as its checkpoints need it."""
+
+    run_id: str = ""
+    start_id: str = ""
+    require_folder: Callable[[], None] = lambda: None  # raises if another run has taken it
+    after_copy: Callable[[int, bool], None] = lambda *_: None  # with a step, and if it is the last
+    after_commit: Callable[[int], None] = lambda _: None  # in the background
+    before_pruning: Callable[[], None] = lambda: None  # in the background
+
+
+class Checkpointer:
+    """Takes the place of the one that Pax would build.
+
+    `before_save(step)` raises if the run has diverged, and returns the note without its checksums.
+    """
+
+    def __init__(
+        self,
+        pax: pax_adapter.UnbuiltCheckpointer,
+        files: CheckpointFiles,
+        controls: Controls,
+        before_save: Callable[[int], Note],
+        hooks: Hooks | None = None,
+    ) -> None:
+        self._pax, self._files, self._controls = pax, files, controls
+        self._before_save, self._hooks = before_save, hooks or Hooks()
+        self.checkpoint_type = pax.checkpoint_type
+        is_flax = self.checkpoint_type is checkpoint_types.CheckpointType.FLAX
+        use_ocdbt = pax_adapter.given_flag("tensorstore_use_ocdbt", controls.use_ocdbt)
+        self._how = Writing(
+            Layout.FLAX if is_flax else Layout.OCDBT if use_ocdbt else Layout.ZARR,
+            pax.is_pmap,
+            pax.train_p.tensorstore_metadata_key or arrays.METADATA_KEY,
+            self._hooks.start_id,
+            pax.seconds_for_hosts or controls.host_timeout_seconds,
+            self._hooks.require_folder,
+        )
+        self._keeping = Keeping(
+            pax.train_p.save_max_to_keep, pax.keep_every, controls.milestone_steps
+        )
+        self._pruner = Pruner(files, self._hooks.run_id, self._keeping, pax.trash)
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "Checkpoint")
+        self._pruning = concurrent.futures.ThreadPoolExecutor(1, "Pruning")
+        self._writing: concurrent.futures.Future[Note | None] | None = None
+        found = hosts.from_first(lambda: [(s, str(path)) for s, path in files.steps().items()])
+        self._found: dict[int, str] = dict(found)
+        self.step_to_restore = self._newest = max(self._found, default=None)
+        self.note: Note | None = None  # of the checkpoint that the state came from
+        self.saved_step: int | None = None
+        # Finite weights can be about to give NaN. Until the next update shows that they are not,
+        # nothing older is deleted.
+        self._on_trial: int | None = None
+
+    def get_model_states(self, partitioner: Any, metadata: Any, key: Any, _: Any = None) -> Any:
+        """The train state, its provenance, the number of weights and a key."""
+        if self._found:
+            state = self._newest_whole(metadata, partitioner.global_mesh)
+        else:
+            state = self._pax.external_state(metadata, partitioner)
+        key, state, provenance = partitioner.initialize_prng_key_and_train_state(
+            key, state, self.checkpoint_type
+        )
+        copies = jax.local_device_count() if self._how.is_pmap else 1
+        count = py_utils.total_num_vars(state.mdl_vars) // copies
+        if self._controls.initial and not self._found:
+            state, provenance = self._initial(state, partitioner), None
+        return state, provenance, count, key
+
+    def _initial(self, random: Any, partitioner: Any) -> Any:
+        controls = self._controls
+        step, checkpoint = hosts.together(lambda: find_checkpoint(str(controls.initial)))
+        weights_only = controls.initial_weights_only
+        if not self._how.is_pmap:  # the devices may not hold two states
+            for leaf in jax.tree.leaves(
+                [random.mdl_vars, [] if weights_only else random.opt_states]
+            ):
+                leaf.delete()
+        state = restoring.load(step, checkpoint, partitioner, weights_only=weights_only)
+        self.note = note_in(checkpoint)
+        if weights_only and schedule_free.is_saved_in(checkpoint):
+            _log.warning(
+                "INITIAL_WEIGHTS takes the weights at which %s trained, not the average that it "
+                "validated. `hf export` and `hf import` carry the average over.",
+                checkpoint,
+            )
+        if weights_only:
+            opt_states = schedule_free.started_at(state.mdl_vars, random.opt_states)
+            state, step = random.replace(mdl_vars=state.mdl_vars, opt_states=opt_states), 0
+        step = step if controls.initial_step is None else controls.initial_step
+        taken = "weights" if weights_only else "weights and optimizer state"
+        _log.info("Starting at step %d with the %s of %s.", step, taken, checkpoint)
+        return restoring.at_step(state, step)
+
+    def _newest_whole(self, metadata: Any, mesh: Any) -> Any:
+        damaged: dict[int, str] = {}
+        for step in sorted(self._found, reverse=True):
+            stored = hosts.together(functools.partial(restoring.Stored, self._found[step]))
+            try:
+                state = restoring.read_for(stored, metadata, mesh)
+                break
+            except restoring.UnreadableError as problem:
+                damaged[step] = str(problem)
+        else:
+            raise ExpsError(
+                f"No checkpoint in {self._files.job_dir} can be restored. That of step "
+                f"{max(damaged)} fails with: {damaged[max(damaged)]}\nIf the optimizer has "
+                "changed, start a new run with INITIAL_WEIGHTS. Else copy the folder again."
+            )
+        self.step_to_restore = self._newest = self._on_trial = step
+        self.note = stored.note
+        for later, why in damaged.items():
+            aside = hosts.from_first(functools.partial(self._files.set_aside, later))
+            _log.warning(
+                "The checkpoint of step %d is damaged: %s. It is now %s.", later, why, aside
+            )
+        if damaged:
+            hosts.from_first(lambda: self._files.drop_unused_notes(above=step))
+        return state
+
+    def _write(self, save: Save, step: int, note: Note) -> Note | None:
+        name = checkpoint_paths.checkpoint_name(step, self.checkpoint_type)
+        if whole := save.write(self._files.folder / name, note):
+            self._hooks.after_commit(step)
+        return whole
+
+    def _save(self, step: int, state: Any, shapes: Any, *, is_last: bool) -> None:
+        if not self._pax.saves or (self._newest is not None and self._newest >= step):
+            return
+        self.wait_until_finished()  # a host's memory holds one copy of the state
+        note = dataclasses.replace(
+            self._before_save(step),
+            run_id=self._hooks.run_id,
+            is_milestone=self._keeping.is_milestone(step),
+        )
+        self._writing = self._writer.submit(self._write, Save(state, shapes, self._how), step, note)
+        self.saved_step = self._newest = self._on_trial = step
+        if is_last:  # the weights come before all else
+            self.wait_until_finished()
+        self._hooks.after_copy(step, is_last)
+
+    def wait_until_finished(self) -> None:
+        """Every host calls this at the same point, and all raise what any has run into."""
+        writing, self._writing = self._writing, None
+        if writing and hosts.those_where(hosts.together(writing.result) is None):
+            self._on_trial = None
+            raise DivergedError(f"The weights after step {self.saved_step} are not finite.")
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def check(self) -> None:
+        """Raises what a save has run into, without waiting for it or for another host."""
+        if self._writing and self._writing.done():
+            self._writing.result() if hosts.several() else self.wait_until_finished()
+
+    def reached_preemption(self, step: int) -> bool:
+        return pax_adapter.reached_preemption(step)
+
+    def is_on_trial(self, step: int) -> bool:
+        """Whether a good update `step` is the first to show the newest checkpoint good."""
+        return self._on_trial is not None and self._on_trial < step
+
+    def drop_old(self) -> None:
+        """Call it once the newest checkpoint has proved good. The work is in the background."""
+        proved, self._on_trial = self._on_trial, None
+        if proved is not None and hosts.is_first():
+            self._pruning.submit(self._prune, proved, self._writing)
+
+    def _prune(self, proved: int, writing: "concurrent.futures.Future[Note | None] | None") -> None:
+        if writing and (writing.exception() or writing.result() is None):
+            return
+        try:
+            self._hooks.require_folder()
+            self._pruner.prune(proved)
+            if proved != self.step_to_restore:  # whose place in the data may be an older one's
+                self._hooks.before_pruning()
+                self._files.drop_unused_notes(below=proved)
+        except storage.StorageError as problem:
+            _log.warning("Old checkpoints stay until the next save. %s", problem)
+
+    def close(self, *, wait: bool) -> None:
+        """What is cut short here, the next start finishes."""
+        if not wait:
+            self._how.given_up.set()
+        for thread in (self._writer, self._pruning):
+            thread.shutdown(wait, cancel_futures=not wait)
+
+    def after_divergence(self, step: int, reached_before: int) -> int | None:
+        """Sets aside the checkpoint whose weights gave that loss. Returns the last good step.
+
+        A checkpoint that an earlier start got past is good, and a changed setting is at fault.
+        """
+        with contextlib.suppress(DivergedError):
+            self.wait_until_finished()
+        self.close(wait=True)
+
+        def last_good() -> int | None:
+            steps = list(self._files.steps())
+            is_unproved = self.saved_step is not None or reached_before < step
+            if len(steps) > 1 and steps[-1] == step - 1 and is_unproved:
+                self._files.set_aside(steps.pop())
+            return max(steps, default=None)
+
+        return hosts.from_first(last_good)
+
+    def save_if_needed(self, step: int, state: Any, shapes: Any, specs: Any, _: Any = None) -> None:
+        is_due = step % (self._pax.train_p.save_interval_steps or 1) == 0
+        if is_due or self._newest is None or self._keeping.is_milestone(step):
+            self._save(step, state, shapes, is_last=False)
+
+    def save_final(
+        self,
+        step: int,
+        *,
+        partitioned_train_state: Any,
+        train_state_unpadded_shape_dtype_struct: Any,
+        **_: Any,
+    ) -> None:
+        shapes = train_state_unpadded_shape_dtype_struct
+        self._save(step, partitioned_train_state, shapes, is_last=True)

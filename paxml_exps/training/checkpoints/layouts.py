@@ -1,0 +1,85 @@
+"""The three ways in which Pax lays out a checkpoint, and its own code for their names and files."""
+
+import asyncio
+import enum
+import json
+import tempfile
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+from paxml import checkpoint_metadata, checkpoint_version, checkpoints
+
+from paxml_exps.training.checkpoints.files import COMMIT_FILE, METADATA_FILE
+
+STATE = "state"
+FLAX_FILE = "checkpoint"
+
+
+class Layout(enum.Enum):
+    OCDBT = "a few files for each host"
+    ZARR = "a file for each piece of each array"
+    FLAX = "one file, for pmap"
+
+    @classmethod
+    def of(cls, names: Collection[str]) -> "Layout":
+        """From what a checkpoint's `state` folder holds."""
+        if "manifest.ocdbt" in names or any(name.startswith("ocdbt.") for name in names):
+            return cls.OCDBT
+        return cls.FLAX if FLAX_FILE in names and "step" not in names else cls.ZARR
+
+    def names(self, state: Any) -> list[str]:
+        """Of the arrays, in the order of the leaves."""
+        if self is Layout.ZARR:
+            return list(checkpoints._tensorstore_prepare(state)[1])
+        paths = [path for path, _ in jax.tree_util.tree_flatten_with_path(state)[0]]
+        return [".".join(str(ocp.utils.get_key_name(key)) for key in path) for path in paths]
+
+    @property
+    def _version(self) -> float:
+        return checkpoint_version.get_version(self is Layout.OCDBT)
+
+    def describing_files(self, state: Any, unpadded: Any) -> dict[str, bytes]:
+        """What stock Pax reads besides the arrays. Only the types of `state`'s leaves count."""
+        metadata = checkpoint_metadata.make_metadata(self._version, unpadded, unpadded)
+        files = {METADATA_FILE: json.dumps(metadata).encode()}
+        files |= {f"{item}/{COMMIT_FILE}": b"" for item in ("metadata", STATE)}
+        return files | (_tree_files(state) if self is Layout.OCDBT else {})
+
+
+def _files_in(folder: epath.Path) -> dict[str, bytes]:
+    return {f"{STATE}/{path.name}": path.read_bytes() for path in folder.iterdir()}
+
+
+def _tree_files(state: Any) -> dict[str, bytes]:
+    def how(leaf: Any) -> Any:
+        is_known = isinstance(leaf, jax.Array) or ocp.utils.is_supported_empty_aggregation_type(
+            leaf
+        )
+        return ocp.SaveArgs(aggregate=not is_known)
+
+    handler = checkpoints.PaxCheckpointHandler(use_ocdbt=True)
+    arguments = jax.tree.map(how, state, is_leaf=ocp.utils.is_empty_or_leaf)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = epath.Path(scratch)
+        handler._write_metadata_file(folder, state, arguments)
+        infos, _ = handler._get_param_infos(state, folder, arguments)
+        asyncio.run(handler._write_aggregate_file(folder, state, infos, arguments)).result()
+        handler.close()
+        return _files_in(folder)
+
+
+def to_flax(state: Any) -> dict[str, bytes]:
+    handler = checkpoints.FlaxCheckpointHandler()
+    with tempfile.TemporaryDirectory() as scratch:
+        handler.save(epath.Path(scratch), item=state, version=Layout.FLAX._version)
+        handler.close()
+        return _files_in(epath.Path(scratch))
+
+
+def from_flax(folder: str, shapes: Any) -> Any:
+    """`folder` is on this machine."""
+    handler = checkpoints.FlaxCheckpointHandler()
+    return handler.restore(epath.Path(folder), item=shapes, version=Layout.FLAX._version)

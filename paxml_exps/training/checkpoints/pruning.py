@@ -1,0 +1,72 @@
+"""Which of a run's old checkpoints go."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+from paxml_exps import storage
+from paxml_exps.training.checkpoints import files
+from paxml_exps.training.checkpoints.files import CheckpointFiles, Note
+
+_log = logging.getLogger(__name__)
+
+_IN_USE = "LOCKED"  # Pax's evaluator leaves it in the checkpoint that it reads
+
+
+@dataclasses.dataclass(frozen=True)
+class Keeping:
+    newest: int | None  # None: all
+    seconds_between: float | None  # one is kept for good so often, and with it the first
+    milestone_steps: int | None
+
+    def is_milestone(self, step: int) -> bool:
+        return bool(self.milestone_steps and step % self.milestone_steps == 0)
+
+    def surplus(self, notes: Mapping[int, Note]) -> list[int]:
+        if self.newest is None:
+            return []
+        steps, kept_at, surplus = sorted(notes), -float("inf"), []
+        for step in steps[: max(len(steps) - max(self.newest, 1), 0)]:
+            if self.seconds_between and notes[step].time >= kept_at + self.seconds_between:
+                kept_at = notes[step].time
+            elif not (notes[step].is_milestone or self.is_milestone(step)):
+                surplus.append(step)
+        return surplus
+
+
+class Pruner:
+    """It deletes only checkpoints whose own note says that this run wrote them."""
+
+    def __init__(
+        self, files: CheckpointFiles, run_id: str, keeping: Keeping, trash: str | None
+    ) -> None:
+        self._files, self._run_id, self._keeping, self._trash = files, run_id, keeping, trash
+        self._notes: dict[str, Note | None] = {}
+
+    def _own(self, newest: int) -> dict[int, tuple[storage.Location, Note]]:
+        paths = {step: str(path) for step, path in self._files.steps().items() if step <= newest}
+        new = [path for path in paths.values() if path not in self._notes]
+        self._notes.update(zip(new, storage.in_parallel(files.note_in, new), strict=True))
+        own = {
+            step: (storage.at(path), note)
+            for step, path in paths.items()
+            if (note := self._notes[path]) and note.run_id == self._run_id
+        }
+        if others := [str(step) for step, path in paths.items() if path in new and step not in own]:
+            _log.info(
+                "Checkpoints of another run or release are never pruned: step %s.",
+                ", ".join(others),
+            )
+        return own
+
+    def prune(self, newest: int) -> None:
+        """`newest` is the step of the checkpoint that has proved good."""
+        own = self._own(newest)
+        for step in self._keeping.surplus({step: note for step, (_, note) in own.items()}):
+            checkpoint = own[step][0]
+            if _IN_USE in checkpoint.children():
+                continue
+            if self._trash:
+                checkpoint.move_to(checkpoint.parent / self._trash / checkpoint.name)
+            else:
+                files.delete(checkpoint)

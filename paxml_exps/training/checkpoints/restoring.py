@@ -1,0 +1,225 @@
+"""Reading a checkpoint of any run, so that all hosts come to the same verdict on it."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+from paxml import trainer_lib
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.training import hosts
+from paxml_exps.training.checkpoints import files, layouts
+from paxml_exps.training.checkpoints.arrays import Reader, UnreadableError
+from paxml_exps.training.checkpoints.checksum import Sums, checksum
+from paxml_exps.training.checkpoints.files import Note
+from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.saving import are_of
+from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, corner
+
+_log = logging.getLogger(__name__)
+
+_NOT_AS_SAVED = {
+    "mdl_vars": "its weights are not those that were saved",
+    "opt_states": "its optimizer state is not the one that was saved",
+}
+
+
+def agreed(read: Callable[[], Any]) -> Any:
+    """The result of `read`. If it finds damage on any host, every host raises UnreadableError."""
+
+    def attempt() -> tuple[Any, str | None]:
+        try:
+            return read(), None
+        except UnreadableError as problem:
+            return None, str(problem)
+
+    result, said = hosts.together(attempt)
+    if failed := hosts.those_where(said is not None):
+        raise UnreadableError(said or f"host {failed[0]} cannot read it")
+    return result
+
+
+class Stored:
+    """A checkpoint as it lies."""
+
+    def __init__(self, checkpoint: storage.Address) -> None:
+        self.checkpoint = storage.at(checkpoint)
+        self.note = files.note_in(self.checkpoint)
+        inside = self.checkpoint.children()
+        # Pax's oldest checkpoints, such as MLPerf's, have no folder for the state.
+        self._state = (
+            self.checkpoint / layouts.STATE if layouts.STATE in inside else self.checkpoint
+        )
+        self._flax_file = self._state / layouts.FLAX_FILE if inside else self.checkpoint
+        self.layout = Layout.of(self._state.children()) if inside else Layout.FLAX
+
+    def _unpadded(self, name: str, given: Shape | None, stored: Shape) -> Shape:
+        noted = self.note and self.note.arrays.get(name)
+        saved = tuple(noted["shape"]) if noted else stored
+        needed = saved if given is None else given
+        fits = len(needed) == len(stored) and all(np.less_equal(needed, stored))
+        if not fits or (noted and needed != saved):
+            raise UnreadableError(f"{name} has the shape {list(saved)}, not {list(needed)}")
+        return needed
+
+    def _from_flax(self, wanted: Any, unpadded: Sequence[Shape | None]) -> list[HostArray]:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                self._flax_file.download(Path(scratch, layouts.FLAX_FILE))
+            except storage.MissingError:
+                raise UnreadableError("it has no state") from None
+            try:
+                leaves = [
+                    np.asarray(x) for x in jax.tree.leaves(layouts.from_flax(scratch, wanted))
+                ]
+            except (MemoryError, OSError):
+                raise
+            except Exception as problem:  # all its bytes are here, so the fault is theirs
+                raise UnreadableError(
+                    " ".join(str(problem).split())[:240] or repr(problem)
+                ) from None
+        found = []
+        for name, leaf, given in zip(self.layout.names(wanted), leaves, unpadded, strict=True):
+            start, plain = (0,) * leaf.ndim, self._unpadded(name, given, leaf.shape)
+            own = {start} if hosts.is_first() else set()
+            found.append(
+                HostArray(name, leaf.dtype, leaf.shape, plain, leaf.shape, {start: leaf}, own)
+            )
+        return found
+
+    def pieces(
+        self, wanted: Any, unpadded: Sequence[Shape | None], shardings: Sequence[Any]
+    ) -> list[HostArray]:
+        """Those that this host's devices need, in the dtypes in which they were saved."""
+        if self.layout is Layout.FLAX:
+            return self._from_flax(wanted, unpadded)
+        reader = Reader(self._state, self.layout)
+
+        def read(task: tuple[str, Any, Shape | None, Any]) -> HostArray:
+            name, like, given, sharding = task
+            array, shape = reader.open(name), tuple(like.shape)
+            plain = self._unpadded(name, given, array.shape)
+            if len(shape) != len(plain):
+                raise UnreadableError(f"{name} has the shape {list(plain)}, not {list(shape)}")
+            holders: dict[Shape, set[int]] = {(0,) * len(shape): set(range(hosts.count()))}
+            if sharding is not None:
+                holders = {}
+                for device, index in sharding.devices_indices_map(shape).items():
+                    holders.setdefault(corner(index), set()).add(device.process_index)
+            piece_shape = shape if sharding is None else sharding.shard_shape(shape)
+            starts = [start for start, some in holders.items() if hosts.index() in some]
+            own = {start for start in starts if min(holders[start]) == hosts.index()}
+            pieces = reader.read(array, starts, piece_shape)
+            return HostArray(name, array.dtype.numpy_dtype, shape, plain, piece_shape, pieces, own)
+
+        names, leaves = self.layout.names(wanted), jax.tree.leaves(wanted)
+        return storage.in_parallel(read, zip(names, leaves, unpadded, shardings, strict=True))
+
+    def verify(self, arrays: Sequence[HostArray], *, knows_shapes: bool) -> None:
+        """Every host calls this. Raises UnreadableError."""
+        note, names = self.note, [array.name for array in arrays]
+        sums = Sums.of(arrays).over_hosts()
+        for group, said in _NOT_AS_SAVED.items():
+            chosen = are_of(group, names)
+            if note and note.arrays:
+                for name, bits, is_chosen in zip(names, sums.bits, chosen, strict=True):
+                    if is_chosen and note.arrays.get(name, {}).get("sum") != bits:
+                        raise UnreadableError(f"{said} ({name})")
+            elif note and knows_shapes and any(chosen):
+                saved = note.weights if group == "mdl_vars" else note.optimizer
+                if sums.checksum(chosen).digest != saved:
+                    raise UnreadableError(said)
+        if not sums.checksum(are_of("mdl_vars", names)).is_finite:
+            raise UnreadableError("its weights are not finite")
+        if not (note and (note.arrays or knows_shapes)):
+            _log.warning(
+                "%s has no checksums to go by. No part of it is missing, but its values are not "
+                "verified.",
+                self.checkpoint,
+            )
+
+
+def _placed(array: HostArray, like: Any, sharding: Any) -> Any:
+    pieces = {start: piece.astype(like.dtype, copy=False) for start, piece in array.pieces.items()}
+    array.pieces.clear()
+    if sharding is None:
+        return pieces.popitem()[1]
+    if array.piece_shape == array.shape:  # which a file of Flax holds for any mesh
+        whole = pieces.popitem()[1]
+        return jax.make_array_from_callback(
+            array.shape, sharding, lambda index: whole[(*index, ...)]
+        )
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: pieces[corner(index)])
+
+
+def read_state(stored: Stored, wanted: Any, mesh: Any, specs: Any, unpadded: Any = None) -> Any:
+    """The arrays that `wanted` has shapes for: on the mesh, or in NumPy's if there is none."""
+    leaves, tree = jax.tree.flatten(wanted)
+    shardings: list[Any] = [None] * len(leaves)
+    if mesh is not None:
+        each = tree.flatten_up_to(specs)
+        shardings = [
+            jax.sharding.NamedSharding(mesh, s or jax.sharding.PartitionSpec()) for s in each
+        ]
+    shapes: list[Shape | None] = [None] * len(leaves)
+    if unpadded is not None:
+        shapes = [tuple(leaf.shape) for leaf in jax.tree.leaves(unpadded)]
+    arrays = agreed(lambda: stored.pieces(wanted, shapes, shardings))
+    stored.verify(arrays, knows_shapes=unpadded is not None)
+    return tree.unflatten(map(_placed, arrays, leaves, shardings))
+
+
+def read_for(stored: Stored, metadata: Any, mesh: Any) -> Any:
+    """`metadata` is a partitioner's. For pmap, the state is not yet replicated."""
+    unpadded = metadata.unpadded_global_shapes
+    wanted = unpadded if mesh is None else metadata.padded_global_shapes
+    return read_state(stored, wanted, mesh, metadata.partition_specs, unpadded)
+
+
+def verify(state: Any, metadata: Any, note: Note | None, *, is_pmap: bool) -> None:
+    """For a state that is already on the devices. It may lack the optimizer's part."""
+    shapes = metadata.unpadded_global_shapes
+    weights = checksum(state.mdl_vars, shapes.mdl_vars, is_pmap=is_pmap)
+    if note and weights.digest != note.weights:
+        raise UnreadableError(_NOT_AS_SAVED["mdl_vars"])
+    if not weights.is_finite:
+        raise UnreadableError("its weights are not finite")
+    if note and state.opt_states:
+        optimizer = checksum(state.opt_states, shapes.opt_states, is_pmap=is_pmap)
+        if optimizer.digest != note.optimizer:
+            raise UnreadableError(_NOT_AS_SAVED["opt_states"])
+
+
+def load(step: int, checkpoint: storage.Address, partitioner: Any, *, weights_only: bool) -> Any:
+    """The train state in a checkpoint of any run, laid out for `partitioner`. Writes nothing."""
+    mesh, stored = partitioner.global_mesh, hosts.together(lambda: Stored(checkpoint))
+    metadata = partitioner.get_train_state_metadata(
+        weights_only and stored.layout is not Layout.FLAX
+    )
+    try:
+        state = read_for(stored, metadata, mesh)
+    except UnreadableError as problem:
+        other = "" if weights_only else " If it is of another optimizer, use INITIAL_WEIGHTS."
+        raise InputError(f"Cannot read {checkpoint}: {problem}. Use another one.{other}") from None
+    state = trainer_lib.replicate_model_state(state) if mesh is None else state
+    return state.to_eval_state() if weights_only else state
+
+
+def at_step(state: Any, step: int) -> Any:
+    """Also sets the optimizer's own counters, which are what the schedule follows."""
+
+    def counter(leaf: Any) -> Any:
+        return jax.jit(lambda x: jnp.full_like(x, step), out_shardings=leaf.sharding)(leaf)
+
+    def in_optimizer(path: Any, leaf: Any) -> Any:
+        name = getattr(path[-1], "key", getattr(path[-1], "name", None))
+        return counter(leaf) if name == "count" else leaf
+
+    opt_states = jax.tree_util.tree_map_with_path(in_optimizer, state.opt_states)
+    return state.replace(step=counter(state.step), opt_states=opt_states)

@@ -1,0 +1,127 @@
+"""metrics.jsonl, read and written in bounded memory."""
+
+import codecs
+import contextlib
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.storage.mirror import Mirror
+
+_log = logging.getLogger(__name__)
+
+METRICS_FILE = "metrics.jsonl"
+_LONGEST_LINE = 1 << 20
+
+
+def damaged(path: object, why: object) -> InputError:
+    return InputError(f"{path} is damaged ({why}). Mend it, or move it away.")
+
+
+def _blocks(file: storage.Location) -> Iterator[bytes]:
+    with contextlib.suppress(storage.MissingError):
+        yield from file.blocks()
+
+
+def _with_unsent(file: storage.Location, unsent: Mapping[str, Any] | None) -> Iterator[bytes]:
+    """The file as it would be, had the rows that a checkpoint carries reached it."""
+    left = unsent["at"] if unsent else 0
+    if not unsent or (left and file.exists() and file.read(left - 1, 1) != b"\n"):
+        yield from _blocks(file)
+        return
+    for block in _blocks(file):
+        yield block[: max(left, 0)]
+        left -= len(block)
+    yield unsent["rows"].encode()
+
+
+def _parsed(path: object, blocks: Iterable[bytes]) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Each line with its row, but for a last one that a crash cut short."""
+    number, rest = 0, b""
+
+    def row_of(line: bytes) -> dict[str, Any] | None:
+        with contextlib.suppress(ValueError):
+            row = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                return row
+        return None
+
+    for block in blocks:
+        *lines, rest = (rest + block).split(b"\n")
+        for line in lines + [rest] * (len(rest) > _LONGEST_LINE):
+            number += 1
+            if (row := row_of(line)) is not None:
+                yield line, row
+            elif line.strip():
+                raise damaged(path, f"line {number} is not a row with a step")
+    if (row := row_of(rest)) is not None:
+        yield rest, row
+
+
+def rows_in(folder: storage.Address) -> Iterator[dict[str, Any]]:
+    file = storage.at(folder) / METRICS_FILE
+    return (row for _, row in _parsed(file, _blocks(file)))
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    """JSON has no NaN, so a figure that is not finite is null."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+    }
+    return json.dumps(finite).encode() + b"\n"
+
+
+class MetricsFile:
+    """Rows that cannot be written yet wait for the next try, and travel with the checkpoints."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror, self._path = mirror, mirror.path / METRICS_FILE
+        self._size = self._safe = 0  # bytes written here; those that the job folder began with
+        self._waiting = b""
+
+    def go_back_to(self, step: int, unsent: Mapping[str, Any] | None = None) -> None:
+        """Drops the rows of later steps. `unsent` is what `unsent()` gave at that step."""
+        stored = self._mirror.folder / METRICS_FILE
+        found = stored.stat()
+        with tempfile.TemporaryFile() as kept:
+            for line, row in _parsed(stored, _with_unsent(stored, unsent)):
+                if row["step"] <= step:
+                    kept.write(line + b"\n")
+            self._size = kept.tell()
+            self._safe = min(unsent["at"], self._size) if unsent else self._size
+            if found and found.size == self._safe == self._size:
+                self._mirror.assume_sent(METRICS_FILE, self._size)
+            kept.seek(0)
+            storage.at(self._path).write(kept)
+
+    def add(self, row: dict[str, Any] | None) -> None:
+        had_failed = bool(self._waiting)
+        self._waiting += _line(row) if row else b""
+        try:
+            with self._path.open("ab") as file:
+                if had_failed:
+                    file.truncate(self._size)
+                file.write(self._waiting)
+        except OSError as problem:
+            if not had_failed:
+                _log.warning("Cannot write %s for now: %s.", self._path, problem.strerror)
+        else:
+            self._size, self._waiting = self._size + len(self._waiting), b""
+
+    def unsent(self) -> dict[str, Any] | None:
+        """The rows that may not be in the job folder, and the byte at which they belong."""
+        at = min(max(self._mirror.sent(METRICS_FILE), self._safe), self._size)
+        rows = b""
+        if at < self._size:
+            before = storage.at(self._path).read(
+                start := max(at - _LONGEST_LINE, 0), self._size - start
+            )
+            at = start + before.rfind(b"\n", 0, at - start) + 1  # a round may end inside a line
+            rows = before[at - start :]
+        rows += self._waiting
+        return {"at": at, "rows": rows.decode()} if rows else None

@@ -1,0 +1,143 @@
+"""The functions of Pax that we replace, where it has no hook.
+
+Before it asks for an executor, Pax builds a checkpointer that deletes every checkpoint in a bucket
+that lacks a commit file, and writes to the bucket through TensorFlow. Its other modes, and its
+loading rules, read checkpoints without verifying them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+from absl import flags
+from etils import epath
+from paxml import checkpoint_creators, checkpoint_types, checkpoints, train
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.training import failures, shapes
+from paxml_exps.training.checkpoints import files, restoring
+
+reached_preemption = ocp.utils.reached_preemption
+stock_restore = checkpoints.restore_checkpoint
+_local_folders: dict[str, Path] = {}
+
+
+def given_flag(name: str, otherwise: Any) -> Any:
+    """The value of one of Pax's flags, if the command line has it."""
+    return (
+        flags.FLAGS[name].value if name in flags.FLAGS and flags.FLAGS[name].present else otherwise
+    )
+
+
+class UnbuiltCheckpointer:
+    """What Pax wants of its checkpointer. Any executor but ours gets the real one by using this."""
+
+    def __init__(
+        self, task_p: Any, job_log_dir: Any, checkpoint_type: Any, trash: str | None, **options: Any
+    ) -> None:
+        build = checkpoint_creators._create_checkpointer
+        self._build = functools.partial(
+            build, task_p, job_log_dir, checkpoint_type, trash, **options
+        )
+        self.train_p, self.checkpoint_type, self.trash = task_p.train, checkpoint_type, trash
+        self.is_pmap: bool = task_p.model.ici_mesh_shape is None
+        self.saves: bool = options.get("enable_checkpoint_saving", True)
+        self.seconds_for_hosts: int | None = options.get("async_timeout_secs")
+        every = checkpoint_creators._parse_duration(self.train_p.save_keep_interval_duration)
+        self.keep_every: float | None = every.total_seconds() if every else None
+        if self.train_p.enable_input_checkpointing:
+            options["train_input_p"].input_checkpointing_enabled = True
+        if checkpoint_type is checkpoint_types.CheckpointType.PERSISTENCE:
+            with failures.without_traceback():
+                raise InputError(
+                    "Pax's release has no persistence checkpoints. Leave out "
+                    "--maybe_use_persistence_checkpointing."
+                )
+
+    @functools.cached_property
+    def _built(self) -> Any:
+        return self._build()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._built, name)
+
+    def external_state(self, metadata: Any, partitioner: Any) -> Any:
+        """The state that the task's `external_checkpoint_path` names, if it names one."""
+        if (path := self.train_p.external_checkpoint_path) is None:
+            return None
+        return checkpoint_creators._restore_from_external_checkpoint(
+            path,
+            self.train_p.external_checkpoint_handler,
+            metadata,
+            partitioner,
+            transformations=self.train_p.restore_transformations,
+        )
+
+
+@contextlib.contextmanager
+def writing_locally(job_dir: object, folder: Path) -> Iterator[None]:
+    """Within this, the dumps of the configs for that job folder go to `folder`."""
+    _local_folders[str(job_dir)] = folder
+    try:
+        yield
+    finally:
+        _local_folders.pop(str(job_dir), None)
+
+
+def _locally(write: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(write)
+    def diverted(what: Any, job_log_dir: Any, *more: Any, **named: Any) -> None:
+        write(what, epath.Path(_local_folders.get(str(job_log_dir), job_log_dir)), *more, **named)
+
+    return diverted
+
+
+def _restore(
+    state_global_shapes: Any,
+    checkpoint_dir: Any,
+    global_mesh: Any = None,
+    checkpoint_type: Any = checkpoint_types.CheckpointType.FLAX,
+    state_specs: Any = None,
+    step: int | None = None,
+    **options: Any,
+) -> Any:
+    wanted, mesh = state_global_shapes, global_mesh if state_specs is not None else None
+    if options.get("restore_transformations") is not None:
+        given = wanted, checkpoint_dir, global_mesh, checkpoint_type, state_specs, step
+        return stock_restore(*given, **options)
+    with failures.without_traceback():
+        _, checkpoint = files.find_checkpoint(str(checkpoint_dir), step)
+        try:
+            return restoring.read_state(restoring.Stored(checkpoint), wanted, mesh, state_specs)
+        except restoring.UnreadableError as problem:
+            raise InputError(f"Cannot read {checkpoint}: {problem}. Use another one.") from None
+
+
+def require_readable(experiment: Any, folder: storage.Address) -> None:
+    """For Pax's modes that read checkpoints. They wait for one that is not there yet."""
+    place = storage.at(folder)
+    if not (
+        found := files.checkpoints_in(place / files.CHECKPOINTS) or files.checkpoints_in(place)
+    ):
+        return
+    shapes.require_fit(experiment, newest := found[max(found)])
+    if place.is_remote and not (storage.at(newest) / files.COMMIT_FILE).stat():
+        raise InputError(
+            f"Pax would overlook {newest}, which has no {files.COMMIT_FILE}. Add an empty file of "
+            "that name, or score it with `paxml-exps eval`."
+        )
+
+
+def verify_every_restore() -> None:
+    """Pax's own reader also cannot take the weights alone out of OCDBT."""
+    checkpoints.restore_checkpoint = _restore
+
+
+# These change nothing for an experiment that is not ours.
+train._create_checkpointer = UnbuiltCheckpointer
+train.write_hparams_file = _locally(train.write_hparams_file)
+train.write_experiment_class_vars_file = _locally(train.write_experiment_class_vars_file)

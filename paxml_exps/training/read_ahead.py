@@ -1,0 +1,51 @@
+"""Reading a tf.data stream ahead, so that its state can be saved while training goes on."""
+
+import collections
+import concurrent.futures
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+_MOST_BATCHES = 32
+_MOST_BYTES = 64 << 20
+
+_Future = concurrent.futures.Future
+
+
+class ReadAhead:
+    """Stands in for the stream's iterator. `first` are batches that come before the iterator's."""
+
+    def __init__(self, iterator: Any, first: Iterable[Any] = ()) -> None:
+        self.iterator = iterator
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "ReadAhead")
+        self._ahead = collections.deque(self._thread.submit(lambda b=b: b) for b in first)
+
+    def __iter__(self) -> "ReadAhead":
+        return self
+
+    def __next__(self) -> Any:
+        reading = self._ahead.popleft() if self._ahead else self._thread.submit(next, self.iterator)
+        batch = reading.result()
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(batch))
+        while len(self._ahead) < min(_MOST_BATCHES, 1 + _MOST_BYTES // max(size, 1)):
+            self._ahead.append(self._thread.submit(next, self.iterator))
+        return batch
+
+    def _save(self) -> Any:
+        """Praxis would ask for all of the state each time that it peeks at a batch."""
+        raise NotImplementedError
+
+    def in_turn(self, save: Callable[[Sequence[Any]], None]) -> "_Future[None]":
+        """Calls `save` while the iterator rests, with the batches that lie between here and it."""
+        ahead = list(self._ahead)
+
+        def batches() -> list[Any]:
+            return [
+                each.result() for each in ahead if not isinstance(each.exception(), StopIteration)
+            ]
+
+        return self._thread.submit(lambda: save(batches()))
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
