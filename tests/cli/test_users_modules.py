@@ -402,7 +402,7 @@ def test_a_module_is_cached_only_if_its_inputs_can_be_listed(module, text, read)
     assert source.variables_read(sys.modules[name]) == read
 
 
-@pytest.mark.families
+@pytest.mark.slow
 def test_figures_are_fresh_after_a_change_that_no_hash_sees(module, tmp_path):
     (tmp_path / "sizes.py").write_text("import os\nLAYERS = os.path.getsize('marks')")
     own = module("""
