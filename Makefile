@@ -70,6 +70,12 @@ bench: install
 	$(BIN)/python benchmarks/data_speed.py --data "$(DATA)" --tokenizer "$(TOKENIZER)" \
 		--rounds $(ROUNDS) --stock-python .venv-stock/bin/python $(DATA_FLAGS)
 
+# make bench-bucket RELEASE=COMMIT
+.PHONY: bench-bucket
+bench-bucket: install
+	@test -n "$(RELEASE)" || { echo "Give RELEASE=, the commit to compare with." >&2; exit 2; }
+	PYTHONPATH=tests $(BIN)/python benchmarks/on_a_bucket.py --release "$(RELEASE)"
+
 .PHONY: lint-scripts
 lint-scripts: $(INSTALLED)
 	scripts/install-linters $(BIN)/python $(LINTERS)

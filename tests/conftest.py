@@ -26,12 +26,13 @@ def corpus(tmp_path_factory):
     return corpora.Corpus(tmp_path_factory.mktemp("corpus"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def stand_in():
-    """One for a process, since TensorStore reads its address only once."""
+    """One for a process, since TensorStore reads its address only once. No test asks the cloud."""
     from bucket import StandIn
 
     with StandIn() as server:
+        os.environ["STORAGE_EMULATOR_HOST"] = server.variables["STORAGE_EMULATOR_HOST"]
         yield server
 
 

@@ -1,0 +1,109 @@
+"""Measures runs whose job folder is in the tests' stand-in bucket, beside an earlier release.
+
+    python benchmarks/on_a_bucket.py --release COMMIT
+
+docs/buckets.md has the method.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import bucket_store
+import click
+from bucket import Bucket, StandIn
+
+from paxml_exps import storage
+
+HERE = Path(__file__).resolve().parent
+DELAY = 0.03
+SAVES, STEPS_BETWEEN_SAVES = 3, 20
+MINIATURE = {"NUM_LAYERS": 1, "MODEL_DIMS": 16, "HIDDEN_DIMS": 32, "NUM_HEADS": 2}
+
+
+class Bench:
+    def __init__(self, stand_in: StandIn, scratch: Path) -> None:
+        self._stand_in, self._scratch = stand_in, scratch
+        self._store, self._times = scratch / "store", scratch / "times"
+        prepare = ["data", "prepare", "demo", "--tokenizer", "demo", "--out", self._store]
+        self._command(HERE.parent, *prepare)
+
+    def _command(self, tree: Path, *arguments: object) -> None:
+        variables = {
+            "PYTHONPATH": str(tree),
+            "BENCH_TIMES": str(self._times),
+            "JAX_PLATFORMS": "cpu",
+        }
+        subprocess.run(
+            [sys.executable, "-m", "paxml_exps.cli", *map(str, arguments)],
+            cwd=HERE,
+            env=os.environ | self._stand_in.variables | variables,
+            stdout=sys.stderr,
+            check=True,
+        )
+
+    def _run(self, tree: Path, steps: int, **settings: object) -> Bucket:
+        bucket = Bucket(self._stand_in, DELAY)
+        self._times.unlink(missing_ok=True)
+        places = ["--job-dir", bucket / "job", "--data", self._store]
+        sets = [f"--set={name}={value}" for name, value in settings.items()]
+        self._command(tree, "run", "timed_model.Timed", *places, "--steps", steps, *sets)
+        return bucket
+
+    def saves(self, tree: Path) -> dict[str, Any]:
+        """The seconds that one costs, with the pruning that follows it."""
+        bucket = self._run(
+            tree,
+            (SAVES + 1) * STEPS_BETWEEN_SAVES - 1,
+            CHECKPOINT_EVERY_N_STEPS=STEPS_BETWEEN_SAVES,
+            CHECKPOINT_MAX_TO_KEEP=1,
+            SUMMARY_INTERVAL_STEPS=1000,
+        )
+        rows = [tuple(map(float, line.split())) for line in self._times.read_text().splitlines()]
+        still, working = zip(*rows[STEPS_BETWEEN_SAVES:], strict=True)
+        return {
+            "standstill_seconds": sum(still) / SAVES,
+            "slower_steps_seconds": (sum(working) - len(working) * statistics.median(working))
+            / SAVES,
+            "objects": len(storage.at(bucket / "job/checkpoints/checkpoint_00000000").walk()),
+        }
+
+    def traffic(self, steps: int) -> dict[str, Any]:
+        """With a model so small that its checkpoints do not hide the rest."""
+        settings = {**MINIATURE, "VOCAB_SIZE": 1024, "MAX_SEQ_LEN": 16, "SUMMARY_INTERVAL_STEPS": 1}
+        bucket = self._run(HERE.parent, steps, **settings)
+        requests, size = bucket.requests(), sum(storage.at(bucket / "job").walk().values())
+        sent = sum(request.sent for request in requests)
+        refused = sum(request.status == 429 for request in requests)
+        return {"sent_bytes": sent, "folder_bytes": size, "ratio": sent / size, "429s": refused}
+
+
+@click.command(help=__doc__)
+@click.option("--release", required=True, help="The commit to compare with.")
+def main(release: str) -> None:
+    with StandIn() as stand_in, tempfile.TemporaryDirectory() as folder:
+        os.environ.update(stand_in.variables)
+        (earlier := Path(folder, "release")).mkdir()
+        archive = subprocess.check_output(
+            ["git", "archive", release, "paxml_exps"], cwd=HERE.parent
+        )
+        subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+        bench = Bench(stand_in, Path(folder))
+        now, before = bench.saves(HERE.parent), bench.saves(earlier)
+        results = {
+            "save": now,
+            "save_of_the_release": before,
+            "standstill_ratio": now["standstill_seconds"] / before["standstill_seconds"],
+            "traffic": bench.traffic(1000),
+        }
+    results["store_tokens_per_second"] = bucket_store.tokens_per_second(DELAY)
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
