@@ -1,5 +1,6 @@
 """Made-up corpora in the layouts that C4 comes in."""
 
+import functools
 import gzip
 import json
 import random
@@ -7,6 +8,7 @@ import random
 import sentencepiece
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from helpers import invoke
 
 from paxml_exps.data.demo import train_tokenizer
 
@@ -127,6 +129,16 @@ class Corpus:
         ids = self.validation_ids
         sequences = [ids[start : start + 64] for start in range(0, len(ids), 64)]
         write_tfds(self.mlperf / "c4/en/3.0.5", {"validation_tokenized_5662seqs": sequences}, "ids")
+
+    @functools.cached_property
+    def store(self):
+        """A run starts much sooner on it than on the raw files."""
+        out = self.tokenizer.with_name("store")
+        assert (
+            invoke("data", "prepare", self.json, "--out", out, "--tokenizer", self.tokenizer)[0]
+            == 0
+        )
+        return out
 
     def settings(self, data=None):
         return {"DATA": str(data or self.json), "TOKENIZER": str(self.tokenizer)}

@@ -41,12 +41,6 @@ class Api(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(autouse=True)
-def no_real_bucket(stand_in, monkeypatch):
-    """The launcher itself looks whether gs:// data is a store."""
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", stand_in.variables["STORAGE_EMULATOR_HOST"])
-
-
 @pytest.fixture
 def api():
     interfaces = [name for _, name in socket.if_nameindex()]

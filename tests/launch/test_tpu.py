@@ -21,12 +21,6 @@ TWO = ("tpu", "LmCloudSpmdMultislice2B", "--target=v5p-8", *JOB)
 TINY = ("tpu", "C4SpmdGpt3Tiny", "--target=v5e-1", *JOB)
 
 
-@pytest.fixture(autouse=True)
-def no_real_bucket(stand_in, monkeypatch):
-    """The launcher itself looks whether gs:// data is a store."""
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", stand_in.variables["STORAGE_EMULATOR_HOST"])
-
-
 @pytest.fixture
 def cloud(tmp_path):
     with Cloud(tmp_path) as made:

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from bucket import contents
-from helpers import invoke, metrics, run_record
+from helpers import metrics, run_record
 from jobs import Jobs, history, wait_for
 
 from paxml_exps import storage
@@ -49,15 +49,13 @@ STARTS = [
 
 def test_20_faults_at_random_moments_lose_nothing(bucket, corpus, tmp_path):
     assert sum(map(len, STARTS)) == 20
-    store, job, moments = tmp_path / "store", bucket / "job", random.Random(0)
-    prepare = ["data", "prepare", corpus.json, "--out", store, "--tokenizer", corpus.tokenizer]
-    assert invoke(*prepare)[0] == 0
+    job, moments = bucket / "job", random.Random(0)
     earlier = {f"checkpoints/checkpoint_00000009/state/{n}": bytes([n]) for n in range(250)}
     earlier["run.json"] = b"of the earlier run"
     storage.in_parallel(lambda name: (storage.at(job) / name).write(earlier[name]), earlier)
     bucket.set(delay=0.03)
 
-    with Jobs(tmp_path, **corpus.settings(store), **SETTINGS) as jobs:
+    with Jobs(tmp_path, **corpus.settings(corpus.store), **SETTINGS) as jobs:
         for faults in STARTS:
             bucket.forget_requests()
             hosts = jobs.start_two(job, "--steps", 9999, *["--fresh"] * (faults[0][0] == "fresh"))

@@ -40,7 +40,7 @@ class Unlucky(c4.C4SpmdGpt3Tiny):
 
 
 def test_skipped_updates_are_counted_across_a_resume_and_a_streak_ends_the_run(corpus, tmp_path):
-    settings = {**SETTINGS, **corpus.settings()}
+    settings = {**SETTINGS, **corpus.settings(corpus.store)}
     train(make(Unlucky, **settings, NUM_TRAIN_STEPS=12), tmp_path)
     with pytest.raises(ExpsError, match=r"5 update\(s\) in a row were skipped") as raised:
         train(make(Unlucky, **settings, NUM_TRAIN_STEPS=99, MAX_SKIPPED_UPDATES=5), tmp_path)
