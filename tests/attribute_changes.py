@@ -9,6 +9,7 @@ from helpers import SPECS
 
 from paxml_exps.catalog import checks, miniature
 from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.checks import effect
 from paxml_exps.catalog.mesh import declared_mesh
 from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.spec import Spec, Trait
@@ -60,14 +61,14 @@ class Case:
     changes: dict = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, name, **data):
+    def of(cls, name):
         spec = SPECS[name]
         mesh = [2, 2, 1, 1] if spec.has(Trait.PIPELINE) else [2, 2, 1]
         given = {"ICI_MESH_SHAPE": mesh, "MESH_SHAPE": mesh, "DCN_MESH_SHAPE": [1] * len(mesh)}
         for prefix in PREFIXES.values():  # a miniature shortens only the schedule in use
             points = {"WARMUP": 2, "DECAY_START": 6, "DECAY_END": 2 * miniature.STEPS}
             given |= {f"{prefix}_{part}": step for part, step in points.items()}
-        given = {key: value for key, value in (given | data).items() if key in spec.settings}
+        given = {key: value for key, value in given.items() if key in spec.settings}
         small = given | miniature.shrink(spec.overridden(given))
         # One layer on replicas compiles the soonest.
         quick = {"ICI_MESH_SHAPE": [DEVICES, 1, 1], "NUM_LAYERS": 1} if len(mesh) == 3 else {}
@@ -120,14 +121,21 @@ def _should_learn(case):
     return mesh is None or mesh.devices == DEVICES
 
 
-def covering(seed, **data):
+def _dormant(case):
+    """The attributes that would have no effect, whatever they were set to."""
+    return {each.attribute for each in effect.idle(case.spec.overridden(case.spec.attributes))}
+
+
+def covering(seed):
     """Cases that between them try each kind of value of each attribute, many in each."""
     random, tried, families = Random(seed), set(), list(FAMILIES)
     random.shuffle(families)
 
     def add(case, options):
+        dormant = _dormant(case)
         for name, kind, value in options:
-            if name not in case.changes and _should_learn(changed := case.changed(name, value)):
+            is_open = name not in case.changes and name not in dormant
+            if is_open and _should_learn(changed := case.changed(name, value)):
                 case = changed
                 tried.add((name, kind))
         return case
@@ -137,16 +145,23 @@ def covering(seed, **data):
             return
         if turn >= len(FAMILIES):  # each has had its turn. A pipeline takes longest
             families.sort(key=lambda name: SPECS[name].has(Trait.PIPELINE))
-        case, count = Case.of(families.pop(0), **data), len(tried)
+        case, count = Case.of(families.pop(0)), len(tried)
         options = random.sample(options := list(_options(case)), len(options))
         switches = [each for each in options if isinstance(each[2], bool | str)]
         untried = [each for each in options if each[:2] not in tried]
-        case = add(add(case, untried), untried)
-        # A switch that was tried before may give effect to an attribute that was not.
-        idle = [each for each in untried if each[0] in case.changed(*each[::2]).idle]
+        dormant = _dormant(case)
+        case = add(case, untried)
+        # A switch, even one that was tried before, may give effect to other attributes.
+        waiting = [each for each in untried if each[0] in dormant]
+        case = add(case, waiting)
         for name, _, value in switches:
-            if name not in case.changes and _should_learn(switched := case.changed(name, value)):
-                more = add(switched, [each for each in idle if each[:2] not in tried])
+            waiting = [each for each in waiting if each[:2] not in tried]
+            switched, dormant = case.changed(name, value), _dormant(case)
+            woken = dormant - _dormant(switched) if name not in case.changes else ()
+            if (ready := [each for each in waiting if each[0] in woken]) and _should_learn(
+                switched
+            ):
+                more = add(switched, ready)
                 case = case if more is switched else more
         if len(tried) > count:
             families.append(case.name)

@@ -111,8 +111,10 @@ class Losses(Tracker, list):
         self.append(loss)
 
 
-def losses_of(case, folder):
+def losses_of(case, store, folder):
     losses = Losses()
+    if case.spec.has(Trait.C4):  # a store starts sooner than the demo's raw files
+        case = case.changed("DATA", store)
 
     def task(self):
         task_p = super(type(self), self).task()
@@ -126,10 +128,10 @@ def losses_of(case, folder):
     return losses
 
 
-def failures(cases, folder):
+def failures(cases, store, folder):
     for number, case in enumerate(cases):
         try:
-            losses = losses_of(case, folder / str(number))
+            losses = losses_of(case, store, folder / str(number))
             assert len(losses) == miniature.STEPS
             assert statistics.mean(losses[-3:]) < 0.99 * losses[0], losses
         except Exception as problem:
@@ -144,9 +146,9 @@ def store(corpus, tmp_path_factory):
 
 @pytest.mark.families
 def test_a_miniature_learns_with_many_attributes_changed(store, tmp_path):
-    assert list(failures(itertools.islice(covering(SEED, DATA=store), 2), tmp_path)) == []
+    assert list(failures(itertools.islice(covering(SEED), 1), store, tmp_path)) == []
 
 
 @pytest.mark.slow
 def test_a_miniature_learns_with_each_kind_of_value_of_each_attribute(store, tmp_path):
-    assert list(failures(covering(SEED, DATA=store), tmp_path)) == []
+    assert list(failures(covering(SEED), store, tmp_path)) == []
