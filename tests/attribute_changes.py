@@ -16,6 +16,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.value_types import BOOL
 
 DEVICES = 4
+CONTROLS = ("Run", "Checkpoints", "Hosts", "Reporting")
 FAMILIES = sorted({spec.traits: spec.name for spec in reversed(SPECS.values())}.values())
 _LISTS = {
     "three axes": [[1, 2, 2], [1, 4, 1]],
@@ -63,16 +64,14 @@ class Case:
     @classmethod
     def of(cls, name):
         spec = SPECS[name]
-        mesh = [2, 2, 1, 1] if spec.has(Trait.PIPELINE) else [2, 2, 1]
-        given = {"ICI_MESH_SHAPE": mesh, "MESH_SHAPE": mesh, "DCN_MESH_SHAPE": [1] * len(mesh)}
+        mesh = [2, 1, 1, 1] if spec.has(Trait.PIPELINE) else [1, 1, 1]
+        given = {"ICI_MESH_SHAPE": mesh, "DCN_MESH_SHAPE": [1] * len(mesh)}
+        given["MESH_SHAPE"] = [2, 2, 1]
         for prefix in PREFIXES.values():  # a miniature shortens only the schedule in use
             points = {"WARMUP": 2, "DECAY_START": 6, "DECAY_END": 2 * miniature.STEPS}
             given |= {f"{prefix}_{part}": step for part, step in points.items()}
         given = {key: value for key, value in given.items() if key in spec.settings}
-        small = given | miniature.shrink(spec.overridden(given))
-        # One layer on replicas compiles the soonest.
-        quick = {"ICI_MESH_SHAPE": [DEVICES, 1, 1], "NUM_LAYERS": 1} if len(mesh) == 3 else {}
-        return cls(name, small | {key: quick[key] for key in quick if key in spec.settings})
+        return cls(name, given | miniature.shrink(spec.overridden(given)))
 
     @property
     def overrides(self):
@@ -103,22 +102,29 @@ class Case:
 
 
 def _options(case):
-    """Without those that name a file or a service, or that set the length of the run."""
+    """Without those that name a file or a service, or that set the length of the run.
+
+    The controls of a run are left to the family that compiles soonest.
+    """
     for name, present in case.spec.attributes.items():
-        is_name = ATTRIBUTES[name].type.accepts("word") and (present is None or name == "DATA")
-        if not is_name and not name.startswith(("NUM_TRAIN_", "HELLASWAG_")):
+        row = ATTRIBUTES[name]
+        is_name = row.type.accepts("word") and (present is None or name == "DATA")
+        if is_name or name.startswith(("NUM_TRAIN_", "HELLASWAG_")):
+            continue
+        is_control = row.group in CONTROLS and name != "GRADIENT_ACCUMULATION_STEPS"
+        if case.spec.has(Trait.MLP) or not (is_control or name == "PERCORE_EVAL_BATCH_SIZE"):
             yield from ((name, kind, values[0]) for kind, values in kinds(name, present).items())
 
 
 def _should_learn(case):
     if case.is_refused or case.idle & case.changes.keys():
         return False
-    if case.named_with("cannot learn") or case.named_with("no weight ever changes"):
+    if case.named_with("may never learn") or not case.spec.values.LEARNING_RATE:  # None is 2e-5
         return False
     if case.spec.has(Trait.CHOSEN_SCHEDULE) and case.named_with("inside the warm-up"):
         return False
     mesh = declared_mesh(case.spec.values)
-    return mesh is None or mesh.devices == DEVICES
+    return mesh is None or mesh.devices in ([DEVICES] if case.spec.has(Trait.MLP) else (1, 2, 4))
 
 
 def _dormant(case):

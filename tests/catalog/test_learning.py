@@ -9,6 +9,7 @@ from paxml_exps.catalog import checks
     [
         ("LmCloudSpmdTest", {"VOCAB_SIZE": 1}, "always 0"),
         ("LmCloudSpmdTest", {"MODEL_DIMS": 1, "DIMS_PER_HEAD": 1}, "a single number"),
+        ("C4SpmdGpt3Tiny", {"LAYERNORM_EPSILON": 0}, "0 / 0"),
         ("C4SpmdGpt3Tiny", {"ADAM_EPSILON": 0}, "0 / 0"),
         ("C4SpmdGpt3Tiny", {"SOFTMAX_CAP_LOGITS": -1}, "caps the logits at 1"),
         ("C4SpmdGpt3Tiny", {"DEFAULT_TOKENIZER": "t5", "DATA": "demo"}, "has no effect"),

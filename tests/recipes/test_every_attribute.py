@@ -1,6 +1,7 @@
 """No attribute is accepted and then does nothing, or keeps a model from learning."""
 
 import ast
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -9,17 +10,22 @@ import itertools
 import statistics
 
 import fiddle as fdl
+import jax
+import numpy as np
 import pytest
 import seqio
-from attribute_changes import FAMILIES, Case, covering, kinds
+from attribute_changes import CONTROLS, FAMILIES, Case, covering, kinds
 from helpers import ROOT, SPECS, train
-from praxis import pax_fiddle, schedules
+from paxml import trainer_lib
+from praxis import base_layer, pax_fiddle, schedules, trees
+from praxis.base_hyperparams import instantiate
 
 from paxml_exps.catalog import miniature
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data.prepare import Request, prepare
 from paxml_exps.recipes.variants import variant
+from paxml_exps.training.config_facts import real_mesh
 from paxml_exps.training.trackers import Tracker
 
 SEED = 0
@@ -37,8 +43,7 @@ def read_while_running():
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     read |= {node.value for node in nodes if isinstance(node, ast.Constant)}
-    controls = ("Run", "Checkpoints", "Hosts", "Reporting")
-    return {name for name, row in ATTRIBUTES.items() if row.group in controls and name in read}
+    return {name for name, row in ATTRIBUTES.items() if row.group in CONTROLS and name in read}
 
 
 def fields(value):
@@ -111,6 +116,36 @@ class Losses(Tracker, list):
         self.append(loss)
 
 
+def stepped(experiment):
+    """Pax's own initialisation and step, without the trainer, which would take thrice as long."""
+    task_p, input_p = experiment.task(), experiment.train_datasets()[0]
+    task_p.model.fprop_dtype = dtype = jax.numpy.dtype(task_p.model.fprop_dtype)
+    task, key, mesh = instantiate(task_p), jax.random.PRNGKey(0), contextlib.nullcontext()
+    if declared := real_mesh(task_p.model):
+        devices = np.reshape(jax.devices()[: declared.devices], list(declared.sizes.values()))
+        mesh = jax.sharding.Mesh(devices, declared.axes)
+    pipeline = instantiate(input_p.set(num_infeed_hosts=1))
+    batches = [pipeline.get_next() for _ in range(miniature.STEPS)]
+    with mesh, base_layer.JaxContext.new_context():
+        shapes = trees.get_shape_dtype(batches[0])
+        weights_p = task.model.abstract_init_with_metadata(shapes)
+
+        def step(state, batch):
+            state, output = trainer_lib.train_step_single_learner(
+                task, state, key, batch, dtype, weights_p
+            )
+            return state, output.loss
+
+        @jax.jit
+        def run(batches):
+            state, _ = trainer_lib.initialize_model_state(
+                task, key, shapes, do_init_checkpoint_rules=False, var_weight_hparams=weights_p
+            )
+            return jax.lax.scan(step, state, batches)[1]
+
+        return run(jax.tree.map(lambda *rows: np.stack(rows), *batches)).tolist()
+
+
 def losses_of(case, store, folder):
     losses = Losses()
     if case.spec.has(Trait.C4):  # a store starts sooner than the demo's raw files
@@ -118,12 +153,13 @@ def losses_of(case, store, folder):
 
     def task(self):
         task_p = super(type(self), self).task()
-        task_p.train.eval_skip_train = True  # a compilation less
         if not case.spec.has(Trait.CHOSEN_SCHEDULE):  # whose warm-up is fixed, and long
             constant = pax_fiddle.Config(schedules.Constant, value=1.0)
             task_p.train.learner.optimizer.lr_schedule = constant
         return task_p
 
+    if not case.spec.has(Trait.MLP):
+        return stepped(real(case, task=task))
     train(real(case, task=task, trackers=lambda *_: [losses]), folder)
     return losses
 
@@ -146,7 +182,7 @@ def store(corpus, tmp_path_factory):
 
 @pytest.mark.families
 def test_a_miniature_learns_with_many_attributes_changed(store, tmp_path):
-    assert list(failures(itertools.islice(covering(SEED), 1), store, tmp_path)) == []
+    assert list(failures(itertools.islice(covering(SEED), 2), store, tmp_path)) == []
 
 
 @pytest.mark.slow
