@@ -12,7 +12,6 @@ from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.data import seqio_tasks
 from paxml_exps.errors import InputError
-from paxml_exps.training import other_model
 from paxml_exps.training.checkpoints.files import find_checkpoint
 from paxml_exps.training.subclasses import derived
 
@@ -87,11 +86,11 @@ def _others_than_the_mode(mode: str) -> Iterator[Finding]:
             yield error(None, found.message) if name.startswith("restore_") else found
 
 
-def _weights_for(mode: str, experiment: Any) -> Iterator[Finding]:
+def _weights_for(mode: str) -> Iterator[Finding]:
     folder = value("restore_checkpoint_dir") or value("job_log_dir")
     for step in value("restore_checkpoint_step") or [None]:
         try:
-            other_model.warn(experiment, find_checkpoint(str(folder), step)[1])
+            find_checkpoint(str(folder), step)
         except InputError as problem:
             if mode == "decode_once":
                 yield error(None, str(problem))
@@ -162,7 +161,7 @@ def require_effect(experiment: Any) -> None:
     findings = [*_choice_of_experiment(experiment), *_others_than_the_mode(mode)]
     findings += [*_work_of(mode, experiment), *_without_their_use(experiment)]
     if mode in ("eval", *_DECODING) and not checks.errors_in(findings):
-        findings += _weights_for(mode, experiment)
+        findings += _weights_for(mode)
     checks.require_no_errors(findings)
     for finding in findings:
         _log.warning("%s", finding.message)

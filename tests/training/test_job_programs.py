@@ -7,6 +7,7 @@ import pytest
 from jobs import Jobs, history
 
 from paxml_exps import storage
+from paxml_exps.data.prepare import Request, prepare
 from paxml_exps.training import job_programs
 from paxml_exps.training.job_programs import JobPrograms
 
@@ -86,9 +87,10 @@ def step_hits(folder, host):
     return len(re.findall("Persistent compilation cache hit for '.*step_fn", log))
 
 
-@pytest.mark.slow
-def test_two_hosts_with_new_disks_restart_without_compiling_or_else_both_compile(tmp_path):
-    settings = {"ICI_MESH_SHAPE": [1, 2, 1], "DATA": "demo", "VOCAB_SIZE": 1024}
+@pytest.mark.faults
+def test_two_hosts_with_new_disks_restart_without_compiling_or_else_both_compile(tmp_path, corpus):
+    store = prepare(Request([str(corpus.json)], str(corpus.tokenizer)), f"{tmp_path}/store").folder
+    settings = {"ICI_MESH_SHAPE": [1, 2, 1], "DATA": str(store)}
     with Jobs(tmp_path, **settings, EVAL_INTERVAL_STEPS=0) as jobs:
 
         def run(steps, **second):
@@ -100,5 +102,5 @@ def test_two_hosts_with_new_disks_restart_without_compiling_or_else_both_compile
 
         assert run(2) == [0, 0]
         assert run(4) == [1, 1]
-        assert run(6, JAX_ENABLE_COMPILATION_CACHE="false") == [1, 1]
+        assert run(6, forked=False, JAX_ENABLE_COMPILATION_CACHE="false") == [1, 1]
     assert [row["step"] for row in history(tmp_path / "job")] == [1, 2, 3, 4, 5, 6]
