@@ -13,7 +13,7 @@ def command(folders: tuple[str, ...], out: str) -> None:
     from paxml_exps.inspection import report
     from paxml_exps.training import environment
 
-    environment.keep_off_metadata_server(*folders)
+    environment.keep_off_metadata_server(out, *folders)
     place = storage.at(out)
     if place.is_folder() or out.endswith("/"):
         place /= "report.html"

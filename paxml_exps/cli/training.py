@@ -109,5 +109,8 @@ def train(
     with displayed(entry, job_dir) as (capture, display):
         if (folder := storage.at(job_dir)).is_remote:  # before the slow import
             folder.require_usable(writes=True)
-        _train(entry, job_dir, fresh, peers or Peers(), capture, display)
+        try:
+            _train(entry, job_dir, fresh, peers or Peers(), capture, display)
+        finally:
+            signal.signal(signal.SIGTERM, lambda *_: None)  # the end of the log is still to be sent
     return display.outcome

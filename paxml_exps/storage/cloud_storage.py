@@ -30,7 +30,8 @@ def _signed_session() -> requests.Session:
     from google.auth.transport.requests import AuthorizedSession
 
     try:
-        return AuthorizedSession(google.auth.default([_SCOPE])[0])
+        # Left to renew a token, it would send a file again from where it stands: its end.
+        return AuthorizedSession(google.auth.default([_SCOPE])[0], max_refresh_attempts=0)
     except google.auth.exceptions.DefaultCredentialsError:
         return requests.Session()  # which can read a public bucket
 
@@ -85,8 +86,6 @@ class Service:
             assert_same_host=False,
             timeout=urllib3.Timeout(connect=_TIMEOUTS[0], read=_TIMEOUTS[1]),
         )
-        if got.status == 401:  # the session gets a new token
-            return session.get(url, headers=headers, timeout=_TIMEOUTS)
         answer = requests.Response()
         answer.status_code, answer.reason, answer._content = got.status, got.reason, got.data
         return answer
@@ -121,12 +120,16 @@ class Service:
     ) -> requests.Response:
         """Returns a success, a 404 or a 416. `place` is what an error names."""
         began, pause = time.monotonic(), 0.2
+        credentials = getattr(self._session, "credentials", None)
         while True:
             if data is not None and not isinstance(data, bytes):
                 data.seek(0)
             answer = self._once(method, path, place, data=data, **options)
             if not isinstance(answer, str):
                 self._has_answered = True
+                if answer.status_code == 401 and credentials:  # once, with a new token
+                    credentials.token, credentials = None, None
+                    continue
                 if answer.status_code not in _PASSING:
                     return self._judged(answer, place)
                 answer = _reason(answer)

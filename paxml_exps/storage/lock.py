@@ -119,15 +119,15 @@ class FolderLock:
         """Call it before a change that counts. A holder that was cut off may have been replaced."""
         if self._renewer and time.monotonic() - self._renewed_at > 2 * LEASE_SECONDS:
             self._renew()
+        self.require_not_lost()
+
+    def require_not_lost(self) -> None:
+        """As far as is known, without asking."""
         if self._is_lost:
             raise storage.ConflictError(
                 f"Another process took over {self._folder} while this one could not reach it. "
                 "This one stops, and leaves the folder to it."
             )
-
-    @property
-    def is_lost(self) -> bool:
-        return self._is_lost
 
     def release(self) -> None:
         if self._descriptor is not None:

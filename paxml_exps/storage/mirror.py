@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import logging
+import math
 import shutil
 import tempfile
 import threading
@@ -25,7 +26,8 @@ SECONDS_BETWEEN_ROUNDS = 5.0
 SPARES = ".appending"
 _BLOCK = 32 << 20
 _ROUNDS_BEFORE_A_WARNING = 3
-_LONGEST_DELAY = 60  # seconds, where the service cannot join objects
+_LONGEST_DELAY = 60  # seconds
+_BYTES_A_SECOND_OF_DELAY = 1e6  # a bucket may keep, and bill, each version of an object
 _PATIENCE_AT_THE_END = 0.25
 _open_mirrors = weakref.WeakSet["Mirror"]()
 
@@ -36,7 +38,7 @@ class _Progress:
 
     before: int  # bytes that the object had before this file's first
     sent: int = 0
-    rest_until: tuple[int, float] = (0, 0.0)  # a size or a time, whichever comes first
+    rest_until: tuple[float, float] = (0, 0.0)  # a size or a time, whichever comes first
 
 
 class Mirror:
@@ -53,10 +55,10 @@ class Mirror:
         *,
         continued: Sequence[str] = (),
         growing: Sequence[str] = (),
-        may_send: Callable[[], bool] = lambda: True,
+        before_sending: Callable[[], None] = lambda: None,
     ) -> None:
         self.folder = storage.at(folder)
-        self._continued, self._growing, self._may_send = continued, growing, may_send
+        self._continued, self._growing, self._before_sending = continued, growing, before_sending
         self._progress: dict[str, _Progress] = {}
         self._versions: dict[str, storage.Stat | None] = {}
         self._spares = set["InBucket"]()
@@ -108,6 +110,10 @@ class Mirror:
             self._spares.add(spare := target.spare_in(self.folder / SPARES))  # type: ignore[arg-type]
             cost = target.append(block, progress.before + progress.sent, spare)
             progress.sent += len(block)
+            delay = min(
+                (progress.before + progress.sent) / _BYTES_A_SECOND_OF_DELAY, _LONGEST_DELAY
+            )
+            progress.rest_until = math.inf, time.monotonic() + delay
             if cost > len(block):  # it was written whole, which stays affordable if done seldom
                 progress.rest_until = progress.sent + cost, time.monotonic() + _LONGEST_DELAY
 
@@ -127,8 +133,9 @@ class Mirror:
         grows = (*self._continued, *self._growing)
         for name in sorted(sizes, key=lambda name: not self._matches(name, grows)):
             try:
-                if self._may_send() and not name.endswith(".partial"):
+                if not name.endswith(".partial"):
                     with storage.patience(0):
+                        self._before_sending()
                         self._send(name, sizes[name])
             except (storage.StorageError, OSError) as failure:
                 problem = problem if isinstance(problem, storage.UnavailableError) else failure

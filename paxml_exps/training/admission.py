@@ -49,10 +49,6 @@ class Admission:
     warnings: collections.deque[str]  # those that are not in run.json yet
     cleanup: contextlib.ExitStack
 
-    def require_held(self) -> None:
-        if self.lock:
-            self.lock.require_held()
-
     def release(self) -> None:
         self.cleanup.close()
 
@@ -243,10 +239,11 @@ def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = Fals
         of_run, earlier, start_id = hosts.from_first(take)
         if hosts.several():
             _require_shared(place, start_id)
-        mirror = job_folder.mirror_of(place, lambda: not any(lock.is_lost for lock in locks))
+        lock = next(iter(locks), None)
+        mirror = job_folder.mirror_of(place, lock.require_held if lock else lambda: None)
         cleanup.callback(mirror.close)
         cleanup.enter_context(pax_adapter.writing_locally(folder, mirror.path))
-        lock, facts = next(iter(locks), None), {**of_run, **found}
+        facts = {**of_run, **found}
         return Admission(
             folder, facts, earlier, lock, mirror, start_id, warnings, cleanup.pop_all()
         )

@@ -93,9 +93,9 @@ class Executor(executors.DefaultExecutor):
         with failures.without_traceback():
             self._hellaswag_rows = self._experiment.hellaswag_rows()
             self._admission = self._experiment.claim(job_log_dir)
-        self._cleanup.callback(self._experiment.release)
         self._files = CheckpointFiles(self._admission.folder)
         self._request = self._cleanup.enter_context(contextlib.closing(StopRequest()))
+        self._cleanup.callback(self._experiment.release)  # which no further signal interrupts
         self._recorder = Recorder(self._admission.warnings)
         if not eval_programs and jax_task.train.eval_interval_steps:  # no --eval_on_test
             eval_programs = self._experiment.eval_programs()
@@ -123,7 +123,7 @@ class Executor(executors.DefaultExecutor):
         hooks = Hooks(
             self._admission.facts["run_id"],
             self._admission.start_id,
-            self._admission.require_held,
+            self._admission.lock,
             after_copy=self._save_position,
             after_commit=self._note_checkpoint,
             before_pruning=lambda: self._position.wait(),

@@ -90,9 +90,11 @@ def move_aside(folder: storage.Address) -> epath.Path | None:
     return epath.Path(str(aside))
 
 
-def mirror_of(folder: storage.Address, may_send: Callable[[], bool] = lambda: True) -> Mirror:
+def mirror_of(folder: storage.Address, require_held: Callable[[], None] = lambda: None) -> Mirror:
     """Where Pax and we write a job folder's small files."""
-    return Mirror(folder, continued=["*tfevents*"], growing=[METRICS_FILE], may_send=may_send)
+    return Mirror(
+        folder, continued=["*tfevents*"], growing=[METRICS_FILE], before_sending=require_held
+    )
 
 
 class JobFolder(Tracker):

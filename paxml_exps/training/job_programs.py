@@ -7,6 +7,7 @@ together, so they hang unless all compile or none does.
 
 import hashlib
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ MAX_BYTES = 1 << 30  # of the newest entries, which every host reads into memory
 SECONDS_TO_READ = 60
 _SECONDS_TO_FINISH = 5
 _PATIENCE = 0.2
+_OURS = re.compile(r"\d{10}\.\w+\..+|\.\w+\.partial")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -65,7 +67,9 @@ class JobPrograms:
 
     def _read_into(self, found: dict[str, bytes]) -> None:
         room, is_first = MAX_BYTES, hosts.is_first()
-        for name, size in sorted(self._path.walk().items(), reverse=True):
+        for name, size in sorted(self._path.children().items(), reverse=True):
+            if size is None or not _OURS.fullmatch(name):
+                continue
             entry, (_, is_for_us, key) = self._path / name, name.partition(f".{self._processor}.")
             room -= size
             is_spent = room < 0 or name.endswith(".partial") or key in found

@@ -85,8 +85,7 @@ class GuardedProgram:
         # Hosts must learn of a bad loss at the same step. One host need not wait for it.
         self._recorder.check(wait_for_loss=hosts.several())
         self._checkpointer.check()
-        if self._checkpointer.is_on_trial(self._recorder.last_applied):
-            self._checkpointer.drop_old()
+        self._checkpointer.drop_old(self._recorder.last_applied)
         self._watchdog.arm() if self._steps_run else self._watchdog.progress()
         return not self.stopped_by
 

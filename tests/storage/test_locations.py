@@ -1,11 +1,15 @@
 """A disk and the stand-in bucket answer alike."""
 
+import os
+
+import google.auth
 import pytest
 from bucket import contents
+from google.auth import credentials
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
-from paxml_exps.storage import retrying
+from paxml_exps.storage import cloud_storage, retrying
 from paxml_exps.storage.location import ABSENT
 
 pytestmark = pytest.mark.short
@@ -113,3 +117,27 @@ def test_a_listing_of_several_pages(bucket):
     folder = storage.at(bucket / "many")
     storage.in_parallel(lambda number: (folder / str(number)).write(b""), range(1001))
     assert len(folder.walk()) == len(folder.children()) == 1001
+
+
+def test_an_expired_token_is_renewed_and_the_whole_file_is_sent_again(
+    bucket, monkeypatch, tmp_path
+):
+    class Tokens(credentials.Credentials):
+        issued = 0
+
+        def refresh(self, _):
+            self.token, self.issued = "token", self.issued + 1
+
+    monkeypatch.setattr(google.auth, "default", lambda _: (tokens, None))
+    monkeypatch.setattr(cloud_storage, "_SERVICE", os.environ[cloud_storage.EMULATOR])
+    tokens = Tokens()
+    signed = cloud_storage.Service(None)
+    monkeypatch.setattr(cloud_storage, "_service", lambda *_: signed)
+    (tmp_path / "x").write_bytes(b"whole")
+    bucket.fail(401, "POST", times=1)
+    bucket.fail(401, "GET", times=1)
+    (file := storage.at(bucket / "x")).upload(tmp_path / "x")
+    assert (file.read(1, 9), tokens.issued) == (b"hole", 3)
+    bucket.fail(401)
+    with pytest.raises(storage.ForbiddenError):
+        file.read()

@@ -10,6 +10,7 @@ from paxml_exps.storage import mirror
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, bucket):
     monkeypatch.setattr(mirror, "SECONDS_BETWEEN_ROUNDS", 0.01)
+    monkeypatch.setattr(mirror, "_BYTES_A_SECOND_OF_DELAY", 1e9)
     bucket.set(seconds_between_writes=0)
 
 

@@ -60,7 +60,7 @@ def test_20_faults_at_random_moments_lose_nothing(bucket, corpus, tmp_path):
             bucket.forget_requests()
             hosts = jobs.start_two(job, "--steps", 9999, *["--fresh"] * (faults[0][0] == "fresh"))
             for phase, fault in faults:
-                wait_for(lambda phase=phase: bucket.requests(PHASES[phase]), hosts)
+                wait_for(lambda phase=phase: bucket.requests(PHASES[phase]), hosts, 200)
                 time.sleep(moments.uniform(0, 0.3 if phase == "save" else 0.05))
                 if fault in (503, 429):
                     bucket.fail(fault, seconds=(seconds := moments.uniform(0.5, 2)))

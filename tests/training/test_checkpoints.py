@@ -18,7 +18,7 @@ from praxis import py_utils, trees
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
-from paxml_exps.storage import retrying
+from paxml_exps.storage import lock, retrying
 from paxml_exps.training import pax_adapter
 from paxml_exps.training.checkpoints import files, restoring
 from paxml_exps.training.checkpoints.checksum import checksum
@@ -225,3 +225,29 @@ def test_pruning_keeps_milestones_of_earlier_settings_and_all_that_is_not_ours(t
     Pruner(job, "ours", Keeping(1, 12 * 3600, milestone_steps=4), None).prune(6)
     assert list(job.steps()) == [0, 1, 3, 4, 6, 7]
     assert len(job.folder.children()) == 6
+
+
+def test_a_deletion_that_failed_half_way_is_finished_at_the_next_save(bucket):
+    bucket.set(seconds_between_writes=0)
+    for step in (1, 2):
+        save(bucket / "job", name=f"checkpoint_{step:08}")
+    job = files.CheckpointFiles(bucket / "job")
+    pruner = Pruner(job, "ours", Keeping(1, None, None), None)
+    bucket.fail(403, "DELETE", skip=3)
+    with pytest.raises(storage.ForbiddenError):
+        pruner.prune(2)
+    bucket.heal()
+    pruner.prune(2)
+    assert list(job.folder.children()) == ["checkpoint_00000002"]
+
+
+def test_a_run_that_lost_its_folder_leaves_its_successors_checkpoint_alone(bucket, monkeypatch):
+    bucket.set(seconds_between_writes=0)
+    held = lock.FolderLock(bucket / "job")
+    storage.at(bucket / f"job/{lock.LEASE_FILE}").write(b"the successor's")
+    before = contents(checkpoint := save(bucket / "job"))
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0)  # as after a long outage
+    with pytest.raises(storage.ConflictError, match="took over"):
+        Save(placed(), SHAPES, Writing(lock=held)).write(checkpoint, NOTE)
+    held.release()
+    assert contents(checkpoint) == before

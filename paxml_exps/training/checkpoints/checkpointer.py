@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from praxis import py_utils
 from paxml_exps import storage
 from paxml_exps.errors import ExpsError
 from paxml_exps.modeling.optimizers import schedule_free
+from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts, pax_adapter
 from paxml_exps.training.checkpoints import arrays, restoring
 from paxml_exps.training.checkpoints.files import CheckpointFiles, Note, find_checkpoint, note_in
@@ -26,6 +28,8 @@ from paxml_exps.training.recorder import DivergedError
 
 _log = logging.getLogger(__name__)
 
+_Writing = concurrent.futures.Future[Note | None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Hooks:
@@ -33,7 +37,7 @@ class Hooks:
 
     run_id: str = ""
     start_id: str = ""
-    require_folder: Callable[[], None] = lambda: None  # raises if another run has taken it
+    lock: FolderLock | None = None
     after_copy: Callable[[int, bool], None] = lambda *_: None  # with a step, and if it is the last
     after_commit: Callable[[int], None] = lambda _: None  # in the background
     before_pruning: Callable[[], None] = lambda: None  # in the background
@@ -64,7 +68,7 @@ class Checkpointer:
             pax.train_p.tensorstore_metadata_key or arrays.METADATA_KEY,
             self._hooks.start_id,
             pax.seconds_for_hosts or controls.host_timeout_seconds,
-            self._hooks.require_folder,
+            self._hooks.lock,
         )
         self._keeping = Keeping(
             pax.train_p.save_max_to_keep, pax.keep_every, controls.milestone_steps
@@ -72,7 +76,7 @@ class Checkpointer:
         self._pruner = Pruner(files, self._hooks.run_id, self._keeping, pax.trash)
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "Checkpoint")
         self._pruning = concurrent.futures.ThreadPoolExecutor(1, "Pruning")
-        self._writing: concurrent.futures.Future[Note | None] | None = None
+        self._writing: _Writing | None = None
         found = hosts.from_first(lambda: [(s, str(path)) for s, path in files.steps().items()])
         self._found: dict[int, str] = dict(found)
         self.step_to_restore = self._newest = max(self._found, default=None)
@@ -80,7 +84,7 @@ class Checkpointer:
         self.saved_step: int | None = None
         # Finite weights can be about to give NaN. Until the next update shows that they are not,
         # nothing older is deleted.
-        self._on_trial: int | None = None
+        self._on_trial: dict[int, _Writing | None] = {}
 
     def get_model_states(self, partitioner: Any, metadata: Any, key: Any, _: Any = None) -> Any:
         """The train state, its provenance, the number of weights and a key."""
@@ -137,8 +141,8 @@ class Checkpointer:
                 f"{max(damaged)} fails with: {damaged[max(damaged)]}\nIf the optimizer has "
                 "changed, start a new run with INITIAL_WEIGHTS. Else copy the folder again."
             )
-        self.step_to_restore = self._newest = self._on_trial = step
-        self.note = stored.note
+        self.step_to_restore = self._newest = step
+        self.note, self._on_trial[step] = stored.note, None
         for later, why in damaged.items():
             aside = hosts.from_first(functools.partial(self._files.set_aside, later))
             _log.warning(
@@ -164,7 +168,8 @@ class Checkpointer:
             is_milestone=self._keeping.is_milestone(step),
         )
         self._writing = self._writer.submit(self._write, Save(state, shapes, self._how), step, note)
-        self.saved_step = self._newest = self._on_trial = step
+        self.saved_step = self._newest = step
+        self._on_trial[step] = self._writing
         if is_last:  # the weights come before all else
             self.wait_until_finished()
         self._hooks.after_copy(step, is_last)
@@ -172,8 +177,10 @@ class Checkpointer:
     def wait_until_finished(self) -> None:
         """Every host calls this at the same point, and all raise what any has run into."""
         writing, self._writing = self._writing, None
-        if writing and hosts.those_where(hosts.together(writing.result) is None):
-            self._on_trial = None
+        if writing is None:
+            return
+        hosts.together(lambda: hosts.is_first() or writing.result())  # host 0 waits for their parts
+        if hosts.those_where(hosts.together(writing.result) is None):
             raise DivergedError(f"The weights after step {self.saved_step} are not finite.")
 
     @property
@@ -182,6 +189,8 @@ class Checkpointer:
 
     def check(self) -> None:
         """Raises what a save has run into, without waiting for it or for another host."""
+        if self._hooks.lock:
+            self._hooks.lock.require_not_lost()
         if self._writing and self._writing.done():
             self._writing.result() if hosts.several() else self.wait_until_finished()
 
@@ -189,20 +198,22 @@ class Checkpointer:
         return pax_adapter.reached_preemption(step)
 
     def is_on_trial(self, step: int) -> bool:
-        """Whether a good update `step` is the first to show the newest checkpoint good."""
-        return self._on_trial is not None and self._on_trial < step
+        """Whether a good update `step` is the first to show a checkpoint good."""
+        return any(saved < step for saved in self._on_trial)
 
-    def drop_old(self) -> None:
-        """Call it once the newest checkpoint has proved good. The work is in the background."""
-        proved, self._on_trial = self._on_trial, None
-        if proved is not None and hosts.is_first():
-            self._pruning.submit(self._prune, proved, self._writing)
+    def drop_old(self, step: float = math.inf) -> None:
+        """Call it after a good update `step`, or at the end. The work is in the background."""
+        proved = {
+            saved: self._on_trial.pop(saved) for saved in list(self._on_trial) if saved < step
+        }
+        if proved and hosts.is_first():
+            self._pruning.submit(self._prune, newest := max(proved), proved[newest])
 
-    def _prune(self, proved: int, writing: "concurrent.futures.Future[Note | None] | None") -> None:
+    def _prune(self, proved: int, writing: _Writing | None) -> None:
         if writing and (writing.exception() or writing.result() is None):
             return
         try:
-            self._hooks.require_folder()
+            self._how.require_folder()
             self._pruner.prune(proved)
             if proved != self.step_to_restore:  # whose place in the data may be an older one's
                 self._hooks.before_pruning()

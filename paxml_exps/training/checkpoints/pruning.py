@@ -42,6 +42,7 @@ class Pruner:
     ) -> None:
         self._files, self._run_id, self._keeping, self._trash = files, run_id, keeping, trash
         self._notes: dict[str, Note | None] = {}
+        self._doomed: list[storage.Location] = []  # one that is half gone is no checkpoint any more
 
     def _own(self, newest: int) -> dict[int, tuple[storage.Location, Note]]:
         paths = {step: str(path) for step, path in self._files.steps().items() if step <= newest}
@@ -62,11 +63,18 @@ class Pruner:
     def prune(self, newest: int) -> None:
         """`newest` is the step of the checkpoint that has proved good."""
         own = self._own(newest)
-        for step in self._keeping.surplus({step: note for step, (_, note) in own.items()}):
-            checkpoint = own[step][0]
-            if _IN_USE in checkpoint.children():
-                continue
-            if self._trash:
-                checkpoint.move_to(checkpoint.parent / self._trash / checkpoint.name)
-            else:
-                files.delete(checkpoint)
+        surplus = self._keeping.surplus({step: note for step, (_, note) in own.items()})
+        self._doomed += [own[step][0] for step in surplus if own[step][0] not in self._doomed]
+        while self._doomed:
+            self._remove(self._doomed[0])
+            self._doomed.pop(0)
+
+    def _remove(self, checkpoint: storage.Location) -> None:
+        if _IN_USE in (inside := checkpoint.children()):
+            return
+        if not inside:
+            files.delete_unfinished(files.while_unfinished(checkpoint))
+        elif self._trash:
+            checkpoint.move_to(checkpoint.parent / self._trash / checkpoint.name)
+        else:
+            files.delete(checkpoint)

@@ -9,13 +9,13 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from paxml_exps import storage
 from paxml_exps.errors import ExpsError
+from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import arrays, files, layouts
 from paxml_exps.training.checkpoints.checksum import Sums
@@ -40,8 +40,13 @@ class Writing:
     metadata_key: str = arrays.METADATA_KEY
     start_id: str = ""  # equal on all hosts, so that none of an earlier start is counted
     seconds_for_hosts: float | None = None
-    before_commit: Callable[[], None] = lambda: None
+    lock: FolderLock | None = None  # on the first host
     given_up: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+    def require_folder(self) -> None:
+        """Another run may have taken it, and have a checkpoint of the same name by now."""
+        if self.lock:
+            self.lock.require_held()
 
 
 class Save:
@@ -60,6 +65,7 @@ class Save:
         folder, how = files.while_unfinished(checkpoint), self._how
         marks, host = folder / files.UNFINISHED, hosts.index()
         with storage.patience(_PATIENCE):
+            how.require_folder()
             (marks / f"host-{host}").write(b"")
             part = {**vars(Sums.of(self._arrays)), "wrote": any(a.pieces for a in self._arrays)}
             if how.layout is not Layout.FLAX:
@@ -67,8 +73,9 @@ class Save:
             if host:
                 (marks / f"{how.start_id}-{host}.json").write(json.dumps(part).encode())
                 return note
-            self._describe(folder)
             parts = [part, *self._parts_of_others(marks)]
+            how.require_folder()
+            self._describe(folder)
             sums = Sums.total([Sums(each["bits"], each["is_finite"]) for each in parts])
             if (whole := self._completed(note, sums)) is None:
                 files.delete_unfinished(folder)
@@ -79,7 +86,7 @@ class Save:
                 ]
                 arrays.join(folder / layouts.STATE, writers)
             (folder / files.NOTE_FILE).write(whole.to_bytes())
-            how.before_commit()
+            how.require_folder()
             files.commit(checkpoint)
             return whole
 
