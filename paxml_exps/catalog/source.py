@@ -34,7 +34,7 @@ def is_local_file(module: types.ModuleType) -> bool:
 def is_own(module: types.ModuleType, packages: Set[str]) -> bool:
     """Whether it is the user's: a file or folder of theirs, or in one of their `packages`."""
     name = vars(module).get("__name__", "")
-    if name == "__main__" or is_library(name):
+    if name in ("__main__", "__mp_main__") or is_library(name):  # the second in a child process
         return False
     is_folder = vars(module).get("__file__") is None and any(
         not is_installed(folder) for folder in vars(module).get("__path__", ())
