@@ -73,10 +73,9 @@ class Exchange:
         shape = jax.device_count(), len(values)
         self._rows = self._to_all(jax.make_array_from_callback(shape, self._apart, lambda _: row))
 
-    def receive(self) -> np.ndarray | None:
+    def receive(self) -> np.ndarray:
         """What the hosts sent last. It waits for no step that was dispatched after that."""
-        rows, self._rows = self._rows, None
-        return None if rows is None else np.asarray(rows.addressable_data(0))[self._firsts]
+        return np.asarray(self._rows.addressable_data(0))[self._firsts]
 
 
 def those_where(condition: bool) -> list[int]:

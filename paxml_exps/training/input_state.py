@@ -17,7 +17,7 @@ from praxis import base_input, py_utils
 
 from paxml_exps import storage
 from paxml_exps.training import hosts
-from paxml_exps.training.read_ahead import ReadAhead
+from paxml_exps.training.stream_buffer import StreamBuffer
 
 _PEEKED, _AHEAD, _INDEX = ".npz", ".ahead.npz", ".json"
 
@@ -30,12 +30,12 @@ def _is_plain_seqio(pipeline: Any) -> bool:
     return type(pipeline).save is seqio_input.SeqIOInput.save
 
 
-def read_ahead(pipeline: Any, first: Sequence[Any] = ()) -> ReadAhead | None:
+def read_ahead(pipeline: Any, first: Sequence[Any] = ()) -> StreamBuffer | None:
     """Makes a SeqIO input read ahead, unless it does. None for any other."""
     if not _is_plain_seqio(pipeline):
         return None
-    if not isinstance(pipeline._iter, ReadAhead):
-        pipeline._iter = ReadAhead(pipeline._iter, first)
+    if not isinstance(pipeline._iter, StreamBuffer):
+        pipeline._iter = StreamBuffer(pipeline._iter, first)
     return pipeline._iter
 
 

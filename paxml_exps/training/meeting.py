@@ -42,7 +42,7 @@ class Meeting:
     def __init__(self, request: StopRequest, controls: Controls) -> None:
         self._request, self._action = request, controls.slow_host_action
         self._detector = Detector(controls.slow_host_window, _probe)
-        self._exchange = hosts.Exchange() if hosts.several() else None
+        self._exchange = hosts.Exchange()
         self._ended: float | None = None
         self._before_step = 0.0
 
@@ -51,17 +51,21 @@ class Meeting:
 
     def hold(self, *, was_plain_step: bool) -> str | None:
         """Returns why the run stops. A plain step had no compilation, validation or checkpoint."""
-        if self._exchange is None:
+        if not hosts.several():
             return self._request.signal.name if self._request.signal else None
+        if self._ended is None:  # a stop that came during the start should not wait for a compile
+            self._send(Timing())
         began, rows, ended = time.monotonic(), self._exchange.receive(), time.monotonic()
         timing = Timing()
         if was_plain_step and self._ended:
             timing = Timing(ended - self._ended, self._before_step, ended - began)
-        reason = None if rows is None else self._verdict(rows)
-        if reason is None:
-            self._exchange.send([self._request.signal or 0, *dataclasses.astuple(timing)])
+        if (reason := self._verdict(rows)) is None:
+            self._send(timing)
         self._ended = time.monotonic()
         return reason
+
+    def _send(self, timing: Timing) -> None:
+        self._exchange.send([self._request.signal or 0, *dataclasses.astuple(timing)])
 
     def _verdict(self, rows: np.ndarray) -> str | None:
         was_timed = bool(rows[:, 1].all())

@@ -17,7 +17,7 @@ from praxis import base_hyperparams
 from paxml_exps import storage
 from paxml_exps.data.protocols import Seekable
 from paxml_exps.training import input_state
-from paxml_exps.training.read_ahead import ReadAhead
+from paxml_exps.training.stream_buffer import StreamBuffer
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Position:
             "tensorflow": tf.__version__,
             "since": 0,  # the batches that the run had taken when this order began
         }
-        self._reader: ReadAhead | None = None
+        self._reader: StreamBuffer | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Position")
         self._saving: concurrent.futures.Future[None] | None = None
 

@@ -13,15 +13,15 @@ _MOST_BYTES = 64 << 20
 _Future = concurrent.futures.Future
 
 
-class ReadAhead:
+class StreamBuffer:
     """Stands in for the stream's iterator. `first` are batches that come before the iterator's."""
 
     def __init__(self, iterator: Any, first: Iterable[Any] = ()) -> None:
         self.iterator = iterator
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "ReadAhead")
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "StreamBuffer")
         self._ahead = collections.deque(self._thread.submit(lambda b=b: b) for b in first)
 
-    def __iter__(self) -> "ReadAhead":
+    def __iter__(self) -> "StreamBuffer":
         return self
 
     def __next__(self) -> Any:
