@@ -60,6 +60,18 @@ _RENAMES = (
         "isinstance(x, np.generic)",
         "NumPy 2 dropped issctype.",
     ),
+    Edit(
+        ("orbax/checkpoint/pytree_checkpoint_handler.py",),
+        "    def _maybe_set_default_restore_types(\n",
+        """\
+    checkpoint_restore_args = jax.tree.map(
+        lambda stored, args: None if stored is None else args,
+        structure, checkpoint_restore_args, is_leaf=lambda x: x is None)
+
+    def _maybe_set_default_restore_types(
+""",
+        "OCDBT stores an empty node as None, which JAX no longer matches with any other node.",
+    ),
 )
 
 _FP8 = tuple(

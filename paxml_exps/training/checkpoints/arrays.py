@@ -12,6 +12,7 @@ import tensorstore as ts
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.stack import support
 from paxml_exps.storage import retrying
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints.layouts import Layout
@@ -21,6 +22,8 @@ METADATA_KEY = ".zarray"
 _CHUNK = re.compile(r"\d+(\.\d+)*")
 _FILE_BYTES = 1 << 29  # so that a host uploads several at once
 _LONGEST_PAUSE = 4
+# Python 3.10's TensorStore writes an OCDBT manifest several times, and may have to wait for that.
+_IN_ONE_WRITE = not support.uses_stock_pax()
 # TensorStore raises ValueError for everything, and starts its text with the status code.
 _OF_THE_BYTES = (
     "DATA_LOSS",
@@ -68,17 +71,27 @@ def _context() -> ts.Context:
     )
 
 
-def _open(folder: storage.Location, layout: Layout, context: ts.Context, **more: Any) -> Any:
-    spec = folder.kvstore()
-    if layout is Layout.OCDBT:
-        spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#tree", **more}
-    return ts.KvStore.open(spec, context=context).result()
+def _keys_in(folder: storage.Location, layout: Layout, *, writes: bool = False) -> dict[str, Any]:
+    """The spec of a key-value store."""
+    if layout is not Layout.OCDBT:
+        return folder.kvstore()
+    spec: dict[str, Any] = {
+        "driver": "ocdbt",
+        "base": folder.kvstore(),
+        "cache_pool": "cache_pool#tree",
+        "path": "",
+    }
+    if writes:
+        spec["config"] = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
+        spec["target_data_file_size"] = _FILE_BYTES
+    if writes and _IN_ONE_WRITE:
+        spec["assume_config"] = True
+    return spec
 
 
-def _open_to_write(folder: storage.Location, layout: Layout, context: ts.Context) -> Any:
-    config = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
-    options = {"assume_config": True, "target_data_file_size": _FILE_BYTES}  # and no first manifest
-    return _open(folder, layout, context, config=config, **options)
+def _zarr(keys: dict[str, Any], name: str, metadata_key: str, **more: Any) -> dict[str, Any]:
+    kvstore = {**keys, "path": f"{keys['path']}{name}/"}
+    return {"driver": "zarr", "kvstore": kvstore, "metadata_key": metadata_key, **more}
 
 
 def _of_host(folder: storage.Location, host: int) -> storage.Location:
@@ -96,19 +109,14 @@ def write(
     is_ocdbt, context = layout is Layout.OCDBT, _context()
     with _typed(folder, "write"):
         own = _of_host(folder, hosts.index()) if is_ocdbt else folder
-        store = _open_to_write(own, layout, context)
-        together = ts.Transaction(atomic=is_ocdbt)  # one write to each object
+        keys = _keys_in(own, layout, writes=True)
+        together = ts.Transaction(atomic=is_ocdbt and _IN_ONE_WRITE)
 
         def stage(array: HostArray) -> None:
             chunks = [max(size, 1) for size in array.piece_shape]
-            spec = {
-                "driver": "zarr",
-                "metadata_key": metadata_key,
-                "metadata": {"chunks": chunks, "compressor": {"id": "zstd"}},
-            }
+            metadata = {"chunks": chunks, "compressor": {"id": "zstd"}}
             opened = ts.open(
-                spec,
-                kvstore=store / f"{array.name}/",
+                _zarr(keys, array.name, metadata_key, metadata=metadata),
                 dtype=array.dtype,
                 shape=array.shape,
                 open=True,
@@ -128,10 +136,16 @@ def write(
 def join(folder: storage.Location, writers: Sequence[int]) -> None:
     """Writes one index of what these hosts have written, without copying it."""
     context = _context()
+
+    def opened(place: storage.Location, *, writes: bool = False) -> Any:
+        return ts.KvStore.open(
+            _keys_in(place, Layout.OCDBT, writes=writes), context=context
+        ).result()
+
     with _typed(folder, "write"):
         together = ts.Transaction(atomic=True)
-        whole = _open_to_write(folder, Layout.OCDBT, context).with_transaction(together)
-        parts = [_open(_of_host(folder, host), Layout.OCDBT, context) for host in writers]
+        whole = opened(folder, writes=True).with_transaction(together if _IN_ONE_WRITE else None)
+        parts = [opened(_of_host(folder, host)) for host in writers]
         for copy in [part.experimental_copy_range_to(whole) for part in parts]:
             copy.result()
         together.commit_sync()
@@ -141,10 +155,10 @@ class Reader:
     """TensorStore reads a missing chunk as zeros without a word, so this counts them first."""
 
     def __init__(self, folder: storage.Location, layout: Layout) -> None:
-        self._folder, self._context = folder, _context()
+        self._folder, self._spec, self._context = folder, _keys_in(folder, layout), _context()
         self._keys = collections.defaultdict[str, list[str]](list)
         with _typed(folder, "read"):
-            self._store = _open(folder, layout, self._context)
+            self._store = ts.KvStore.open(self._spec, context=self._context).result()
             for key in self._store.list().result():
                 name, _, last = key.decode().rpartition("/")
                 self._keys[name].append(last)
@@ -154,14 +168,10 @@ class Reader:
         others = [key for key in keys if not _CHUNK.fullmatch(key)]
         if not others:
             raise UnreadableError(f"it has no array {name}")
-        spec = {
-            "driver": "zarr",
-            "metadata_key": METADATA_KEY if METADATA_KEY in others else others[0],
-            "recheck_cached_data": False,
-        }
+        metadata_key = METADATA_KEY if METADATA_KEY in others else others[0]
+        spec = _zarr(self._spec, name, metadata_key, recheck_cached_data=False)
         with _typed(self._folder, "read"):
-            kvstore = self._store / f"{name}/"
-            array: Any = ts.open(spec, kvstore=kvstore, read=True, context=self._context).result()
+            array: Any = ts.open(spec, read=True, context=self._context).result()
         sizes = zip(array.shape, array.chunk_layout.read_chunk.shape or (), strict=True)
         needed, found = (
             math.prod(-(-size // chunk) for size, chunk in sizes),
