@@ -41,6 +41,10 @@ def app(context: click.Context) -> None:
     """Define, prove and run language-model experiments on Pax."""
     if context.invoked_subcommand not in ("run", "eval", "doctor"):
         os.environ["JAX_PLATFORMS"] = "cpu"  # so as not to take a running job's chips
+    if context.invoked_subcommand in ("list", "show", "diff", "check", "plan"):
+        from paxml_exps.cli import buckets
+
+        buckets.ask_briefly()
 
 
 def main() -> None:

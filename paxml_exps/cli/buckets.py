@@ -10,6 +10,13 @@ from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import ExpsError, InputError
 
+_BRIEF = 0.005  # of the usual patience: a second try, and hardly a third
+
+
+def ask_briefly() -> None:
+    """For a command that only looks, and can say that it got no answer."""
+    click.get_current_context().with_resource(storage.patience(_BRIEF))
+
 
 def only_on_disk(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
     """An option's callback. Without it, gs://a/b would make a local folder `gs:`."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import click
 
+from paxml_exps import storage
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks import overruled
 from paxml_exps.catalog.checks.data import from_environment, lacking_a_store
@@ -56,6 +57,8 @@ def _data_in_effect(entry: Entry) -> Iterator[Finding]:
     data = from_environment(spec).get("DATA", spec.attributes.get("DATA"))
     if "DATA" in entry.overrides or not (spec.reads_data and isinstance(data, str)):
         yield from data_findings(entry)
+    elif isinstance(problem := problem_in_bucket(data), storage.ForbiddenError):
+        yield warning("DATA", f"DATA was not checked. {problem} {_ELSEWHERE}")
     elif data == DEMO or "://" in data or os.path.exists(os.path.expanduser(data)):
         named = dataclasses.replace(entry, overrides={**entry.overrides, "DATA": data})
         yield from data_findings(named)

@@ -206,6 +206,8 @@ def _variables(
 
 
 def _prepare(request: Request, *, runs_here: bool) -> Launch:
+    if request.dry_run:
+        buckets.ask_briefly()
     environment = dict(os.environ)
     catalog = Catalog(request.modules)
     entry = catalog.find(request.name)

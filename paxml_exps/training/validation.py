@@ -17,6 +17,7 @@ from praxis import py_utils
 from paxml_exps import storage
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.corpus import C4_VALIDATION
+from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
 from paxml_exps.training import hosts, job_folder, validation_sets
 from paxml_exps.training.trackers import Validation
@@ -37,16 +38,25 @@ class Limits:
     batches_between_lines: int | None = None
 
 
-def _scored_as_c4(job_dir: epath.Path) -> set[int]:
-    """The sizes of the sets that the first rows call C4Validation, as they once called any."""
+def _first_rows(job_dir: epath.Path, name: str) -> list[dict[str, Any]]:
+    """The validations of one set among the first rows of metrics.jsonl."""
     try:
         start = (storage.at(str(job_dir)) / job_folder.METRICS_FILE).read(0, _FIRST_ROWS_BYTES)
     except storage.MissingError:
-        return set()
-    lines = start.splitlines(keepends=True)
-    named = (line for line in lines if C4_VALIDATION.encode() in line and line.endswith(b"\n"))
-    rows = (row for row in map(json.loads, named) if row.get("dataset") == C4_VALIDATION)
-    return {row.get("eval_tokens") for row in rows}
+        return []
+    lines, quoted = start.splitlines(keepends=True), json.dumps(name).encode()
+    named = (line for line in lines if quoted in line and line.endswith(b"\n"))
+    return [row for row in map(json.loads, named) if row.get("dataset") == name]
+
+
+def _scored_as_c4(job_dir: epath.Path) -> set[int | None]:
+    """The sizes of the sets that the first rows call C4Validation, as they once called any."""
+    return {row.get("eval_tokens") for row in _first_rows(job_dir, C4_VALIDATION)}
+
+
+def _earlier_whole_tokens(job_dir: epath.Path, name: str) -> int | None:
+    whole = [row for row in _first_rows(job_dir, name) if row.get("complete")]
+    return whole[-1].get("eval_tokens") if whole else None
 
 
 def _without_filler(batch: Any) -> Any:
@@ -92,6 +102,8 @@ class ValidationProgram(programs.SingleTaskEvalProgram):
         self._set_name = one.name or self._name
         is_renamed = self._set_name != self._name and hosts.is_first()
         self._scored_as_c4 = _scored_as_c4(self._job_log_dir) if is_renamed else set()
+        if hosts.is_first() and not isinstance(one.input_p.cls, HasOrigin):  # else that tells
+            self._whole_tokens = _earlier_whole_tokens(self._job_log_dir, self._set_name)
         # Pax lets the input end the loop only if the loop has no count of its own.
         self._own_count, self._eval_num_steps = self._eval_num_steps, -1  # type: ignore[has-type]
         self._read, self.eval_input.get_next_padded = self.eval_input.get_next_padded, self._next

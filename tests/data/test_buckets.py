@@ -257,6 +257,17 @@ class TestCommands:
             status, script = invoke("launch", *launcher, *given, *job)
             assert (status, inputs.MLPERF_FILE in script) == (0, False), script
 
+    def test_looking_hardly_waits_for_a_bucket(self, bucket):
+        bucket.fail(503)
+        assert invoke("show", "C4SpmdGpt3Tiny", f"--set=DATA={bucket / 'c4'}")[0] == 0
+        assert len(bucket.requests()) <= 4
+
+    def test_data_that_only_the_run_may_read_is_a_warning(self, bucket, monkeypatch):
+        bucket.fail(403)
+        monkeypatch.setenv("PAXML_EXPS_DATA", bucket / "c4")
+        [finding] = invoke_json("check", "C4SpmdGpt3Tiny")["findings"]
+        assert (finding["severity"], "is denied" in finding["message"]) == ("warning", True)
+
     def test_a_bucket_that_is_down_is_not_called_absent(self, bucket, stores, impatient):
         bucket.fail(503)
         given = "C4SpmdGpt3Tiny", "--data", stores[1], "--set=VOCAB_SIZE=256"

@@ -201,6 +201,17 @@ def test_a_run_that_called_its_set_c4_goes_on_calling_it_so(corpus, books, score
     assert names == ["C4Validation", "books"]
 
 
+@pytest.mark.families
+@pytest.mark.parametrize(("before", "warns"), [(75, False), (90, True)])
+def test_a_set_without_an_origin_is_held_against_earlier_rows(
+    score, caplog, tmp_path, before, warns
+):
+    row = {"step": 1, "eval_tokens": before, "dataset": "own_few", "complete": True}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(row) + "\n")
+    score(ours(EVAL_MIXTURE="own_few"), job_dir=tmp_path)
+    assert ("are not of the same text" in caplog.text) == warns
+
+
 def test_the_origin_of_a_validation_set_follows_its_bytes(corpus, books, tmp_path):
     def origin(data):
         return C4Input.origin(of_data(corpus, data)).data
