@@ -392,7 +392,7 @@ class Own(c4.C4SpmdGpt3Tiny):
         ("from paxml.tasks.lm.params import c4 as t\nf = lambda: t.GPT_VOCABULARY.eos_id", None),
         ("def f(self): return self.datasets()[0].Instantiate()", None),
     ],
-    ids=lambda value: str(value)[:40],
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value)[:40],
 )
 def test_a_module_is_cached_only_if_its_inputs_can_be_listed(module, text, read):
     from paxml_exps.inspection import modules
