@@ -89,9 +89,9 @@ lint: install lint-scripts
 
 # After a change to an experiment class or a command.
 generated: install
-	$(BIN)/python -m paxml_exps.inspection.generate
+	$(BIN)/python -m tools.generate
 	$(BIN)/paxml-exps golden --dir tests/golden
-	$(BIN)/python -m paxml_exps.cli.reference
+	$(BIN)/python -m tools.command_reference
 
 # Needs uv.
 lock:

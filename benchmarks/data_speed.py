@@ -131,7 +131,7 @@ def store_input(*stores: str) -> list[dict[str, float]]:
 
 def write_corpus(data: str, folder: str, shards: str) -> list[str]:
     """Repeats the training documents as gzipped JSON lines. Returns the files they are from."""
-    from paxml_exps.data import documents, selection
+    from paxml_exps.data.readers import documents, selection
 
     files = [s.path for s in selection.select([data], (), takes_ids=False) if s.split == "train"]
     if {documents.format_by_name(file) for file in files} != {documents.TFRECORD}:

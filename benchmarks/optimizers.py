@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 
 from paxml_exps.catalog import inputs
 from paxml_exps.cli import training
-from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import ExpsError
-from paxml_exps.training import job_folder
+from paxml_exps.lookup.entries import Catalog
+from paxml_exps.storage import job_folder
 
 OPTIMIZERS = {"adamw": "AdamW", "kron": "Kron", "shampoo": "Shampoo", "caspr": "CASPR"}
 FIRST_RATE = 0.01

@@ -22,7 +22,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from paxml_exps.data import documents, selection
+from paxml_exps.data.readers import documents, selection
 from paxml_exps.errors import ExpsError
 
 HERE = Path(__file__).resolve().parent

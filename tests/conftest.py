@@ -1,10 +1,13 @@
 """Tests share a process, in which JAX has four CPU devices. Children start with one."""
 
 import os
+import sys
 import tempfile
 
 import pytest
 
+# For tools/. It comes last, so that an installed wheel is what gets tested.
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 _CACHE = tempfile.TemporaryDirectory(prefix="paxml-exps-tests-")
 os.environ.update(
     NO_GCE_CHECK="true",

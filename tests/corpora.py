@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from helpers import invoke
 
-from paxml_exps.data.demo import train_tokenizer
+from paxml_exps.data.readers.demo import train_tokenizer
 
 PIECES = 200
 

@@ -8,10 +8,11 @@ from corpora import hugging_face_tokenizer
 from praxis import base_layer
 from safetensors.numpy import save_file
 
-from paxml_exps.cli.stored_run import find_run
-from paxml_exps.exchange import exporting, importing
-from paxml_exps.training import evaluation, trainer
-from paxml_exps.training.checkpoints.files import find_checkpoint
+from paxml_exps.exchange.hf import exporting, importing
+from paxml_exps.lookup.stored_run import find_run
+from paxml_exps.storage.checkpoint_files import find_checkpoint
+from paxml_exps.training import trainer
+from paxml_exps.training.evaluation import scoring
 
 GPT2 = {
     "model_type": "gpt2",
@@ -117,7 +118,7 @@ def config_of(folder):
 
 def logits(folder, ids, experiment=None):
     """From the model's own layers, in its own layout."""
-    with evaluation.restored(*stored(folder, experiment), exporting.on_one_device) as run:
+    with scoring.restored(*stored(folder, experiment), exporting.on_one_device) as run:
         shapes = run.partitioner.get_train_state_metadata().unpadded_global_shapes.mdl_vars
         context = base_layer.JaxContext.HParams(do_eval=True, summary_verbosity=0)
 

@@ -6,8 +6,8 @@ from unittest import mock
 
 import numpy as np
 
-from paxml_exps.catalog import manifest
-from paxml_exps.data import store_folder, store_writer
+from paxml_exps.data.store import store_folder, store_writer
+from paxml_exps.storage import manifest
 
 EOS = 256
 _LONGEST = 400

@@ -12,8 +12,9 @@ from typing import Any
 
 from scipy import optimize
 
-from paxml_exps.planning import memory, published, timing
-from paxml_exps.planning.evidence import read_cases
+from paxml_exps.planning import memory, timing
+from tools import published
+from tools.evidence import read_cases
 
 _FAR_TOO_LARGE = 2  # times the capacity: there the size no longer matters
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import click
 from draw import configurations
 
-from paxml_exps.cli.compiling import compile_program
-from paxml_exps.cli.lookup import Catalog
+from paxml_exps.compiler.child import compile_program
+from paxml_exps.compiler.reports import Program
 from paxml_exps.errors import ExpsError
-from paxml_exps.planning.compiled import Program
-from paxml_exps.planning.evidence import Case, read_cases, write_cases
+from paxml_exps.lookup.entries import Catalog
+from tools.evidence import Case, read_cases, write_cases
 
 
 @click.command(help=__doc__)

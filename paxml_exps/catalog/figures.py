@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_exps.catalog import sizes
+from paxml_exps.catalog import shape
 from paxml_exps.catalog.mesh import Mesh, accumulation_steps, declared_mesh, global_batch
 from paxml_exps.catalog.schedule import Schedule, chosen_schedule, default_schedule
 from paxml_exps.catalog.spec import Spec, Trait
@@ -91,8 +91,8 @@ def derive(spec: Spec) -> Figures:
         microbatches = a.NUM_MICROBATCHES or batch // accumulation_steps(a) // a.MICROBATCH_SIZE
         pipeline = Pipeline(a.NUM_STAGES, a.CIRCULAR_REPEAT, microbatches)
     return Figures(
-        params=sizes.count_params(spec),
-        flops_per_token=sizes.flops_per_token(spec),
+        params=shape.count_params(spec),
+        flops_per_token=shape.flops_per_token(spec),
         mesh=declared_mesh(a),
         global_batch=batch,
         seq_len=a.MAX_SEQ_LEN,

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paxml_exps import storage
-from paxml_exps.catalog import manifest
 from paxml_exps.errors import ExpsError
+from paxml_exps.storage import manifest
 
 DEMO = "demo"
 T5 = "t5"
@@ -34,11 +34,6 @@ class Inputs:
 def vocab_size(experiment: Any) -> int | None:
     """An MLP's embedding is square."""
     return getattr(experiment, "VOCAB_SIZE", None) or getattr(experiment, "INPUT_DIM", None)
-
-
-def absolute(location: str) -> str:
-    """A path that holds from any folder. A URL stays as it is."""
-    return location if "://" in location else str(storage.at(location))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.mesh import accumulation_steps, batch_on, declared_mesh
 from paxml_exps.catalog.optimizers import optimizer_of
 from paxml_exps.catalog.schedule import PREFIXES
-from paxml_exps.catalog.sizes import num_heads
+from paxml_exps.catalog.shape import num_heads
 from paxml_exps.catalog.spec import Spec, Trait
 
 STEPS = 20

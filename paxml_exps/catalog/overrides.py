@@ -1,14 +1,14 @@
 """`--set KEY=VALUE`: typed, and never evaluated as code."""
 
 import ast
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes.value_types import BOOL, NUMBER, TEXT, Type
 from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.names import did_you_mean
-from paxml_exps.catalog.spec import STEPS, Spec
-from paxml_exps.catalog.value_types import BOOL, NUMBER, TEXT, Type
+from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -82,3 +82,20 @@ def left_behind(spec: Spec, overrides: Mapping[str, Any]) -> list[str]:
         for used in setting.computed_from
         if name not in overrides and used in overrides and overrides[used] != before.get(used)
     ]
+
+
+def assignments(
+    spec: Spec,
+    sets: Sequence[str],
+    data: str | None = None,
+    tokenizer: str | None = None,
+    steps: int | None = None,
+) -> list[str]:
+    """The `--set` values, followed by those that the other flags stand for."""
+    if (data, tokenizer) != (None, None) and not spec.has(Trait.C4):
+        raise InputError(
+            f"{spec.name} brings its own input, so --data and --tokenizer would do nothing. "
+            "Leave them out, or use a C4 experiment such as C4SpmdGpt3Tiny."
+        )
+    flags = {"DATA": data, "TOKENIZER": tokenizer, STEPS: steps}
+    return [*sets, *(f"{k}={v!r}" for k, v in flags.items() if v is not None)]

@@ -10,7 +10,6 @@ import traceback
 import types
 from collections.abc import Iterable, Set
 
-from paxml_exps.catalog import purity
 from paxml_exps.errors import ExpsError
 
 _LIBRARIES = ("paxml_exps", "paxml", "praxis", "builtins", "abc", "typing")
@@ -43,7 +42,7 @@ def is_own(module: types.ModuleType, packages: Set[str]) -> bool:
 
 
 @functools.cache
-def _tree(module: types.ModuleType | None) -> ast.Module:
+def syntax_tree(module: types.ModuleType | None) -> ast.Module:
     try:
         return ast.parse(inspect.getsource(module) if module else "")
     except (OSError, TypeError):  # a notebook or the interactive prompt
@@ -83,7 +82,7 @@ def _reads(tree: ast.AST) -> Iterable[str]:
 def names_read_by_user(classes: Iterable[type]) -> set[str]:
     own = [cls for cls in classes if not is_library(cls.__module__)]
     modules = reachable_from({cls.__module__ for cls in own})
-    names = {name for module in modules for name in _reads(_tree(module))}
+    names = {name for module in modules for name in _reads(syntax_tree(module))}
     for cls in own:  # compiled code is there even where the source is not
         for member in vars(cls).values():
             if code := getattr(getattr(member, "fget", member), "__code__", None):
@@ -95,7 +94,7 @@ def names_read_by_user(classes: Iterable[type]) -> set[str]:
 def computed_from(cls: type) -> dict[str, tuple[str, ...]]:
     """For `B = 4 * A` in the body of `cls`, {"B": ("A",)}."""
     result = {}
-    for node in ast.walk(_tree(sys.modules.get(cls.__module__))):
+    for node in ast.walk(syntax_tree(sys.modules.get(cls.__module__))):
         if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
             for line in node.body:
                 if isinstance(line, ast.Assign | ast.AnnAssign) and line.value:
@@ -105,19 +104,6 @@ def computed_from(cls: type) -> dict[str, tuple[str, ...]]:
                     for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
                         result[getattr(target, "id", "")] = used
     return result
-
-
-def dependencies(module: types.ModuleType, packages: Set[str] = frozenset()) -> purity.Dependencies:
-    """`packages` are the user's too, although they are installed."""
-    if not str(module.__file__).endswith(".py"):
-        return purity.Dependencies(frozenset(), f"{module.__file__}, which has no source")
-    return purity.dependencies(module, _tree(module), lambda other: is_own(other, packages))
-
-
-def variables_read(module: types.ModuleType) -> set[str] | None:
-    """The environment variables that a module reads. None unless its inputs can all be listed."""
-    found = dependencies(module)
-    return None if found.unproven else set(found.variables)
 
 
 def explain(problem: BaseException, modules: Iterable[str]) -> str:

@@ -6,7 +6,9 @@ import os
 import click
 
 import paxml_exps
+from paxml_exps import notes
 from paxml_exps.catalog.names import did_you_mean
+from paxml_exps.cli import output
 from paxml_exps.errors import ExpsError
 from paxml_exps.planning.compiler_flags import libtpu_variables
 
@@ -39,6 +41,7 @@ class _Commands(click.Group):
 @click.pass_context
 def app(context: click.Context) -> None:
     """Define, prove and run language-model experiments on Pax."""
+    context.with_resource(notes.listening(output.note, output.progress))
     if context.invoked_subcommand not in ("run", "eval", "doctor"):
         os.environ["JAX_PLATFORMS"] = "cpu"  # so as not to take a running job's chips
     if context.invoked_subcommand in ("list", "show", "diff", "check", "plan"):

@@ -8,16 +8,16 @@ import click
 
 from paxml_exps import storage
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks import overruled
 from paxml_exps.catalog.checks.data import from_environment, lacking_a_store
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.checks.run import steps_left
-from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.inputs import DEMO, problem_in_bucket
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import buckets, options, output, targets
-from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.lookup.entries import Entry
 from paxml_exps.planning import advice
 
 _ELSEWHERE = "The run's machines must have it."
@@ -41,7 +41,7 @@ def data_findings(entry: Entry) -> Iterator[Finding]:
     if unknown := problem_in_bucket(data):
         yield buckets.finding_for("DATA", unknown)
         return
-    from paxml_exps.data import discovery
+    from paxml_exps.data.readers import discovery
 
     try:
         corpus = discovery.find_corpus(os.path.expanduser(data))
@@ -66,13 +66,13 @@ def _data_in_effect(entry: Entry) -> Iterator[Finding]:
         yield warning("DATA", f"DATA: {data} does not exist. {_ELSEWHERE}")
 
 
-def _problems_at(name: str, path: str, examined: Examined) -> Iterator[Finding]:
+def _problems_at(name: str, path: str, examined: CheckedExperiment) -> Iterator[Finding]:
     """Raises InputError if `path` does not hold what the attribute needs."""
     if not name.startswith("INITIAL_"):
         if not os.path.exists(os.path.expanduser(path)):
             raise InputError(f"{path} does not exist.")
         return
-    from paxml_exps.training.checkpoints.files import find_checkpoint
+    from paxml_exps.storage.checkpoint_files import find_checkpoint
 
     spec, (step, _) = examined.spec, find_checkpoint(path)
     sets_step = spec.attributes.get("INITIAL_STEP") is not None or spec.has(Trait.MLPERF)
@@ -80,7 +80,7 @@ def _problems_at(name: str, path: str, examined: Examined) -> Iterator[Finding]:
         yield from steps_left(name, step, examined.require_figures().steps)
 
 
-def path_findings(examined: Examined) -> Iterator[Finding]:
+def path_findings(examined: CheckedExperiment) -> Iterator[Finding]:
     """No rule of a run, which needs no initial checkpoint once it has one of its own."""
     spec = examined.spec
     paths = {name: vars(spec.values).get(name) for name in _FILES}

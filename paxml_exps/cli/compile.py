@@ -5,10 +5,11 @@ import dataclasses
 import click
 
 from paxml_exps.catalog.spec import Spec
-from paxml_exps.cli import compiling, options, output, targets
-from paxml_exps.cli.lookup import Catalog
+from paxml_exps.cli import options, output, targets
+from paxml_exps.compiler import child
+from paxml_exps.compiler.reports import Compiled, Program
+from paxml_exps.lookup.entries import Catalog
 from paxml_exps.planning import advice
-from paxml_exps.planning.compiled import Compiled, Program
 from paxml_exps.planning.compiler_flags import GENERATOR_FLAG
 from paxml_exps.planning.hardware import Target
 
@@ -79,7 +80,7 @@ def command(
     examined = targets.examine(entry)
     where = targets.chosen(target, slices, examined.figures)
     targets.require_match(examined, where)
-    found, cached = compiling.compile_for(entry, where, memory_only=memory_only, fresh=no_cache)
+    found, cached = child.compile_for(entry, where, memory_only=memory_only, fresh=no_cache)
     if cached:
         output.note("This result is from the cache. --no-cache compiles again.")
     if found.splits_axes:

@@ -148,8 +148,9 @@ def prepare(
 ) -> None:
     """Tokenize files, folders or patterns once, for --data. Run it again to resume."""
     from paxml_exps.catalog.inputs import VARIABLES
-    from paxml_exps.data import documents, store_report
-    from paxml_exps.data import prepare as preparation
+    from paxml_exps.data.readers import documents
+    from paxml_exps.data.store import prepare as preparation
+    from paxml_exps.data.store import store_report
     from paxml_exps.training import environment
 
     if not chosen["train_tokenizer"]:
@@ -196,8 +197,8 @@ def prepare(
 @options.as_json
 def inspect(folder: str, samples: int, verify: bool, as_json: bool) -> None:
     """Show a store's counts, lengths and samples. Exits 1 if a checksum fails."""
-    from paxml_exps.data import store_report
-    from paxml_exps.data.store import TokenStore
+    from paxml_exps.data.store import store_report
+    from paxml_exps.data.store.reading import TokenStore
 
     store = TokenStore(os.path.expanduser(folder))
     report, done = store_report.counts(store), 0

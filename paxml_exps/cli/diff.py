@@ -7,7 +7,7 @@ import click
 
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output
-from paxml_exps.cli.lookup import Catalog
+from paxml_exps.lookup.entries import Catalog
 
 
 def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

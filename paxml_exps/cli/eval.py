@@ -9,14 +9,14 @@ import click
 from paxml_exps.catalog import checks
 from paxml_exps.cli import buckets, options, output
 from paxml_exps.cli.check import tokenizer_findings
-from paxml_exps.cli.stored_run import choice_of_run, find_run
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.lookup.stored_run import find_run
 
 _NO_FILE = "\0"  # --hellaswag alone
 
 
 @click.command("eval")
-@choice_of_run
+@options.choice_of_run
 @options.data
 @click.option(
     "--hellaswag",
@@ -42,7 +42,8 @@ def command(hellaswag: str | None, items: int | None, as_json: bool, **chosen: A
         buckets.require_inputs(run.entry.spec)
     with displayed(run.entry, chosen["folder"]) as (_, display):
         environment.allow_credentials_for(hellaswag)
-        from paxml_exps.training import evaluation, hosts, trainer
+        from paxml_exps.training import hosts, trainer
+        from paxml_exps.training.evaluation import scoring
 
         display.quiet = as_json
         hosts.join(None, None, None)
@@ -51,12 +52,12 @@ def command(hellaswag: str | None, items: int | None, as_json: bool, **chosen: A
         what = experiment, run.step, run.checkpoint, run.tokenizer_digest
         if hellaswag:
             file = experiment.HELLASWAG_FILE if hellaswag == _NO_FILE else hellaswag
-            score = evaluation.evaluate_hellaswag(*what, file=file, most_items=items)
+            score = scoring.evaluate_hellaswag(*what, file=file, most_items=items)
             answer = dataclasses.asdict(score)
             if not as_json:
                 display.hellaswag(score)
         else:
-            scores = evaluation.evaluate(*what)
+            scores = scoring.evaluate(*what)
             for validation in () if as_json else scores:
                 display.validation(validation)
             if not scores or not all(math.isfinite(each.eval_log_pplx) for each in scores):

@@ -8,10 +8,10 @@ import click
 
 from paxml_exps.catalog.checks import precision
 from paxml_exps.cli import buckets, launch_job, options, output
-from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
-from paxml_exps.launch.megatron import export
-from paxml_exps.launch.megatron_translation import Choices
+from paxml_exps.exchange.megatron.command import export
+from paxml_exps.exchange.megatron.translation import Choices
+from paxml_exps.lookup.entries import Catalog
 
 _COUNT = click.IntRange(min=1)
 _WHOLE = click.IntRange(min=0)

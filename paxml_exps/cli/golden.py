@@ -9,8 +9,8 @@ import click
 
 from paxml_exps.catalog import inputs, names
 from paxml_exps.cli import buckets, options
-from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.lookup.entries import Catalog, Entry
 
 _LINES_SHOWN = 20
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from paxml_exps.catalog import imported
 from paxml_exps.cli import options, output
-from paxml_exps.cli.stored_run import choice_of_run, find_run
-from paxml_exps.data.corpus import prepare_command
-from paxml_exps.exchange import new_folder
+from paxml_exps.data.readers.corpus import prepare_command
+from paxml_exps.exchange.hf import new_folder
+from paxml_exps.lookup.stored_run import find_run
+from paxml_exps.storage import imported
 
 _out = click.option(
     "--out", required=True, metavar="DIR", help="A new or empty folder, local or gs://."
@@ -34,7 +34,7 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any)
 
     new_folder.free_place(out)  # before the slow import
     with displayed(None, out) as (_, display):
-        from paxml_exps.exchange import importing
+        from paxml_exps.exchange.hf import importing
         from paxml_exps.training import trainer
 
         display.quiet = as_json
@@ -53,7 +53,7 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any)
 
 
 @command.command("export")
-@choice_of_run
+@options.choice_of_run
 @_out
 @options.as_json
 def export(out: str, as_json: bool, **chosen: Any) -> None:
@@ -63,7 +63,7 @@ def export(out: str, as_json: bool, **chosen: Any) -> None:
     new_folder.free_place(out)
     run = find_run(**chosen)
     with displayed(run.entry, chosen["folder"]) as (_, display):
-        from paxml_exps.exchange import exporting
+        from paxml_exps.exchange.hf import exporting
         from paxml_exps.training import trainer
 
         display.quiet = as_json

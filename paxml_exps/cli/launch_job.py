@@ -12,16 +12,17 @@ from typing import Any
 import click
 
 from paxml_exps import storage
-from paxml_exps.catalog import checks, inputs, memo, source
+from paxml_exps.catalog import checks, inputs, source
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.finding import Finding, error, warning
-from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.cli import buckets, options, output
 from paxml_exps.cli.check import data_findings, tokenizer_findings
-from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.launch import shell, shipping
 from paxml_exps.launch.job import Job
+from paxml_exps.lookup import memo
+from paxml_exps.lookup.entries import Catalog, Entry
 
 _OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
 # The scripts' own variables, and those that bash does not pass on as they are set.
@@ -72,7 +73,7 @@ class Request:
 @dataclasses.dataclass(frozen=True)
 class Launch:
     entry: Entry
-    examined: Examined
+    examined: CheckedExperiment
     job: Job
     dry_run: bool
     environment: Mapping[str, str]  # as it was before Pax was imported, which adds to it
@@ -234,7 +235,7 @@ def _prepare(request: Request, *, runs_here: bool) -> Launch:
     job = Job(
         spec=examined.spec,
         figures=examined.require_figures(),
-        job_dir=inputs.absolute(job_dir),
+        job_dir=storage.absolute(job_dir),
         assignments=tuple(assignments),
         modules=tuple(modules),
         files_read=tuple(file for s in sources if s for file in s.files),

@@ -17,7 +17,8 @@ from paxml_exps.cli.launch_job import (
     report,
     run_or_print,
 )
-from paxml_exps.launch import tpu, tpu_bundle
+from paxml_exps.launch import tpu
+from paxml_exps.launch.tpu import bundle
 from paxml_exps.planning import advice
 
 _MEMORY = "PERCORE_BATCH_SIZE"  # the attribute that findings about memory name
@@ -95,7 +96,7 @@ def command(launch: Launch, **flags: Any) -> None:
     target = targets.chosen(flags["target"], flags["slices"], job.figures)
     findings = advice.findings(examined, target)
     report(found for found in findings if not (flags["it_fits"] and found.attribute == _MEMORY))
-    if tpu_bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
+    if bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
         launch.check_tokenizer(sees_our_files=False)
     else:
         launch.check_data(with_our_rights=False)

@@ -5,15 +5,15 @@ from typing import Any
 import click
 
 from paxml_exps.catalog import names
-from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.cli import options, output
-from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
+from paxml_exps.lookup.entries import Catalog
 
 _KEYS = ("params", "devices", "global_batch", "seq_len", "ici_mesh", "dcn_mesh")
 
 
-def _record(examined: Examined) -> dict[str, Any]:
+def _record(examined: CheckedExperiment) -> dict[str, Any]:
     spec, figures = examined.spec, examined.figures.flat() if examined.figures else {}
     if not figures:
         output.note(f"{spec.name} cannot be built. See `paxml-exps check {spec.name}`.")

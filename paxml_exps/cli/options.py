@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from paxml_exps.catalog.spec import STEPS, Spec, Trait
-from paxml_exps.cli.lookup import Catalog, Entry
+from paxml_exps.catalog.overrides import assignments
+from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
+from paxml_exps.lookup.entries import Catalog, Entry
 
 sets = click.option(
     "--set", "sets", multiple=True, metavar="KEY=VALUE", help="Override an attribute. Repeatable."
@@ -21,23 +22,6 @@ data = click.option(
 tokenizer = click.option(
     "--tokenizer", metavar="FILE", help="A SentencePiece model, or t5. A store has its own."
 )
-
-
-def assignments(
-    spec: Spec,
-    sets: Sequence[str],
-    data: str | None = None,
-    tokenizer: str | None = None,
-    steps: int | None = None,
-) -> list[str]:
-    """The `--set` values, followed by those that the other flags stand for."""
-    if (data, tokenizer) != (None, None) and not spec.has(Trait.C4):
-        raise InputError(
-            f"{spec.name} brings its own input, so --data and --tokenizer would do nothing. "
-            "Leave them out, or use a C4 experiment such as C4SpmdGpt3Tiny."
-        )
-    flags = {"DATA": data, "TOKENIZER": tokenizer, STEPS: steps}
-    return [*sets, *(f"{k}={v!r}" for k, v in flags.items() if v is not None)]
 
 
 def name_or_all(command: Callable[..., None]) -> Callable[..., None]:
@@ -64,3 +48,19 @@ def chosen_entries(
         inputs = (data, tokenizer) if name or entry.base.has(Trait.C4) else (None, None)
         chosen.append(entry.with_assignments(assignments(entry.base, sets, *inputs)))
     return chosen
+
+
+def choice_of_run(command: Callable[..., None]) -> Callable[..., None]:
+    """The arguments of `find_run`, but for `data`."""
+    for option in (
+        modules,
+        sets,
+        tokenizer,
+        click.option("--experiment", "name", metavar="NAME", help="Default: the one in run.json."),
+        click.option(
+            "--step", type=click.IntRange(min=0), metavar="N", help="Default: the newest."
+        ),
+        click.argument("folder", metavar="DIR"),
+    ):
+        command = option(command)
+    return command

@@ -15,6 +15,10 @@ def note(text: str) -> None:
     print(f"Note: {text}", file=sys.stderr)
 
 
+def progress(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
 def count(number: int | None) -> str:
     """2,137,273,856 as 2.14B."""
     if number is None:

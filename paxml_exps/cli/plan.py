@@ -3,11 +3,11 @@
 import click
 
 from paxml_exps.catalog.attributes import FLAT
-from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output, searching, targets
-from paxml_exps.cli.lookup import Catalog, Entry
+from paxml_exps.lookup.entries import Catalog, Entry
 from paxml_exps.planning import advice
 from paxml_exps.planning.estimate import Estimate, basis_of, estimate
 from paxml_exps.planning.hardware import Target
@@ -44,7 +44,7 @@ def _print_time(found: Estimate, schedule: Schedule | None) -> None:
     print(f"{basis_of(found.work)}\n")
 
 
-def _plan(entry: Entry, examined: Examined, target: Target, as_json: bool) -> None:
+def _plan(entry: Entry, examined: CheckedExperiment, target: Target, as_json: bool) -> None:
     targets.require_match(examined, target)
     spec, capacity = examined.spec, target.chip.usable_bytes
     found = estimate(workload_of(spec, examined.figures), target)

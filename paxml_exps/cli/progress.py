@@ -7,8 +7,8 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from paxml_exps.training.log_capture import LogCapture
-from paxml_exps.training.trackers import HellaSwag, RunState, Tracker, Validation
+from paxml_exps.training.tracking.log_capture import LogCapture
+from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Tracker, Validation
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
 

@@ -10,7 +10,7 @@ from paxml_exps import storage
 @click.option("--out", default="report.html", show_default=True, metavar="FILE", help="The page.")
 def command(folders: tuple[str, ...], out: str) -> None:
     """Write one HTML page with the plots, restarts and settings of some runs."""
-    from paxml_exps.inspection import report
+    from paxml_exps.reporting import report
     from paxml_exps.training import environment
 
     environment.keep_off_metadata_server(out, *folders)

@@ -4,12 +4,13 @@ import re
 
 import click
 
-from paxml_exps.catalog import checks, inputs
+from paxml_exps import storage
+from paxml_exps.catalog import checks
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import buckets, options, output
 from paxml_exps.cli.check import tokenizer_findings
-from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
+from paxml_exps.lookup.entries import Catalog
 
 
 @click.command("run")
@@ -39,7 +40,7 @@ def command(
 ) -> None:
     """Train an experiment with Pax's trainer, or resume it."""
     from paxml_exps.cli.training import Peers, train
-    from paxml_exps.training.trackers import RunState
+    from paxml_exps.training.tracking.trackers import RunState
 
     if (coordinator, hosts, host) != (None, None, None) and not (
         re.fullmatch(r".+:\d+", coordinator or "") and hosts and host in range(hosts)
@@ -58,7 +59,7 @@ def command(
         buckets.require_inputs(entry.spec)
         for change in entry.consequences():
             output.note(change)
-    folder = inputs.absolute(job_dir)
+    folder = storage.absolute(job_dir)
     if outcome := train(entry, folder, fresh=fresh, peers=Peers(coordinator, hosts, host)):
         state, step = outcome
         ended = "Reached the target" if state is RunState.TARGET_REACHED else "Finished"

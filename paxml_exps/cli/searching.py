@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 from paxml_exps.catalog import checks
-from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.cli import output, targets
-from paxml_exps.cli.lookup import Entry
+from paxml_exps.compiler.reports import Compiled
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.lookup.entries import Entry
 from paxml_exps.planning import advice, emit
-from paxml_exps.planning.compiled import Compiled
 from paxml_exps.planning.estimate import basis_of
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.search import CHOICES, Candidate, search
@@ -23,7 +23,7 @@ class _PipelinedEntry(Entry):
     """An experiment with Pipelined put first among its bases."""
 
     def load(self, **methods: Any) -> Any:
-        from paxml_exps.inspection import modules
+        from paxml_exps.lookup import modules
         from paxml_exps.recipes.architectures import Pipelined
         from paxml_exps.recipes.variants import variant
 
@@ -54,7 +54,7 @@ class Ranked:
         return not self.failure and (self.compiled or self.candidate.estimate).fits
 
     def verify(self, target: Target) -> None:
-        from paxml_exps.cli.compiling import compile_for
+        from paxml_exps.compiler.child import compile_for
 
         try:
             self.compiled, _ = compile_for(self.entry, target)
@@ -107,7 +107,7 @@ def _print_ranking(ranking: list[Ranked], verify: int) -> None:
     output.print_table(header, rows, right=(2, 5, 6, 7, 8))
 
 
-def _note_other_checkpoints(examined: Examined, best: Ranked) -> None:
+def _note_other_checkpoints(examined: CheckedExperiment, best: Ranked) -> None:
     before = workload_of(examined.spec, examined.figures).layout
     shapes = [
         (layout.scanned, layout.pipeline and (layout.pipeline.stages, layout.pipeline.repeats))
@@ -152,7 +152,13 @@ def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[R
 
 
 def run(
-    entry: Entry, examined: Examined, target: Target, *, verify: int, emit: bool, as_json: bool
+    entry: Entry,
+    examined: CheckedExperiment,
+    target: Target,
+    *,
+    verify: int,
+    emit: bool,
+    as_json: bool,
 ) -> None:
     work = workload_of(examined.spec, examined.figures)
     ranking = _ranking(entry, examined.spec, work, target)

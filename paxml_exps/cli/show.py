@@ -11,8 +11,8 @@ from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.inputs import VARIABLES
 from paxml_exps.catalog.spec import Built, Setting, Spec
 from paxml_exps.cli import buckets, chart, options, output
-from paxml_exps.cli.lookup import Catalog, Entry
 from paxml_exps.errors import InputError
+from paxml_exps.lookup.entries import Catalog, Entry
 
 
 def _summary_lines(figures: Figures) -> dict[str, str]:

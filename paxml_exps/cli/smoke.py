@@ -13,12 +13,12 @@ from typing import Any
 import click
 
 from paxml_exps.catalog import checks, miniature
-from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.cli import options, output
-from paxml_exps.cli.lookup import Entry
-from paxml_exps.cli.workers import end_with_parent
 from paxml_exps.errors import ExpsError, InputError, StoppedError
+from paxml_exps.lookup.entries import Entry
+from paxml_exps.workers import end_with_parent
 
 _MOST_PARAMS = 50_000_000
 
@@ -26,8 +26,8 @@ _MOST_PARAMS = 50_000_000
 @dataclasses.dataclass(frozen=True)
 class _Miniature:
     entry: Entry
-    original: Examined
-    small: Examined
+    original: CheckedExperiment
+    small: CheckedExperiment
 
     @property
     def changes(self) -> dict[str, tuple[Any, Any]]:

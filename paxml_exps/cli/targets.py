@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from paxml_exps.catalog import checks
-from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.cli import output
-from paxml_exps.cli.lookup import Entry
 from paxml_exps.errors import InputError
+from paxml_exps.lookup.entries import Entry
 from paxml_exps.planning import advice, placement
 from paxml_exps.planning.hardware import Target, parse_target
 from paxml_exps.planning.workload import mesh_and_batch
@@ -38,7 +38,7 @@ def chosen(name: str, slices: int | None, figures: Figures | None) -> Target:
     return parse_target(name, slices or declared)
 
 
-def examine(entry: Entry) -> Examined:
+def examine(entry: Entry) -> CheckedExperiment:
     """An experiment that has a mesh and no errors. Says what code and overrides changed."""
     examined = entry.examine()
     checks.require_no_errors(examined.findings)
@@ -48,7 +48,7 @@ def examine(entry: Entry) -> Examined:
     return examined
 
 
-def require_match(examined: Examined, target: Target) -> None:
+def require_match(examined: CheckedExperiment, target: Target) -> None:
     mesh, batch = mesh_and_batch(examined.spec, examined.require_figures())
     if problem := placement.mismatch(mesh, batch, target):
         raise InputError(f"{problem}\n{advice.search_hint(target)}")

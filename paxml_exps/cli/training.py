@@ -11,12 +11,13 @@ from typing import Any
 
 from paxml_exps import storage
 from paxml_exps.catalog import source
-from paxml_exps.cli.lookup import Entry
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import ExpsError, InputError, StoppedError
+from paxml_exps.lookup.entries import Entry
 from paxml_exps.stack.state import require_pax
-from paxml_exps.training import environment, failures, log_capture
-from paxml_exps.training.trackers import RunState
+from paxml_exps.training import environment, failures
+from paxml_exps.training.tracking import log_capture
+from paxml_exps.training.tracking.trackers import RunState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Peers:
 
 
 def _log_into(job_dir: str, host: int, capture: log_capture.LogCapture) -> None:
-    from paxml_exps.training.job_folder import LOG_FILE
+    from paxml_exps.storage.job_folder import LOG_FILE
 
     name = LOG_FILE.replace(".", f".host{host}.") if host else LOG_FILE
     try:

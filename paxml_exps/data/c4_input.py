@@ -10,8 +10,8 @@ from paxml import seqio_input
 from paxml_exps import storage
 from paxml_exps.catalog.inputs import MLPERF, Inputs
 from paxml_exps.data.c4_tasks import TRAIN, register_c4_task
-from paxml_exps.data.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.protocols import Origin
+from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.tf_errors import plain_data_errors
 
 

@@ -10,13 +10,14 @@ import tensorflow as tf
 from t5.data import preprocessors
 
 from paxml_exps import storage
-from paxml_exps.catalog import inputs, manifest
-from paxml_exps.data import discovery
-from paxml_exps.data.corpus import Corpus, Split, StoreSplit, TfdsSplit
-from paxml_exps.data.demo import demo_folder
+from paxml_exps.catalog import inputs
+from paxml_exps.data.readers import discovery
+from paxml_exps.data.readers.corpus import Corpus, Split, StoreSplit, TfdsSplit
+from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.data.sources import source_for
 from paxml_exps.data.tokenizers import MLPERF_FILE, Tokenizer, load_tokenizer
 from paxml_exps.errors import InputError
+from paxml_exps.storage import manifest
 
 _log = logging.getLogger(__name__)
 

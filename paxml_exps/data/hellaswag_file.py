@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from paxml_exps import storage
-from paxml_exps.data import documents, text_files
-from paxml_exps.data.text_files import BadRecordError
+from paxml_exps.data.readers import documents, text_files
+from paxml_exps.data.readers.text_files import BadRecordError
 from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)

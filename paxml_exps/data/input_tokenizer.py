@@ -8,8 +8,9 @@ from typing import Any
 import seqio
 
 from paxml_exps.catalog import inputs
-from paxml_exps.data import encoders, seqio_tasks, tokenizers
+from paxml_exps.data import seqio_tasks, tokenizers
 from paxml_exps.data.c4_input import C4Input
+from paxml_exps.data.store import encoders
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
 

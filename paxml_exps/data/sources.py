@@ -13,9 +13,9 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from paxml_exps import storage
-from paxml_exps.data import corpus, sampling
-from paxml_exps.data.corpus import FileSplit, Split, TfdsSplit
-from paxml_exps.data.documents import read_texts, size_of
+from paxml_exps.data.readers import corpus, sampling
+from paxml_exps.data.readers.corpus import FileSplit, Split, TfdsSplit
+from paxml_exps.data.readers.documents import read_texts, size_of
 from paxml_exps.errors import InputError
 
 _OPEN_FILES = 16

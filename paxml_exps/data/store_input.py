@@ -9,13 +9,15 @@ import numpy as np
 from praxis import base_input, py_utils
 
 from paxml_exps import storage
-from paxml_exps.catalog import inputs, manifest
-from paxml_exps.catalog.manifest import TRAIN
-from paxml_exps.data import encoders, order, read_ahead, store_file, tokenizers
-from paxml_exps.data.corpus import C4_VALIDATION, name_of
+from paxml_exps.catalog import inputs
+from paxml_exps.data import tokenizers
 from paxml_exps.data.protocols import Origin
-from paxml_exps.data.store import TokenStore, no_validation
+from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
+from paxml_exps.data.store import encoders, order, read_ahead, store_file
+from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.errors import InputError
+from paxml_exps.storage import manifest
+from paxml_exps.storage.manifest import TRAIN
 
 _log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from paxml_exps.catalog.manifest import TRAIN, VALIDATION
-from paxml_exps.data import encoders, order
-from paxml_exps.data.store import TokenStore, no_validation
+from paxml_exps.data.store import encoders, order
+from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.errors import InputError
+from paxml_exps.storage.manifest import TRAIN, VALIDATION
 
 _DOCUMENTS_A_CALL = 64  # each call from TensorFlow into Python is slow
 

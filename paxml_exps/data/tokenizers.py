@@ -8,9 +8,9 @@ import sentencepiece
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
-from paxml_exps.data import discovery
-from paxml_exps.data.corpus import prepare_command
-from paxml_exps.data.demo import demo_folder
+from paxml_exps.data.readers import discovery
+from paxml_exps.data.readers.corpus import prepare_command
+from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""Exchanging weights with Hugging Face's `transformers`."""
+"""Exchanging models with other systems."""

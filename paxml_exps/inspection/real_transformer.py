@@ -8,7 +8,7 @@ import jax
 from praxis import layers
 from praxis.layers import grouped_query_attention, multi_query_attention, transformer_models
 
-from paxml_exps.catalog import sizes
+from paxml_exps.catalog import shape
 from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES
 from paxml_exps.modeling.optimizers.stacks import stacks_of
 from paxml_exps.recipes import configs
@@ -56,16 +56,16 @@ class RealTransformer:
         if not is_known or any(getattr(attention, name, None) for name in _WINDOWS):
             return f"attention of another kind ({attention.cls.__name__})"
         real = sum(math.prod(matrix.weight.full_shape) for matrix in self._matrices)
-        counted = sizes.weights_in(sizes.matrices(self._a))
+        counted = shape.weights_in(shape.matrices(self._a))
         counted += self._with_experts(self._stack.num_experts)
-        if not math.isclose(real, counted, rel_tol=sizes.SAME_MODEL):
+        if not math.isclose(real, counted, rel_tol=shape.SAME_MODEL):
             return f"{real:,} weights in matrices, where a transformer of its shape has {counted:,}"
         return None
 
     def flops_per_token(self, seq_len: int) -> int | None:
         if self._uncounted() or (self._expert_layers() and self._stack.gating_func != "top2"):
             return None
-        return sizes.transformer_flops(self._a, seq_len) + 6 * self._with_experts(2)
+        return shape.transformer_flops(self._a, seq_len) + 6 * self._with_experts(2)
 
     def unmodelled(self) -> str | None:
         """What keeps formulas from estimating its memory and speed."""

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -52,7 +53,7 @@ def _as_words(value: Any) -> str:
 def render(template: str, **values: Any) -> Code:
     """Every `{{ value }}` is quoted. A list becomes several words."""
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("paxml_exps.launch"),
+        loader=jinja2.FileSystemLoader(list(Path(__file__).parent.glob("**/templates"))),
         undefined=jinja2.StrictUndefined,
         finalize=_as_words,
         comment_start_string="{##",  # bash has ${#array[@]}

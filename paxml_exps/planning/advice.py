@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paxml_exps.catalog import checks, figures
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.finding import Finding, error, warning
-from paxml_exps.catalog.examined import Examined
 from paxml_exps.catalog.mesh import mesh_attribute
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
@@ -94,7 +94,7 @@ def verdict(found: Estimate) -> str:
     return f"It {'fits' if found.fits else 'does not fit'}: it needs {sizes}."
 
 
-def findings(examined: Examined, target: Target) -> Iterator[Finding]:
+def findings(examined: CheckedExperiment, target: Target) -> Iterator[Finding]:
     """An error if it does not fit by the estimate, and a warning if it only just does."""
     spec, known = examined.spec, examined.figures
     if known is None:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 
-from paxml_exps.catalog.value_types import MOST_DEVICES
+from paxml_exps.catalog.attributes.value_types import MOST_DEVICES
 from paxml_exps.errors import InputError
 
 GIB = 2**30

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from typing import Any
 
-from paxml_exps.catalog import sizes
+from paxml_exps.catalog import shape
 from paxml_exps.catalog.optimizers import is_schedule_free, kron_sides, optimizer_of
 
 _FLOAT32 = 4
@@ -58,8 +58,8 @@ def optimizer_cost(a: Any) -> OptimizerCost:
     moments = _FLOAT32 * arrays
     if name == "adamw":
         return OptimizerCost(moments)
-    matrices = sizes.matrices(a)
-    weights = sizes.weights_in(matrices)
+    matrices = shape.matrices(a)
+    weights = shape.weights_in(matrices)
     if name == "kron":
         triangles = sum(_kron_bytes(a, sides) for sides in matrices) / weights
         return OptimizerCost(moments, triangles, is_preconditioned=True)

@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from paxml_exps.catalog import figures as formulas
-from paxml_exps.catalog import sizes
+from paxml_exps.catalog import shape
 from paxml_exps.catalog.figures import Figures, Pipeline
 from paxml_exps.catalog.mesh import Mesh, accumulation_steps
 from paxml_exps.catalog.spec import Spec, Trait
@@ -84,7 +84,7 @@ class Workload:
         """Without the half of attention that the mask hides."""
         if isinstance(model := self.model, Mlp):
             return self.flops_per_token
-        whole = sizes.attention_flops(model.layers, model.heads * model.head_width, self.seq_len)
+        whole = shape.attention_flops(model.layers, model.heads * model.head_width, self.seq_len)
         return self.flops_per_token - whole // 2
 
     @property
@@ -104,7 +104,7 @@ def _transformer(a: Any) -> Transformer:
         width=a.MODEL_DIMS,
         hidden=a.HIDDEN_DIMS,
         gated=a.USE_GATED_ACTIVATION,
-        heads=sizes.num_heads(a),
+        heads=shape.num_heads(a),
         vocab=a.VOCAB_SIZE,
         positions=a.TRAINABLE_PE_MAX_SEQ_LEN if a.TRAINABLE_POSITION_EMB else 0,
         embeddings=2 if a.SEPARATE_EMBEDDING else 1,
@@ -161,7 +161,7 @@ def _unmodelled(spec: Spec, figures: Figures) -> str | None:
         return "an input that does not state the length of its sequences"
     if not spec.has(Trait.MLP):
         return spec.built.unmodelled if spec.built else None
-    is_same = math.isclose(sizes.count_params(spec), figures.params, rel_tol=sizes.SAME_MODEL)
+    is_same = math.isclose(shape.count_params(spec), figures.params, rel_tol=shape.SAME_MODEL)
     return None if is_same else "a model that its attributes do not describe"
 
 
@@ -186,7 +186,7 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
         if is_mlp
         else _layout(a, mesh, figures.pipeline),
         params=figures.params,
-        flops_per_token=figures.flops_per_token or sizes.flops_per_token(spec),
+        flops_per_token=figures.flops_per_token or shape.flops_per_token(spec),
         batch=batch,
         seq_len=figures.seq_len,
         steps=figures.steps,

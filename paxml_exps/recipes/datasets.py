@@ -10,7 +10,7 @@ from paxml_exps.catalog import inputs, mesh
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import c4_tasks, synthetic
 from paxml_exps.data.c4_input import C4Input
-from paxml_exps.data.corpus import C4_VALIDATION
+from paxml_exps.data.readers.corpus import C4_VALIDATION
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.training.experiment import Experiment
 

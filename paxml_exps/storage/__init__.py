@@ -32,6 +32,7 @@ __all__ = [
     "Stat",
     "StorageError",
     "UnavailableError",
+    "absolute",
     "at",
     "in_parallel",
     "patience",
@@ -53,3 +54,8 @@ def at(address: Address) -> Location:
     if separator or text.lower().startswith("gs:"):
         raise InputError(f"{text} is neither a path on a disk nor gs://BUCKET/PATH. Use either.")
     return OnDisk(Path(os.path.abspath(os.path.expanduser(text))))
+
+
+def absolute(location: str) -> str:
+    """A path that holds from any folder. A URL stays as it is."""
+    return location if "://" in location else str(at(location))

@@ -10,19 +10,21 @@ from paxml import eval_lib, executors, programs, summary_utils
 from praxis import base_layer
 
 from paxml_exps.errors import ExpsError, StoppedError
-from paxml_exps.training import epochs, failures, hellaswag, hosts
+from paxml_exps.storage.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
+from paxml_exps.training import failures, hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer, Hooks
-from paxml_exps.training.checkpoints.files import CHECKPOINTS, CheckpointFiles, Note
 from paxml_exps.training.controls import Controls
-from paxml_exps.training.job_folder import JobFolder
-from paxml_exps.training.meeting import Meeting
-from paxml_exps.training.position import Position
+from paxml_exps.training.evaluation import hellaswag
+from paxml_exps.training.evaluation.validation import ValidationProgram
+from paxml_exps.training.feeding import epochs
+from paxml_exps.training.feeding.position import DataPosition
+from paxml_exps.training.hosts.agreement import StepAgreement
+from paxml_exps.training.hosts.signals import StopRequest
 from paxml_exps.training.program import GuardedProgram
-from paxml_exps.training.recorder import DivergedError, Recorder, scalar
-from paxml_exps.training.signals import StopRequest
-from paxml_exps.training.trackers import RunState
-from paxml_exps.training.updates import Updates
-from paxml_exps.training.validation import ValidationProgram
+from paxml_exps.training.tracking.job_tracker import JobFolder
+from paxml_exps.training.tracking.recorder import DivergedError, Recorder, scalar
+from paxml_exps.training.tracking.trackers import RunState
+from paxml_exps.training.tracking.updates import Updates
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class _StopWatcher:
         return self.stopped
 
 
-def _still_at_target(note: Note | None, target: float | None) -> bool:
+def _still_at_target(note: CheckpointRecord | None, target: float | None) -> bool:
     """A run goes on once its target is lowered or removed."""
     if note is None or not note.stopped_early:
         return False
@@ -72,7 +74,9 @@ class Executor(executors.DefaultExecutor):
 
     def _maybe_create_train_input(self, task: Any, step: Any, train_input_p: Any) -> Any:
         inputs = super()._maybe_create_train_input(task, step, train_input_p)
-        self._position = Position(train_input_p, inputs[0], self._admission.facts["input"]["data"])
+        self._position = DataPosition(
+            train_input_p, inputs[0], self._admission.facts["input"]["data"]
+        )
         self._cleanup.callback(self._position.close)
         return inputs
 
@@ -159,7 +163,7 @@ class Executor(executors.DefaultExecutor):
         self._start_recording(note, step, total)
         self._guard(total)
 
-    def _start_recording(self, note: Note | None, step: int, total: int) -> None:
+    def _start_recording(self, note: CheckpointRecord | None, step: int, total: int) -> None:
         most = self._controls.most_skipped_updates
         self._recorder.updates = Updates(
             note.skipped_updates if note else 0,
@@ -204,16 +208,16 @@ class Executor(executors.DefaultExecutor):
             last_step=total,
             recorder=self._recorder,
             checkpointer=self._checkpointer,
-            meeting=Meeting(self._request, self._controls),
+            meeting=StepAgreement(self._request, self._controls),
             watchdog=watchdog,
             before_first=self._validate_initial_weights,
             after_step=self._score_if_due,
             job_dir=self._admission.folder,
         )
 
-    def _before_save(self, step: int) -> Note:
+    def _before_save(self, step: int) -> CheckpointRecord:
         self._recorder.wait()  # so a checkpoint is never ahead of metrics.jsonl, or of a bad loss
-        return Note(
+        return CheckpointRecord(
             batches=step - self._origin,
             weights="",
             optimizer="",

@@ -12,15 +12,17 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
-from paxml_exps.training import compilation_cache, epochs, failures, hellaswag, pax_adapter
-from paxml_exps.training.admission import Admission, admit
-from paxml_exps.training.device_mesh import fallback_partitioner
+from paxml_exps.training import compilation_cache, failures, pax_adapter
+from paxml_exps.training.claiming import FolderClaim, admit
+from paxml_exps.training.evaluation import hellaswag
+from paxml_exps.training.evaluation.validation import Limits, ValidationProgram
 from paxml_exps.training.executor import Executor
-from paxml_exps.training.job_folder import JobFolder
+from paxml_exps.training.feeding import epochs
+from paxml_exps.training.hosts.device_mesh import fallback_partitioner
 from paxml_exps.training.preflight import preflight
-from paxml_exps.training.trackers import Tracker
-from paxml_exps.training.validation import Limits, ValidationProgram
-from paxml_exps.training.wandb_tracker import WandbTracker
+from paxml_exps.training.tracking.job_tracker import JobFolder
+from paxml_exps.training.tracking.trackers import Tracker
+from paxml_exps.training.tracking.wandb_tracker import WandbTracker
 
 
 def _flag(name: str) -> Any:
@@ -36,7 +38,7 @@ class Experiment(base_experiment.BaseExperiment):
     """Adds checks before training, full validation, exact resume, metrics.jsonl and run.json."""
 
     _traits = {Trait.PROTECTED}
-    _admission: Admission | None = None
+    _admission: FolderClaim | None = None
     _epoch_steps: int | None = None
     _hellaswag_rows: Rows | None = None
 
@@ -83,7 +85,7 @@ class Experiment(base_experiment.BaseExperiment):
             elif folder:
                 pax_adapter.require_readable(self, _flag("restore_checkpoint_dir") or folder)
 
-    def claim(self, job_dir: epath.PathLike, *, fresh: bool = False) -> Admission:
+    def claim(self, job_dir: epath.PathLike, *, fresh: bool = False) -> FolderClaim:
         """Locks the job folder until the run ends. Refuses one that is in use, or another run's."""
         if self._admission is None or self._admission.folder != _absolute(job_dir):
             self.release()

@@ -18,8 +18,9 @@ from paxml import checkpoint_creators, checkpoint_types, checkpoints, train
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
-from paxml_exps.training import failures, shapes
-from paxml_exps.training.checkpoints import files, restoring
+from paxml_exps.storage import checkpoint_files as files
+from paxml_exps.training import failures
+from paxml_exps.training.checkpoints import fit, restoring
 
 reached_preemption = ocp.utils.reached_preemption
 stock_restore = checkpoints.restore_checkpoint
@@ -124,7 +125,7 @@ def require_readable(experiment: Any, folder: storage.Address) -> None:
         found := files.checkpoints_in(place / files.CHECKPOINTS) or files.checkpoints_in(place)
     ):
         return
-    shapes.require_fit(experiment, newest := found[max(found)])
+    fit.require_fit(experiment, newest := found[max(found)])
     if place.is_remote and not (storage.at(newest) / files.COMMIT_FILE).stat():
         raise InputError(
             f"Pax would overlook {newest}, which has no {files.COMMIT_FILE}. Add an empty file of "

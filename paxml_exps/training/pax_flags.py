@@ -12,7 +12,7 @@ from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.data import seqio_tasks
 from paxml_exps.errors import InputError
-from paxml_exps.training.checkpoints.files import find_checkpoint
+from paxml_exps.storage.checkpoint_files import find_checkpoint
 from paxml_exps.training.subclasses import derived
 
 _log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from paxml import programs
 
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer
-from paxml_exps.training.meeting import Meeting
-from paxml_exps.training.profiler import Profiler
-from paxml_exps.training.recorder import Recorder
-from paxml_exps.training.updates import Gradients
+from paxml_exps.training.hosts.agreement import StepAgreement
+from paxml_exps.training.tracking.profiler import Profiler
+from paxml_exps.training.tracking.recorder import Recorder
+from paxml_exps.training.tracking.updates import Gradients
 
 
 class GuardedProgram:
@@ -25,7 +25,7 @@ class GuardedProgram:
         last_step: int,
         recorder: Recorder,
         checkpointer: Checkpointer,
-        meeting: Meeting,
+        meeting: StepAgreement,
         watchdog: hosts.Watchdog,
         before_first: Callable[[Any, int], None],
         after_step: Callable[[Any, int], bool],

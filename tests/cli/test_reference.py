@@ -3,7 +3,7 @@ import re
 import pytest
 from helpers import ROOT, invoke
 
-from paxml_exps.cli.reference import PAGE, command_reference
+from tools.command_reference import PAGE, command_reference
 
 SECTIONS = dict(re.findall(r"(?ms)^## ([a-z -]+)\n(.*?)(?=^## |\Z)", command_reference()))
 

@@ -4,8 +4,8 @@ import json
 import pytest
 from helpers import SPECS, invoke
 
-from paxml_exps.training.job_folder import JobFolder
-from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Validation
+from paxml_exps.training.tracking.job_tracker import JobFolder
+from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Validation
 
 HOSTILE = "<script>alert('$x$')<\\script> & é"
 

@@ -9,7 +9,7 @@ import uuid
 import pytest
 from helpers import command, invoke, invoke_json, look
 
-from paxml_exps.catalog import memo, source
+from paxml_exps.lookup import memo, purity
 
 HEADER = """\
 from paxml.experiment_registry import register
@@ -323,7 +323,7 @@ def test_a_class_with_its_own_input_is_judged_by_that_input(module):
 
 
 def test_a_module_that_was_edited_after_its_import_is_not_cached_as_the_new_one(module, tmp_path):
-    from paxml_exps.inspection import modules
+    from paxml_exps.lookup import modules
 
     _, name = module("LAYERS = 2")
     modules.import_module(name)
@@ -395,11 +395,11 @@ class Own(c4.C4SpmdGpt3Tiny):
     ids=lambda value: str(sorted(value) if isinstance(value, set) else value)[:40],
 )
 def test_a_module_is_cached_only_if_its_inputs_can_be_listed(module, text, read):
-    from paxml_exps.inspection import modules
+    from paxml_exps.lookup import modules
 
     _, name = module(f"import os\n{text}")
     modules.import_module(name)
-    assert source.variables_read(sys.modules[name]) == read
+    assert purity.variables_read(sys.modules[name]) == read
 
 
 @pytest.mark.slow

@@ -27,9 +27,9 @@ from paxml_exps.catalog.inputs import Inputs
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import tokenizers
 from paxml_exps.data.c4_tasks import join_documents
-from paxml_exps.data.demo import demo_folder, train_tokenizer
-from paxml_exps.data.discovery import find_corpus
-from paxml_exps.data.documents import read_texts
+from paxml_exps.data.readers.demo import demo_folder, train_tokenizer
+from paxml_exps.data.readers.discovery import find_corpus
+from paxml_exps.data.readers.documents import read_texts
 from paxml_exps.data.sources import host_share, source_for
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4
@@ -104,7 +104,7 @@ def test_hosts_get_disjoint_even_shares_even_of_fewer_files(corpus, layout, host
 
 
 def test_documents_are_joined_as_t5_joins_them(monkeypatch):
-    monkeypatch.setattr("paxml_exps.catalog.manifest.DOCUMENTS_JOINED", 8)
+    monkeypatch.setattr("paxml_exps.storage.manifest.DOCUMENTS_JOINED", 8)
     short = tf.data.Dataset.range(12).map(
         lambda n: {"targets": tf.range(tf.cast(n % 5, tf.int32)) * 2}
     )

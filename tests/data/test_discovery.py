@@ -3,7 +3,7 @@ import shutil
 import pytest
 from corpora import write_json_lines, write_tfds
 
-from paxml_exps.data.discovery import find_corpus
+from paxml_exps.data.readers.discovery import find_corpus
 from paxml_exps.errors import InputError
 
 

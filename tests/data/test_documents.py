@@ -14,8 +14,8 @@ from corpora import write_parquet, write_tfrecord
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paxml_exps.data import json_texts, record_files, text_files
-from paxml_exps.data.documents import Reading, Tally, read_texts
+from paxml_exps.data.readers import json_texts, record_files, text_files
+from paxml_exps.data.readers.documents import Reading, Tally, read_texts
 from paxml_exps.errors import InputError
 
 TEXTS = ["née", "two\nlines \u2028 here"]

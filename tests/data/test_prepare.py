@@ -11,10 +11,10 @@ import pytest
 from corpora import documents, hugging_face_tokenizer, write_json_lines
 from helpers import invoke, invoke_json, look
 
-from paxml_exps.data import encoders, store_folder, store_writer
-from paxml_exps.data import prepare as preparation
-from paxml_exps.data.discovery import find_corpus
-from paxml_exps.data.store import TokenStore
+from paxml_exps.data.readers.discovery import find_corpus
+from paxml_exps.data.store import encoders, store_folder, store_writer
+from paxml_exps.data.store import prepare as preparation
+from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import InputError
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from corpora import write_json_lines
 
-from paxml_exps.data.selection import select
+from paxml_exps.data.readers.selection import select
 from paxml_exps.errors import InputError
 
 

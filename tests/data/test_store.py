@@ -9,8 +9,8 @@ import pytest
 from helpers import invoke, invoke_json
 from praxis import base_hyperparams, pax_fiddle
 
-from paxml_exps.data import order, store
-from paxml_exps.data.discovery import find_corpus
+from paxml_exps.data.readers.discovery import find_corpus
+from paxml_exps.data.store import order, reading
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
 
@@ -70,8 +70,8 @@ def test_any_window_is_as_likely_to_come_first():
 
 
 def test_more_shards_than_may_be_mapped_at_once(monkeypatch):
-    monkeypatch.setattr(store, "_MOST_MAPS", 1)
-    store.TokenStore(VERSION_1).split("train").copy_to(ids := np.empty(50, np.int32), 20)
+    monkeypatch.setattr(reading, "_MOST_MAPS", 1)
+    reading.TokenStore(VERSION_1).split("train").copy_to(ids := np.empty(50, np.int32), 20)
     assert ids[:3].tolist() == [16, 17, 26]
     assert (ids[23:] == ids[:-23]).all()
 

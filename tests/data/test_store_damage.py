@@ -11,17 +11,17 @@ from helpers import invoke
 from praxis import base_hyperparams, pax_fiddle
 from stores import random_store
 
-from paxml_exps.catalog import manifest
-from paxml_exps.data import store, store_file
+from paxml_exps.data.store import reading, store_file
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
+from paxml_exps.storage import manifest
 
 SHARD = 20_000  # ids
 
 
 @pytest.fixture(autouse=True)
 def every_shard_is_large(monkeypatch):
-    monkeypatch.setattr(store, "_BYTES_PROVEN_AT_START", 0)
+    monkeypatch.setattr(reading, "_BYTES_PROVEN_AT_START", 0)
     monkeypatch.setattr(store_file, "SMALL_BYTES", 100)
 
 
@@ -88,11 +88,11 @@ def test_a_small_hole_is_found_by_the_window_that_meets_it(folder):
 
 
 def test_a_shard_that_the_start_passes_over_is_checked_before_it_is_used(folder, monkeypatch):
-    monkeypatch.setattr(store, "_SHARDS_CHECKED_AT_START", 2)
+    monkeypatch.setattr(reading, "_SHARDS_CHECKED_AT_START", 2)
     overwrite(folder / "train-00001.tokens", 0, None, 5)
     StoreInput.origin(config(folder))
     with pytest.raises(InputError, match=r"train-00001\.tokens is damaged"):
-        store.TokenStore(folder).split("train").copy_to(np.empty(4, np.int32), SHARD + 999)
+        reading.TokenStore(folder).split("train").copy_to(np.empty(4, np.int32), SHARD + 999)
 
 
 def test_a_sound_store_is_not_read_whole_and_says_so(folder, caplog):

@@ -12,16 +12,17 @@ from corpora import PIECES, documents, hugging_face_tokenizer, write_json_lines
 from helpers import TINY, invoke, invoke_json, make
 from praxis import base_hyperparams, base_layer
 
-from paxml_exps.catalog import manifest
-from paxml_exps.data import c4_tasks, store_writer
-from paxml_exps.data.demo import train_tokenizer
-from paxml_exps.data.prepare import Request, prepare
+from paxml_exps.data import c4_tasks
 from paxml_exps.data.protocols import HasOrigin, Seekable
-from paxml_exps.data.store import TokenStore
+from paxml_exps.data.readers.demo import train_tokenizer
+from paxml_exps.data.store import store_writer
+from paxml_exps.data.store.prepare import Request, prepare
+from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.store_source import StoreSource
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4
+from paxml_exps.storage import manifest
 
 LENGTH = TINY["MAX_SEQ_LEN"]
 FIELDS = ("ids", "labels", "weights", "paddings", "segment_ids", "segment_pos")

@@ -5,7 +5,7 @@ import math
 import pytest
 from helpers import TINY, command, python, validations
 
-from paxml_exps.data.prepare import Request, prepare
+from paxml_exps.data.store.prepare import Request, prepare
 
 pytestmark = pytest.mark.slow
 

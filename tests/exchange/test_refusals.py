@@ -9,8 +9,8 @@ from helpers import SPECS, invoke, make
 from praxis import layers, pax_fiddle
 
 from paxml_exps.errors import InputError
-from paxml_exps.exchange import hf_config, pax_config
-from paxml_exps.exchange.model_files import ModelFiles
+from paxml_exps.exchange.hf import hf_config, pax_config
+from paxml_exps.exchange.hf.model_files import ModelFiles
 from paxml_exps.params import c4, lm_cloud, smol
 from paxml_exps.recipes import configs
 

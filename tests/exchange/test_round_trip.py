@@ -33,10 +33,10 @@ from helpers import (
 from safetensors.numpy import load_file
 
 from paxml_exps import storage
-from paxml_exps.cli.lookup import Catalog
 from paxml_exps.errors import InputError
+from paxml_exps.lookup.entries import Catalog
 from paxml_exps.params import c4, smol
-from paxml_exps.training import export_facts
+from paxml_exps.training.tracking import export_facts
 
 IDS = np.random.default_rng(1).integers(0, 200, (2, 16))
 

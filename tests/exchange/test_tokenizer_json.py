@@ -7,11 +7,12 @@ import pytest
 import sentencepiece
 from corpora import documents, hugging_face_tokenizer
 
-from paxml_exps.data import encoders, tokenizer_training
-from paxml_exps.data.demo import train_tokenizer
+from paxml_exps.data import tokenizer_training
+from paxml_exps.data.readers.demo import train_tokenizer
+from paxml_exps.data.store import encoders
 from paxml_exps.errors import InputError
-from paxml_exps.exchange import tokenizer_files, tokenizer_json
-from paxml_exps.exchange.model_files import ModelFiles
+from paxml_exps.exchange.hf import tokenizer_files, tokenizer_json
+from paxml_exps.exchange.hf.model_files import ModelFiles
 
 TEXTS = documents(60, seed=4)
 ODD = ["  two  spaces ", "a\tb\nc", "ﬁ½ née 東京", "", " "]

@@ -11,7 +11,7 @@ from corpora import hugging_face_tokenizer
 from exchanging import GPT2, LLAMA, config_of, exported, imported, logits
 from helpers import TINY, command, make, train
 
-from paxml_exps.data import encoders
+from paxml_exps.data.store import encoders
 from paxml_exps.params import c4, smol
 from paxml_exps.recipes.architectures import Pipelined
 

@@ -8,7 +8,7 @@ from helpers import invoke, invoke_json
 from paxml import experiment_registry
 from praxis import base_hyperparams, base_layer, py_utils
 
-from paxml_exps.cli.lookup import Catalog
+from paxml_exps.lookup.entries import Catalog
 from paxml_exps.planning.hardware import CHIPS, slice_with
 
 COUNTS = {"nvidia": 16, "c4_multislice": 18, "optimal_scaling": 11}

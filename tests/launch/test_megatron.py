@@ -9,11 +9,12 @@ import pytest
 from helpers import SPECS, invoke, look
 from megatron_scripts import CASES, exported, script, sets, started_by
 
-from paxml_exps.catalog.examined import Examined
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Setting, Trait
 from paxml_exps.errors import InputError
-from paxml_exps.launch import megatron, megatron_model
-from paxml_exps.launch.megatron_translation import Choices
+from paxml_exps.exchange.megatron import command as megatron
+from paxml_exps.exchange.megatron import model
+from paxml_exps.exchange.megatron.translation import Choices
 
 TINY, PIPELINE = "C4SpmdGpt3Tiny", "C4SpmdPipelineGpt3AdamMLPerfHPBS2k512Replicas"
 AWKWARD = "a b/'c' \"d\" $HOME `id` \\ é\n# !x"
@@ -128,14 +129,14 @@ def with_settings(name, *traits, **values):
 
 def test_an_attribute_that_it_has_never_heard_of_is_not_expressed():
     spec = with_settings(TINY, NUM_EXPERTS=8, NOTE="one\nrm -r two")
-    result = megatron.export(Examined.by_formula(spec), Choices())
+    result = megatron.export(CheckedExperiment.by_formula(spec), Choices())
     assert result.not_expressed["NUM_EXPERTS"] == 8
     assert "NUM_EXPERTS=8" in result.script
     assert all(line.startswith("#") for line in result.script.partition("\n\n")[0].splitlines())
 
 
 def test_a_users_own_code_gets_the_parameters_that_attributes_do_not_explain():
-    examined = Examined.by_formula(with_settings(TINY, Trait.CUSTOM))
+    examined = CheckedExperiment.by_formula(with_settings(TINY, Trait.CUSTOM))
     figures = dataclasses.replace(examined.figures, params=examined.figures.params + 640)
     result = megatron.export(dataclasses.replace(examined, figures=figures), Choices())
     assert [d.params for d in result.differences if "code of its own" in d.message] == [-640]
@@ -146,18 +147,18 @@ def test_a_users_own_code_gets_the_parameters_that_attributes_do_not_explain():
 
 def test_paxs_own_gpt3_has_biases_and_no_cap_whatever_its_attributes_say():
     spec = with_settings(TINY, Trait.UPSTREAM, USE_BIAS=False, SOFTMAX_CAP_LOGITS=30.0)
-    examined = dataclasses.replace(Examined.by_formula(SPECS[TINY]), spec=spec)
+    examined = dataclasses.replace(CheckedExperiment.by_formula(SPECS[TINY]), spec=spec)
     result = megatron.export(examined, Choices())
     assert result.megatron_params == result.params
     assert not {"USE_BIAS", "SOFTMAX_CAP_LOGITS"} & {d.attribute for d in result.differences}
 
 
 def test_the_constants_are_those_of_the_real_configs():
-    from paxml_exps.cli.lookup import Catalog
+    from paxml_exps.lookup.entries import Catalog
     from paxml_exps.recipes import configs
 
     tasks = {name: Catalog().find(name).load().task() for name in (TINY, "LmCloudSpmdTest")}
-    assert tasks[TINY].model.params_init.scale == megatron_model.GPT3_INIT_STD
+    assert tasks[TINY].model.params_init.scale == model.GPT3_INIT_STD
     for name, task in tasks.items():
         found, adam = fields(name), task.train.learner.optimizer
         assert float(found["norm_epsilon"]) == configs.transformer_layer(task).ln_tpl.epsilon

@@ -11,7 +11,7 @@ from helpers import invoke_json
 from megatron_scripts import CASES, TRANSFORMERS, exported, script, started_by
 
 from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL
-from paxml_exps.cli.lookup import Catalog
+from paxml_exps.lookup.entries import Catalog
 
 pytestmark = pytest.mark.megatron
 

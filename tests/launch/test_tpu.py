@@ -13,7 +13,7 @@ from jobs import history, wait_for
 from launching import AWKWARD, ZONE, Cloud, dry_run, own_experiment, refusal, shellcheck, steps_in
 
 from paxml_exps.catalog import inputs, overrides
-from paxml_exps.cli.lookup import Catalog
+from paxml_exps.lookup.entries import Catalog
 
 JOB = ("--job-dir=gs://bucket/job", ZONE, "--tpu=pod", "--poll=0.1")
 ONE = ("tpu", "LmCloudSpmd2B", "--target=v5p-8", *JOB)

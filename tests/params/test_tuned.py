@@ -1,7 +1,7 @@
 import pytest
 from helpers import ROOT, SPECS, command, invoke_json
 
-from paxml_exps.planning.evidence import read_cases
+from tools.evidence import read_cases
 
 GPT3, SIXTEEN = "C4SpmdGpt3AdamOrgHPBS1p5k1536Replicas", "C4Spmd16BAdam32Replicas"
 TUNED = {

@@ -8,7 +8,7 @@ import sys
 import pytest
 from helpers import ROOT, invoke, invoke_json, look
 
-from paxml_exps.cli import compiling
+from paxml_exps.compiler import child
 from paxml_exps.stack import state
 
 pytestmark = pytest.mark.short
@@ -105,6 +105,6 @@ def test_the_compiler_is_kept_off_the_metadata_server(monkeypatch):
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "0")
     monkeypatch.delenv("NO_GCE_CHECK")
     names = ("TPU_SKIP_MDS_QUERY", "NO_GCE_CHECK")
-    with compiling._compiler_environment():
+    with child._compiler_environment():
         assert [os.environ.get(name) for name in names] == ["1", "true"]
     assert [os.environ.get(name) for name in names] == ["0", None]

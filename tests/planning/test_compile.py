@@ -16,7 +16,7 @@ LONG = (
 SAME_MESH = """
 import os
 from unittest import mock
-from paxml_exps.cli import compiling
+from paxml_exps.compiler import child
 os.environ.update(compiling._ENVIRONMENT, TPU_LOG_DIR=os.getcwd())
 from praxis import py_utils
 from paxml_exps.inspection import tpu_compile

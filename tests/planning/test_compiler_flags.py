@@ -3,7 +3,7 @@ import logging
 import pytest
 from helpers import python
 
-from paxml_exps.planning.compiled import Compiled
+from paxml_exps.compiler.reports import Compiled
 from paxml_exps.planning.compiler_flags import libtpu_variables
 
 NAME = "xla_tpu_spmd_rng_bit_generator_unsafe"

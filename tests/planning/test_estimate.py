@@ -1,9 +1,9 @@
 import pytest
 from helpers import ROOT, SPECS
 
-from paxml_exps.inspection.planning_page import planning_results
-from paxml_exps.planning import published
-from paxml_exps.planning.evidence import Case, read_cases
+from tools import published
+from tools.evidence import Case, read_cases
+from tools.planning_page import planning_results
 
 RESULTS = ROOT / "benchmarks/planning"
 

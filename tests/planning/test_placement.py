@@ -10,7 +10,7 @@ from helpers import make
 from paxml_exps.params import c4
 from paxml_exps.planning.hardware import CHIPS, parse_target, slices_of
 from paxml_exps.planning.placement import place
-from paxml_exps.training import device_mesh
+from paxml_exps.training.hosts import device_mesh
 
 KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5p", "v6e": "TPU v6 lite"}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paxml_exps.planning import compiled, hlo
+from paxml_exps.compiler import hlo, reports
 from paxml_exps.planning.hardware import GIB
 
 PROGRAM = """\
@@ -60,12 +60,12 @@ def test_collectives_count_once_for_each_turn_of_their_loop():
 
 @pytest.mark.parametrize("page", ["", "page 0, "], ids=["libtpu 0.0.42", "libtpu 0.0.53"])
 def test_only_hbm_counts(page, tmp_path):
-    assert compiled.Buffers.read(tmp_path) is None
+    assert reports.Buffers.read(tmp_path) is None
     (tmp_path / "m.after_optimizations-memory-usage-report.txt").write_text(USAGE)
     assignment = ASSIGNMENT.replace("preallocated", f"{page}preallocated")
     (tmp_path / "m.after_optimizations-buffer-assignment.txt").write_text(assignment)
     largest = ["f32[16,32]", "bf16[16,32]"]
-    assert compiled.Buffers.read(tmp_path) == compiled.Buffers(5000, 3072, largest)
+    assert reports.Buffers.read(tmp_path) == reports.Buffers(5000, 3072, largest)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,8 @@ def test_only_hbm_counts(page, tmp_path):
 )
 def test_running_out_of_hbm_is_told_from_other_failures(message, capacity):
     message = f"RESOURCE_EXHAUSTED: Ran out of memory {message}"
-    assert compiled.is_out_of_hbm(message) == bool(capacity)
-    assert compiled.stated_capacity(message) == capacity
+    assert reports.is_out_of_hbm(message) == bool(capacity)
+    assert reports.stated_capacity(message) == capacity
 
 
 def test_a_kernels_metadata_hides_no_collective():

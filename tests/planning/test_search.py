@@ -7,12 +7,12 @@ from helpers import SPECS, command, invoke, invoke_json
 
 from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.describe import describe
-from paxml_exps.cli import compiling
-from paxml_exps.cli.lookup import Catalog
 from paxml_exps.cli.searching import Ranked
+from paxml_exps.compiler import child
+from paxml_exps.compiler.reports import Compiled
 from paxml_exps.errors import ExpsError
+from paxml_exps.lookup.entries import Catalog
 from paxml_exps.planning import emit
-from paxml_exps.planning.compiled import Compiled
 from paxml_exps.planning.estimate import estimate
 from paxml_exps.planning.hardware import parse_target
 from paxml_exps.planning.search import search
@@ -127,7 +127,7 @@ def test_verify_prefers_what_the_compiler_accepts(monkeypatch):
             raise ExpsError("The compiler crashed.")
         return Compiled(fits, {"weights": 7}, 9, [], [], False, fits, {}, 0, 0, 0), False
 
-    monkeypatch.setattr(compiling, "compile_for", compile_for)
+    monkeypatch.setattr(child, "compile_for", compile_for)
     arguments = ("plan", SIXTEEN, "--target", "v4-64", "--search")
     before = invoke_json(*arguments)["candidates"]
     after = invoke_json(*arguments, "--verify", 3)["candidates"]

@@ -23,10 +23,10 @@ from praxis.base_hyperparams import instantiate
 from paxml_exps.catalog import miniature
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Trait
-from paxml_exps.data.prepare import Request, prepare
+from paxml_exps.data.store.prepare import Request, prepare
 from paxml_exps.recipes.variants import variant
 from paxml_exps.training.config_facts import real_mesh
-from paxml_exps.training.trackers import Tracker
+from paxml_exps.training.tracking.trackers import Tracker
 
 SEED = 0
 

@@ -19,15 +19,15 @@ from praxis import py_utils, trees
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.stack import support
-from paxml_exps.storage import lock, retrying
+from paxml_exps.storage import checkpoint_files, lock, retrying
 from paxml_exps.training import pax_adapter
-from paxml_exps.training.checkpoints import files, restoring
+from paxml_exps.training.checkpoints import restoring
 from paxml_exps.training.checkpoints.checksum import checksum
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.pruning import Keeping, Pruner
 from paxml_exps.training.checkpoints.saving import Save, Writing
 
-NOTE = files.Note(3, "", "", {}, run_id="ours")
+NOTE = checkpoint_files.CheckpointRecord(3, "", "", {}, run_id="ours")
 NAME = "checkpoint_00000003"
 ON_A_MESH = [Layout.OCDBT, Layout.ZARR]
 
@@ -80,7 +80,9 @@ def test_a_copy_verifies_itself_on_another_mesh_and_stock_pax_reads_it(layout, b
     assert_whole(read(checkpoint))
     copy = bucket.download(f"job/checkpoints/{NAME}", tmp_path / NAME)
     assert_whole(read(copy))
-    assert files.note_in(copy).weights == checksum(VALUES.mdl_vars, SHAPES.mdl_vars).digest
+    assert (
+        checkpoint_files.note_in(copy).weights == checksum(VALUES.mdl_vars, SHAPES.mdl_vars).digest
+    )
     options = {"tensorstore_use_ocdbt": layout is Layout.OCDBT, "state_specs": SPECS}
     assert_whole(
         pax_adapter.stock_restore(
@@ -118,7 +120,7 @@ def test_stock_checkpoints_are_read_from_a_bucket_and_called_unverified(
     kind = CheckpointType.FLAX if layout is Layout.FLAX else CheckpointType.GDA
     options = {"checkpoint_type": kind, "tensorstore_use_ocdbt": layout is Layout.OCDBT}
     checkpoints.save_checkpoint(placed(), tmp_path, **options)
-    step, checkpoint = files.find_checkpoint(bucket.upload(tmp_path, "stock"))
+    step, checkpoint = checkpoint_files.find_checkpoint(bucket.upload(tmp_path, "stock"))
     assert (step, restoring.Stored(checkpoint).layout) == (3, layout)
     assert_whole(read(checkpoint))
     assert "its values are not verified" in caplog.text
@@ -182,11 +184,11 @@ def test_weights_that_are_not_finite_leave_no_checkpoint(tmp_path):
 def test_work_cut_short_at_any_write_leaves_a_whole_checkpoint_or_none(bucket, work):
     bucket.set(seconds_between_writes=0)
     for writes in itertools.count():
-        job = files.CheckpointFiles(folder := bucket / f"job{writes}")
+        job = checkpoint_files.CheckpointFiles(folder := bucket / f"job{writes}")
         checkpoint = None if work == "save" else save(folder)
         bucket.fail(403, "^(POST|DELETE)", skip=writes)
         try:
-            {"save": save, "delete": files.delete, "set aside": job.set_aside}[work](
+            {"save": save, "delete": checkpoint_files.delete, "set aside": job.set_aside}[work](
                 {"save": folder, "delete": checkpoint, "set aside": 3}[work]
             )
             break
@@ -203,12 +205,12 @@ def test_work_cut_short_at_any_write_leaves_a_whole_checkpoint_or_none(bucket, w
 
 def test_only_what_we_left_unfinished_is_deleted(bucket, tmp_path):
     whole = save(tmp_path)
-    (whole / files.COMMIT_FILE).delete()
+    (whole / checkpoint_files.COMMIT_FILE).delete()
     shutil.copytree(whole, tmp_path / "checkpoints/checkpoint_00000005.orbax-checkpoint-tmp-17")
     shutil.copytree(whole, tmp_path / "checkpoints/checkpoint_00000007")
     (storage.at(tmp_path) / "checkpoints/checkpoint_00000007/unfinished/host-0").write(b"")
     for folder in (bucket.upload(tmp_path, "job"), tmp_path):
-        (job := files.CheckpointFiles(folder)).drop_unfinished()
+        (job := checkpoint_files.CheckpointFiles(folder)).drop_unfinished()
         assert list(job.steps()) == [3]
         assert sorted(job.folder.children()) == [
             NAME,
@@ -222,7 +224,7 @@ def test_pruning_keeps_milestones_of_earlier_settings_and_all_that_is_not_ours(t
     notes[3] = dataclasses.replace(NOTE, is_milestone=True)
     for step, note in notes.items():
         save(tmp_path, name=f"checkpoint_{step:08}", note=note)
-    job = files.CheckpointFiles(tmp_path)
+    job = checkpoint_files.CheckpointFiles(tmp_path)
     Pruner(job, "ours", Keeping(1, 12 * 3600, milestone_steps=4), None).prune(6)
     assert list(job.steps()) == [0, 1, 3, 4, 6, 7]
     assert len(job.folder.children()) == 6
@@ -232,7 +234,7 @@ def test_a_deletion_that_failed_half_way_is_finished_at_the_next_save(bucket):
     bucket.set(seconds_between_writes=0)
     for step in (1, 2):
         save(bucket / "job", name=f"checkpoint_{step:08}")
-    job = files.CheckpointFiles(bucket / "job")
+    job = checkpoint_files.CheckpointFiles(bucket / "job")
     pruner = Pruner(job, "ours", Keeping(1, None, None), None)
     bucket.fail(403, "DELETE", skip=3)
     with pytest.raises(storage.ForbiddenError):

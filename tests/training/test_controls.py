@@ -12,9 +12,9 @@ from jobs import largest_file
 from paxml_exps.catalog import checks
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.params import c4, lm_cloud
-from paxml_exps.training import evaluation
-from paxml_exps.training.checkpoints import files as checkpoint_files
+from paxml_exps.storage import checkpoint_files
 from paxml_exps.training.controls import Controls
+from paxml_exps.training.evaluation import scoring
 
 SMALL = {
     **TINY,
@@ -167,17 +167,17 @@ def test_a_validation_that_times_out_is_marked_and_reaches_no_target(gpt3, tmp_p
 def test_a_checkpoint_is_scored_on_another_mesh_as_the_run_scored_it(gpt3, whole, tmp_path):
     before = sorted(whole.rglob("*"))
     found = checkpoint_files.find_checkpoint(str(whole), 3)
-    [score] = evaluation.evaluate(gpt3(ICI_MESH_SHAPE=[1, 4, 1]), *found, None)
+    [score] = scoring.evaluate(gpt3(ICI_MESH_SHAPE=[1, 4, 1]), *found, None)
     expected = validations(whole)[1]
     assert score.eval_log_pplx == pytest.approx(expected["eval_log_pplx"], abs=1e-6)
     assert (score.eval_tokens, sorted(whole.rglob("*"))) == (expected["eval_tokens"], before)
     with pytest.raises(InputError, match="another tokenizer"):
-        evaluation.evaluate(gpt3(), *found, "0" * 64)
+        scoring.evaluate(gpt3(), *found, "0" * 64)
 
     damaged = shutil.copytree(whole, tmp_path / "job")
     largest_file(damaged / "checkpoints/checkpoint_00000006/state/ocdbt.process_0").unlink()
     with pytest.raises(InputError, match=r"Cannot read .*checkpoint_00000006"):
-        evaluation.evaluate(gpt3(), *checkpoint_files.find_checkpoint(str(damaged)), None)
+        scoring.evaluate(gpt3(), *checkpoint_files.find_checkpoint(str(damaged)), None)
 
 
 @pytest.mark.slow
@@ -189,7 +189,7 @@ def test_pmap_accumulates_and_takes_initial_weights(tmp_path):
     again = make(cls, **settings, INITIAL_WEIGHTS=str(large), INITIAL_STEP=2, EVAL_AT_START=True)
     first = validations(train(again, tmp_path / "c"))[0]
     assert first["eval_log_pplx"] == pytest.approx(validations(large)[-1]["eval_log_pplx"])
-    [score] = evaluation.evaluate(again, *checkpoint_files.find_checkpoint(str(large)), None)
+    [score] = scoring.evaluate(again, *checkpoint_files.find_checkpoint(str(large)), None)
     assert score.eval_log_pplx == first["eval_log_pplx"]
 
 

@@ -15,7 +15,8 @@ from paxml_exps.catalog import checks, miniature
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4, lm_cloud
 from paxml_exps.recipes.architectures import Pipelined, PmapTransformer
-from paxml_exps.training import checkpoint_files, evaluation, hellaswag
+from paxml_exps.training import checkpoint_files
+from paxml_exps.training.evaluation import hellaswag, scoring
 
 COUNT, LENGTH = 23, 48
 SMALL = {
@@ -77,7 +78,7 @@ def one_by_one(run, encode, size):
 def assert_scored_as_one_by_one(experiment, folder, corpus):
     rows = experiment.hellaswag_rows()
     assert rows.shortened == 0
-    with evaluation.restored(experiment, *checkpoint_files.find_checkpoint(str(folder))) as run:
+    with scoring.restored(experiment, *checkpoint_files.find_checkpoint(str(folder))) as run:
         found = hellaswag.Scorer(experiment, rows, run.partitioner).losses(run.state)
         expected = one_by_one(run, corpus.encode, 4)
     np.testing.assert_allclose(found, expected, rtol=1e-5)
@@ -118,12 +119,12 @@ def test_all_10042_items_are_scored_without_the_training_data(small, job, tmp_pa
     experiment = make(c4.C4SpmdGpt3Tiny, **small | GPT3 | changes)
     found = checkpoint_files.find_checkpoint(str(job))
     file = str(tmp_path / "many.json")
-    score = evaluation.evaluate_hellaswag(experiment, *found, None, file=file)
+    score = scoring.evaluate_hellaswag(experiment, *found, None, file=file)
     # The items differ only in their label, so one of each four is right.
     assert score.items == 10_042
     assert {round(score.acc * 10_042), round(score.acc_norm * 10_042)} <= {2510, 2511}
     with pytest.raises(InputError, match="another tokenizer"):
-        evaluation.evaluate_hellaswag(experiment, *found, "0" * 64, file=file)
+        scoring.evaluate_hellaswag(experiment, *found, "0" * 64, file=file)
 
 
 def test_a_missing_file_is_refused_before_the_job_folder_is_made(small, tmp_path):

@@ -3,8 +3,9 @@ from etils import epath
 from helpers import SPECS, metrics, run_record
 
 from paxml_exps.errors import InputError
-from paxml_exps.training.job_folder import JobFolder, move_aside
-from paxml_exps.training.trackers import RunState, Summary, Validation
+from paxml_exps.storage.job_folder import move_aside
+from paxml_exps.training.tracking.job_tracker import JobFolder
+from paxml_exps.training.tracking.trackers import RunState, Summary, Validation
 
 
 def test_a_resumed_run_repeats_no_step_even_after_a_torn_line(tmp_path):

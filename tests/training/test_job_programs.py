@@ -7,7 +7,7 @@ import pytest
 from jobs import Jobs, history
 
 from paxml_exps import storage
-from paxml_exps.data.prepare import Request, prepare
+from paxml_exps.data.store.prepare import Request, prepare
 from paxml_exps.training import job_programs
 from paxml_exps.training.job_programs import JobPrograms
 

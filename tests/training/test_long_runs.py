@@ -3,7 +3,7 @@
 import pytest
 from helpers import python
 
-from paxml_exps.inspection.thinning import thinned
+from paxml_exps.reporting.thinning import thinned
 
 SCRIPT = """
 import json, pathlib, resource, sys
@@ -13,7 +13,8 @@ from paxml_exps.cli.app import app
 from paxml_exps.training import job_folder, trackers
 
 folder, count = pathlib.Path("job"), int(sys.argv[1])
-tracker = job_folder.JobFolder(folder, index.built_in()[0])
+from paxml_exps.training.tracking.job_tracker import JobFolder
+tracker = JobFolder(folder, index.built_in()[0])
 tracker.start(0, count)
 row = dict(loss=1 / 3, learning_rate=1 / 7, tokens_per_second=1e5 / 3, grad_norm=2 / 3)
 with (folder / "metrics.jsonl").open("w") as file:

@@ -12,10 +12,9 @@ from jobs import history
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.params import lm_cloud
-from paxml_exps.storage import mirror, retrying
-from paxml_exps.training import evaluation
-from paxml_exps.training.checkpoints import files
-from paxml_exps.training.trackers import Tracker
+from paxml_exps.storage import checkpoint_files, mirror, retrying
+from paxml_exps.training.evaluation import scoring
+from paxml_exps.training.tracking.trackers import Tracker
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -44,12 +43,14 @@ def test_a_stored_folder_resumes_from_a_bucket_with_the_losses_that_its_writer_g
     assert losses(copy) == pytest.approx(expected["losses"], abs=1e-5)
     assert run_record(copy)["starts"][-1]["step"] == 3
     assert contents(f"{job}/checkpoints").items() >= before.items()
-    assert 5 not in files.CheckpointFiles(job).steps()
+    assert 5 not in checkpoint_files.CheckpointFiles(job).steps()
     notices = " ".join(notice["text"] for notice in run_record(copy)["notices"])
     assert ("not verified" in notices) == name.startswith("stock")
     if name == "job-v1":  # the uploaded one, and one that came back to a disk
         for place, step in [(job, 3), (str(copy), 6)]:
-            [score] = evaluation.evaluate(tiny(expected), *files.find_checkpoint(place, step), None)
+            [score] = scoring.evaluate(
+                tiny(expected), *checkpoint_files.find_checkpoint(place, step), None
+            )
             rows = [row for row in history(copy) if row["step"] == step and "dataset" in row]
             assert score.eval_log_pplx == pytest.approx(rows[0]["eval_log_pplx"], abs=1e-5)
 
@@ -85,7 +86,7 @@ def test_training_waits_for_no_write_and_loses_no_row_that_the_bucket_refused(
         def step(self, step, *_):
             seen[step] = storage.at(f"{job}/checkpoints").children().keys()
             if step == 2:
-                assert files.CheckpointFiles(job).steps() == {}
+                assert checkpoint_files.CheckpointFiles(job).steps() == {}
                 fail("DELETE .*checkpoint_00000002/commit")
             if step == 10:
                 fail("nothing")
@@ -98,7 +99,7 @@ def test_training_waits_for_no_write_and_loses_no_row_that_the_bucket_refused(
     experiment.trackers = lambda folder: [*trackers(folder), Watcher()]
     train(experiment, job)
     assert "checkpoint_00000002" in seen[10]
-    assert list(files.CheckpointFiles(job).steps()) == [0, 10]
+    assert list(checkpoint_files.CheckpointFiles(job).steps()) == [0, 10]
     assert not storage.at(f"{job}/metrics.jsonl").exists()
     bucket.heal()
     train(tiny(expected, **every_two, NUM_TRAIN_STEPS=11), job)

@@ -12,8 +12,8 @@ from praxis import base_hyperparams, base_layer
 
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4, lm_cloud, smol
-from paxml_exps.training import evaluation
-from paxml_exps.training.checkpoints.files import find_checkpoint
+from paxml_exps.storage.checkpoint_files import find_checkpoint
+from paxml_exps.training.evaluation import scoring
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")
 
@@ -56,7 +56,7 @@ def test_schedule_free_learns_at_a_flat_rate_and_validates_the_average(tiny, who
             return task_p
 
     def score(cls):
-        found = evaluation.evaluate(tiny(cls, **FREE), *find_checkpoint(str(whole)), None)
+        found = scoring.evaluate(tiny(cls, **FREE), *find_checkpoint(str(whole)), None)
         return found[0].eval_log_pplx
 
     rates = [row["learning_rate"] for row in metrics(whole, "loss")]

@@ -7,11 +7,12 @@ import pytest
 from helpers import TINY, make, train
 from jax import numpy as jnp
 
-from paxml_exps.cli.stored_run import find_run
-from paxml_exps.data.prepare import Request, prepare
+from paxml_exps.data.store.prepare import Request, prepare
 from paxml_exps.errors import InputError
+from paxml_exps.lookup.stored_run import find_run
 from paxml_exps.params.smol import SmolTiny
-from paxml_exps.training import evaluation, preflight
+from paxml_exps.training import preflight
+from paxml_exps.training.evaluation import scoring
 
 SETTINGS = {
     **TINY,
@@ -85,7 +86,7 @@ def test_the_same_model_passes_in_silence(job, store, caplog):
 
 def test_eval_names_it_too(job, caplog):
     run = found(job, sets=["ROPE_THETA=77"])
-    evaluation.evaluate(run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest)
+    scoring.evaluate(run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest)
     assert f"ROPE_THETA: {SmolTiny.ROPE_THETA} there, 77 here" in caplog.text
 
 

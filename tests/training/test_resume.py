@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, invoke, losses, make, run_record, train
 from jobs import Jobs, history, largest_file
 
-from paxml_exps.data.demo import train_tokenizer
+from paxml_exps.data.readers.demo import train_tokenizer
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.params import c4
 

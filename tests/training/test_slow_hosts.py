@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from paxml_exps.training import meeting
-from paxml_exps.training.slow_hosts import Detector
+from paxml_exps.training.hosts import agreement
+from paxml_exps.training.hosts.slow_hosts import Detector
 
 HOSTS, STEPS, COMPUTE = 8, 400, 1.0
 
@@ -70,7 +70,7 @@ def test_the_probe_runs_on_this_hosts_devices_inside_a_runs_mesh():
     import jax
 
     with jax.sharding.Mesh(np.array(jax.devices()), ("data",)):
-        seconds = meeting._probe()
+        seconds = agreement._probe()
     assert seconds.shape == (1, 7)
     assert (seconds > 0).all()
 

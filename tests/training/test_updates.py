@@ -9,7 +9,7 @@ from praxis import pax_fiddle
 
 from paxml_exps.errors import ExpsError
 from paxml_exps.params import c4
-from paxml_exps.training.updates import Updates
+from paxml_exps.training.tracking.updates import Updates
 
 SETTINGS = {
     **TINY,

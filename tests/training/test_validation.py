@@ -13,15 +13,15 @@ from helpers import TINY, make, run_record, train, validations
 from paxml import seqio_input
 from praxis import pax_fiddle
 
-from paxml_exps.data import sampling
 from paxml_exps.data.c4_input import C4Input
-from paxml_exps.data.prepare import Request, prepare
+from paxml_exps.data.readers import sampling
+from paxml_exps.data.store.prepare import Request, prepare
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4
 from paxml_exps.recipes.early_stopping import EarlyStoppingFn
-from paxml_exps.training import evaluation, validation_sets
-from paxml_exps.training.checkpoints.files import find_checkpoint
-from paxml_exps.training.validation import ValidationProgram
+from paxml_exps.storage.checkpoint_files import find_checkpoint
+from paxml_exps.training.evaluation import scoring, validation_sets
+from paxml_exps.training.evaluation.validation import ValidationProgram
 
 SMALL = {
     **TINY,
@@ -71,7 +71,7 @@ def job(tmp_path_factory):
 def score(job):
     """The rows and Pax's metrics of the job's weights on an input, for each of some passes."""
     experiment = make(c4.C4SpmdGpt3Tiny, **SMALL)
-    with evaluation.restored(experiment, *find_checkpoint(str(job))) as run:
+    with scoring.restored(experiment, *find_checkpoint(str(job))) as run:
         key = run.partitioner.preprocess_prng_key(jax.random.PRNGKey(0))
 
         def passes(input_p, count=1, job_dir=run.scratch):

@@ -6,8 +6,8 @@ import pytest
 from etils import epath
 from helpers import SPECS
 
-from paxml_exps.training.trackers import HellaSwag, RunState, Summary, Validation
-from paxml_exps.training.wandb_tracker import WandbTracker
+from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Validation
+from paxml_exps.training.tracking.wandb_tracker import WandbTracker
 
 pytest.importorskip("wandb")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paxml_exps.catalog import mesh as meshes
+from paxml_exps.catalog.attributes.value_types import MOST_DEVICES, MOST_SEQUENCES
 from paxml_exps.catalog.checks.finding import (
     Finding,
     divisors_near,
@@ -14,9 +15,8 @@ from paxml_exps.catalog.checks.finding import (
     neighbours,
     warning,
 )
-from paxml_exps.catalog.sizes import num_heads
+from paxml_exps.catalog.shape import num_heads
 from paxml_exps.catalog.spec import Spec, Trait
-from paxml_exps.catalog.value_types import MOST_DEVICES, MOST_SEQUENCES
 
 
 def mesh_rank(spec: Spec) -> Iterator[Finding]:

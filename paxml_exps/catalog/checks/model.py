@@ -11,7 +11,7 @@ from paxml_exps.catalog.checks.finding import (
     multiples_near,
     warning,
 )
-from paxml_exps.catalog.sizes import num_heads
+from paxml_exps.catalog.shape import num_heads
 from paxml_exps.catalog.spec import Spec, Trait
 
 _PADDING = 1.1  # a vocabulary is often rounded up by this much, to suit a mesh

@@ -16,19 +16,24 @@ from praxis import py_utils
 from paxml_exps import storage
 from paxml_exps.errors import ExpsError
 from paxml_exps.modeling.optimizers import schedule_free
+from paxml_exps.storage.checkpoint_files import (
+    CheckpointFiles,
+    CheckpointRecord,
+    find_checkpoint,
+    note_in,
+)
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts, pax_adapter
 from paxml_exps.training.checkpoints import arrays, restoring
-from paxml_exps.training.checkpoints.files import CheckpointFiles, Note, find_checkpoint, note_in
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.pruning import Keeping, Pruner
 from paxml_exps.training.checkpoints.saving import Save, Writing
 from paxml_exps.training.controls import Controls
-from paxml_exps.training.recorder import DivergedError
+from paxml_exps.training.tracking.recorder import DivergedError
 
 _log = logging.getLogger(__name__)
 
-_Writing = concurrent.futures.Future[Note | None]
+_Writing = concurrent.futures.Future[CheckpointRecord | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Checkpointer:
         pax: pax_adapter.UnbuiltCheckpointer,
         files: CheckpointFiles,
         controls: Controls,
-        before_save: Callable[[int], Note],
+        before_save: Callable[[int], CheckpointRecord],
         hooks: Hooks | None = None,
     ) -> None:
         self._pax, self._files, self._controls = pax, files, controls
@@ -80,7 +85,7 @@ class Checkpointer:
         found = hosts.from_first(lambda: [(s, str(path)) for s, path in files.steps().items()])
         self._found: dict[int, str] = dict(found)
         self.step_to_restore = self._newest = max(self._found, default=None)
-        self.note: Note | None = None  # of the checkpoint that the state came from
+        self.note: CheckpointRecord | None = None  # of the checkpoint that the state came from
         self.saved_step: int | None = None
         # Finite weights can be about to give NaN. Until the next update shows that they are not,
         # nothing older is deleted.
@@ -152,7 +157,7 @@ class Checkpointer:
             hosts.from_first(lambda: self._files.drop_unused_notes(above=step))
         return state
 
-    def _write(self, save: Save, step: int, note: Note) -> Note | None:
+    def _write(self, save: Save, step: int, note: CheckpointRecord) -> CheckpointRecord | None:
         name = checkpoint_paths.checkpoint_name(step, self.checkpoint_type)
         if whole := save.write(self._files.folder / name, note):
             self._hooks.after_commit(step)

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Mapping
 
 from paxml_exps import storage
-from paxml_exps.training.checkpoints import files
-from paxml_exps.training.checkpoints.files import CheckpointFiles, Note
+from paxml_exps.storage import checkpoint_files as files
+from paxml_exps.storage.checkpoint_files import CheckpointFiles, CheckpointRecord
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class Keeping:
     def is_milestone(self, step: int) -> bool:
         return bool(self.milestone_steps and step % self.milestone_steps == 0)
 
-    def surplus(self, notes: Mapping[int, Note]) -> list[int]:
+    def surplus(self, notes: Mapping[int, CheckpointRecord]) -> list[int]:
         if self.newest is None:
             return []
         steps, kept_at, surplus = sorted(notes), -float("inf"), []
@@ -41,10 +41,10 @@ class Pruner:
         self, files: CheckpointFiles, run_id: str, keeping: Keeping, trash: str | None
     ) -> None:
         self._files, self._run_id, self._keeping, self._trash = files, run_id, keeping, trash
-        self._notes: dict[str, Note | None] = {}
+        self._notes: dict[str, CheckpointRecord | None] = {}
         self._doomed: list[storage.Location] = []  # one that is half gone is no checkpoint any more
 
-    def _own(self, newest: int) -> dict[int, tuple[storage.Location, Note]]:
+    def _own(self, newest: int) -> dict[int, tuple[storage.Location, CheckpointRecord]]:
         paths = {step: str(path) for step, path in self._files.steps().items() if step <= newest}
         new = [path for path in paths.values() if path not in self._notes]
         self._notes.update(zip(new, storage.in_parallel(files.note_in, new), strict=True))

@@ -13,11 +13,12 @@ from paxml import trainer_lib
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.storage import checkpoint_files
+from paxml_exps.storage.checkpoint_files import CheckpointRecord
 from paxml_exps.training import hosts
-from paxml_exps.training.checkpoints import files, layouts
+from paxml_exps.training.checkpoints import layouts
 from paxml_exps.training.checkpoints.arrays import Reader, UnreadableError
 from paxml_exps.training.checkpoints.checksum import Sums, checksum
-from paxml_exps.training.checkpoints.files import Note
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.saving import are_of
 from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, corner
@@ -50,7 +51,7 @@ class Stored:
 
     def __init__(self, checkpoint: storage.Address) -> None:
         self.checkpoint = storage.at(checkpoint)
-        self.note = files.note_in(self.checkpoint)
+        self.note = checkpoint_files.note_in(self.checkpoint)
         inside = self.checkpoint.children()
         # Pax's oldest checkpoints, such as MLPerf's, have no folder for the state.
         self._state = (
@@ -182,7 +183,7 @@ def read_for(stored: Stored, metadata: Any, mesh: Any) -> Any:
     return read_state(stored, wanted, mesh, metadata.partition_specs, unpadded)
 
 
-def verify(state: Any, metadata: Any, note: Note | None, *, is_pmap: bool) -> None:
+def verify(state: Any, metadata: Any, note: CheckpointRecord | None, *, is_pmap: bool) -> None:
     """For a state that is already on the devices. It may lack the optimizer's part."""
     shapes = metadata.unpadded_global_shapes
     weights = checksum(state.mdl_vars, shapes.mdl_vars, is_pmap=is_pmap)

@@ -15,9 +15,10 @@ import jax
 
 from paxml_exps import storage
 from paxml_exps.errors import ExpsError
+from paxml_exps.storage import checkpoint_files
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts
-from paxml_exps.training.checkpoints import arrays, files, layouts
+from paxml_exps.training.checkpoints import arrays, layouts
 from paxml_exps.training.checkpoints.checksum import Sums
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.snapshot import copy_to_host
@@ -60,10 +61,12 @@ class Save:
         shapes = jax.tree.leaves(unpadded)
         self._arrays = copy_to_host(self._names, leaves, shapes, is_pmap=how.is_pmap)
 
-    def write(self, checkpoint: storage.Location, note: files.Note) -> files.Note | None:
+    def write(
+        self, checkpoint: storage.Location, note: checkpoint_files.CheckpointRecord
+    ) -> checkpoint_files.CheckpointRecord | None:
         """On the first host, returns the whole note, or None if the weights are not finite."""
-        folder, how = files.while_unfinished(checkpoint), self._how
-        marks, host = folder / files.UNFINISHED, hosts.index()
+        folder, how = checkpoint_files.while_unfinished(checkpoint), self._how
+        marks, host = folder / checkpoint_files.UNFINISHED, hosts.index()
         with storage.patience(_PATIENCE):
             how.require_folder()
             (marks / f"host-{host}").write(b"")
@@ -78,16 +81,16 @@ class Save:
             self._describe(folder)
             sums = Sums.total([Sums(each["bits"], each["is_finite"]) for each in parts])
             if (whole := self._completed(note, sums)) is None:
-                files.delete_unfinished(folder)
+                checkpoint_files.delete_unfinished(folder)
                 return None
             if how.layout is Layout.OCDBT:
                 writers = [
                     number for number, each in enumerate(parts) if each["wrote"] or not number
                 ]
                 arrays.join(folder / layouts.STATE, writers)
-            (folder / files.NOTE_FILE).write(whole.to_bytes())
+            (folder / checkpoint_files.NOTE_FILE).write(whole.to_bytes())
             how.require_folder()
-            files.commit(checkpoint)
+            checkpoint_files.commit(checkpoint)
             return whole
 
     def _describe(self, folder: storage.Location) -> None:
@@ -111,7 +114,9 @@ class Save:
             pause = min(1.5 * pause, 1)
         return storage.in_parallel(lambda name: json.loads((marks / name).read()), names)
 
-    def _completed(self, note: files.Note, sums: Sums) -> files.Note | None:
+    def _completed(
+        self, note: checkpoint_files.CheckpointRecord, sums: Sums
+    ) -> checkpoint_files.CheckpointRecord | None:
         weights, optimizer = (
             sums.checksum(are_of(g, self._names)) for g in ("mdl_vars", "opt_states")
         )

@@ -1,1 +1,0 @@
-"""The tables behind `attributes.ATTRIBUTES`: group, then name, then type and meaning."""

@@ -1,0 +1,1 @@
+"""Compiling for a TPU slice that is not attached, and reading what the compiler reports."""

@@ -1,0 +1,180 @@
+"""Running the TPU compiler in a child process, with progress and a cache."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from paxml_exps.compiler.reports import Compiled, Program
+from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.lookup import memo
+from paxml_exps.lookup.entries import Entry
+from paxml_exps.planning.compiler_flags import libtpu_variables
+from paxml_exps.planning.hardware import Target
+from paxml_exps.stack import installer, state, support
+from paxml_exps.training.tracking.log_capture import capture_log
+from paxml_exps.workers import end_with_parent
+
+# The libtpu that `compile` is tested with, for each JAX. requirements/ holds the same pins.
+LIBTPU = {"0.10.2": "0.0.42.1", "0.12.1": "0.0.53.3"}
+# With these, libtpu and TensorFlow ask the metadata server nothing and take no chip.
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_ACCELERATOR_TYPE": "v4-8",  # of the machine, which libtpu insists on; not of the target
+}
+_COMPILER_FLAGS = ("XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION")
+_REMINDER_SECONDS = 30
+_LOG = "compile.log"
+
+
+def require_compiler() -> None:
+    state.require_pax()
+    if support.uses_stock_pax():
+        raise InputError(
+            "The TPU compiler needs Python 3.11 or later. `paxml-exps plan` works on this one."
+        )
+    if state.find("libtpu") is None:
+        version = LIBTPU.get(metadata.version("jax"))
+        wanted = f"libtpu=={version}" if version else f"jax[tpu]=={metadata.version('jax')}"
+        command = shlex.join([*installer.install_command(), wanted])
+        raise InputError(f"The TPU compiler is not installed (200 MB). Run: {command}")
+
+
+@contextlib.contextmanager
+def _compiler_environment() -> Iterator[None]:
+    wanted = _ENVIRONMENT | libtpu_variables(os.environ)
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _child(pipe: Any, entry: Entry, target: Target, folder: Path, **options: Any) -> None:
+    """Sends the name of each stage, and then the result with its sources, or an error."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+    end_with_parent(folder)
+    os.environ["TPU_LOG_DIR"] = str(folder / "libtpu")
+    with open(folder / _LOG, "ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    from paxml_exps.compiler import lowering
+    from paxml_exps.lookup import modules
+
+    try:
+        result = lowering.compile_step(
+            entry.load, target, folder=folder / "reports", report=pipe.send, **options
+        )
+        pipe.send((result, modules.sources()))
+    except ExpsError as problem:
+        pipe.send(problem)
+    except Exception as problem:
+        traceback.print_exc()
+        pipe.send(
+            ExpsError(f"Tracing {options['program'].value} failed. {modules.explain(problem)}")
+        )
+
+
+def _follow(pipe: Any, label: str) -> Any:
+    """Shows the child's stages until it sends something else. None if it dies."""
+    started, stage = time.monotonic(), ""
+    while True:
+        try:
+            message = pipe.recv() if pipe.poll(_REMINDER_SECONDS) else stage
+        except EOFError:
+            return None
+        if not isinstance(message, str):
+            return message
+        stage = message
+        print(f"{label}: {stage} ... {time.monotonic() - started:.0f} s", file=sys.stderr)
+
+
+def _death(exit_code: int | None) -> ExpsError:
+    if exit_code == -signal.SIGKILL:
+        return ExpsError(
+            "The compiler was killed, most likely because this machine ran out of memory. That "
+            "says nothing of the TPU's. --memory-only needs less, and so do scanned layers."
+        )
+    return ExpsError(f"The compiler crashed (exit status {exit_code}).")
+
+
+def _compile_in_child(entry: Entry, target: Target, **options: Any) -> Any:
+    """The compiler cannot be interrupted, and keeps its memory, so each use gets a process.
+
+    They are forked from one server, which imports Pax once.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["paxml_exps.compiler.lowering", "paxml_exps.params.c4"])
+    folder = Path(tempfile.mkdtemp(prefix="paxml-exps-compile-"))
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(theirs, entry, target, folder), kwargs=options)
+    label, outcome = f"{entry.base.name} on {target}", None
+    print(f"{label}: Loading Pax ...", file=sys.stderr)
+    try:
+        with _compiler_environment(), capture_log():
+            child.start()
+        theirs.close()
+        outcome = _follow(ours, label)
+        if outcome is None:
+            child.join()
+            outcome = _death(child.exitcode)
+    finally:
+        if child.is_alive():
+            child.kill()
+            child.join()
+        keeps_log = isinstance(outcome, ExpsError) and not isinstance(outcome, InputError)
+        shutil.rmtree(folder / "reports" if keeps_log else folder, ignore_errors=True)
+    if keeps_log:
+        raise ExpsError(f"{outcome}\nThe log is {folder / _LOG}")
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def compile_program(
+    entry: Entry, target: Target, program: Program, *, memory_only: bool, fresh: bool
+) -> tuple[Compiled | None, bool]:
+    """The compiler's findings, if there is such a program, and whether they come from the cache."""
+    require_compiler()
+    batch = entry.examine().require_figures().global_batch
+    flags = [libtpu_variables(os.environ), *map(os.environ.get, _COMPILER_FLAGS)]
+    what = [entry.module, entry.base.path, dict(entry.overrides), program.name]
+    question = ["compile", *what, str(target), flags]
+    if not fresh and (answer := memo.recall(question)) is not None:
+        known = Compiled.from_json(answer) if answer else None
+        if not known or memory_only or known.generated_code or not known.fits:
+            return known, True
+    result, sources = _compile_in_child(
+        entry, target, batch=batch, memory_only=memory_only, program=program
+    )
+    memo.remember(question, dataclasses.asdict(result) if result else {}, sources)
+    return result, False
+
+
+def compile_for(
+    entry: Entry, target: Target, *, memory_only: bool = False, fresh: bool = False
+) -> tuple[Compiled, bool]:
+    """The findings for all programs of a run, and whether they come from the cache."""
+    (step, init, validation), cached = zip(
+        *(compile_program(entry, target, p, memory_only=memory_only, fresh=fresh) for p in Program),
+        strict=True,
+    )
+    return step.with_others(init, validation), all(cached)

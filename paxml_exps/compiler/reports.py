@@ -1,0 +1,120 @@
+"""What the TPU compiler found, read from the reports that it writes."""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from paxml_exps.compiler.hlo import Collective, shape_bytes
+from paxml_exps.planning.hardware import GIB
+
+# The compiler writes this once it has placed every buffer and found that they fit.
+PLACED = "*.after_optimizations_after_buffer_assignment.txt"
+_LARGEST = 3
+
+
+class Program(str, enum.Enum):
+    """What a run compiles, and must have room for."""
+
+    TRAIN = "the train step"
+    INIT = "the initialisation"
+    VALIDATION = "the validation step"
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """One program, or the train step `with_others`."""
+
+    fits: bool
+    hbm_parts: dict[str, int]  # of one device
+    capacity_bytes: int
+    largest_temporaries: list[str]  # as shapes, such as f32[8,20,4096,4096]
+    collectives: list[Collective]
+    splits_axes: bool  # Pax's own builder has no arrangement of the mesh on this slice
+    generated_code: bool  # False if it stopped after placing the buffers
+    versions: dict[str, str]
+    seconds: float
+    cpu_seconds: float
+    host_bytes: int
+    init_bytes: int | None = None
+    validation_bytes: int | None = None  # None without validation
+    too_large: str | None = None  # the first Program that does not fit
+
+    @property
+    def hbm_bytes(self) -> int:
+        return sum(self.hbm_parts.values())
+
+    def with_others(self, init: "Compiled", validation: "Compiled | None") -> "Compiled":
+        """An experiment fits only if all of its programs do."""
+        programs = [each for each in (self, init, validation) if each]
+        culprit = next((each for each in programs if not each.fits), self)
+        return dataclasses.replace(
+            self,
+            fits=culprit.fits,
+            too_large=culprit.too_large,
+            largest_temporaries=culprit.largest_temporaries,
+            init_bytes=init.hbm_bytes,
+            validation_bytes=validation.hbm_bytes if validation else None,
+            seconds=round(sum(each.seconds for each in programs), 1),
+            cpu_seconds=round(sum(each.cpu_seconds for each in programs), 1),
+            host_bytes=max(each.host_bytes for each in programs),
+        )
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.hbm_bytes, self.init_bytes or 0, self.validation_bytes or 0)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Compiled":
+        """The inverse of `dataclasses.asdict`."""
+        collectives = [Collective(**row) for row in data.get("collectives", ())]
+        return cls(**{**data, "collectives": collectives})
+
+
+def _report(folder: Path, ending: str) -> str:
+    found = list(folder.glob(f"*.after_optimizations{ending}.txt"))
+    return found[0].read_text(encoding="utf-8") if found else ""
+
+
+def program_text(folder: Path) -> str:
+    return _report(folder, "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffers:
+    """The compiler's placement in HBM, which it reports even for a program that does not fit.
+
+    JAX's `memory_analysis()` is no substitute: it needs a program that fits, and with libtpu
+    0.0.42 its parts add up to more than the compiler allocates.
+    """
+
+    total: int
+    temporaries: int
+    largest: list[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Buffers | None":
+        usage = _report(folder, "-memory-usage-report")
+        hbm = re.search(r"\(color=0\)\nTotal bytes\D*(\d+)(.*?)(?:Memory Space|\Z)", usage, re.S)
+        if not hbm:
+            return None
+        temporaries = re.findall(  # memories other than HBM have a colour
+            r"^allocation \d+: size (\d+), (?:page \d+, )?preallocated-temp",
+            _report(folder, "-buffer-assignment"),
+            re.M,
+        )
+        # A row is a place in memory, with the shapes that take turns in it.
+        rows = (re.findall(r"\w+\[[\d,]*\]", row) for row in hbm[2].splitlines())
+        shapes = (max(row, key=shape_bytes) for row in rows if row)
+        return cls(int(hbm[1]), sum(map(int, temporaries)), list(dict.fromkeys(shapes))[:_LARGEST])
+
+
+def is_out_of_hbm(message: str) -> bool:
+    return "RESOURCE_EXHAUSTED" in message and "hbm" in message.partition("\n")[0].lower()
+
+
+def stated_capacity(message: str) -> int | None:
+    found = re.search(r"(?:available HBM \(|Used \S+ of )([\d.]+)G", message)
+    return int(float(found[1]) * GIB) if found else None

@@ -1,0 +1,1 @@
+"""Finding users' files, and reading their documents."""

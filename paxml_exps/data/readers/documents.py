@@ -1,0 +1,168 @@
+"""Reading the documents of a file in any format. Every reader of users' text goes through here."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import json
+import logging
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from paxml_exps import storage
+from paxml_exps.data.readers import json_texts, record_files, text_files
+from paxml_exps.data.readers.text_files import BadRecordError, TextReader
+from paxml_exps.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+JSON, PARQUET, TFRECORD, TEXT = "JSON", "Parquet", "TFRecord", "plain text"
+TEXT_UNITS = ("line", "paragraph", "file")
+PACKED = re.compile(r"(\.(gz|gzip|zst|zstd|xz|bz2))+$", re.IGNORECASE)
+# In the order in which they win, where a corpus is there in several.
+ENDINGS = {
+    JSON: re.compile(r"\.(json|jsonl|ndjson|jsonlines)$", re.IGNORECASE),
+    PARQUET: re.compile(r"\.(parquet(-\d+-of-\d+)?|pq)$", re.IGNORECASE),
+    TFRECORD: re.compile(r"\.tfrec(ords?)?(?=([-_.]\d+(-of-\d+)?)?$)", re.IGNORECASE),
+    TEXT: re.compile(r"\.(txt|text|md)$", re.IGNORECASE),
+}
+_OTHER_FORMATS = re.compile(r"\.(csv|tsv|arrow|xml|html?|pdf|array_record.*)$", re.IGNORECASE)
+_FORMATS = "JSON lines, a JSON array, Parquet, TFRecord or plain text"
+_START = 1 << 16
+_AN_OBJECT = re.compile(r'(\[\s*)?\{\s*"')
+_SPANS_LINES = re.compile(r"\[|\{[ \t]*[\r\n]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    field: str = "text"
+    text_unit: str = "line"
+
+
+@dataclasses.dataclass
+class Tally:
+    """What a reader has passed so far."""
+
+    bytes: int = 0  # of the file as it lies
+    empty_texts: int = 0
+    records: int = 0  # with the empty ones
+
+
+def format_by_name(name: str) -> str | None:
+    bare = PACKED.sub("", name)
+    return next((kind for kind, ending in ENDINGS.items() if ending.search(bare)), None)
+
+
+class _Counted(io.RawIOBase):
+    """A local file or one on a bucket, which tallies the bytes that are read from it."""
+
+    def __init__(self, file: IO[Any], size: int, tally: Tally) -> None:
+        self._file, self._size, self._tally = file, size, tally
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = self._file.read(size)
+        self._tally.bytes = min(self._tally.bytes + len(chunk), self._size)
+        return chunk
+
+
+def _refuse_other_things(name: str, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        cause = "this is a Git LFS pointer, not the data. Run `git lfs pull`"
+    elif start.startswith((b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!")) or start[257:262] == b"ustar":
+        cause = "it is an archive. Unpack it, and pass the folder"
+    elif _OTHER_FORMATS.search(PACKED.sub("", name)):
+        cause = f"this format is not read. Convert it to {_FORMATS}"
+    else:
+        return
+    raise BadRecordError("line 1", cause)
+
+
+def _is_json(start: str, kind: str | None, field: str) -> bool:
+    """Its name may not say so: Notepad, for one, adds .txt to any name."""
+    has_field = f"{json.dumps(field, ensure_ascii=False)}:" in start
+    return kind == JSON or (bool(_AN_OBJECT.match(start)) and (kind is None or has_field))
+
+
+def _from_text(reader: TextReader, start: str, kind: str | None, how: Reading) -> Iterator[bytes]:
+    if not _is_json(start, kind, how.field):
+        return text_files.plain_texts(reader, how.text_unit)
+    read = json_texts.json_values if _SPANS_LINES.match(start) else json_texts.json_lines
+    return read(reader, how.field)
+
+
+def _records(path: epath.Path, file: Any, how: Reading) -> Iterator[bytes]:
+    kind, magic = format_by_name(path.name), file.read(4)
+    file.seek(0)
+    reader = None
+    try:
+        stream = text_files.unpacked(file)
+        start = stream.peek(_START)[:_START]
+        _refuse_other_things(path.name, start)
+        is_tfrecord, gzipped = record_files.is_tfrecord(start), magic.startswith(text_files.GZIP)
+        is_packed = not start.startswith(magic)
+        if not start:
+            _note_empty(str(path))
+        elif is_packed and (start.startswith(b"PAR1") or (is_tfrecord and not gzipped)):
+            raise BadRecordError("record 1", "this format is not read packed so. Unpack the file")
+        elif magic == b"PAR1" or kind == PARQUET:
+            yield from record_files.parquet_texts(file, how.field)
+        elif is_tfrecord or kind == TFRECORD:
+            yield from record_files.tfrecord_texts(str(path), how.field, gzipped and is_packed)
+        else:
+            opening = start.decode(text_files.encoding_of(start), "replace").lstrip("\ufeff \t\r\n")
+            reader = TextReader(stream)
+            yield from _from_text(reader, opening, kind, how)
+    except text_files.DAMAGE as problem:
+        raise InputError(
+            f"{path} is cut short or damaged after line {reader.line if reader else 0} "
+            f"({problem}). Download it again."
+        ) from None
+
+
+@functools.cache  # once, not every epoch
+def _note_empty(path: str) -> None:
+    _log.warning("%s is empty. If a download failed, fetch it again.", path)
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Turns what a reader raises into an InputError about this file."""
+    try:
+        yield
+    except BadRecordError as problem:
+        raise InputError(f"{path}, {problem}.") from None
+    except OSError as problem:
+        raise InputError(f"Cannot read {path}: {problem.strerror or problem}.") from None
+
+
+def size_of(path: str) -> int:
+    if (found := storage.at(str(path)).stat()) is None:
+        raise storage.MissingError(f"Cannot read {path}: there is no such file.")
+    return found.size
+
+
+def read_texts(
+    path: str, how: Reading | None = None, tally: Tally | None = None
+) -> Iterator[bytes]:
+    """The documents of a file as UTF-8. Blank lines, and texts that are null or blank, are none."""
+    place, tally = epath.Path(path), tally or Tally()
+    with naming(path), storage.at(str(path)).open() as file:
+        counted = _Counted(file, size_of(path), tally)
+        for text in _records(place, counted, how or Reading()):
+            tally.records += 1
+            if text and not text.isspace():
+                yield text
+            else:
+                tally.empty_texts += 1

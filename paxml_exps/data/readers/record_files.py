@@ -1,0 +1,107 @@
+"""The texts of Parquet and TFRecord files. Each library is imported only for its own format."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import IO, Any
+
+from paxml_exps.data.readers.json_texts import no_such_field
+from paxml_exps.data.readers.text_files import LONGEST_DOCUMENT, TOO_LONG, BadRecordError
+
+_ROWS = 64
+_AGAIN = "Download it again"
+
+
+def _checked(text: bytes | None, place: str) -> bytes:
+    text = text or b""
+    if len(text) > LONGEST_DOCUMENT:
+        raise BadRecordError(place, TOO_LONG)
+    try:
+        text.isascii() or text.decode()
+    except UnicodeError:
+        raise BadRecordError(place, "its text is not UTF-8. Write the file again") from None
+    return text
+
+
+def parquet_texts(file: IO[Any], field: str) -> Iterator[bytes]:
+    import pyarrow
+    from pyarrow import parquet
+
+    row = 1
+    try:
+        table = parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        if field not in table.schema_arrow.names:
+            raise BadRecordError("row 1", no_such_field(table.schema_arrow.names, field))
+        kind = table.schema_arrow.field(field).type
+        plain = str(kind.value_type if pyarrow.types.is_dictionary(kind) else kind)
+        if plain.removeprefix("large_").removesuffix("_view") not in ("string", "binary", "null"):
+            raise BadRecordError("row 1", f'its "{field}" is {kind}, and must be a string')
+        for batch in table.iter_batches(_ROWS, columns=[field], use_threads=False):
+            for text in batch.column(0).cast(pyarrow.large_binary()).to_pylist():
+                yield _checked(text, f"row {row}")
+                row += 1
+    except (pyarrow.ArrowException, OSError) as problem:
+        detail = " ".join(str(problem).split()).rstrip(".")
+        cause = f"it is cut short or damaged ({detail}). {_AGAIN}"
+        raise BadRecordError(f"row {row}", cause) from None
+
+
+def is_tfrecord(start: bytes) -> bool:
+    """Such files often have no ending. They begin with a length, and its masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in start[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return start[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+
+def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple[Any, str]]:
+    import tensorflow as tf
+    from google.protobuf.message import DecodeError
+
+    from paxml_exps.data.tf_errors import plain_data_errors
+
+    # The one reader that needs no tf.data, and so may run inside it. It says it is deprecated.
+    level = tf.get_logger().level
+    tf.get_logger().setLevel(logging.ERROR)
+    with plain_data_errors(path):
+        records = tf.compat.v1.io.tf_record_iterator(path, "GZIP" if gzipped else "")
+    tf.get_logger().setLevel(level)
+    for number in itertools.count(1):
+        place = f"record {number}"
+        try:
+            features = tf.train.Example.FromString(next(records)).features.feature
+        except StopIteration:
+            return
+        except DecodeError:
+            raise BadRecordError(place, "it is no tf.train.Example. Write it as one") from None
+        except (tf.errors.OpError, MemoryError) as problem:
+            if "gs://" in str(problem) and not isinstance(problem, tf.errors.DataLossError):
+                with plain_data_errors(path):
+                    raise
+            raise BadRecordError(place, f"it is cut short or damaged. {_AGAIN}") from None
+        if field not in features:
+            raise BadRecordError(place, no_such_field(sorted(features), field))
+        yield features[field], place
+
+
+def tfrecord_texts(path: str, field: str, gzipped: bool) -> Iterator[bytes]:
+    for feature, place in _features(path, field, gzipped):
+        texts = feature.bytes_list.value
+        if feature.WhichOneof("kind") not in ("bytes_list", None) or len(texts) > 1:
+            raise BadRecordError(place, f'its "{field}" is a list, and must be one string')
+        yield _checked(texts[0] if texts else None, place)
+
+
+def tfrecord_ids(path: str, field: str, below: int) -> Iterator[list[int]]:
+    """Without the zeros, which are padding."""
+    for feature, place in _features(path, field, gzipped=False):
+        ids = [i for i in feature.int64_list.value if i]
+        if not all(0 < i < below for i in ids):
+            cause = "it has ids of another tokenizer. Pass text as --validation"
+            raise BadRecordError(place, cause)
+        yield ids

@@ -1,0 +1,1 @@
+"""Token stores: writing them, and reading them."""

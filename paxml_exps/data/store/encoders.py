@@ -1,0 +1,148 @@
+"""SentencePiece and Hugging Face tokenizers, behind the few calls that a token store needs."""
+
+import abc
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from paxml_exps import storage
+from paxml_exps.catalog import inputs
+from paxml_exps.errors import InputError
+from paxml_exps.storage import manifest
+
+# A tokenizer.json does not say which of its tokens ends a text.
+_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_LARGEST_FILE = 256 << 20
+
+
+class Encoder(abc.ABC):
+    file_name: str  # in a store
+    content: bytes
+    pieces: int
+    eos_id: int | None
+
+    @abc.abstractmethod
+    def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
+        """The ids of each text, with none added and none cut off."""
+
+    @abc.abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abc.abstractmethod
+    def id_of(self, token: str) -> int | None: ...
+
+    @property
+    @abc.abstractmethod
+    def uses_id_zero(self) -> bool:
+        """Whether a text can give the id that SeqIO takes for padding."""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Leaves out ids that only a model with a padded vocabulary can give."""
+        return self._decode([int(i) for i in ids if 0 <= i < self.pieces])
+
+
+class SentencePiece(Encoder):
+    file_name = manifest.SENTENCEPIECE_FILE
+
+    def __init__(self, content: bytes) -> None:
+        import sentencepiece
+
+        self._processor = processor = sentencepiece.SentencePieceProcessor()
+        processor.LoadFromSerializedProto(content)
+        self.content, self.pieces = content, processor.get_piece_size()
+        self.eos_id = None if processor.eos_id() == inputs.NO_EOS else processor.eos_id()
+
+    def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
+        # Older releases have only lists, which are slower.
+        encode = getattr(self._processor, "EncodeAsNumpy", self._processor.EncodeAsIds)
+        return encode(texts, num_threads=threads)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._processor.decode(ids) if ids else ""
+
+    def id_of(self, token: str) -> int | None:
+        found = self._processor.piece_to_id(token)
+        return found if self._processor.id_to_piece(found) == token else None
+
+    @property
+    def uses_id_zero(self) -> bool:
+        is_never_needed = self._processor.is_unknown(0) and self.id_of("<0x00>") is not None
+        return not (self._processor.is_control(0) or is_never_needed)
+
+
+class HuggingFace(Encoder):
+    file_name = manifest.HUGGING_FACE_FILE
+    uses_id_zero = True
+
+    def __init__(self, content: bytes) -> None:
+        import tokenizers
+
+        config = json.loads(content)
+        # Settings for fine-tuning are often saved with it, and would cut or pad every document.
+        config.update(truncation=None, padding=None)
+        if config["model"].get("dropout"):
+            config["model"]["dropout"] = None
+        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(config))
+        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0
+        self.content, self.pieces = content, inputs.hugging_face_pieces(config)
+        self.eos_id = next((i for i in map(self.id_of, _USUAL_EOS) if i is not None), None)
+
+    def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
+        _limit_threads(threads)
+        strings = [text.decode() for text in texts]
+        try:
+            encodings = self._tokenizer.encode_batch(strings, add_special_tokens=False)
+        except Exception as problem:  # it raises nothing narrower
+            raise InputError(f"The tokenizer fails on this text: {problem}. Use another.") from None
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def id_of(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+
+@functools.lru_cache(1)
+def _limit_threads(threads: int) -> None:
+    import tokenizers
+
+    if hasattr(tokenizers, "set_max_threads"):
+        tokenizers.set_max_threads(threads)
+    else:
+        os.environ["RAYON_NUM_THREADS"] = str(threads)
+
+
+def _declared_eos(path: storage.Location) -> str | None:
+    """Transformers saves it beside the tokenizer."""
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        content = (path.parent / name).read_if_present()
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            token = json.loads(content or b"")["eos_token"]
+            return token if isinstance(token, str) else token["content"]
+    return None
+
+
+def load_encoder(location: str) -> Encoder:
+    """Goes by what the file holds, not by its name."""
+    path = storage.at(location)
+    with path.open() as file:
+        content = file.read(_LARGEST_FILE)
+    is_json = content.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \r\n")[:1] == b"{"
+    try:
+        encoder = HuggingFace(content) if is_json else SentencePiece(content)
+    except ImportError:
+        raise
+    except Exception:  # the kinds differ between the libraries and their releases
+        raise InputError(
+            f"Cannot read {path} as a SentencePiece model (a binary *.model file) or as a Hugging "
+            "Face tokenizer.json. Pass one of those as --tokenizer, or use --train-tokenizer."
+        ) from None
+    if is_json and (eos := _declared_eos(path)) and encoder.id_of(eos) is not None:
+        encoder.eos_id = encoder.id_of(eos)
+    return encoder

@@ -1,0 +1,151 @@
+"""The folder of a store while it is written: its lock, and the marks that work resumes from."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from paxml_exps import storage
+from paxml_exps.catalog import inputs
+from paxml_exps.data.store import store_output
+from paxml_exps.data.store.store_writer import Written, shard_files
+from paxml_exps.errors import InputError
+from paxml_exps.storage import disk, lock, manifest
+from paxml_exps.storage.manifest import MANIFEST, PROGRESS, TRAIN, VALIDATION
+
+_SECONDS_BETWEEN_WRITES = 1.05  # to one object of a bucket
+_NOT_THE_USERS = ("lost+found", lock.LEASE_FILE)
+_TOKENIZERS = (manifest.SENTENCEPIECE_FILE, manifest.HUGGING_FACE_FILE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """A kill loses nothing before it."""
+
+    request: str  # a digest of the options, and of the files up to this one
+    file: int
+    documents: int  # taken from that file
+    empty_texts: dict[str, int]  # in the files before it
+    written: dict[str, Written]
+
+    @property
+    def ids(self) -> int:
+        return sum(split.all_ids for split in self.written.values())
+
+
+def _mark(record: dict) -> Mark:
+    written = {
+        name: Written(**split | {"shards": tuple(manifest.Shard(**s) for s in split["shards"])})
+        for name, split in record["written"].items()
+    }
+    return dataclasses.replace(Mark(**record), written=written)
+
+
+def _is_same(file: storage.Location, given: str) -> bool:
+    other = storage.at(given)
+    if file.is_remote or other.is_remote:
+        return file == other
+    return os.path.realpath(str(file)) == os.path.realpath(str(other))
+
+
+class StoreFolder:
+    def __init__(self, path: Path | storage.Location, held: lock.FolderLock | None = None) -> None:
+        self.path, self._place, self._lock = path, storage.at(path), held
+        self._marked_at = -_SECONDS_BETWEEN_WRITES
+
+    def write(self, name: str, content: bytes) -> None:
+        """Whole or not at all, even if the power fails."""
+        if self._lock:
+            self._lock.require_held()
+        (self._place / name).write(content)
+
+    @property
+    def is_finished(self) -> bool:
+        """Or was, before it lost its manifest."""
+        is_open = (self._place / PROGRESS).stat() and not (self._place / MANIFEST).stat()
+        return not is_open and manifest.store_at(str(self.path)) is not None
+
+    def marks(self) -> list[Mark]:
+        """The latest comes last."""
+        content = (self._place / PROGRESS).read_if_present()
+        try:
+            record = json.loads(content or b"")
+            is_ours = record["format_version"] == manifest.VERSION
+            return [_mark(mark) for mark in record["marks"]] if is_ours else []
+        except (ValueError, KeyError, TypeError):
+            return []
+
+    def save_marks(self, marks: Sequence[Mark]) -> None:
+        record = {
+            "format": manifest.FORMAT,
+            "format_version": manifest.VERSION,
+            "marks": [*map(dataclasses.asdict, marks)],
+        }
+        if self._place.is_remote:
+            time.sleep(max(self._marked_at + _SECONDS_BETWEEN_WRITES - time.monotonic(), 0))
+        self.write(PROGRESS, json.dumps(record).encode())
+        self._marked_at = time.monotonic()
+
+    def reaches(self, mark: Mark, token_bytes: int) -> bool:
+        present = store_output.output_to(self._place).sizes()
+        return all(
+            present.get(name, -1) >= size
+            for split, written in mark.written.items()
+            for name, size in written.file_sizes(split, token_bytes).items()
+        )
+
+    def clear(self, tokenizer: str | None = None) -> None:
+        """Deletes the store's own files and nothing else, but for a `tokenizer` that is in use."""
+        self.save_marks([])
+        (self._place / MANIFEST).delete()
+        files = [*shard_files(self._place, TRAIN), *shard_files(self._place, VALIDATION)]
+        own = (self._place / name for name in _TOKENIZERS)
+        files += [file for file in own if not (tokenizer and _is_same(file, tokenizer))]
+        storage.in_parallel(lambda file: storage.at(file).delete(), files)
+        (self._place / store_output.PARTS).delete_tree()
+
+    def abandon(self, tokenizer: str | None = None) -> None:
+        self.clear(tokenizer)
+        if not any((self._place / name).stat() for name in _TOKENIZERS):
+            (self._place / PROGRESS).delete()
+
+    def finish(self, finished: manifest.Manifest) -> None:
+        (self._place / store_output.PARTS).delete_tree()
+        self.write(MANIFEST, json.dumps(finished.to_json(), indent=1).encode() + b"\n")
+        (self._place / PROGRESS).delete()
+        inputs.forget_buckets()
+
+
+def _require_free(place: storage.Location, out: str) -> None:
+    names = place.children()
+    others = [name for name in names if not name.startswith(".") and name not in _NOT_THE_USERS]
+    if others and not manifest.store_at(str(place)):
+        raise InputError(
+            f"{out} holds other files, such as {min(others)}. Pass a new or empty --out."
+        )
+
+
+@contextlib.contextmanager
+def claimed(out: str) -> Iterator[StoreFolder]:
+    """The folder, made if need be, for this process alone. If left empty, it goes again."""
+    if not out.strip():
+        raise InputError("--out is empty. Name a folder, on a disk or as gs://BUCKET/PATH.")
+    place = storage.at(out)
+    if place.stat():
+        raise InputError(f"Cannot make {out}: it is a file. Pass another --out.")
+    is_new = not (place.is_remote or place.exists())
+    held = lock.FolderLock(place, f"Another `data prepare` is writing {place}. Wait for it.")
+    try:
+        _require_free(place, out)
+        yield StoreFolder(place if place.is_remote else Path(str(place)), held)
+    except OSError as problem:
+        where = f"a temporary file in {tempfile.gettempdir()}" if place.is_remote else out
+        raise disk.typed(problem, "write", where) from None
+    finally:
+        if is_new and not place.children():
+            os.rmdir(str(place))
+        held.release()

@@ -1,0 +1,62 @@
+"""What `data prepare` and `data inspect` say of a store."""
+
+from typing import Any
+
+import numpy as np
+
+from paxml_exps.data.store import encoders
+from paxml_exps.data.store.reading import TokenStore
+from paxml_exps.storage import manifest
+
+SPLITS = (manifest.TRAIN, manifest.VALIDATION)
+_QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_SAMPLE_IDS = 48
+
+
+def counts(store: TokenStore) -> dict[str, Any]:
+    found = store.manifest
+    splits = {name: found.split(name) for name in SPLITS}
+    return {
+        "path": str(store.folder),
+        "format_version": manifest.VERSION,
+        "bytes": sum(size for _, size, _ in store.files()),
+        "tokenizer": vars(found.tokenizer),
+        "eos_after_documents": found.eos_after_documents,
+        **{
+            name: {
+                "documents": split.documents,
+                "tokens": split.tokens,
+                "empty_texts": split.empty_texts,
+                "shards": len(split.shards),
+            }
+            for name, split in splits.items()
+        },
+    }
+
+
+def lengths(store: TokenStore, split: str) -> dict[str, int] | None:
+    """Quantiles of the tokens a document. Only a count of each length is held."""
+    histogram = np.zeros(0, np.int64)
+    for shard in store.split(split, on_trust=True).document_lengths():
+        more = np.bincount(shard - store.manifest.eos_after_documents, minlength=len(histogram))
+        more[: len(histogram)] += histogram
+        histogram = more
+    if not len(histogram):
+        return None
+    up_to = np.cumsum(histogram)
+    return {name: int(up_to.searchsorted(max(q * up_to[-1], 1))) for name, q in _QUANTILES.items()}
+
+
+def samples(store: TokenStore, count: int) -> dict[str, list[dict[str, Any]]]:
+    """The starts of documents spread evenly over each split."""
+    encoder = encoders.load_encoder(str(store.tokenizer_file))
+    found: dict[str, list[dict[str, Any]]] = {name: [] for name in SPLITS}
+    for name in SPLITS:
+        tokens = store.split(name, on_trust=True)
+        taken = min(count, tokens.documents)
+        for number in (tokens.documents * i // taken for i in range(taken)):
+            ids = tokens.document(number)
+            length = len(ids) - store.manifest.eos_after_documents
+            text = encoder.decode(ids[: min(length, _SAMPLE_IDS)]) + " ..." * (length > _SAMPLE_IDS)
+            found[name].append({"document": number, "tokens": length, "text": text})
+    return found

@@ -1,0 +1,120 @@
+"""Appending documents to the shards of one split."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from paxml_exps import storage
+from paxml_exps.data.store import store_file, store_output
+from paxml_exps.storage.manifest import INDEX, INDEX_BYTES, TOKENS, Shard
+
+SHARD_LENGTH = 1 << 28  # a shard ends with the document that takes it past so many ids
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """A point that a writer can go back to."""
+
+    shards: tuple[Shard, ...] = ()  # the full ones
+    documents: int = 0  # in the open one
+    length: int = 0
+
+    @property
+    def all_documents(self) -> int:
+        return self.documents + sum(shard.documents for shard in self.shards)
+
+    @property
+    def all_ids(self) -> int:
+        return self.length + sum(shard.length for shard in self.shards)
+
+    def file_sizes(self, split: str, token_bytes: int) -> dict[str, int]:
+        shards = [(shard.length, shard.documents) for shard in self.shards]
+        shards += [(self.length, self.documents)] * (self.documents > 0)
+        return {
+            f"{split}-{number:05}{suffix}": size
+            for number, (ids, documents) in enumerate(shards)
+            for suffix, size in ((TOKENS, ids * token_bytes), (INDEX, documents * INDEX_BYTES))
+        }
+
+
+def shard_files(folder: Path | storage.Location, split: str) -> list[Path | storage.Location]:
+    return [folder / name for name in store_output.of_split(storage.at(folder).children(), split)]
+
+
+def _checksums(file: IO[bytes], items: int, item_bytes: int) -> tuple[str, str]:
+    """Of all of it, and of the pieces that a reader checks."""
+    whole, pieces = hashlib.sha256(), []
+    file.seek(0)
+    while chunk := file.read(1 << 20):
+        whole.update(chunk)
+    for start, stop in store_file.pieces_of(items):
+        file.seek(start * item_bytes)
+        pieces.append(file.read((stop - start) * item_bytes))
+    return whole.hexdigest(), store_file.digest_of_pieces(pieces)
+
+
+class SplitWriter:
+    """What it writes depends on the documents alone, not on how they come in batches."""
+
+    def __init__(
+        self,
+        folder: storage.Address,
+        split: str,
+        token_bytes: int,
+        separator: int | None,
+        start: Written,
+    ) -> None:
+        self._split, self._separator, self._token_bytes = split, separator, token_bytes
+        self._type = f"<u{token_bytes}"
+        self._output = store_output.output_to(folder)
+        self.written = start
+        growing = [self._name(TOKENS), self._name(INDEX)]
+        self._output.go_back(split, start.file_sizes(split, token_bytes), growing)
+
+    def _name(self, suffix: str) -> str:
+        return f"{self._split}-{len(self.written.shards):05}{suffix}"
+
+    def _append(self, suffix: str, values: np.ndarray) -> None:
+        self._output.file(self._name(suffix)).write(values.tobytes())
+
+    def write(self, documents: Sequence[Any]) -> None:
+        if not documents:
+            return
+        ends = np.cumsum([len(ids) for ids in documents])
+        ids = np.concatenate(documents).astype(self._type)
+        if self._separator is not None:
+            ids = np.insert(ids, ends, self._separator)
+            ends += np.arange(1, len(ends) + 1)
+        while len(ends):
+            before = self.written
+            count = min(int(np.searchsorted(ends, SHARD_LENGTH - before.length)) + 1, len(ends))
+            length = int(ends[count - 1])
+            self._append(TOKENS, ids[:length])
+            self._append(INDEX, (ends[:count] + before.length).astype(f"<u{INDEX_BYTES}"))
+            self.written = Written(before.shards, before.documents + count, before.length + length)
+            ids, ends = ids[length:], ends[count:] - length
+            if self.written.length >= SHARD_LENGTH:
+                self.end_shard()
+
+    def sync(self) -> None:
+        self._output.sync()
+
+    def close(self) -> None:
+        self._output.close()
+
+    def _finish(self, suffix: str, items: int, item_bytes: int) -> tuple[str, str]:
+        checksums = _checksums(self._output.file(self._name(suffix)), items, item_bytes)
+        self._output.finish(self._name(suffix))
+        return checksums
+
+    def end_shard(self) -> None:
+        if (last := self.written).documents:
+            ids, ids_sample = self._finish(TOKENS, last.length, self._token_bytes)
+            index, index_sample = self._finish(INDEX, last.documents, INDEX_BYTES)
+            counts = self._name(""), last.documents, last.length
+            shard = Shard(*counts, ids, index, ids_sample, index_sample)
+            self.written = Written((*last.shards, shard))

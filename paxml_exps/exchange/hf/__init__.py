@@ -1,0 +1,1 @@
+"""Exchanging weights with Hugging Face's `transformers`."""

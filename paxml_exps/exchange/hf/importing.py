@@ -1,0 +1,116 @@
+"""From a Hugging Face model to a job folder: run.json, the tokenizer, and the weights at step 0."""
+
+import hashlib
+import uuid
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from paxml import checkpoint_paths, train_states, trainer_lib
+from praxis import base_hyperparams, base_layer, trees
+
+from paxml_exps.catalog import checks
+from paxml_exps.errors import InputError
+from paxml_exps.exchange.hf import (
+    hf_config,
+    hf_weights,
+    new_folder,
+    pax_config,
+    pax_weights,
+    tokenizer_files,
+)
+from paxml_exps.exchange.hf.decoder import Decoder
+from paxml_exps.exchange.hf.model_files import ModelFiles
+from paxml_exps.recipes.variants import variant
+from paxml_exps.storage import imported
+from paxml_exps.storage.checkpoint_files import CheckpointFiles, CheckpointRecord
+from paxml_exps.training.checkpoints.saving import Save, Writing
+from paxml_exps.training.tracking.job_tracker import JobFolder
+from paxml_exps.training.tracking.trackers import RunState
+
+_LONGEST_SEQUENCE = 2048
+# The tiny experiments start from random weights. Their rate would undo what a model has learnt.
+_TO_TRAIN_ON = {
+    "LEARNING_RATE": 5e-5,
+    "TARGET_LOG_PPLX": None,
+    "CHECKPOINT_POLICY": "SAVE_NOTHING",
+    "LOSS_CHUNK_TOKENS": 1024,
+}
+_FOR_LLAMA = {
+    "OPTIMIZER": "adamw",
+    "NORMALIZE_GRADIENTS": False,
+    "CLIP_GRADIENT_NORM_TO_VALUE": 1.0,
+}
+
+
+def _experiment(decoder: Decoder, tokenizer: object, is_scanned: bool) -> Any:
+    attributes = {
+        **decoder.attributes(),
+        **_TO_TRAIN_ON,
+        **(_FOR_LLAMA if decoder.is_llama else {}),
+        "MAX_SEQ_LEN": min(decoder.positions, _LONGEST_SEQUENCE),
+        "USE_REPEATED_LAYER": is_scanned,
+        "TOKENIZER": str(tokenizer),
+        "DATA": None,
+    }
+    return variant(pax_config.recipe_for(decoder), attributes)()
+
+
+def _save(experiment: Any, weights: hf_weights.Weights, folder: epath.Path) -> int:
+    """Returns the number of parameters."""
+    task = base_hyperparams.instantiate(experiment.task())
+    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+    specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
+    with base_layer.JaxContext.new_context():
+        params_p = task.model.abstract_init_with_metadata(specs)[base_layer.PARAMS]
+    variables = {base_layer.PARAMS: pax_weights.stacked(weights, params_p)}
+    mesh = jax.sharding.Mesh(jax.local_devices()[:1], "all")
+    state = jax.device_put(
+        train_states.TrainState(np.uint32(0), variables, [], ()),
+        jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()),
+    )
+    checkpoint = CheckpointFiles(folder).folder / checkpoint_paths.checkpoint_name(0)
+    if not Save(state, trees.get_shape_dtype(state), Writing()).write(
+        checkpoint, CheckpointRecord(0, "", "", {})
+    ):
+        raise InputError("The model has weights that are not finite. Download it again.")
+    return sum(array.size for array in jax.tree.leaves(variables))
+
+
+def import_model(
+    name: str,
+    out: str,
+    *,
+    revision: str | None = None,
+    tokenizer: str | None = None,
+    is_scanned: bool = True,
+) -> dict[str, Any]:
+    """Returns what run.json says of the import. Call `trainer.prepare()` first."""
+    place, model = new_folder.free_place(out), ModelFiles(name, revision)
+    config = model.config()
+    decoder, kind = hf_config.read(config, name), config["model_type"]
+    with new_folder.filling(place) as folder:
+        encoder = tokenizer_files.take(model, kind, tokenizer, folder)
+        if encoder.pieces > decoder.vocabulary:
+            raise InputError(
+                f"The tokenizer has {encoder.pieces:,} pieces, but {name} has embeddings for only "
+                f"{decoder.vocabulary:,}. Pass the one that it was trained with as --tokenizer."
+            )
+        experiment = _experiment(decoder, place / encoder.file_name, is_scanned)
+        checks.require_no_errors(checks.check_structure(spec := experiment.spec()))
+        weights = hf_weights.to_pax(decoder, kind, model.tensors(), name)
+        about = {
+            "model": name,
+            "revision": revision,
+            "model_type": kind,
+            "params": _save(experiment, weights, epath.Path(folder)),
+            "positions": decoder.positions,
+            "tokenizer": encoder.file_name,
+        }
+        digest = hashlib.sha256(encoder.content).hexdigest()
+        facts = {"run_id": uuid.uuid4().hex[:12], "input": {"tokenizer": digest}}
+        record = JobFolder(folder, spec, {**facts, imported.KEY: about})
+        record.start(0, 0)
+        record.finish(RunState.FINISHED, 0)
+    return about

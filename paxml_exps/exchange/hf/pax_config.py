@@ -1,0 +1,171 @@
+"""Between a Decoder and an experiment.
+
+The real config is read, not the attributes, since a user's code may have changed it. Then the
+Decoder is built again on our recipes, and any field in which the two differ is refused.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import fiddle as fdl
+from praxis import base_hyperparams, layers
+
+from paxml_exps.catalog.describe import plain
+from paxml_exps.errors import InputError
+from paxml_exps.exchange.hf import hf_config
+from paxml_exps.exchange.hf.decoder import ACTIVATIONS, EXACT_GELU, Decoder
+from paxml_exps.params import c4, smol
+from paxml_exps.recipes import configs
+from paxml_exps.recipes.variants import variant
+
+# Fields that change where, how precisely or how it trains, but not what the trained model computes.
+_NO_MATTER = re.compile(
+    r"(^|\.)(name|\w*mesh\w*|\w*split_dims_mapping|shard_kv_weights|\w*dtype|reductions_in_fp32"
+    r"|\w*_init|explicit_fan_in_fan_out_axes|skip_lp_regularization|\w*dropout\w*|\w*droppath\w*"
+    r"|label_smoothing\w*|z_loss_weight|entropy_loss_weight|remat|checkpoint_policy|lookup_style"
+    r"|chunk_tokens|chunk_size|kernel|packed_input|decoder_tpl|return_predictions|count_tokens"
+    r"|apply_eval_sample_weights|report_strict_acc|moe_layer_tpl"
+    r"|combine_qkv|num_kv_heads|num_layers|dim_per_head)(\.|$)"  # these show in the weights
+)
+_SAME_AS = {
+    "paxml_exps.modeling.attention/FlashLm": "TransformerLm",
+    "paxml_exps.modeling.attention/FlashAttention": "DotProductAttention",
+    "paxml_exps.modeling.grouped_attention/GroupedAttention": "DotProductAttention",
+    "paxml_exps.modeling.grouped_attention/GroupedFlashAttention": "DotProductAttention",
+    "paxml_exps.modeling.softmax/ChunkedSoftmax": "FullSoftmax",
+    "paxml_exps.modeling.softmax/ChunkedSharedSoftmax": "SharedEmbeddingSoftmax",
+}
+_NAMED_BY = {
+    "atten_logit_cap": "ATTEN_LOGIT_CAP",
+    "soft_cap_logits": "SOFTMAX_CAP_LOGITS",
+    "use_rotary_position_emb": "USE_ROTARY_POSITION_EMB",
+    "lm_tpl.position_emb_tpl": "TRAINABLE_POSITION_EMB",
+    "relative_bias_tpl": "RELATIVE_BIAS",
+    "dconv_qkv": "ENABLE_DCONV",
+    "norm_policy": "NORM_POLICY",
+    "use_gated_activation": "USE_GATED_ACTIVATION",
+    "activation_tpl": "ACTIVATION_CLS",
+    "einsum_tpl": "USE_FP8",
+    "scale_sqrt_depth": "embeddings scaled by the root of the width",
+    "feed_forward_tpl.has_bias": "a bias on the logits",
+    "per_dim_scale": "a learned scale on the queries",
+}
+
+
+def recipe_for(decoder: Decoder) -> type:
+    """The experiment that the Decoder's attributes are overrides of."""
+    return smol.SmolTiny if decoder.is_llama else c4.C4SpmdGpt3Tiny
+
+
+def _activation(config: Any) -> str | None:
+    if config.cls is layers.GELU and not config.approximate:
+        return EXACT_GELU
+    name = plain(config.cls).replace("Swish", "SiLU")
+    return name if name in ACTIVATIONS.values() else None
+
+
+def _cap(value: float | None) -> float | None:
+    return value if value and value > 0 else None
+
+
+def _count_layers(stack: Any) -> int:
+    """Raises AttributeError for a class of the user's, which may run its layers in any way."""
+    if stack.cls is layers.PipelinedTransformer:
+        blocks = stack.num_pipeline_stages * stack.circular_repeat
+        return blocks * _count_layers(stack.pipeline_stage)
+    if stack.cls is layers.StackedTransformerRepeated:
+        return stack.x_times * _count_layers(stack.block)
+    return stack.num_layers
+
+
+def _read(task_p: Any, positions: int) -> Decoder:
+    lm, stack = task_p.model.lm_tpl, configs.layer_stack(task_p)
+    layer = configs.transformer_layer(task_p)
+    attention, family = layer.tr_atten_tpl, dict[str, Any]()
+    if configs.is_a(layer.ln_tpl, layers.RmsNorm):
+        family.update(
+            rope_theta=attention.rotary_position_emb_tpl.max_timescale,
+            scales_embedding=bool(configs.token_embedding(task_p).scale_sqrt_depth),
+            attention_cap=_cap(attention.atten_logit_cap),
+            logit_cap=abs(lm.softmax_tpl.soft_cap_logits or 0) or None,
+        )
+    else:
+        positions = getattr(lm.position_emb_tpl, "max_seq_length", positions)
+    kv_heads = getattr(attention, "num_kv_heads", None)
+    if stack.dim_per_head not in (None, lm.model_dims // stack.num_heads):
+        raise AttributeError("dim_per_head is not the width over the number of heads")
+    if kv_heads not in (None, stack.num_heads) and not family:
+        raise AttributeError("num_kv_heads is set, and GPT-2 has a key for every head")
+    return Decoder(
+        layers=_count_layers(lm.stacked_transformer_tpl),
+        width=lm.model_dims,
+        hidden=stack.hidden_dims,
+        heads=stack.num_heads,
+        kv_heads=kv_heads or stack.num_heads,
+        vocabulary=lm.vocab_size,
+        positions=positions,
+        epsilon=layer.ln_tpl.epsilon,
+        activation=_activation(layer.tr_fflayer_tpl.activation_tpl) or "GELU",
+        is_tied=lm.separate_embedding_tpl is None,
+        attention_bias=bool(attention.use_bias),
+        **family,
+    )
+
+
+def _fields(task_p: Any) -> dict[str, str]:
+    """What decides the model's logits, by its path in a config whose layers are unrolled."""
+    task_p = fdl.deepcopy_with(task_p)
+    lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
+    lm.stacked_transformer_tpl = configs.layer_stack(task_p)
+    lm.softmax_tpl.soft_cap_logits = abs(float(lm.softmax_tpl.soft_cap_logits or 0))
+    attention, block = layer.tr_atten_tpl, layer.tr_fflayer_tpl
+    attention.atten_logit_cap = float(_cap(attention.atten_logit_cap) or 0)
+    block.activation_tpl = _activation(block.activation_tpl) or plain(block.activation_tpl.cls)
+    fields = {}
+    for line in base_hyperparams.nested_struct_to_text(task_p.model).splitlines():
+        path, _, value = line.partition(" : ")
+        if not _NO_MATTER.search(path):
+            cls = value.removeprefix("type/")
+            value = cls.rpartition("/")[2] if cls.startswith("praxis.") else _SAME_AS.get(cls, cls)
+            fields[path.removesuffix(".cls")] = "None" if value == "NoneType" else value
+    return fields
+
+
+def _differences(ours: dict[str, str], target: dict[str, str]) -> Iterator[str]:
+    """One line for a part of another class, and none for that part's fields."""
+    paths, said = [p for p in sorted({*ours, *target}) if ours.get(p) != target.get(p)], set()
+    for path in paths:
+        if any(path.startswith(f"{other}.") for other in paths):
+            continue
+        short = ".".join(path.split(".")[-2:])
+        name = next((name for part, name in _NAMED_BY.items() if part in short), short)
+        if name not in said:
+            said.add(name)
+            here, there = ours.get(path, "absent"), target.get(path, "absent")
+            yield f"  {name}: {path.rpartition('.')[2]} is {here}, and would have to be {there}"
+
+
+def decoder_of(experiment: Any, positions: int) -> Decoder:
+    """Raises InputError with all that transformers cannot express.
+
+    `positions` is the context of a model that has no table of them.
+    """
+    name, task_p = type(experiment).__name__, experiment.task()
+    if not configs.is_a(task_p.model, layers.LanguageModel) or not hasattr(
+        task_p.model.lm_tpl, "stacked_transformer_tpl"
+    ):
+        raise InputError(f"{name} is no transformer language model, so it cannot be exported.")
+    try:
+        decoder, ours = _read(task_p, positions), _fields(task_p)
+    except AttributeError as problem:
+        raise InputError(
+            f"{name} cannot be exported: its layers are not GPT-2's or Llama's ({problem})."
+        ) from None
+    target = _fields(variant(recipe_for(decoder), decoder.attributes())().architecture())
+    if lines := list(_differences(ours, target)):
+        kind = hf_config.kind_for(decoder)
+        head = f"{name} cannot be exported. Transformers' {kind} cannot express:"
+        tail = "To export a model, train it on the recipe Gpt3 or Llama without these."
+        raise InputError("\n".join([head, *lines, tail]))
+    return decoder

@@ -1,0 +1,217 @@
+"""Taking a tokenizer into a job folder, and out of one in the form that transformers loads."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from paxml_exps import storage
+from paxml_exps.catalog import inputs
+from paxml_exps.data import tokenizers
+from paxml_exps.data.store import encoders
+from paxml_exps.errors import InputError
+from paxml_exps.exchange.hf import hf_config, tokenizer_json
+from paxml_exps.exchange.hf.model_files import CONFIG, ModelFiles, read_json
+from paxml_exps.storage import manifest
+
+_log = logging.getLogger(__name__)
+
+_SETTINGS = "tokenizer_config.json"
+_SPECIAL, _GENERATION = "special_tokens_map.json", "generation_config.json"
+_COMPANIONS = (_SETTINGS, _SPECIAL, "chat_template.jinja", _GENERATION)
+_ADDED = "added_tokens.json"
+_SPECIAL_IDS = "special_ids.json"  # of ours: those in the config.json that was imported
+_ROLES = ("bos", "eos", "pad")
+_MOST_NAMED = 5
+_PROBES = [
+    "The quick brown fox doesn't jump over 1,234.50 lazy dogs!",
+    "  Two  spaces,\ta tab,\nand a new line. ",
+    "Naïve café, ﬁ½ — Ελλάδα, 東京 🙂",
+]
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _read_any(path: Path | None) -> Any:
+    return read_json(path) if path else {}
+
+
+def _added_tokens(model: ModelFiles) -> list[dict[str, Any]]:
+    """Those that transformers keeps outside the vocabulary's files, as tokenizer.json has them."""
+    older, settings = (_read_any(model.find(name)) for name in (_ADDED, _SETTINGS))
+    try:
+        declared = {int(n): {"content": text, "special": False} for text, n in older.items()}
+        declared |= {int(n): t for n, t in (settings.get("added_tokens_decoder") or {}).items()}
+        tokens = [tokenizer_json.added_token(n, **declared[n]) for n in sorted(declared)]
+        if all(token["id"] >= 0 and isinstance(token["content"], str) for token in tokens):
+            return tokens
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise InputError(
+        f"The added tokens in {_ADDED} or {_SETTINGS} of {model.name} are damaged. Get them again."
+    )
+
+
+def _check_added(model: ModelFiles, encoder: encoders.Encoder, added: list[dict[str, Any]]) -> None:
+    lost = [
+        f"{t['content']!r} ({t['id']})" for t in added if encoder.id_of(t["content"]) != t["id"]
+    ]
+    if not lost:
+        return
+    more = f" and {len(lost) - _MOST_NAMED:,} more" if len(lost) > _MOST_NAMED else ""
+    named = ", ".join(lost[:_MOST_NAMED]) + more
+    if model.find(manifest.HUGGING_FACE_FILE):
+        _log.warning(
+            "The %s of %s lacks its added tokens %s.", encoder.file_name, model.name, named
+        )
+        return
+    raise InputError(
+        f"{model.name} has added tokens that would lose their ids: {named}. Load its tokenizer in "
+        f"transformers, write a {manifest.HUGGING_FACE_FILE} with save_pretrained, and pass that "
+        "as --tokenizer. To do without them, pass the model's own file."
+    )
+
+
+def _own_file(model: ModelFiles, kind: str, added: list[dict[str, Any]], folder: Path) -> Path:
+    if found := model.find(manifest.HUGGING_FACE_FILE) or model.find(manifest.SENTENCEPIECE_FILE):
+        return found
+    vocabulary, merges = model.find("vocab.json"), model.find("merges.txt")
+    if not (kind == hf_config.GPT2 and vocabulary and merges):  # others split text in other ways
+        raise InputError(
+            f"{model.name} has no {manifest.HUGGING_FACE_FILE} or {manifest.SENTENCEPIECE_FILE}. "
+            "Pass the tokenizer that it was trained with as --tokenizer FILE."
+        )
+    config = tokenizer_json.from_gpt2_files(read_json(vocabulary), merges.read_text("utf-8"), added)
+    _write_json(path := folder / manifest.HUGGING_FACE_FILE, config)
+    return path
+
+
+def _special_ids(model: ModelFiles) -> dict[str, Any]:
+    """A chat model ends its turns with one id and its texts with another, so EOS may be a list."""
+    config = _read_any(model.find(CONFIG))
+    given = {key: config.get(key) for key in (f"{role}_token_id" for role in _ROLES)}
+    return {
+        key: ids
+        for key, ids in given.items()
+        if all(type(n) is int and n >= 0 for n in (ids if isinstance(ids, list) and ids else [ids]))
+    }
+
+
+def _copy_companions(file: str, encoder: encoders.Encoder, folder: Path) -> None:
+    """Among many files in one folder, only a tokenizer of the usual name owns them."""
+    path = storage.at(file)
+    for name in (*_COMPANIONS, _SPECIAL_IDS) if path.name == encoder.file_name else ():
+        if (content := (path.parent / name).read_if_present()) is not None:
+            (folder / name).write_bytes(content)
+
+
+def take(model: ModelFiles, kind: str, given: str | None, folder: Path) -> encoders.Encoder:
+    """Writes the model's tokenizer, or else the given one, into `folder`."""
+    for name in _COMPANIONS:
+        if path := model.find(name):
+            (folder / name).write_bytes(path.read_bytes())
+    if given:
+        file = tokenizers.locate(inputs.Inputs(None, given, None))
+        encoder = encoders.load_encoder(file)
+        _copy_companions(file, encoder, folder)
+    else:
+        added = _added_tokens(model)
+        encoder = encoders.load_encoder(str(_own_file(model, kind, added, folder)))
+        _check_added(model, encoder, added)
+    _write_json(folder / _SPECIAL_IDS, _special_ids(model))
+    (folder / encoder.file_name).write_bytes(encoder.content)
+    return encoder
+
+
+def _warn_of_other_ids(original: encoders.Encoder, converted: encoders.Encoder) -> None:
+    whole = (
+        piece.replace("\u2581", " ") for piece in tokenizer_json.user_defined(original.content)
+    )
+    probes = [*_PROBES, *(f"{piece}the{piece}run {piece} on" for piece in whole)]
+    texts = [text.encode() for text in probes]
+    pairs = zip(original.encode(texts, 1), converted.encode(texts, 1), strict=True)
+    for text, (ours, theirs) in zip(probes, pairs, strict=True):
+        if list(ours) != list(theirs):
+            _log.warning(
+                "tokenizer.json cannot express all of this SentencePiece model: it gives other ids "
+                "for %r. The model itself is beside it, as tokenizer.model.",
+                text,
+            )
+            return
+
+
+def _ending_with(number: int, config: dict[str, Any]) -> dict[str, Any]:
+    is_among = isinstance(ends := config.get("eos_token_id"), list) and number in ends
+    return config if is_among else {**config, "eos_token_id": number}
+
+
+def _end_texts_with(number: int, token: str, folder: Path) -> None:
+    """In the companions, which speak of the model as it was before this run."""
+    if (path := folder / _SPECIAL).exists():
+        _write_json(path, {**read_json(path), "eos_token": token})
+    for path in (folder / _GENERATION, folder / _SPECIAL_IDS):
+        if path.exists():
+            _write_json(path, _ending_with(number, read_json(path)))
+
+
+def _named(settings: dict[str, Any], role: str, encoder: encoders.Encoder) -> dict[str, int]:
+    """The token that has this role, with its id, if there is one."""
+    token = settings.get(f"{role}_token")
+    text = token["content"] if isinstance(token, dict) else token
+    return {text: number} if text and (number := encoder.id_of(text)) is not None else {}
+
+
+def _add_framing(settings: dict[str, Any], encoder: encoders.Encoder, path: Path) -> None:
+    """Beside a tokenizer.json, transformers ignores add_bos_token and add_eos_token."""
+    before, after = (
+        _named(settings, role, encoder) if settings.get(f"add_{role}_token") else {}
+        for role in ("bos", "eos")
+    )
+    if before or after:
+        framing = tokenizer_json.framing(before, after)
+        _write_json(path, {**read_json(path), "post_processor": framing})
+
+
+def give(
+    encoder: encoders.Encoder,
+    file: str,
+    data: str | None,
+    folder: Path,
+    separator: int | None = None,
+) -> dict[str, Any]:
+    """Writes the tokenizer that `file` holds. Returns the special ids, as config.json has them.
+
+    `separator` is the id that followed each document in training.
+    """
+    (folder / encoder.file_name).write_bytes(encoder.content)
+    _copy_companions(file, encoder, folder)
+    settings = dict[str, Any]()
+    if (folder / _SETTINGS).exists():
+        settings = read_json(folder / _SETTINGS)
+    if isinstance(encoder, encoders.SentencePiece):
+        config, special = tokenizer_json.from_sentencepiece(encoder.content)
+        _write_json(path := folder / manifest.HUGGING_FACE_FILE, config)
+        _warn_of_other_ids(encoder, encoders.load_encoder(str(path)))
+        settings = {**special, **settings}
+    stored = inputs.stored_tokenizer(data)
+    eos_id = stored.eos_id if stored else encoder.eos_id
+    written = read_json(folder / manifest.HUGGING_FACE_FILE)
+    if separator is not None:
+        settings["eos_token"] = tokenizer_json.token_of(written, separator)
+        _end_texts_with(separator, settings["eos_token"], folder)
+    elif eos_id is not None and not settings.get("eos_token"):
+        settings["eos_token"] = tokenizer_json.token_of(written, eos_id)
+    # A model's own class would put its own rules in place of those in the file.
+    settings.update(tokenizer_class="PreTrainedTokenizerFast", clean_up_tokenization_spaces=False)
+    settings.pop("auto_map", None)
+    settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    _write_json(folder / _SETTINGS, settings)
+    if isinstance(encoder, encoders.SentencePiece):
+        _add_framing(settings, encoder, folder / manifest.HUGGING_FACE_FILE)
+    ids = {f"{r}_token_id": n for r in _ROLES for n in _named(settings, r, encoder).values()}
+    if (path := folder / _SPECIAL_IDS).exists():
+        ids |= read_json(path)
+        path.unlink()
+    return ids

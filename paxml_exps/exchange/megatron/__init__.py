@@ -1,0 +1,1 @@
+"""An experiment as a command for Megatron-LM."""

@@ -1,0 +1,1 @@
+"""From a name, a class or a job folder to an experiment, with Pax only where no cache helps."""

@@ -1,0 +1,202 @@
+"""From a NAME on the command line to an experiment. Pax is imported only where no cache helps."""
+
+import contextlib
+import dataclasses
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from paxml_exps import notes
+from paxml_exps.catalog import checks, figures, index, inputs, names, overrides
+from paxml_exps.catalog.checked import CheckedExperiment
+from paxml_exps.catalog.checks.finding import warning
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.errors import InputError
+from paxml_exps.lookup import memo
+from paxml_exps.storage import imported
+
+ENTRY_POINTS = "paxml_exps.experiments"
+_CLASS_ATTRIBUTES = ("ACTIVATION_CLS", "MODEL_CLASS")
+_UNPROTECTED = warning(
+    None,
+    "It is built on Pax's own classes, so plain paxml.main runs it without these checks, full "
+    "validation or metrics.jsonl. Use `paxml-exps run`, or build on paxml_exps.params.",
+)
+
+
+def _importable(module: str) -> bool:
+    top = module.partition(".")[0]
+    if not all(part.isidentifier() for part in module.split(".")):
+        return False
+    here = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+    return bool(here or importlib.util.find_spec(top))
+
+
+def _module_name(given: str) -> str:
+    """Also takes a file below the current folder, as a shell completes it."""
+    name = given
+    if given.endswith(".py") or os.sep in given:
+        name = os.path.relpath(given).removesuffix(".py").replace(os.sep, ".")
+    if not _importable(name):
+        raise InputError(
+            f"There is no module {given} in {os.getcwd()} or on the Python path. Run this from "
+            "the folder that holds it, or add that folder to PYTHONPATH."
+        )
+    return name
+
+
+@contextlib.contextmanager
+def quiet_pax() -> Iterator[None]:
+    """For importing and calling Pax, without what it prints."""
+    from paxml_exps.stack.state import require_pax
+    from paxml_exps.training import environment
+    from paxml_exps.training.tracking import log_capture
+
+    require_pax()
+    environment.keep_off_metadata_server(*sys.argv)
+    with log_capture.capture_log():
+        yield
+
+
+def _specs_in(module: str) -> list[Spec]:
+    question = ["specs", module]
+    if (answer := memo.recall(question)) is None:
+        with quiet_pax():
+            from paxml_exps.lookup import modules
+
+            answer = [spec.to_json() for spec in modules.specs_registered_by(module)]
+            memo.remember(question, answer, modules.sources())
+    return [Spec.from_json(row) for row in answer]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An experiment, the module to import for it, and the user's overrides."""
+
+    base: Spec
+    module: str
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    imported: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those of `hf import`
+
+    @property
+    def spec(self) -> Spec:
+        """Properties of a CUSTOM experiment are as they were before the overrides."""
+        return self.base.overridden(self.overrides)
+
+    def with_assignments(self, assignments: Sequence[str]) -> "Entry":
+        parsed = overrides.parse(assignments, self.base)
+        for stale in overrides.left_behind(self.base, parsed):
+            notes.note(stale)
+        return dataclasses.replace(self, overrides={**self.overrides, **parsed})
+
+    def consequences(self) -> list[str]:
+        """How the user's overrides move the batch, the rate and the warm-up."""
+        if self.overrides == self.imported:
+            return []
+        named = Entry(self.base, self.module, self.imported)
+        before, after = (entry.examine().figures for entry in (named, self))
+        return figures.training_changes(before, after) if before and after else []
+
+    def why_uncached(self) -> str | None:
+        sources = memo.sources_of(["specs", self.module])
+        if sources is None or sources.unproven is None:
+            return None
+        return (
+            f"{self.module} is imported anew for every command, since nothing shows that the "
+            f"result of {sources.unproven} stays the same."
+        )
+
+    def load(self, **methods: Any) -> Any:
+        """An instance of the real class. Call it where Pax may print."""
+        from paxml_exps.lookup import modules
+        from paxml_exps.recipes.variants import variant
+
+        modules.import_module(self.module)
+        return variant(modules.experiment_class(self.base.path), self.overrides, **methods)()
+
+    @contextlib.contextmanager
+    def inspected(self) -> Iterator[Any]:
+        """An instance of the real class, for looking at."""
+        with quiet_pax():
+            yield self.load()
+
+    def config_fields(self) -> dict[str, str]:
+        with self.inspected() as experiment:
+            from paxml_exps.inspection.config_text import config_fields
+
+            return config_fields(experiment)
+
+    def _built(self) -> CheckedExperiment:
+        chosen = [os.environ.get(variable) for variable in inputs.VARIABLES.values()]
+        question = ["examine", self.module, self.base.path, dict(self.overrides), chosen]
+        if (answer := memo.recall(question)) is None:
+            with quiet_pax():
+                from paxml_exps.lookup import examine, modules
+
+                modules.import_module(self.module)
+                answer = examine.examine(self.base.path, self.overrides).to_json()
+                if answer["figures"]:  # a failure may have causes beyond the sources
+                    memo.remember(question, answer, modules.sources())
+        return CheckedExperiment.from_json(answer)
+
+    def examine(self) -> CheckedExperiment:
+        return self._examined().with_epochs_counted()
+
+    def _examined(self) -> CheckedExperiment:
+        own_classes = any("." in str(self.spec.attributes.get(n)) for n in _CLASS_ATTRIBUTES)
+        if not (self.base.has(Trait.CUSTOM) or own_classes):
+            return CheckedExperiment.by_formula(self.spec)
+        built = self._built()
+        findings = [*checks.check(built.spec), *built.findings]
+        if not self.base.has(Trait.PROTECTED):
+            findings.append(_UNPROTECTED)
+        return dataclasses.replace(built, findings=checks.errors_first(dict.fromkeys(findings)))
+
+
+class Catalog:
+    """The built-in experiments, those of installed packages, and those of `--module`."""
+
+    def __init__(self, modules: Sequence[str] | None = None) -> None:
+        self.built_in = {s.path: Entry(s, s.path.rpartition(".")[0]) for s in index.built_in()}
+        self.users: dict[str, Entry] = {}
+        self.given_modules = [_module_name(module) for module in modules or ()]
+        for module in self.given_modules:
+            if not self._add(module) and not module.startswith("paxml_exps."):
+                raise InputError(
+                    f"{module} registers no experiment. Put @experiment_registry.register "
+                    "(from paxml import experiment_registry) above each class."
+                )
+        self.given = dict(self.users)  # those of `--module` alone
+        for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
+            try:
+                self._add(point.module)
+            except InputError as problem:  # one broken package must not block the others
+                notes.note(f"The experiments of {point.name} are left out. {problem}")
+
+    def _add(self, module: str) -> bool:
+        specs = _specs_in(module)
+        self.users.update({spec.path: Entry(spec, module) for spec in specs})
+        return bool(specs)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [*self.built_in.values(), *self.users.values()]
+
+    def find(self, name: str, assignments: Sequence[str] | None = None) -> Entry:
+        if record := imported.read(name):
+            entry = self.find(record["experiment"])
+            now, wanted = entry.base.attributes, imported.attributes(record, name)
+            changes = {key: value for key, value in wanted.items() if now.get(key, value) != value}
+            entry = dataclasses.replace(entry, overrides=changes, imported=changes)
+            return entry.with_assignments(assignments or ())
+        known = {**self.built_in, **self.users}
+        module = name.rpartition(".")[0]
+        is_known = any(f".{path}".endswith(f".{name}") for path in known)
+        if not is_known and not module.startswith("paxml_exps.") and _importable(module):
+            self._add(module)  # a full name says where it is
+        path = names.resolve(name, users=list(self.users), built_in=list(self.built_in))
+        return (self.users.get(path) or self.built_in[path]).with_assignments(assignments or ())

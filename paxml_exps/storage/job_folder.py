@@ -1,0 +1,86 @@
+"""The files that we add to Pax's job folder: run.json and metrics.jsonl."""
+
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from etils import epath
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.storage.lock import LEASE_FILE
+from paxml_exps.storage.metrics_file import METRICS_FILE, damaged, rows_in
+from paxml_exps.storage.mirror import Mirror
+
+FORMAT_VERSION = 2
+RUN_FILE = "run.json"
+LOG_FILE = "train.log"
+SAVED_STEP = "saved_step"  # in run.json
+_FIRST_FILES = (RUN_FILE, LOG_FILE, "experiment_cls_vars.txt", "model_params.txt")
+
+
+def read_metrics(folder: storage.Address) -> list[dict[str, Any]]:
+    """The rows of metrics.jsonl, without a last line that a crash cut short."""
+    return list(rows_in(folder))
+
+
+def read_record(folder: storage.Address) -> dict[str, Any]:
+    """The contents of run.json; nothing for a new folder, or one of stock Pax."""
+    path = storage.at(folder) / RUN_FILE
+    if (text := path.read_if_present()) is None:
+        return {}
+    try:
+        record = json.loads(text)
+        is_newer = record["format_version"] > FORMAT_VERSION
+        is_whole = is_newer or {"state", "step", "experiment", "attributes"} <= set(record)
+    except (ValueError, KeyError, TypeError):
+        is_newer = is_whole = False
+    if is_newer:
+        raise InputError(
+            f"{path} has format {record['format_version']}, and this paxml_exps reads up to "
+            f"{FORMAT_VERSION}. Upgrade it."
+        )
+    if not is_whole:
+        raise damaged(path, "it is not the record of a run")
+    return record
+
+
+def changed_attributes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Both values of each. An attribute that only one release knows has not changed."""
+    return {k: [before[k], now[k]] for k in now if k in before and before[k] != now[k]}
+
+
+def has_run_files(folder: storage.Address) -> bool:
+    names = storage.at(folder).children()
+    return any(name in _FIRST_FILES or name.startswith("train.host") for name in names)
+
+
+def holds_run(folder: storage.Address) -> bool:
+    """False for an empty folder. Raises InputError for one that holds something else."""
+    if all(name == LEASE_FILE or name[0] == "." for name in storage.at(folder).children()):
+        return False
+    if not has_run_files(folder):
+        raise InputError(
+            f"{folder} holds files but no run, so --fresh leaves it. Use a new folder."
+        )
+    return True
+
+
+def move_aside(folder: storage.Address) -> epath.Path | None:
+    """Moves an earlier run to the first free NAME.old-N, and returns that."""
+    folder = storage.at(folder)
+    if not holds_run(folder):
+        return None
+    if folder == folder.parent:
+        raise InputError(f"--fresh has no place beside {folder}. Use a folder inside it.")
+    places = (folder.parent / f"{folder.name}.old-{number}" for number in itertools.count(1))
+    folder.move_to(aside := next(p for p in places if not p.exists()), leaving=[LEASE_FILE])
+    return epath.Path(str(aside))
+
+
+def mirror_of(folder: storage.Address, require_held: Callable[[], None] = lambda: None) -> Mirror:
+    """Where Pax and we write a job folder's small files."""
+    return Mirror(
+        folder, continued=["*tfevents*"], growing=[METRICS_FILE], before_sending=require_held
+    )

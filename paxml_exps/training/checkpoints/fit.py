@@ -1,0 +1,67 @@
+"""Whether a checkpoint fits an experiment's weights."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from etils import epath
+from jax import numpy as jnp
+from paxml import trainer_lib
+from praxis import base_hyperparams, base_layer
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.storage.checkpoint_files import saved_weights
+from paxml_exps.training.checkpoints import other_model
+
+_SHOWN = 3
+
+
+def _described(shape: Any, dtype: Any) -> str:
+    return f"{jnp.dtype(dtype).name}{list(shape)}"
+
+
+def _saved(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    if isinstance(tree, Mapping) and "unpadded_shape" in tree:
+        yield ".".join(path), _described(tree["unpadded_shape"], tree["dtype"])
+    elif isinstance(tree, Mapping | list):
+        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _saved(branch, (*path, str(key)))
+
+
+def _needed(experiment: Any) -> Iterator[tuple[str, str]]:
+    task = base_hyperparams.instantiate(experiment.task())
+    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+    specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
+    with base_layer.JaxContext.new_context():
+        weights = task.model.abstract_init_with_metadata(specs)
+    for path, weight in jax.tree_util.tree_flatten_with_path(weights)[0]:
+        name = ".".join(str(getattr(key, "key", getattr(key, "idx", key))) for key in path)
+        yield name, _described((*(weight.repeat_prefix or ()), *weight.shape), weight.dtype)
+
+
+def misfits(experiment: Any, checkpoint: epath.Path) -> list[str]:
+    """A line for each of the first weights that differ. Traces the model, which takes seconds."""
+    try:
+        saved = dict(_saved(saved_weights(checkpoint)))
+    except storage.StorageError:
+        raise
+    except (ValueError, AttributeError):
+        raise InputError(f"The metadata of {checkpoint} is damaged. Use another one.") from None
+    if not saved:
+        return []
+    needed = dict(_needed(experiment))
+    lines = [
+        f"  {name}: {saved.get(name, 'absent')} there, {needed.get(name, 'absent')} here"
+        for name in sorted({*saved, *needed})
+        if saved.get(name) != needed.get(name)
+    ]
+    return lines[:_SHOWN] + [f"  and {len(lines) - _SHOWN} more weights"] * (len(lines) > _SHOWN)
+
+
+def require_fit(experiment: Any, checkpoint: epath.Path) -> None:
+    """Refuses weights of other shapes, and warns of those that were trained as another model."""
+    if lines := misfits(experiment, checkpoint):
+        head = f"The weights in {checkpoint} do not fit {type(experiment).__name__}:"
+        raise InputError("\n".join([head, *lines, "Use the attributes that it was trained with."]))
+    other_model.warn(experiment, checkpoint)

@@ -1,0 +1,1 @@
+"""Scoring weights: on validation sets, and on benchmarks."""

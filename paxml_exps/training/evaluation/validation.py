@@ -1,0 +1,238 @@
+"""An eval program that scores the whole set, says how many tokens that was, and never skips."""
+
+import copy
+import dataclasses
+import json
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from paxml import programs, seqio_input, summary_utils
+from praxis import py_utils
+
+from paxml_exps import storage
+from paxml_exps.data import seqio_tasks
+from paxml_exps.data.protocols import HasOrigin
+from paxml_exps.data.readers.corpus import C4_VALIDATION
+from paxml_exps.errors import InputError
+from paxml_exps.storage import job_folder
+from paxml_exps.training import hosts
+from paxml_exps.training.evaluation import validation_sets
+from paxml_exps.training.tracking.trackers import Validation
+
+_log = logging.getLogger(__name__)
+
+_FIRST_ROWS_BYTES = 4 << 20
+
+
+def _log_validation(validation: Validation) -> None:
+    _log.info("%s", validation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    batches: int = -1  # negative: all
+    seconds: float | None = None
+    batches_between_lines: int | None = None
+
+
+def _first_rows(job_dir: epath.Path, name: str) -> list[dict[str, Any]]:
+    """The validations of one set among the first rows of metrics.jsonl."""
+    try:
+        start = (storage.at(str(job_dir)) / job_folder.METRICS_FILE).read(0, _FIRST_ROWS_BYTES)
+    except storage.MissingError:
+        return []
+    lines, quoted = start.splitlines(keepends=True), json.dumps(name).encode()
+    named = (line for line in lines if quoted in line and line.endswith(b"\n"))
+    return [row for row in map(json.loads, named) if row.get("dataset") == name]
+
+
+def _scored_as_c4(job_dir: epath.Path) -> set[int | None]:
+    """The sizes of the sets that the first rows call C4Validation, as they once called any."""
+    return {row.get("eval_tokens") for row in _first_rows(job_dir, C4_VALIDATION)}
+
+
+def _earlier_whole_tokens(job_dir: epath.Path, name: str) -> int | None:
+    whole = [row for row in _first_rows(job_dir, name) if row.get("complete")]
+    return whole[-1].get("eval_tokens") if whole else None
+
+
+def _without_filler(batch: Any) -> Any:
+    """Pax fills the last batch with copies of an example, which its models score by default."""
+    if np.ndim(batch.get("weights")) == 2 and np.ndim(batch.get("eval_sample_weights")) == 1:
+        batch["weights"] = batch["weights"] * (batch["eval_sample_weights"] > 0)[:, None]
+    return batch
+
+
+class ValidationProgram(programs.SingleTaskEvalProgram):
+    """Reports a row for each set. Its metrics, which a target reads, cover all of them."""
+
+    _input_p: Any
+
+    def __init__(self, input_p: Any, limits: Limits | None = None) -> None:
+        super().__init__(validation_sets.for_a_whole_pass(input_p))
+        self.report: Callable[[Validation], None] = _log_validation
+        self.progress: Callable[[], None] = lambda: None
+        self._limits = limits or Limits()
+        self._parts: list[ValidationProgram] = []  # of a mixture
+        self._score: tuple[float, int] | None = None
+        self._whole_tokens: int | None = None  # of the last pass that read to the end
+        self._batches, self._began = 0, 0.0
+        self._is_cut = self._timed_out = False
+
+    def setup(self, *args: Any, **kwargs: Any) -> None:
+        sets = validation_sets.sets_of(self._input_p)
+        if not validation_sets.is_mixture(self._input_p):
+            self._open(sets[0], *args, **kwargs)
+            return
+        parts = [copy.copy(self) for _ in sets]
+        for part, one in zip(parts, sets, strict=True):
+            part._open(one, *args, **kwargs)
+            part._get_eval_step = self._get_eval_step  # so that it is compiled once
+            part.progress = lambda: self.progress()
+        self._parts = parts
+        self._input_p = self._input_p.clone().set(eval_auto_pad=False)  # which would read it all
+        super().setup(*args, **kwargs)
+
+    def _open(self, one: validation_sets.ValidationSet, *args: Any, **kwargs: Any) -> None:
+        self._input_p = one.input_p
+        super().setup(*args, **kwargs)
+        self._set_name = one.name or self._name
+        is_renamed = self._set_name != self._name and hosts.is_first()
+        self._scored_as_c4 = _scored_as_c4(self._job_log_dir) if is_renamed else set()
+        if hosts.is_first() and not isinstance(one.input_p.cls, HasOrigin):  # else that tells
+            self._whole_tokens = _earlier_whole_tokens(self._job_log_dir, self._set_name)
+        # Pax lets the input end the loop only if the loop has no count of its own.
+        self._own_count, self._eval_num_steps = self._eval_num_steps, -1  # type: ignore[has-type]
+        self._read, self.eval_input.get_next_padded = self.eval_input.get_next_padded, self._next
+        self._lacks_tokens = False
+        if getattr(one.input_p, "repeat", False):
+            self._require_an_end()
+        elif one.task and one.input_p.reset_for_eval:
+            counts = hosts.from_first(lambda: vars(seqio_tasks.left_out(one.task, one.input_p)))
+            (left_out := seqio_tasks.LeftOut(**counts)).warn(f"the validation set {self._set_name}")
+            self._lacks_tokens = bool(left_out)
+
+    def _require_an_end(self) -> None:
+        if max(self._own_count, self._limits.batches) < 0 and not self._limits.seconds:
+            raise InputError(
+                f"The validation set {self._set_name} repeats, so its validation would never end. "
+                "Give its input repeat=False."
+            )
+
+    def _next(self) -> Any:
+        limits, done = self._limits, self._batches
+        if done == self._own_count and not self.eval_input.reset_for_eval:
+            self._is_cut = True  # the next batch is the next validation's
+            raise StopIteration
+        batch = self._read()
+        self.progress()
+        if done <= 1:  # the first batch may compile
+            self._began = time.monotonic()
+        elapsed = time.monotonic() - self._began
+        if limits.seconds and done > 1:
+            self._timed_out = bool(hosts.those_where(elapsed > limits.seconds))
+        if self._timed_out or done in (limits.batches, self._own_count):
+            self._is_cut = True
+            raise StopIteration
+        if done and limits.batches_between_lines and done % limits.batches_between_lines == 0:
+            _log.info("Validating on %s: %d batches in %.0f s.", self._set_name, done, elapsed)
+        self._batches += 1
+        return _without_filler(batch)
+
+    @property
+    def _needs_examples(self) -> bool:
+        """Whether SeqIO metrics are computed from each example's output."""
+        if not isinstance(self.eval_input, seqio_input.SeqIOInput):
+            return False
+        return bool(getattr(self.eval_input.mixture_or_task_inst, "metric_objs", None))
+
+    def eval_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().eval_step(*args, **kwargs)
+        # Pax would write every label of the set to disk, at every validation.
+        return (
+            output if self._needs_examples else output.replace(per_example_out=py_utils.NestedMap())
+        )
+
+    def _run_eval_loop(self, state: Any) -> tuple[Any, ...]:
+        steps, losses, summaries, metrics, examples, clu_metrics = super()._run_eval_loop(state)
+        scored = metrics.get("log_pplx") or metrics.get(self._task.learners[0].loss_name)
+        if scored or not steps:
+            values, weights = np.array(scored or [(0, 0)], dtype=np.float64).T
+            if not weights.sum():
+                raise InputError(f"The validation set {self._set_name} has no token to score.")
+            self._score = (float(np.average(values, weights=weights)), round(weights.sum()))
+            # Pax's plain mean would count a nearly empty last batch as a full one.
+            losses = [np.average(np.array(losses, dtype=np.float64), weights=weights)]
+        examples = examples if self._needs_examples else []
+        return steps, losses, summaries, metrics, examples, clu_metrics
+
+    def _row(self, step: int, loss: float, tokens: int) -> Validation:
+        if not self._is_cut:
+            if self._whole_tokens not in (None, tokens):
+                _log.warning(
+                    "The validation set %s gave %s tokens at step %d, and %s before. Its scores "
+                    "are not of the same text.",
+                    *(self._set_name, f"{tokens:,}", step, f"{self._whole_tokens:,}"),
+                )
+            self._whole_tokens = tokens
+        name = C4_VALIDATION if tokens in self._scored_as_c4 else self._set_name
+        return Validation(step, loss, tokens, name, not (self._is_cut or self._lacks_tokens))
+
+    def _run_set(
+        self, state: Any, step: int, report: Callable[[Validation], None]
+    ) -> programs.EvalProgramOutput:
+        # Pax skips a step whose outputs it finds, though they may be of other weights.
+        folder = self._job_log_dir / "eval_out" / self._name
+        if jax.process_index() == 0 and folder.exists():
+            for stale in folder.glob(f"eval_out_{step}_shard_*"):
+                stale.unlink()
+        self._score, self._batches, self._is_cut, self._timed_out = None, 0, False, False
+        output = super().run(state, step)
+        if self._timed_out:
+            _log.warning(
+                "The validation at step %d was cut short after %d batches by EVAL_TIMEOUT_SECONDS. "
+                "Its score is not held against the target.",
+                step,
+                self._batches,
+            )
+        if self._score:
+            report(self._row(step, *self._score))
+        return output
+
+    def _run_mixture(self, state: Any, step: int) -> programs.EvalProgramOutput:
+        outputs = [part._run_set(state, step, self.report) for part in self._parts]
+        metrics = {}
+        if scores := [part._score for part in self._parts if part._score]:
+            losses, tokens = zip(*scores, strict=True)
+            metrics["log_pplx"] = mean = float(np.average(losses, weights=tokens))
+            _log.info(
+                "Over all %s tokens of the mixture, the validation loss is %.4f. That is what a "
+                "target is held against.",
+                *(f"{sum(tokens):,}", mean),
+            )
+            summary_utils.write_summary_entry(
+                *(self._eval_summary_writer, step, mean, {"log_pplx": scores}, {}, {}),
+                metrics_prefix=self._task.decode.metrics_prefix,
+            )
+        steps = sum(output.num_eval_steps for output in outputs)
+        return programs.EvalProgramOutput(state, eval_metrics=metrics, num_eval_steps=steps)
+
+    def run(self, state: Any, step: int) -> programs.EvalProgramOutput:
+        if self._parts:
+            output = self._run_mixture(state, step)
+        else:
+            output = self._run_set(state, step, self.report)
+        parts = self._parts or [self]
+        if any(part._timed_out for part in parts):
+            return dataclasses.replace(output, eval_metrics={})
+        by_name = {
+            f"{part._set_name}/log_pplx": part._score[0]
+            for part in parts
+            if part._score and part._set_name != self._name
+        }
+        return dataclasses.replace(output, eval_metrics={**output.eval_metrics, **by_name})

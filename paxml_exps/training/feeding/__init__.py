@@ -1,0 +1,1 @@
+"""The training input's place in its data, across checkpoints and epochs."""

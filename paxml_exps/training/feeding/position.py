@@ -1,0 +1,227 @@
+"""The place that a run has reached in its training data."""
+
+import concurrent.futures
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import tensorflow as tf
+from praxis import base_hyperparams
+
+from paxml_exps import storage
+from paxml_exps.data.protocols import Seekable
+from paxml_exps.training.feeding import input_state
+from paxml_exps.training.feeding.stream_buffer import StreamBuffer
+
+_log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+_ORDER_DEPENDS_ON = {
+    "hosts": "The number of hosts",
+    "seed": "TRAINING_SEED",
+    "data": "The training data",
+}
+# A saved tf.data iterator holds file names, and is only good for the same graph.
+_STATE_DEPENDS_ON = {"location": "the data has moved", "tensorflow": "TensorFlow has changed"}
+_UNSAVABLE = (
+    NotImplementedError,
+    ValueError,
+    TypeError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.UnimplementedError,
+)
+
+
+class DataPosition:
+    """Moves the training input to where a checkpoint left it, by the best means that it has.
+
+    A seekable input seeks. Any other restores its nearest saved state, and reads and drops the
+    batches from there on. Where the order itself has changed, it begins anew, and says so.
+    """
+
+    def __init__(self, config: Any, pipeline: Any, data: str | None) -> None:
+        self._config, self.pipeline = config, pipeline
+        self._can_save = not isinstance(pipeline, Seekable)
+        location = getattr(config, "data", None)
+        is_relative = isinstance(location, str) and os.path.exists(location)
+        self.stream: dict[str, Any] = {
+            "hosts": None if isinstance(pipeline, Seekable) else jax.process_count(),
+            "seed": config.input_random_seed,
+            "data": data,
+            "skip": getattr(config, "num_batches_to_skip", None) or 0,
+            "location": os.path.realpath(str(location)) if is_relative else str(location),
+            "tensorflow": tf.__version__,
+            "since": 0,  # the batches that the run had taken when this order began
+        }
+        self._reader: StreamBuffer | None = None
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "DataPosition")
+        self._saving: concurrent.futures.Future[None] | None = None
+
+    def start_reading(self) -> None:
+        """Call it once the input is at its place."""
+        self._reader = input_state.read_ahead(self.pipeline)
+
+    def _failed(self, problem: Exception) -> None:
+        said = " ".join(str(problem).split())[:160] or type(problem).__name__
+        if isinstance(problem, _UNSAVABLE) and not isinstance(problem, storage.StorageError):
+            self._can_save = False
+            _log.warning(
+                "%s cannot save its place (%s), so a resume will read the data again up to it. "
+                "Give it get_state and set_state, or build it from stateless tf.data steps.",
+                type(self.pipeline).__name__,
+                said,
+            )
+        else:
+            _log.warning("The place in the data is not saved until the next checkpoint (%s).", said)
+
+    def save(self, folder: storage.Address, batches: int) -> None:
+        """Most of the work is in the background. A failure costs a resume only time."""
+        if not self._can_save or batches == self.stream["since"]:
+            return
+        facts, scratch = {"batches": batches, "stream": dict(self.stream)}, None
+
+        def finish(scratch: Path, wait: Callable[[], None]) -> None:
+            try:
+                wait()
+                input_state.publish(scratch, storage.at(folder), facts)
+            except concurrent.futures.CancelledError:
+                pass
+            except Exception as problem:
+                self._failed(problem)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+        try:
+            scratch = Path(tempfile.mkdtemp(prefix="paxml-exps-"))
+            wait = input_state.capture(self.pipeline, scratch)
+        except (*_UNSAVABLE, OSError, tf.errors.OpError) as problem:
+            self._failed(problem)
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            self._saving = self._thread.submit(finish, scratch, wait)
+
+    def wait(self, seconds: float | None = None) -> None:
+        if self._saving:
+            concurrent.futures.wait([self._saving], seconds)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        if self._reader:
+            self._reader.close()
+
+    def warn_of_repeats(self, source: str, batches: int, theirs: dict[str, Any]) -> None:
+        """For a run that starts from the weights of another, which took so many batches."""
+        if not batches or not self.stream["data"] or theirs.get("data") != self.stream["data"]:
+            return
+        had = theirs.get("skip", 0) + batches
+        has_same_order = not theirs.get("since") and all(
+            theirs.get(key) == self.stream[key] for key in _ORDER_DEPENDS_ON
+        )
+        if not has_same_order:
+            _log.warning(
+                "%s has trained on this data in another order. This run may see that text again, "
+                "with a lower loss for it.",
+                source,
+            )
+        elif self.stream["skip"] < had:
+            _log.warning(
+                "%s has already trained on this data up to batch %d, so this run sees that text "
+                "again, and its training loss reads too low. With the same global batch, "
+                "TRAINING_NUM_BATCHES_TO_SKIP=%d goes on with new text.",
+                source,
+                had,
+                had,
+            )
+
+    def _begin(self, since: int) -> None:
+        config = self._config.clone()
+        if since and config.input_random_seed is not None:
+            config.input_random_seed += since
+        if hasattr(config, "num_batches_to_skip"):
+            config.num_batches_to_skip = None if since else self.stream["skip"]
+        self.pipeline = base_hyperparams.instantiate(config)
+        self.stream["since"] = since
+
+    def _read_on(self, count: int, check_stop: Callable[[], None]) -> None:
+        said_at = time.monotonic()
+        for done in range(count):
+            self.pipeline.get_next_padded()  # which starts with a batch that was peeked at
+            check_stop()
+            if time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
+                said_at = time.monotonic()
+                _log.info("Dropped %s of %s batches.", f"{done:,}", f"{count:,}")
+
+    def _saved_places(
+        self, folder: storage.Location, batches: int, saved: dict[str, Any]
+    ) -> Iterator[tuple[storage.Location, int, dict[str, str | None]]]:
+        """Those of this order, nearest first: each with its batches and its files."""
+        if files := input_state.of_format_1(folder):
+            yield folder, batches, files
+        steps = [int(name) for name in folder.parent.children() if name.isdigit()]
+        for step in sorted((step for step in steps if step <= int(folder.name)), reverse=True):
+            index = input_state.index_in(place := folder.parent / str(step))
+            if index and index["stream"] == saved and index["batches"] <= batches:
+                yield place, index["batches"], index["files"]
+
+    def restore(
+        self,
+        folder: storage.Address,
+        batches: int,
+        saved: dict[str, Any] | None,
+        check_stop: Callable[[], None],
+    ) -> None:
+        """`saved` is the `stream` of the checkpoint's note, if it has one."""
+        if not batches:
+            return
+        differs = {key for key, value in (saved or {}).items() if self.stream.get(key) != value}
+        reordered = [said for key, said in _ORDER_DEPENDS_ON.items() if key in differs]
+        if reordered:
+            _log.warning(
+                "%s has changed, so this resume is not exact: the data comes in a new order, and "
+                "the run may see text again, with a lower loss for it.%s",
+                reordered[-1],
+                " A token store resumes on any number of hosts." * (differs >= {"hosts"}),
+            )
+        if saved and "skip" in differs:  # it applied once, as it was then
+            self.stream["skip"] = saved["skip"]
+            self._begin(0)
+        if isinstance(self.pipeline, Seekable):
+            if saved is None:
+                _log.warning("The checkpoint has no note of its data. Taking it to be this data.")
+            self.pipeline.seek(batches)
+            return
+        since = batches if reordered else saved["since"] if saved else 0
+        if since:
+            self._begin(since)
+        if since == batches:
+            return
+        why = next((said for key, said in _STATE_DEPENDS_ON.items() if key in differs), None)
+        places = self._saved_places(storage.at(folder), batches, saved) if saved and not why else ()
+        for place, reached, files in places:
+            try:
+                input_state.restore(self.pipeline, place, files)
+            except Exception as problem:  # a damaged file fails in many ways
+                is_missing = isinstance(problem, storage.MissingError)
+                if isinstance(problem, storage.StorageError) and not is_missing:
+                    raise
+                why = f"its saved place cannot be read ({type(problem).__name__})"
+                self._begin(since)
+                continue
+            if reached < batches:
+                _log.info("Reading on from the place in the data at step %s.", place.name)
+            self._read_on(batches - reached, check_stop)
+            return
+        _log.warning(
+            "Reading and dropping %s batches to find the run's place, since %s. The batches are "
+            "those of an uninterrupted run if the input has one fixed order, the same as before.",
+            f"{batches - since:,}",
+            why or "the checkpoint does not hold it",
+        )
+        self._read_on(batches - since, check_stop)

@@ -1,0 +1,168 @@
+"""Passing results from the devices to the trackers, without making the devices wait."""
+
+import collections
+import concurrent.futures
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from paxml_exps.errors import ExpsError
+from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Tracker, Validation
+from paxml_exps.training.tracking.updates import Gradients, Updates
+
+_SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
+
+
+class DivergedError(ExpsError):
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+def scalar(value: Any) -> float:
+    """The value of a replicated array, under pjit or pmap."""
+    local = value.addressable_data(0) if isinstance(value, jax.Array) else value
+    return float(np.asarray(local).flat[0])
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, note: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._note = note
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._note(record.getMessage())
+
+
+@contextlib.contextmanager
+def noting_warnings(texts: collections.deque[str]) -> Iterator[None]:
+    """Within this, our warnings are also added to `texts`."""
+    logger, handler = logging.getLogger("paxml_exps"), _Warnings(texts.append)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class Recorder:
+    """Reading a loss blocks until its step is done, so a thread of its own does that."""
+
+    def __init__(self, warnings: collections.deque[str] | None = None) -> None:
+        self._trackers: Sequence[Tracker] = ()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "Recorder")
+        self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        self._warnings = collections.deque[str]() if warnings is None else warnings
+        self._tokens, self._seconds = 0, 0.0  # since the last summary
+        self._clock = time.monotonic()
+        self._has_failed = False
+        self.has_started = False
+        self.last_step = 0
+        self.last_applied = 0  # the newest update that had a finite loss, and was not skipped
+        self.updates = Updates()
+
+    def noting_warnings(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, our warnings also reach the trackers."""
+        return noting_warnings(self._warnings)
+
+    def _pass_on_warnings(self) -> None:
+        while self._warnings:
+            text = self._warnings.popleft()
+            for tracker in self._trackers:
+                tracker.notice(self.last_step, text)
+
+    def start(self, trackers: Sequence[Tracker], step: int, total: int) -> None:
+        self._first_step, self.last_step, self.has_started = step + 1, step, True
+        for tracker in trackers:
+            tracker.start(step, total)
+            self._trackers = [*self._trackers, tracker]
+        self._pass_on_warnings()
+
+    def restart_clock(self) -> None:
+        self.wait()
+        self._clock = time.monotonic()
+
+    def step(
+        self,
+        step: int,
+        loss: Any,
+        tokens: int,
+        learning_rate: Any | None,
+        gradients: Gradients | None = None,
+    ) -> None:
+        """`learning_rate`, on summary steps, may be a function of the updates skipped so far."""
+        gradients = gradients or Gradients([], [])
+        job = self._thread.submit(self._record, step, loss, tokens, learning_rate, gradients)
+        self._pending.append(job)
+
+    def _record(
+        self, step: int, device_loss: Any, tokens: int, rate: Any | None, gradients: Gradients
+    ) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True  # until the end of this, so that no row follows a torn one
+        loss, now, updates = scalar(device_loss), time.monotonic(), self.updates
+        self._pass_on_warnings()
+        self.last_step, self._tokens = step, self._tokens + tokens
+        self._seconds, self._clock = self._seconds + now - self._clock, now
+        speed = self._tokens / max(self._seconds, 1e-9)
+        rate = rate(updates.skipped) if callable(rate) else rate
+        norm = scalar(gradients.norms[0]) if gradients.norms else None
+        is_valid = all(map(scalar, gradients.are_valid)) if gradients.are_valid else None
+        if math.isfinite(loss):
+            updates.add(step, norm, is_valid)
+        skipped = updates.skipped if updates.can_be_seen else None
+        for tracker in self._trackers:
+            tracker.step(step, loss, speed)
+            if rate is not None:
+                tracker.summary(Summary(step, loss, scalar(rate), speed, norm, skipped))
+        if rate is not None or step == self._first_step:  # whose time is mostly compilation
+            self._tokens, self._seconds = 0, 0.0
+        if not math.isfinite(loss):
+            raise DivergedError(f"The loss at step {step} is {loss}.", step)
+        if updates.verdict:
+            raise DivergedError(f"By step {step}, {updates.verdict}")
+        if not updates.in_a_row:
+            self.last_applied = step
+        self._has_failed = False
+
+    def validation(self, validation: Validation) -> None:
+        self.restart_clock()
+        for tracker in self._trackers:
+            tracker.validation(validation)
+        if not math.isfinite(score := validation.eval_log_pplx):
+            raise DivergedError(f"The validation loss at step {validation.step} is {score}.")
+
+    def hellaswag(self, score: HellaSwag) -> None:
+        self.restart_clock()
+        for tracker in self._trackers:
+            tracker.hellaswag(score)
+
+    def check(self, *, wait_for_loss: bool) -> None:
+        """Raises what the finished steps ran into.
+
+        With `wait_for_loss`, those are all steps but the newest, and so the same on every host.
+        """
+        while self._pending and (
+            len(self._pending) > 1 if wait_for_loss else self._pending[0].done()
+        ):
+            self._pending.popleft().result()
+
+    def wait(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()
+
+    def finish(self, state: RunState) -> None:
+        concurrent.futures.wait(list(self._pending), _SECONDS_TO_FINISH)
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        with contextlib.ExitStack() as all_told:  # also if one of them fails
+            for tracker in reversed(self._trackers):
+                all_told.callback(tracker.finish, state, self.last_step)
+            self._pass_on_warnings()
+            self._trackers = ()

@@ -1,0 +1,172 @@
+"""docs/planning-results.md: `plan` for the whole catalogue, and how far it can be trusted."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from paxml_exps.catalog import index
+from paxml_exps.catalog.mesh import declared_mesh
+from paxml_exps.planning.estimate import HBM_TOLERANCE
+from paxml_exps.planning.hardware import CHIPS, GIB, slice_with
+
+from . import published
+from .evidence import Case, read_cases
+
+_PAGE = """\
+# Planning results
+
+`make generated` writes this page from `plan` and from the compiler's results in
+`benchmarks/planning/`. **Nothing here was timed on a TPU.** Steps and MFU are estimates, and
+[planning.md](planning.md) gives their basis. Memory is in GiB a device. The compiler is {compiler},
+on a 2-core x86-64 machine that other jobs shared.
+
+## The catalogue
+
+Each experiment with a mesh, on the slice that it was compiled for, or else on a v4 slice of its
+size. A star marks a mesh that splits an axis of the slice. Several of these compiles are also
+calibration cases, so judge `plan` by the held-out ones below.
+
+{catalogue}
+
+## What the compiles cost
+
+`paxml-exps compile`, after Pax has loaded. A step that does not fit ends before code generation.
+
+{costs}
+
+## Memory against the compiler
+
+The constants of `plan` were set from the calibration cases. The held-out cases were drawn at random
+afterwards, and listed before any was compiled. None is on tpu7x. Both sets were compiled with
+`--memory-only`. The calibration cases include two earlier held-out sets, on which earlier versions
+of the model missed 4 of 28 and 3 of 20, so expect about one miss in ten.
+
+{accuracy}
+
+The held-out cases:
+
+{held_out}
+
+## MFU against published runs
+
+Two constants were fitted to Pax's three rows. MaxText's rows had no part in that. Pax's models of
+the same size stand in for MaxText's, with flash attention and sequences of 2,048. Published
+figures count all of attention, as PaLM does, so the last column is `mfu_palm`.
+
+{mfu}
+"""
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = (f"| {' | '.join(map(str, row))} |" for row in (header, *rows))
+    return "\n".join([next(lines), "|---" * len(header) + "|", *lines])
+
+
+def _size(size: int, fits: bool) -> str:
+    return f"{size / GIB:.2f}" + ("" if fits else ", does not fit")
+
+
+def _with_a_mesh(compiled: list[Case]) -> Iterator[Case]:
+    known = {case.experiment: case for case in compiled if not case.overrides}
+    for spec in index.built_in():
+        if mesh := declared_mesh(spec.values):
+            sizes = (slice_with(chip, math.prod(mesh.ici)) for chip in CHIPS.values())
+            if target := next(filter(None, sizes), None):
+                yield known.get(spec.name) or Case(spec.name, target.name, math.prod(mesh.dcn))
+
+
+def _catalogue_row(case: Case) -> list[str]:
+    plan, found = case.estimate(), case.compiled
+    return [
+        case.experiment,
+        str(case.where) + "\\*" * plan.splits_axes,
+        f"{plan.step_seconds:.3g} s",
+        f"{plan.mfu:.1%}",
+        _size(plan.hbm_bytes, plan.fits),
+        _size(found.hbm_bytes, found.fits) if found else "",
+    ]
+
+
+def _cost_row(case: Case) -> list[object]:
+    found = case.compiled
+    assert found
+    times = (f"{seconds:.0f} s" for seconds in (found.seconds, found.cpu_seconds))
+    mode = "whole" if found.generated_code or not found.fits else "`--memory-only`"
+    return [case.experiment, mode, *times, f"{found.host_bytes / 1e9:.1f} GB"]
+
+
+def _accuracy_row(name: str, cases: list[Case]) -> list[object]:
+    errors = [case.error() for case in cases]
+    near = sum(abs(error) <= HBM_TOLERANCE for error in errors)
+    return [
+        name,
+        len(errors),
+        f"{near} ({near / len(errors):.0%})",
+        f"{statistics.median(map(abs, errors)):.1%}",
+        f"{max(errors, key=abs):+.1%}",
+    ]
+
+
+def _held_out_row(case: Case) -> list[object]:
+    plan = case.estimate()
+    work, layout = plan.work, plan.work.layout
+    assert case.compiled
+    notes = {
+        "flash": layout.flash,
+        "chunked loss": layout.loss_chunk,
+        "float32": work.item_bytes == 4,
+        "unrolled": not layout.scanned,
+        "circular": layout.pipeline and layout.pipeline.repeats > 1,
+        f"{layout.passes} passes": layout.passes > 1,
+    }
+    return [
+        case.where,
+        "x".join(map(str, layout.mesh.ici)),
+        f"{work.params / 1e9:.1f}B",
+        work.seq_len,
+        ", ".join([layout.remat, *(note for note, applies in notes.items() if applies)]),
+        f"{plan.hbm_bytes / GIB:.2f}",
+        _size(case.compiled.hbm_bytes, case.compiled.fits),
+        f"{case.error():+.1%}",
+    ]
+
+
+def _mfu_rows() -> Iterator[list[str]]:
+    for system, rows in (("Pax", published.PAX), ("MaxText", published.MAXTEXT)):
+        for row in rows:
+            plan = row.case.estimate()
+            yield [system, row.label, row.case.target, f"{row.mfu:.1%}", f"{plan.mfu_palm:.1%}"]
+
+
+def planning_results(folder: Path) -> str:
+    """`folder` is benchmarks/planning."""
+    catalogue, calibration, held_out = (
+        [case for case in read_cases(folder / f"{name}.jsonl") if case.compiled]
+        for name in ("catalogue", "calibration", "held_out")
+    )
+    versions = {
+        "libtpu {libtpu} with JAX {jax}".format(**case.compiled.versions)
+        for case in (*catalogue, *calibration, *held_out)
+        if case.compiled
+    }
+    return _PAGE.format(
+        compiler=" and ".join(sorted(versions)),
+        catalogue=_table(
+            ("Experiment", "Slice", "Step", "MFU", "HBM, `plan`", "HBM, compiler"),
+            map(_catalogue_row, _with_a_mesh(catalogue)),
+        ),
+        costs=_table(
+            ("Experiment", "Compile", "Wall time", "CPU time", "Host memory"),
+            (_cost_row(case) for case in catalogue if not case.overrides),
+        ),
+        accuracy=_table(
+            ("Set", "Cases", f"Within {HBM_TOLERANCE:.0%}", "Median error", "Worst"),
+            [_accuracy_row("Calibration", calibration), _accuracy_row("Held out", held_out)],
+        ),
+        held_out=_table(
+            ("Slice", "Mesh", "Params", "Sequence", "Settings", "`plan`", "Compiler", "Error"),
+            map(_held_out_row, held_out),
+        ),
+        mfu=_table(("System", "Model", "Slice", "Published", "`plan`"), _mfu_rows()),
+    )
