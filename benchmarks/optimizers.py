@@ -14,8 +14,8 @@ from typing import Any
 import click
 from matplotlib.figure import Figure
 
+from paxml_exps.api import training
 from paxml_exps.catalog import inputs
-from paxml_exps.cli import training
 from paxml_exps.errors import ExpsError
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.storage import job_folder

@@ -1,1 +1,1 @@
-"""The Python API. Its names are imported from `paxml_exps` itself."""
+"""What the commands do, as functions that return results and print nothing."""

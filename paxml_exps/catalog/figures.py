@@ -22,6 +22,27 @@ class Pipeline:
         return (self.stages - 1) / (self.microbatches * self.repeats + self.stages - 1)
 
 
+class FlatFigures:
+    """The keys of `Figures.flat()`, with their types."""
+
+    params: int
+    flops_per_token: int | None
+    devices: int | None
+    mesh_axes: dict[str, int] | None
+    ici_mesh: list[int] | None
+    dcn_mesh: list[int] | None
+    global_batch: int | None
+    seq_len: int | None
+    steps: int
+    tokens: int | None
+    microbatches: int | None
+    pipeline_bubble: float | None
+    schedule: str | None
+    learning_rate: float | None
+    warmup_steps: int | None
+    decay_end: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Figures:
     """None stands for what does not apply, or depends on the attached devices (pmap)."""

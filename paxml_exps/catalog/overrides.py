@@ -1,6 +1,7 @@
 """`--set KEY=VALUE`: typed, and never evaluated as code."""
 
 import ast
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.errors import InputError
+
+Path = str | os.PathLike[str]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # How Python code spells the objects that go by a bare word here.
@@ -84,11 +87,16 @@ def left_behind(spec: Spec, overrides: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def as_sets(values: Mapping[str, object]) -> list[str]:
+    """Python values as `--set` takes them."""
+    return [f"{name}={plain(value)!r}" for name, value in values.items()]
+
+
 def assignments(
     spec: Spec,
     sets: Sequence[str],
-    data: str | None = None,
-    tokenizer: str | None = None,
+    data: Path | None = None,
+    tokenizer: Path | None = None,
     steps: int | None = None,
 ) -> list[str]:
     """The `--set` values, followed by those that the other flags stand for."""
@@ -98,4 +106,4 @@ def assignments(
             "Leave them out, or use a C4 experiment such as C4SpmdGpt3Tiny."
         )
     flags = {"DATA": data, "TOKENIZER": tokenizer, STEPS: steps}
-    return [*sets, *(f"{k}={v!r}" for k, v in flags.items() if v is not None)]
+    return [*sets, *as_sets({name: value for name, value in flags.items() if value is not None})]

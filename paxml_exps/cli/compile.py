@@ -1,49 +1,16 @@
 """`paxml-exps compile`."""
 
-import dataclasses
-
 import click
 
-from paxml_exps.catalog.spec import Spec
+from paxml_exps.api import compiling
 from paxml_exps.cli import options, output, targets
-from paxml_exps.compiler import child
-from paxml_exps.compiler.reports import Compiled, Program
+from paxml_exps.compiler.reports import Compiled
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.planning import advice
-from paxml_exps.planning.compiler_flags import GENERATOR_FLAG
-from paxml_exps.planning.hardware import Target
-
-
-def _remedy(spec: Spec, target: Target, found: Compiled) -> str:
-    if found.too_large == Program.VALIDATION:
-        return "Lower PERCORE_EVAL_BATCH_SIZE, or set LOSS_CHUNK_TOKENS or ATTENTION=flash."
-    if found.too_large == Program.INIT:
-        return (
-            f"Keep {GENERATOR_FLAG} if you have turned it off, or shard the weights further. "
-            f"{advice.search_hint(target)}"
-        )
-    return advice.remedy(spec, target, found.hbm_bytes)
-
-
-def _peaks(found: Compiled) -> dict[str, int]:
-    sizes = (found.hbm_bytes, found.init_bytes, found.validation_bytes)
-    return {program.value: size for program, size in zip(Program, sizes, strict=True) if size}
-
-
-def _verdict(spec: Spec, target: Target, found: Compiled) -> str:
-    needed = _peaks(found)[found.too_large] if found.too_large else found.peak_bytes
-    sizes = f"{advice.gib(needed)} a device, of {advice.gib(found.capacity_bytes)}"
-    if found.fits:
-        rest = "" if found.generated_code else " Its code was not generated, and is not counted."
-        return f"It fits: it needs {sizes}.{rest}"
-    return (
-        f"Out of memory: it needs {sizes}, for {found.too_large}. Its largest temporaries are "
-        f"{', '.join(found.largest_temporaries)}.\n{_remedy(spec, target, found)}"
-    )
 
 
 def _print_peaks(found: Compiled) -> None:
-    rows = [(name, advice.gib(size)) for name, size in _peaks(found).items()]
+    rows = [(name, advice.gib(size)) for name, size in compiling.peaks(found).items()]
     output.print_table(("Peak of", "HBM a device"), rows, right=(1,))
     print()
 
@@ -77,24 +44,15 @@ def command(
 ) -> None:
     """Compile a run's programs for a TPU slice, without one. Exits 1 if one does not fit."""
     entry = Catalog(modules).find(name, sets)
-    examined = targets.examine(entry)
-    where = targets.chosen(target, slices, examined.figures)
-    targets.require_match(examined, where)
-    found, cached = child.compile_for(entry, where, memory_only=memory_only, fresh=no_cache)
-    if cached:
-        output.note("This result is from the cache. --no-cache compiles again.")
-    if found.splits_axes:
-        output.note(advice.split_axes_note(examined.spec, where))
-    verdict = _verdict(examined.spec, where, found)
+    found = compiling.compile_for(entry, target, slices, memory_only=memory_only, no_cache=no_cache)
     if as_json:
-        summary = {"hbm_bytes": found.hbm_bytes, "verdict": verdict, "cached": cached}
-        output.print_json(targets.identity(entry, where) | summary | dataclasses.asdict(found))
+        output.print_json(found.to_json())
     else:
-        targets.print_heading(entry, where)
+        targets.print_heading(found)
         targets.print_memory(found.hbm_parts, found.capacity_bytes)
         _print_peaks(found)
         if found.fits:
             _print_collectives(found)
-        print(verdict)
+        print(found.verdict)
     if not found.fits:
         raise SystemExit(1)

@@ -1,15 +1,13 @@
 """`paxml-exps eval`."""
 
-import dataclasses
-import math
 from typing import Any
 
 import click
 
-from paxml_exps.catalog import checks
-from paxml_exps.cli import buckets, options, output
-from paxml_exps.cli.check import tokenizer_findings
-from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.api import stored
+from paxml_exps.cli import options, output
+from paxml_exps.cli.progress import Display
+from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import find_run
 
 _NO_FILE = "\0"  # --hellaswag alone
@@ -29,42 +27,21 @@ _NO_FILE = "\0"  # --hellaswag alone
 @options.as_json
 def command(hellaswag: str | None, items: int | None, as_json: bool, **chosen: Any) -> None:
     """Score a checkpoint on the validation set, or on HellaSwag."""
-    from paxml_exps.cli.training import displayed
-    from paxml_exps.training import environment
-
     if items and hellaswag is None:
         raise InputError("--items counts HellaSwag's items. Add --hellaswag, or leave it out.")
     if hellaswag == "":
         raise InputError("The name after --hellaswag is empty. Name a file, or give no name.")
     run = find_run(**chosen)
-    if not hellaswag:
-        checks.require_no_errors(tokenizer_findings(run.entry))
-        buckets.require_inputs(run.entry.spec)
-    with displayed(run.entry, chosen["folder"]) as (_, display):
-        environment.allow_credentials_for(hellaswag)
-        from paxml_exps.training import hosts, trainer
-        from paxml_exps.training.evaluation import scoring
-
-        display.quiet = as_json
-        hosts.join(None, None, None)
-        trainer.prepare()
-        experiment = run.entry.load()
-        what = experiment, run.step, run.checkpoint, run.tokenizer_digest
+    result: stored.Evaluation | stored.HellaSwagScore
+    with Display(quiet=as_json) as display:
         if hellaswag:
-            file = experiment.HELLASWAG_FILE if hellaswag == _NO_FILE else hellaswag
-            score = scoring.evaluate_hellaswag(*what, file=file, most_items=items)
-            answer = dataclasses.asdict(score)
-            if not as_json:
-                display.hellaswag(score)
+            result = stored.hellaswag(run, None if hellaswag == _NO_FILE else hellaswag, items)
         else:
-            scores = scoring.evaluate(*what)
-            for validation in () if as_json else scores:
+            result = stored.evaluate(run)
+        if as_json:
+            output.print_json(result.to_json())
+        elif isinstance(result, stored.HellaSwagScore):
+            display.evaluated(result)
+        else:
+            for validation in result.validations:
                 display.validation(validation)
-            if not scores or not all(math.isfinite(each.eval_log_pplx) for each in scores):
-                raise ExpsError(
-                    f"The checkpoint of step {run.step} gives no finite validation loss."
-                )
-            rows = [dataclasses.asdict(each) for each in scores]
-            answer = {**rows[0], "validations": rows}
-    if as_json:
-        output.print_json(answer)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from paxml_exps.api import checking
 from paxml_exps.catalog.checks import precision
 from paxml_exps.cli import buckets, launch_job, options, output
 from paxml_exps.errors import InputError
@@ -121,11 +122,10 @@ def megatron(
         raise InputError(
             f"Give one NAME. Megatron's own flags follow --, not {choices['extra'][0]}."
         )
-    entry = Catalog(modules).find(name)
-    entry = entry.with_assignments(options.assignments(entry.base, sets, steps=steps))
+    entry = Catalog(modules).find(name).with_options(sets, steps=steps)
     examined = entry.examine()
     only_in_pax = list(precision.activations(examined.spec))  # Megatron scales a float16 loss
-    launch_job.report(each for each in examined.findings if each not in only_in_pax)
+    checking.report(each for each in examined.findings if each not in only_in_pax)
     for change in entry.consequences():
         output.note(change)
     exported = export(examined, Choices(**choices))

@@ -10,33 +10,10 @@ import click
 from paxml_exps.catalog import inputs, names
 from paxml_exps.cli import buckets, options
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.lookup.entries import Catalog, Entry
+from paxml_exps.lookup import golden
+from paxml_exps.lookup.entries import Catalog
 
 _LINES_SHOWN = 20
-
-
-def _text(entry: Entry) -> str:
-    """Config fields that are None are left out: they are most of them, and say nothing."""
-    examined = entry.examine()
-    sections = {
-        "attributes": examined.spec.attributes,
-        "figures": examined.require_figures().flat(),
-    }
-    fields = {f"{part}.{k}": v for part, values in sections.items() for k, v in values.items()}
-    fields |= {path: value for path, value in entry.config_fields().items() if value != "None"}
-    return "".join(f"{path}: {value}\n" for path, value in sorted(fields.items()))
-
-
-def _orphans(folder: Path, wanted: dict[Path, str]) -> list[Path]:
-    """Golden files of the same modules, whose experiments are gone."""
-    modules = {path.stem.rpartition(".")[0] for path in wanted}
-    return [
-        path
-        for path in sorted(folder.glob("*.txt"))
-        if path not in wanted
-        and path.stem.rpartition(".")[0] in modules
-        and path.read_bytes().startswith(b"attributes.")
-    ]
 
 
 def _print_difference(path: Path, old: str, new: str) -> None:
@@ -68,14 +45,14 @@ def command(pattern: str, given: str, check: bool, modules: tuple[str, ...]) -> 
     catalog, folder = Catalog(modules), Path(given)
     entries = (catalog.given or catalog.built_in).values()
     wanted = {
-        folder / f"{entry.base.path}.txt": _text(entry)
+        folder / f"{entry.base.path}.txt": golden.text_of(entry)
         for entry in entries
         if names.matches(entry.base.path, pattern)
     }
     if not wanted:
         raise InputError(f"No experiment matches {pattern}. `paxml-exps list` shows them all.")
     try:
-        files = [*wanted, *(_orphans(folder, wanted) if pattern == "*" else ())]
+        files = [*wanted, *(golden.orphans(folder, wanted) if pattern == "*" else ())]
         present = {path: path.read_text("utf-8") if path.exists() else "" for path in files}
         stale = [path for path in files if present[path] != wanted.get(path)]
         for path in stale:

@@ -5,7 +5,9 @@ from typing import Any
 
 import click
 
+from paxml_exps.api import stored
 from paxml_exps.cli import options, output
+from paxml_exps.cli.progress import Display
 from paxml_exps.data.readers.corpus import prepare_command
 from paxml_exps.exchange.hf import new_folder
 from paxml_exps.lookup.stored_run import find_run
@@ -30,16 +32,8 @@ def command() -> None:
 @options.as_json
 def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any) -> None:
     """Make a job folder from a GPT-2 or a Llama. MODEL is a folder, or a name on the hub."""
-    from paxml_exps.cli.training import displayed
-
-    new_folder.free_place(out)  # before the slow import
-    with displayed(None, out) as (_, display):
-        from paxml_exps.exchange.hf import importing
-        from paxml_exps.training import trainer
-
-        display.quiet = as_json
-        trainer.prepare()
-        about = importing.import_model(model, out, is_scanned=not unrolled, **choices)
+    with Display(quiet=as_json):
+        about = stored.import_hf(model, out, unrolled=unrolled, **choices)
     if as_json:
         output.print_json(about)
         return
@@ -58,21 +52,12 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any)
 @options.as_json
 def export(out: str, as_json: bool, **chosen: Any) -> None:
     """Write a checkpoint as the safetensors, config and tokenizer that transformers loads."""
-    from paxml_exps.cli.training import displayed
-
     new_folder.free_place(out)
     run = find_run(**chosen)
-    with displayed(run.entry, chosen["folder"]) as (_, display):
-        from paxml_exps.exchange.hf import exporting
-        from paxml_exps.training import trainer
-
-        display.quiet = as_json
-        trainer.prepare()
-        about = exporting.export_model(
-            run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest, out
-        )
+    with Display(quiet=as_json):
+        done = stored.export_hf(run, out)
     if as_json:
-        output.print_json(about)
+        output.print_json(done.to_json())
     else:
-        what = f"{about['model_type']}, {about['params']:,} parameters"
-        print(f"Exported step {run.step:,} ({what}) to {out}.")
+        what = f"{done.model_type}, {done.params:,} parameters"
+        print(f"Exported step {done.step:,} ({what}) to {out}.")

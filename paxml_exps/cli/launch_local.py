@@ -2,7 +2,8 @@
 
 import click
 
-from paxml_exps.cli.launch_job import Launch, launcher
+from paxml_exps.api.launching import Launch
+from paxml_exps.cli.launch_job import launcher, start
 from paxml_exps.launch import local
 from paxml_exps.stack.state import require_pax
 
@@ -23,4 +24,4 @@ def command(launch: Launch, processes: int, gpus: bool, fresh: bool) -> None:
     """Train in several processes on this machine, as the hosts of a pod would."""
     launch.check_local_files()
     require_pax()
-    launch.start(local.script(launch.job, processes, gpus=gpus, fresh=fresh))
+    start(launch, local.script(launch.job, processes, gpus=gpus, fresh=fresh))

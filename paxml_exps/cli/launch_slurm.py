@@ -6,9 +6,11 @@ import subprocess
 
 import click
 
+from paxml_exps.api.checking import report
+from paxml_exps.api.launching import Launch
 from paxml_exps.catalog import checks
 from paxml_exps.cli import output
-from paxml_exps.cli.launch_job import Launch, includes, launcher, report
+from paxml_exps.cli.launch_job import includes, launcher
 from paxml_exps.errors import ExpsError
 from paxml_exps.launch import shell, slurm
 from paxml_exps.stack.state import require_pax

@@ -7,16 +7,11 @@ from typing import Any
 
 import click
 
+from paxml_exps.api.checking import report
+from paxml_exps.api.launching import Launch
+from paxml_exps.api.targets import chosen
 from paxml_exps.cli import output, targets
-from paxml_exps.cli.launch_job import (
-    Launch,
-    dry_run,
-    finite,
-    includes,
-    launcher,
-    report,
-    run_or_print,
-)
+from paxml_exps.cli.launch_job import dry_run, finite, includes, launcher, run_or_print, start
 from paxml_exps.launch import tpu
 from paxml_exps.launch.tpu import bundle
 from paxml_exps.planning import advice
@@ -93,7 +88,7 @@ def command(launch: Launch, **flags: Any) -> None:
     The run goes on without this terminal. The same command resumes it.
     """
     job, examined = launch.job, launch.examined
-    target = targets.chosen(flags["target"], flags["slices"], job.figures)
+    target = chosen(flags["target"], flags["slices"], job.figures)
     findings = advice.findings(examined, target)
     report(found for found in findings if not (flags["it_fits"] and found.attribute == _MEMORY))
     if bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
@@ -121,7 +116,7 @@ def command(launch: Launch, **flags: Any) -> None:
     )
     if flags["spot"] and not watch:
         output.note("Without --watch, nothing submits the run again after a preemption.")
-    launch.start(script)
+    start(launch, script)
 
 
 def _control(verb: str, flags: dict[str, Any], **values: Any) -> None:

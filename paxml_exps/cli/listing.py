@@ -4,17 +4,16 @@ from typing import Any
 
 import click
 
+from paxml_exps.api.experiments import FoundExperiment, experiments
 from paxml_exps.catalog import names
-from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.cli import options, output
 from paxml_exps.errors import InputError
-from paxml_exps.lookup.entries import Catalog
 
 _KEYS = ("params", "devices", "global_batch", "seq_len", "ici_mesh", "dcn_mesh")
 
 
-def _record(examined: CheckedExperiment) -> dict[str, Any]:
-    spec, figures = examined.spec, examined.figures.flat() if examined.figures else {}
+def _record(one: FoundExperiment) -> dict[str, Any]:
+    spec, figures = one.spec, one.figures.flat() if one.checked.figures else {}
     if not figures:
         output.note(f"{spec.name} cannot be built. See `paxml-exps check {spec.name}`.")
     identity = {"name": spec.name, "path": spec.path, "summary": spec.summary}
@@ -37,13 +36,12 @@ def command(pattern: str, modules: tuple[str, ...], as_json: bool) -> None:
 
     PATTERN is part of a name, or a glob.
     """
-    entries = Catalog(modules).entries
-    records = [_record(e.examine()) for e in entries if names.matches(e.base.path, pattern)]
+    records = [_record(one) for one in experiments(pattern, modules=modules)]
     if as_json:
         output.print_json(records)
     elif records:
         header = ("Experiment", "Params", "Devices", "Batch", "Sequence", "Mesh")
         output.print_table(header, map(_row, records), right=(1, 2, 3, 4))
     else:
-        hint = names.did_you_mean(pattern, (entry.base.name for entry in entries), 3)
+        hint = names.did_you_mean(pattern, (one.name for one in experiments(modules=modules)), 3)
         raise InputError(f"No experiment matches {pattern}.{hint}")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from paxml_exps.catalog.overrides import assignments
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Catalog, Entry
@@ -46,7 +45,7 @@ def chosen_entries(
     chosen = []
     for entry in entries:
         inputs = (data, tokenizer) if name or entry.base.has(Trait.C4) else (None, None)
-        chosen.append(entry.with_assignments(assignments(entry.base, sets, *inputs)))
+        chosen.append(entry.with_options(sets, *inputs))
     return chosen
 
 

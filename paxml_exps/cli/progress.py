@@ -2,25 +2,31 @@
 
 import datetime
 import logging
+import os
 import time
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from paxml_exps.training.tracking.log_capture import LogCapture
-from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Tracker, Validation
+from paxml_exps.training.tracking.trackers import RunState, Scores, Tracker, Validation
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
 
 
 class Display(Tracker, logging.Handler):
-    """The progress bar, with validations and our own log messages above it."""
+    """The progress bar, with validations and our own log messages above it.
 
-    def __init__(self, capture: LogCapture) -> None:
+    It keeps the terminal as it is when it is made, so it still reaches it while Pax's log is
+    captured. Log messages reach it within a `with`.
+    """
+
+    def __init__(self, capture: LogCapture | None = None, *, quiet: bool = False) -> None:
         logging.Handler.__init__(self)
+        self._own = [] if capture else [os.fdopen(os.dup(number), "w") for number in (1, 2)]
         self._out, self._err = (
             Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
-            for file in (capture.stdout, capture.stderr)
+            for file in ((capture.stdout, capture.stderr) if capture else self._own)
         )
         self._bar = Progress(
             TextColumn("{task.completed:.0f}/{task.total:.0f}"),
@@ -33,8 +39,17 @@ class Display(Tracker, logging.Handler):
         )
         self._first: tuple[int, float] | None = None  # a step, and when it ended
         self._printed_at = -float(_SECONDS_BETWEEN_LINES)
-        self.quiet = False  # leaves standard output to JSON
+        self.quiet = quiet  # leaves standard output to JSON
         self.outcome: tuple[RunState, int] | None = None
+
+    def __enter__(self) -> "Display":
+        logging.getLogger("paxml_exps").addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("paxml_exps").removeHandler(self)
+        for file in self._own:
+            file.close()
 
     def say(self, text: str) -> None:
         (self._err if self.quiet else self._out).print(text)
@@ -74,12 +89,8 @@ class Display(Tracker, logging.Handler):
             f"{validation.eval_tokens:,} tokens of {validation.dataset})"
         )
 
-    def hellaswag(self, score: HellaSwag) -> None:
-        self.say(
-            f"step {score.step}: HellaSwag acc {score.acc:.4f}, acc_norm {score.acc_norm:.4f} "
-            f"({round(score.acc * score.items):,} and {round(score.acc_norm * score.items):,} "
-            f"of {score.items:,} items)"
-        )
+    def evaluated(self, scores: Scores) -> None:
+        self.say(f"step {scores.step}: {scores.describe()}")
 
     def finish(self, state: RunState, step: int) -> None:
         self.outcome = (state, step)

@@ -1,16 +1,15 @@
 """`paxml-exps run`."""
 
-import re
+import signal
 
 import click
 
 from paxml_exps import storage
-from paxml_exps.catalog import checks
-from paxml_exps.catalog.spec import Trait
-from paxml_exps.cli import buckets, options, output
-from paxml_exps.cli.check import tokenizer_findings
-from paxml_exps.errors import InputError
+from paxml_exps.api import training
+from paxml_exps.cli import options
+from paxml_exps.cli.progress import Display
 from paxml_exps.lookup.entries import Catalog
+from paxml_exps.training.tracking.trackers import RunState
 
 
 @click.command("run")
@@ -39,28 +38,15 @@ def command(
     modules: tuple[str, ...],
 ) -> None:
     """Train an experiment with Pax's trainer, or resume it."""
-    from paxml_exps.cli.training import Peers, train
-    from paxml_exps.training.tracking.trackers import RunState
-
-    if (coordinator, hosts, host) != (None, None, None) and not (
-        re.fullmatch(r".+:\d+", coordinator or "") and hosts and host in range(hosts)
-    ):
-        raise InputError(
-            "Several hosts each need --coordinator HOST:PORT, --hosts N and --host I below N."
-        )
-    entry = Catalog(modules).find(name)
-    entry = entry.with_assignments(options.assignments(entry.base, sets, data, tokenizer, steps))
-    job_dir = entry.spec.attributes.get("JOB_DIR") if job_dir is None else job_dir
-    if not (isinstance(job_dir, str) and job_dir.strip()):
-        raise InputError("Name a folder for the run: pass --job-dir DIR, or set JOB_DIR.")
-    if not entry.base.has(Trait.CUSTOM):  # what formulas tell at once, before the slow import
-        checks.require_no_errors(checks.check_structure(entry.spec))
-        checks.require_no_errors(tokenizer_findings(entry))
-        buckets.require_inputs(entry.spec)
-        for change in entry.consequences():
-            output.note(change)
+    peers = training.Peers(coordinator, hosts, host)
+    entry = Catalog(modules).find(name).with_options(sets, data, tokenizer, steps)
+    job_dir = training.job_folder_for(entry, job_dir)
+    training.refuse_early(entry)
     folder = storage.absolute(job_dir)
-    if outcome := train(entry, folder, fresh=fresh, peers=Peers(coordinator, hosts, host)):
+    with Display() as display:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # for the moments after training
+        outcome = training.train(entry, folder, fresh=fresh, peers=peers, trackers=[display])
+    if outcome:
         state, step = outcome
         ended = "Reached the target" if state is RunState.TARGET_REACHED else "Finished"
         print(f"{ended} at step {step:,}. Checkpoints, metrics.jsonl and the log are in {job_dir}")

@@ -5,14 +5,13 @@ from typing import Any
 
 import click
 
+from paxml_exps.api.experiments import FoundExperiment
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
-from paxml_exps.catalog.checks.data import from_environment
 from paxml_exps.catalog.figures import Figures
-from paxml_exps.catalog.inputs import VARIABLES
-from paxml_exps.catalog.spec import Built, Setting, Spec
+from paxml_exps.catalog.spec import Built, Spec
 from paxml_exps.cli import buckets, chart, options, output
 from paxml_exps.errors import InputError
-from paxml_exps.lookup.entries import Catalog, Entry
+from paxml_exps.lookup.entries import Catalog
 
 
 def _summary_lines(figures: Figures) -> dict[str, str]:
@@ -59,17 +58,6 @@ def _built_lines(built: Built) -> dict[str, str]:
     return lines
 
 
-def _as_shown(entry: Entry, spec: Spec) -> Spec:
-    """With the values that variables choose, and with an import's told from the user's."""
-    settings = dict(spec.settings)
-    for name in spec.overrides:
-        if name in entry.imported and entry.imported[name] == entry.overrides[name]:
-            settings[name] = Setting(settings[name].value, "hf import")
-    for name, value in from_environment(spec).items():
-        settings[name] = Setting(value, f"${VARIABLES[name]}")
-    return dataclasses.replace(spec, settings=settings)
-
-
 def _print_overview(spec: Spec, figures: Figures) -> None:
     print(f"{spec.path}\n{spec.summary}".strip() + "\n")
     order = {name: position for position, name in enumerate(ATTRIBUTES)}
@@ -90,13 +78,6 @@ def _print_overview(spec: Spec, figures: Figures) -> None:
 
 def _axes(axis: Any) -> str:
     return "+".join(axis) if isinstance(axis, tuple) else axis or "-"
-
-
-def _weights(entry: Entry) -> list[Any]:
-    with entry.inspected() as experiment:
-        from paxml_exps.inspection.measure import weights
-
-        return weights(experiment)
 
 
 def _print_weights(weights: list[Any]) -> None:
@@ -131,30 +112,22 @@ def command(
     as_json: bool,
 ) -> None:
     """Show an experiment's attributes, who set each, and what follows from them."""
-    entry = Catalog(modules).find(name, sets)
-    examined = entry.examine()
-    spec, figures = _as_shown(entry, examined.spec), examined.require_figures()
-    for note in (*examined.notes, *entry.consequences()):
+    one = FoundExperiment(Catalog(modules).find(name, sets))
+    spec, figures = one.spec, one.figures
+    for note in one.notes:
         output.note(note)
-    if reason := entry.why_uncached():
-        output.note(reason)
     if plot and figures.schedule is None:
         raise InputError(f"{spec.name} has a schedule of its own kind, which cannot be drawn.")
     if plot and figures.schedule:
         chart.save(figures.schedule, figures.steps, spec.name, plot)
-    fields = entry.config_fields() if fiddle else {}
-    weights = _weights(entry) if model else []
+    fields = one.config() if fiddle else {}
+    weights = one.weights() if model else []
     if as_json:
-        record = {"name": spec.name, "path": spec.path, "summary": spec.summary, **figures.flat()}
-        record["attributes"] = spec.attributes
-        record["set_by"] = {key: setting.origin for key, setting in spec.settings.items()}
-        record["overruled"] = {key: setting.value for key, setting in spec.stated.items()}
         extras: dict[str, Any] = {
             "config": fields,
             "weights": list(map(dataclasses.asdict, weights)),
         }
-        extras["built"] = spec.built and vars(spec.built)
-        output.print_json(record | {key: value for key, value in extras.items() if value})
+        output.print_json(one.to_json() | {key: value for key, value in extras.items() if value})
         return
     for path, value in fields.items():
         print(f"{path}: {value}")
@@ -162,5 +135,5 @@ def command(
         _print_weights(weights)
     if not (fiddle or model):
         _print_overview(spec, figures)
-    if examined.findings:
-        output.note(f"`paxml-exps check` has {len(examined.findings)} finding(s) on it.")
+    if one.checked.findings:
+        output.note(f"`paxml-exps check` has {len(one.checked.findings)} finding(s) on it.")

@@ -7,15 +7,16 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Iterator
 from importlib import metadata
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from paxml_exps import notes
 from paxml_exps.compiler.reports import Compiled, Program
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup import memo
@@ -24,7 +25,7 @@ from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.planning.hardware import Target
 from paxml_exps.stack import installer, state, support
 from paxml_exps.training.tracking.log_capture import capture_log
-from paxml_exps.workers import end_with_parent
+from paxml_exps.workers import ByValue, end_with_parent, without_main_module
 
 # The libtpu that `compile` is tested with, for each JAX. requirements/ holds the same pins.
 LIBTPU = {"0.10.2": "0.0.42.1", "0.12.1": "0.0.53.3"}
@@ -68,7 +69,9 @@ def _compiler_environment() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _child(pipe: Any, entry: Entry, target: Target, folder: Path, **options: Any) -> None:
+def _child(
+    pipe: Connection, entry: ByValue[Entry], target: Target, folder: Path, **options: Any
+) -> None:
     """Sends the name of each stage, and then the result with its sources, or an error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     end_with_parent(folder)
@@ -81,7 +84,7 @@ def _child(pipe: Any, entry: Entry, target: Target, folder: Path, **options: Any
 
     try:
         result = lowering.compile_step(
-            entry.load, target, folder=folder / "reports", report=pipe.send, **options
+            entry.open().load, target, folder=folder / "reports", report=pipe.send, **options
         )
         pipe.send((result, modules.sources()))
     except ExpsError as problem:
@@ -93,7 +96,7 @@ def _child(pipe: Any, entry: Entry, target: Target, folder: Path, **options: Any
         )
 
 
-def _follow(pipe: Any, label: str) -> Any:
+def _follow(pipe: Connection, label: str) -> Any:
     """Shows the child's stages until it sends something else. None if it dies."""
     started, stage = time.monotonic(), ""
     while True:
@@ -104,7 +107,7 @@ def _follow(pipe: Any, label: str) -> Any:
         if not isinstance(message, str):
             return message
         stage = message
-        print(f"{label}: {stage} ... {time.monotonic() - started:.0f} s", file=sys.stderr)
+        notes.progress(f"{label}: {stage} ... {time.monotonic() - started:.0f} s")
 
 
 def _death(exit_code: int | None) -> ExpsError:
@@ -125,11 +128,13 @@ def _compile_in_child(entry: Entry, target: Target, **options: Any) -> Any:
     context.set_forkserver_preload(["paxml_exps.compiler.lowering", "paxml_exps.params.c4"])
     folder = Path(tempfile.mkdtemp(prefix="paxml-exps-compile-"))
     ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(theirs, entry, target, folder), kwargs=options)
+    child = context.Process(
+        target=_child, args=(theirs, ByValue(entry), target, folder), kwargs=options
+    )
     label, outcome = f"{entry.base.name} on {target}", None
-    print(f"{label}: Loading Pax ...", file=sys.stderr)
+    notes.progress(f"{label}: Loading Pax ...")
     try:
-        with _compiler_environment(), capture_log():
+        with _compiler_environment(), capture_log(), without_main_module():
             child.start()
         theirs.close()
         outcome = _follow(ours, label)
@@ -156,16 +161,17 @@ def compile_program(
     require_compiler()
     batch = entry.examine().require_figures().global_batch
     flags = [libtpu_variables(os.environ), *map(os.environ.get, _COMPILER_FLAGS)]
-    what = [entry.module, entry.base.path, dict(entry.overrides), program.name]
-    question = ["compile", *what, str(target), flags]
-    if not fresh and (answer := memo.recall(question)) is not None:
+    question = ["compile", entry.key, program.name, str(target), flags]
+    if entry.key and not fresh and (answer := memo.recall(question)) is not None:
         known = Compiled.from_json(answer) if answer else None
         if not known or memory_only or known.generated_code or not known.fits:
             return known, True
     result, sources = _compile_in_child(
         entry, target, batch=batch, memory_only=memory_only, program=program
     )
-    memo.remember(question, dataclasses.asdict(result) if result else {}, sources)
+    memo.remember(
+        question, dataclasses.asdict(result) if result else {}, sources if entry.key else None
+    )
     return result, False
 
 

@@ -14,6 +14,7 @@ from jax.experimental import topologies
 from paxml import programs, trainer_lib
 from praxis import base_hyperparams
 
+from paxml_exps import pax_adapter
 from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.compiler import hlo, reports
 from paxml_exps.compiler.reports import Program
@@ -102,13 +103,11 @@ class _Run:
         return step.lower(state, self._key, _placed(inputs, input_specs, self._mesh), static)
 
     def _without_data(self, program: Any) -> Any:
-        """In place of its setup(), which builds the input."""
-        program._task, program._partitioner = self._task, self._partitioner
-        return program
+        return pax_adapter.step_without_data(program, self._task, self._partitioner)
 
     def _train_step(self) -> Any:
-        program = self._without_data(self._experiment.train_programs()[0])
-        return self._step(program._get_train_step, self.state, self._shapes, self._batch)
+        partition = self._without_data(self._experiment.train_programs()[0])
+        return self._step(partition, self.state, self._shapes, self._batch)
 
     def _first_weights(self) -> Any:
         def make(key: Any) -> Any:
@@ -142,8 +141,8 @@ class _Run:
             return sum(x.size for x in jax.tree.leaves(_with_rows(*batch_of(input_p))))
 
         largest = max(self._experiment.eval_datasets(), key=tokens)
-        program = self._without_data(programs.SingleTaskEvalProgram(largest))
-        return self._step(program._get_eval_step, self.state.to_eval_state(), *batch_of(largest))
+        partition = self._without_data(programs.SingleTaskEvalProgram(largest))
+        return self._step(partition, self.state.to_eval_state(), *batch_of(largest))
 
 
 def _validates(experiment: Any) -> bool:

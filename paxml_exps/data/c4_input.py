@@ -5,9 +5,8 @@ from typing import Any
 
 import seqio
 import tensorflow as tf
-from paxml import seqio_input
 
-from paxml_exps import storage
+from paxml_exps import pax_adapter, storage
 from paxml_exps.catalog.inputs import MLPERF, Inputs
 from paxml_exps.data.c4_tasks import TRAIN, register_c4_task
 from paxml_exps.data.protocols import Origin
@@ -15,7 +14,7 @@ from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.tf_errors import plain_data_errors
 
 
-class C4Input(seqio_input.SeqIOInput):
+class C4Input(pax_adapter.SeqIOInput):
     """Finds its data when it is built, so that its config needs none.
 
     `split_name` is "train" or "validation", whatever the corpus calls them.
@@ -53,9 +52,8 @@ class C4Input(seqio_input.SeqIOInput):
         with plain_data_errors(self.data):
             super().__post_init__()
 
-    def _get_backing_ds(self, *args: Any, **kwargs: Any) -> tf.data.Dataset:
-        windows = super()._get_backing_ds(*args, **kwargs)
-        return windows.take(self.max_windows) if self.max_windows else windows
+    def edit_examples(self, examples: tf.data.Dataset) -> tf.data.Dataset:
+        return examples.take(self.max_windows) if self.max_windows else examples
 
     def get_next(self) -> Any:
         with plain_data_errors(self.data):

@@ -8,6 +8,7 @@ import numpy as np
 from paxml import seqio_input
 from praxis import base_input, pax_fiddle, py_utils
 
+from paxml_exps import pax_adapter
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
 
@@ -41,7 +42,7 @@ def static_specs(input_p: Any) -> Any | None:
     elif (
         is_seqio
         and type(input_p.feature_converter) is seqio_input.LanguageModelFeatures
-        and not input_p.feature_converter._passthrough_features
+        and not pax_adapter.passes_features_through(input_p.feature_converter)
         and list(input_p.task_feature_lengths) == ["targets"]
     ):
         length = input_p.task_feature_lengths["targets"]

@@ -7,17 +7,21 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from paxml_exps import notes
 from paxml_exps.catalog import checks, figures, index, inputs, names, overrides
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.finding import warning
+from paxml_exps.catalog.overrides import Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup import memo
 from paxml_exps.storage import imported
+
+if TYPE_CHECKING:
+    from paxml_exps.training.experiment import Experiment
 
 ENTRY_POINTS = "paxml_exps.experiments"
 _CLASS_ATTRIBUTES = ("ACTIVATION_CLS", "MODEL_CLASS")
@@ -93,11 +97,21 @@ class Entry:
             notes.note(stale)
         return dataclasses.replace(self, overrides={**self.overrides, **parsed})
 
+    def with_options(
+        self,
+        sets: Sequence[str] = (),
+        data: Path | None = None,
+        tokenizer: Path | None = None,
+        steps: int | None = None,
+    ) -> "Entry":
+        """With `--set`, and the flags that stand for attributes."""
+        return self.with_assignments(overrides.assignments(self.base, sets, data, tokenizer, steps))
+
     def consequences(self) -> list[str]:
         """How the user's overrides move the batch, the rate and the warm-up."""
         if self.overrides == self.imported:
             return []
-        named = Entry(self.base, self.module, self.imported)
+        named = dataclasses.replace(self, overrides=self.imported)
         before, after = (entry.examine().figures for entry in (named, self))
         return figures.training_changes(before, after) if before and after else []
 
@@ -110,16 +124,26 @@ class Entry:
             f"result of {sources.unproven} stays the same."
         )
 
-    def load(self, **methods: Any) -> Any:
-        """An instance of the real class. Call it where Pax may print."""
+    @property
+    def key(self) -> list[Any] | None:
+        """What answers about it are cached under. None: they cannot be."""
+        return [self.module, self.base.path, dict(self.overrides)]
+
+    def real_class(self) -> type:
+        """Without the overrides. Call it where Pax may print."""
         from paxml_exps.lookup import modules
-        from paxml_exps.recipes.variants import variant
 
         modules.import_module(self.module)
-        return variant(modules.experiment_class(self.base.path), self.overrides, **methods)()
+        return modules.experiment_class(self.base.path)
+
+    def load(self, **methods: Callable[..., object]) -> "Experiment":
+        """An instance of the real class. Call it where Pax may print."""
+        from paxml_exps.recipes.variants import variant
+
+        return variant(self.real_class(), self.overrides, **methods)()
 
     @contextlib.contextmanager
-    def inspected(self) -> Iterator[Any]:
+    def inspected(self) -> Iterator["Experiment"]:
         """An instance of the real class, for looking at."""
         with quiet_pax():
             yield self.load()
@@ -132,14 +156,13 @@ class Entry:
 
     def _built(self) -> CheckedExperiment:
         chosen = [os.environ.get(variable) for variable in inputs.VARIABLES.values()]
-        question = ["examine", self.module, self.base.path, dict(self.overrides), chosen]
-        if (answer := memo.recall(question)) is None:
+        question = ["examine", self.key, chosen]
+        if not self.key or (answer := memo.recall(question)) is None:
             with quiet_pax():
                 from paxml_exps.lookup import examine, modules
 
-                modules.import_module(self.module)
-                answer = examine.examine(self.base.path, self.overrides).to_json()
-                if answer["figures"]:  # a failure may have causes beyond the sources
+                answer = examine.examine(self.real_class(), self.overrides).to_json()
+                if self.key and answer["figures"]:  # a failure may have causes beyond the sources
                     memo.remember(question, answer, modules.sources())
         return CheckedExperiment.from_json(answer)
 
@@ -157,10 +180,25 @@ class Entry:
         return dataclasses.replace(built, findings=checks.errors_first(dict.fromkeys(findings)))
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassEntry(Entry):
+    """A class that was handed over, and that need be in no file or registry."""
+
+    cls: type
+
+    @property
+    def key(self) -> None:
+        return None
+
+    def real_class(self) -> type:
+        return self.cls
+
+
 class Catalog:
     """The built-in experiments, those of installed packages, and those of `--module`."""
 
     def __init__(self, modules: Sequence[str] | None = None) -> None:
+        modules = [modules] if isinstance(modules, str) else modules
         self.built_in = {s.path: Entry(s, s.path.rpartition(".")[0]) for s in index.built_in()}
         self.users: dict[str, Entry] = {}
         self.given_modules = [_module_name(module) for module in modules or ()]
@@ -186,7 +224,17 @@ class Catalog:
     def entries(self) -> list[Entry]:
         return [*self.built_in.values(), *self.users.values()]
 
-    def find(self, name: str, assignments: Sequence[str] | None = None) -> Entry:
+    def _of_class(self, cls: type) -> Entry:
+        if entry := self.built_in.get(f"{cls.__module__}.{cls.__name__}"):
+            return entry
+        with quiet_pax():
+            from paxml_exps.lookup import modules
+
+            return ClassEntry(modules.spec_of(cls), cls.__module__, cls=cls)
+
+    def find(self, name: str | type, assignments: Sequence[str] | None = None) -> Entry:
+        if isinstance(name, type):
+            return self._of_class(name).with_assignments(assignments or ())
         if record := imported.read(name):
             entry = self.find(record["experiment"])
             now, wanted = entry.base.attributes, imported.attributes(record, name)

@@ -25,9 +25,9 @@ def _note_files_of(input_p: Any) -> None:
         modules.depends_on(tokenizer)
 
 
-def examine(path: str, overrides: Mapping[str, Any]) -> CheckedExperiment:
+def examine(named: str | type, overrides: Mapping[str, Any]) -> CheckedExperiment:
     """Its findings are only those that the attributes cannot show."""
-    cls = modules.experiment_class(path)
+    cls = modules.experiment_class(named) if isinstance(named, str) else named
     runnable = variant(cls, overrides)
     spec = modules.spec_of(cls, runnable)
     try:

@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import Any
 
-from paxml import experiment_registry
+from paxml import base_experiment, experiment_registry
 
 from paxml_exps import params
 from paxml_exps.catalog import source
@@ -103,6 +103,8 @@ def instantiate(cls: type) -> Any:
 
 def spec_of(cls: type, runnable: type | None = None) -> Spec:
     """The Spec of `runnable`, a variant of `cls`; by default, of what `run` makes of `cls`."""
+    if not issubclass(cls, base_experiment.BaseExperiment):
+        raise InputError(f"{cls.__name__} is no experiment. Build it on one of paxml_exps.params.")
     try:
         spec = describe(instantiate(runnable or protected(cls)))
     except InputError:

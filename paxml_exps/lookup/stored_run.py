@@ -1,18 +1,21 @@
-"""From a job folder on the command line to a checkpoint, and the experiment that made it."""
+"""From a job folder to a checkpoint, and the experiment that made it."""
 
 import dataclasses
 import os
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paxml_exps import notes
 from paxml_exps.catalog import inputs, weights_meaning
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.overrides import assignments
+from paxml_exps.catalog.overrides import Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Catalog, Entry
 from paxml_exps.storage import imported
+
+if TYPE_CHECKING:
+    from etils import epath
 
 # The whole set is scored, whatever the run did, unless --set says otherwise.
 _WHOLE_SET = {"EVAL_STEPS": -1, "EVAL_TIMEOUT_SECONDS": None}
@@ -23,8 +26,12 @@ _PATHS = ("DATA", "TOKENIZER", "HELLASWAG_FILE")
 class StoredRun:
     entry: Entry
     step: int
-    checkpoint: Any
+    checkpoint: "epath.Path"
     tokenizer_digest: str | None
+
+    @property
+    def job_dir(self) -> str:
+        return str(self.checkpoint.parent.parent)
 
 
 def _as_trained(record: dict[str, Any], step: int) -> dict[str, Any]:
@@ -89,7 +96,9 @@ def _require_recorded_tokenizer(entry: Entry, given: str) -> None:
         )
 
 
-def _entry(record: dict[str, Any], name: str | None, modules: Sequence[str], given: str) -> Entry:
+def _entry(
+    record: dict[str, Any], name: str | type | None, modules: Sequence[str], given: str
+) -> Entry:
     if not (name or record):
         raise InputError(f"{given} has no run.json to say what it is. Pass --experiment NAME.")
     try:
@@ -106,11 +115,11 @@ def _entry(record: dict[str, Any], name: str | None, modules: Sequence[str], giv
 def find_run(
     folder: str,
     step: int | None,
-    name: str | None,
-    tokenizer: str | None,
+    name: str | type | None,
+    tokenizer: Path | None,
     sets: Sequence[str],
     modules: Sequence[str],
-    data: str | None = None,
+    data: Path | None = None,
 ) -> StoredRun:
     from paxml_exps.storage import job_folder
     from paxml_exps.storage.checkpoint_files import find_checkpoint
@@ -124,7 +133,7 @@ def find_run(
     entry = _entry(record, name, modules, folder)
     is_other_class = record.get("experiment") != entry.base.path
     trained = _from_record(entry.base, _as_trained(record, step), is_other_class)
-    given = entry.with_assignments(assignments(entry.base, sets, data, tokenizer)).overrides
+    given = entry.with_options(sets, data, tokenizer).overrides
     trained = {key: value for key, value in trained.items() if key not in (*given, *_WHOLE_SET)}
     whole = _from_record(entry.base, _WHOLE_SET, is_other_class=False)
     entry = dataclasses.replace(entry, overrides={**trained, **whole, **given})

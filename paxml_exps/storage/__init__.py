@@ -18,7 +18,7 @@ from paxml_exps.storage.errors import (
     UnavailableError,
 )
 from paxml_exps.storage.location import Location, Stat, in_parallel
-from paxml_exps.storage.retrying import patience
+from paxml_exps.storage.retrying import briefly, patience
 
 __all__ = [
     "Address",
@@ -34,6 +34,7 @@ __all__ = [
     "UnavailableError",
     "absolute",
     "at",
+    "briefly",
     "in_parallel",
     "patience",
 ]

@@ -28,3 +28,8 @@ def patience(times: float) -> Iterator[None]:
         yield
     finally:
         _share.reset(token)
+
+
+def briefly() -> contextlib.AbstractContextManager[None]:
+    """A second try, and hardly a third: for a look that can say that it got no answer."""
+    return patience(0.005)

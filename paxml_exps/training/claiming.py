@@ -20,7 +20,7 @@ from paxml_exps.storage import imported, job_folder, metrics_file
 from paxml_exps.storage.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint
 from paxml_exps.storage.lock import LEASE_FILE, FolderLock
 from paxml_exps.storage.mirror import Mirror
-from paxml_exps.training import hosts, pax_adapter
+from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import fit, other_model
 from paxml_exps.training.controls import Controls
 from paxml_exps.training.tracking import export_facts
@@ -237,7 +237,7 @@ def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = Fals
         lock = next(iter(locks), None)
         mirror = job_folder.mirror_of(place, lock.require_held if lock else lambda: None)
         cleanup.callback(mirror.close)
-        cleanup.enter_context(pax_adapter.writing_locally(folder, mirror.path))
+        cleanup.enter_context(pax_patches.writing_locally(folder, mirror.path))
         facts = {**of_run, **found}
         return FolderClaim(
             folder, facts, earlier, lock, mirror, start_id, warnings, cleanup.pop_all()

@@ -3,18 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
-from paxml import eval_lib, executors, programs, summary_utils
+from paxml import eval_lib, programs, summary_utils
 from praxis import base_layer
 
+from paxml_exps import pax_adapter
 from paxml_exps.errors import ExpsError, StoppedError
 from paxml_exps.storage.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
 from paxml_exps.training import failures, hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer, Hooks
 from paxml_exps.training.controls import Controls
-from paxml_exps.training.evaluation import hellaswag
+from paxml_exps.training.evaluation.hooks import Evaluation, EvaluationSchedule
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.feeding import epochs
 from paxml_exps.training.feeding.position import DataPosition
@@ -25,6 +26,9 @@ from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.recorder import DivergedError, Recorder, scalar
 from paxml_exps.training.tracking.trackers import RunState
 from paxml_exps.training.tracking.updates import Updates
+
+if TYPE_CHECKING:
+    from paxml_exps.training.experiment import Experiment
 
 _log = logging.getLogger(__name__)
 
@@ -58,10 +62,8 @@ def _still_at_target(note: CheckpointRecord | None, target: float | None) -> boo
     return target >= note.target
 
 
-class Executor(executors.DefaultExecutor):
-    _train_program: Any
-
-    def __init__(self, experiment: Any) -> None:
+class Executor(pax_adapter.Executor):
+    def __init__(self, experiment: "Experiment") -> None:
         super().__init__()
         self._experiment = experiment
         self._controls = Controls.of(experiment.spec())
@@ -69,16 +71,10 @@ class Executor(executors.DefaultExecutor):
         self._record: JobFolder | None = None
         self._watcher: _StopWatcher | None = None
         self._at_target = False
-        self._scorer: hellaswag.Scorer | None = None
-        self._unscored: tuple[Any, int] | None = None  # the newest state, and its step
 
-    def _maybe_create_train_input(self, task: Any, step: Any, train_input_p: Any) -> Any:
-        inputs = super()._maybe_create_train_input(task, step, train_input_p)
-        self._position = DataPosition(
-            train_input_p, inputs[0], self._admission.facts["input"]["data"]
-        )
+    def has_train_input(self, config: Any, pipeline: Any) -> None:
+        self._position = DataPosition(config, pipeline, self._claim.facts["input"]["data"])
         self._cleanup.callback(self._position.close)
-        return inputs
 
     def setup(
         self,
@@ -95,22 +91,22 @@ class Executor(executors.DefaultExecutor):
         **options: Any,
     ) -> None:
         with failures.without_traceback():
-            self._hellaswag_rows = self._experiment.hellaswag_rows()
-            self._admission = self._experiment.claim(job_log_dir)
-        self._files = CheckpointFiles(self._admission.folder)
+            self._hooks = self._experiment.evaluations()
+            self._claim = self._experiment.claim(job_log_dir)
+        self._files = CheckpointFiles(self._claim.folder)
         self._request = self._cleanup.enter_context(contextlib.closing(StopRequest()))
         self._cleanup.callback(self._experiment.release)  # which no further signal interrupts
-        self._recorder = Recorder(self._admission.warnings)
+        self._recorder = Recorder(self._claim.warnings)
         if not eval_programs and jax_task.train.eval_interval_steps:  # no --eval_on_test
             eval_programs = self._experiment.eval_programs()
         self._watcher = early_stopping_fn and _StopWatcher(
-            early_stopping_fn, self._score_at_stop, self._admission.folder / CHECKPOINTS
+            early_stopping_fn, lambda: self._evaluations.at_stop(), self._claim.folder / CHECKPOINTS
         )
         self._saves = checkpointer.saves
         with self._recording_failure():
             super().setup(
                 jax_task,
-                epath.Path(self._admission.mirror.path),
+                epath.Path(self._claim.mirror.path),
                 self._our_checkpointer(checkpointer),
                 partitioner,
                 input_specs_provider,
@@ -121,13 +117,13 @@ class Executor(executors.DefaultExecutor):
                 self._watcher,
                 **{**options, "exit_after_ondemand_checkpoint": False},  # GuardedProgram does that
             )
-            self._begin(int(scalar(self._partitioned_train_state.step)))
+            self._begin(int(scalar(self.train_state.step)))
 
     def _our_checkpointer(self, unbuilt: Any) -> Checkpointer:
         hooks = Hooks(
-            self._admission.facts["run_id"],
-            self._admission.start_id,
-            self._admission.lock,
+            self._claim.facts["run_id"],
+            self._claim.start_id,
+            self._claim.lock,
             after_copy=self._save_position,
             after_commit=self._note_checkpoint,
             before_pruning=lambda: self._position.wait(),
@@ -137,9 +133,9 @@ class Executor(executors.DefaultExecutor):
         return ours
 
     def _begin(self, step: int) -> None:
-        total, earlier = int(self._task.train.num_train_steps), self._admission.earlier
-        is_resumed = self._checkpointer.step_to_restore is not None
-        note = self._checkpointer.note if is_resumed else None
+        total, earlier = int(self.task.train.num_train_steps), self._claim.earlier
+        is_resumed = self.checkpointer.step_to_restore is not None
+        note = self.checkpointer.note if is_resumed else None
         # The step at which the run took its first batch.
         self._origin = step - note.batches if note else 0 if is_resumed else step
         if is_resumed and not note and self._controls.initial:
@@ -152,10 +148,10 @@ class Executor(executors.DefaultExecutor):
             self._announce_resume(step, earlier)
             stream, notes = note.stream if note else None, self._files.notes_of(step)
             self._position.restore(notes, step - self._origin, stream, self._request.check)
-            self._train_input_pipeline = self._position.pipeline
+            self.train_input = self._position.pipeline
         elif self._controls.initial and not is_resumed and step >= total:
             _log.warning("The run starts at step %d and ends at %d. Raise its steps.", step, total)
-        elif not is_resumed and (theirs := self._checkpointer.note):
+        elif not is_resumed and (theirs := self.checkpointer.note):
             self._position.warn_of_repeats(
                 str(self._controls.initial), theirs.batches, theirs.stream
             )
@@ -169,15 +165,15 @@ class Executor(executors.DefaultExecutor):
             note.skipped_updates if note else 0,
             note.skipped_in_a_row if note else 0,
             most and min(most, total - self._origin),  # a shorter run must not skip them all
-            self._task.learners[0].enable_skip_step_on_gradient_anomalies
-            and self._task.learners[0].check_valid_step,
+            self.task.learners[0].enable_skip_step_on_gradient_anomalies
+            and self.task.learners[0].check_valid_step,
         )
-        trackers = self._experiment.trackers(self._admission.folder) if hosts.is_first() else []
+        trackers = self._experiment.trackers(self._claim.folder) if hosts.is_first() else []
         self._record = next((each for each in trackers if isinstance(each, JobFolder)), None)
         if self._record:
             self._record.unsent_before = note.unsent_metrics if note else None
         if self._saves:
-            self._note_checkpoint(self._checkpointer.step_to_restore)
+            self._note_checkpoint(self.checkpointer.step_to_restore)
         self._recorder.start(trackers, step, total)
 
     def _note_checkpoint(self, step: int | None) -> None:
@@ -195,24 +191,24 @@ class Executor(executors.DefaultExecutor):
             self._controls.host_timeout_seconds, lambda: self._recorder.finish(RunState.FAILED)
         )
         self._cleanup.callback(watchdog.close)
-        for program in self._eval_programs:
+        for program in self.eval_programs:
             if isinstance(program, ValidationProgram):
                 program.report, program.progress = self._recorder.validation, watchdog.progress
-        if self._hellaswag_rows:
-            self._scorer = hellaswag.Scorer(
-                self._experiment, self._hellaswag_rows, self._partitioner
-            )
-            self._scorer.progress = watchdog.progress
-        self._train_program = GuardedProgram(
-            self._train_program,
+        for hook in self._hooks:
+            hook.setup(self.task, self.partitioner, watchdog.progress)
+        self._evaluations = EvaluationSchedule(
+            self._hooks, self.task.train.num_train_steps, self._evaluate
+        )
+        self.train_program = GuardedProgram(
+            self.train_program,
             last_step=total,
             recorder=self._recorder,
-            checkpointer=self._checkpointer,
-            meeting=StepAgreement(self._request, self._controls),
+            checkpointer=self.checkpointer,
+            agreement=StepAgreement(self._request, self._controls),
             watchdog=watchdog,
             before_first=self._validate_initial_weights,
-            after_step=self._score_if_due,
-            job_dir=self._admission.folder,
+            after_step=self._evaluations.after_step,
+            job_dir=self._claim.folder,
         )
 
     def _before_save(self, step: int) -> CheckpointRecord:
@@ -235,48 +231,29 @@ class Executor(executors.DefaultExecutor):
         self._position.save(self._files.notes_of(step), step - self._origin)
 
     def _for_evaluation(self, state: Any) -> Any:
-        use_ema = self._task.train.eval_use_ema_states
-        return programs.get_eval_train_state(self._task, state, use_ema)
+        use_ema = self.task.train.eval_use_ema_states
+        return programs.get_eval_train_state(self.task, state, use_ema)
 
     def _validate_initial_weights(self, state: Any, step: int) -> None:
         if not self._experiment.validates_before(step - self._origin):
             return
-        if self._scorer:
-            self._score(self._scorer, state, step)
-        if self._eval_programs:
+        self._evaluations.run_all(state, step)
+        if self.eval_programs:
             eval_lib.run_eval_programs(
-                eval_programs=self._eval_programs,
+                eval_programs=self.eval_programs,
                 train_state=self._for_evaluation(state),
                 step=step,
             )
 
-    def _score(self, scorer: hellaswag.Scorer, state: Any, step: int) -> None:
+    def _evaluate(self, hook: Evaluation, state: Any, step: int) -> None:
         self._recorder.wait()  # which raises if the training loss is not finite
-        self._recorder.hellaswag(score := scorer.score(self._for_evaluation(state), step))
-        with self._train_program.summary_writer.as_default():
-            for name in ("acc", "acc_norm"):
-                summary_utils.write_summary_tensor(
-                    step, f"HellaSwag/{name}", getattr(score, name), base_layer.SummaryType.SCALAR
-                )
-
-    def _score_if_due(self, state: Any, step: int) -> bool:
-        if self._scorer is None:
-            return False
-        is_last = step >= self._task.train.num_train_steps
-        if is_due := is_last or step % self._experiment.HELLASWAG_INTERVAL_STEPS == 0:
-            self._score(self._scorer, state, step)
-        self._unscored = None if is_due else (state, step)
-        return is_due
-
-    def _score_at_stop(self) -> None:
-        """Pax asks whether to stop after a step's validation, and before the last checkpoint."""
-        if self._scorer and self._unscored:
-            self._score(self._scorer, *self._unscored)
+        self._recorder.evaluated(scores := hook.run(self._for_evaluation(state), step))
+        with self.train_program.summary_writer.as_default():
+            for name, value in scores.curves().items():
+                summary_utils.write_summary_tensor(step, name, value, base_layer.SummaryType.SCALAR)
 
     def _diverged(self, problem: DivergedError) -> DivergedError:
-        good = self._checkpointer.after_divergence(
-            problem.step, self._admission.earlier.get("step", 0)
-        )
+        good = self.checkpointer.after_divergence(problem.step, self._claim.earlier.get("step", 0))
         kept = "" if good is None else f" The last good checkpoint is that of step {good}."
         return DivergedError(
             f"{problem} Lower LEARNING_RATE, or lengthen the warm-up.{kept}", problem.step
@@ -293,10 +270,10 @@ class Executor(executors.DefaultExecutor):
                         raise self._diverged(problem) from None
                     finally:
                         self._recorder.finish(RunState.DIVERGED)
-                        for program in (self._train_program, *self._eval_programs):
+                        for program in (self.train_program, *self.eval_programs):
                             program.shutdown()  # so that TensorBoard shows the last steps
             except BaseException as cause:
-                problem_ = failures.explained(cause, self._admission.folder)
+                problem_ = failures.explained(cause, self._claim.folder)
                 if isinstance(cause, KeyboardInterrupt):
                     problem_ = StoppedError("Interrupted, without a new checkpoint.")
                 hosts.leave_soon(problem_.exit_status if isinstance(problem_, ExpsError) else 1)
@@ -308,15 +285,15 @@ class Executor(executors.DefaultExecutor):
 
     def _record_failure(self, cause: BaseException, is_stop: bool) -> None:
         if hosts.is_first() and failures.is_full_disk(cause):
-            self._checkpointer.close(wait=not hosts.several())
+            self.checkpointer.close(wait=not hosts.several())
             self._files.drop_unfinished()
         # A resume that never began leaves the record of the run as it was.
         if hosts.is_first() and not self._recorder.has_started and not self._files.steps():
-            self._recorder.start(self._experiment.trackers(self._admission.folder), 0, 1)
+            self._recorder.start(self._experiment.trackers(self._claim.folder), 0, 1)
         self._recorder.finish(RunState.PREEMPTED if is_stop else RunState.FAILED)
 
     def start(self) -> None:
-        program = self._train_program
+        program = self.train_program
         with self._recording_failure():
             try:
                 super().start()
@@ -325,9 +302,9 @@ class Executor(executors.DefaultExecutor):
                     program.profiler.close()
             self._recorder.wait()
             if not program.stopped_by:  # or else the next start tries the newest checkpoint
-                self._checkpointer.drop_old()
+                self.checkpointer.drop_old()
             self._position.wait(_SECONDS_FOR_THE_INPUT if program.stopped_by else None)
-            self._checkpointer.close(wait=not program.stopped_by)
+            self.checkpointer.close(wait=not program.stopped_by)
             if skipped := self._recorder.updates.skipped:
                 _log.warning("In all, %d of the run's updates were skipped.", skipped)
             if program.stopped_by:

@@ -12,9 +12,10 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
-from paxml_exps.training import compilation_cache, failures, pax_adapter
+from paxml_exps.training import compilation_cache, failures, pax_patches
 from paxml_exps.training.claiming import FolderClaim, admit
 from paxml_exps.training.evaluation import hellaswag
+from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.evaluation.validation import Limits, ValidationProgram
 from paxml_exps.training.executor import Executor
 from paxml_exps.training.feeding import epochs
@@ -38,7 +39,7 @@ class Experiment(base_experiment.BaseExperiment):
     """Adds checks before training, full validation, exact resume, metrics.jsonl and run.json."""
 
     _traits = {Trait.PROTECTED}
-    _admission: FolderClaim | None = None
+    _claim: FolderClaim | None = None
     _epoch_steps: int | None = None
     _hellaswag_rows: Rows | None = None
 
@@ -69,35 +70,35 @@ class Experiment(base_experiment.BaseExperiment):
 
     def validate(self) -> None:
         """Under `paxml.main`, this is the only hook before Pax writes to the job folder."""
-        pax_adapter.verify_every_restore()
+        pax_patches.verify_every_restore()
         with failures.without_traceback():
             if folder := _flag("job_log_dir"):
                 # With a relative one, Pax looks for the latest checkpoint under it twice over.
                 flags.FLAGS["job_log_dir"].value = folder = _absolute(folder)
             preflight(self)
             if _flag("mode") in ("train", None):
-                self.hellaswag_rows()
+                self.evaluations()
                 if count := self.spec().epochs:
                     self._epoch_steps = epochs.steps_for(count, self.train_datasets()[0])
                     epochs.check_schedule(self.spec(), self.task())
             if folder and _flag("mode") == "train":
                 self.claim(folder)
             elif folder:
-                pax_adapter.require_readable(self, _flag("restore_checkpoint_dir") or folder)
+                pax_patches.require_readable(self, _flag("restore_checkpoint_dir") or folder)
 
     def claim(self, job_dir: epath.PathLike, *, fresh: bool = False) -> FolderClaim:
         """Locks the job folder until the run ends. Refuses one that is in use, or another run's."""
-        if self._admission is None or self._admission.folder != _absolute(job_dir):
+        if self._claim is None or self._claim.folder != _absolute(job_dir):
             self.release()
-            self._admission = admit(self, self.spec(), _absolute(job_dir), fresh=fresh)
-            compilation_cache.keep_with(self._admission.folder)
-        return self._admission
+            self._claim = admit(self, self.spec(), _absolute(job_dir), fresh=fresh)
+            compilation_cache.keep_with(self._claim.folder)
+        return self._claim
 
     def release(self) -> None:
-        if self._admission:
+        if self._claim:
             compilation_cache.release()
-            self._admission.release()
-        self._admission = None
+            self._claim.release()
+        self._claim = None
 
     def fit_task_to_data(self, task_p: Any) -> None:
         """Lets a dataset mixin tell the model what depends on its data."""
@@ -117,7 +118,7 @@ class Experiment(base_experiment.BaseExperiment):
 
     def trackers(self, job_dir: epath.Path) -> list[Tracker]:
         """Who hears of the run's progress, on the first host. Extend it to add your own."""
-        spec, taken = self.spec(), self._admission
+        spec, taken = self.spec(), self._claim
         facts, mirror = (taken.facts, taken.mirror) if taken else ({}, None)
         trackers: list[Tracker] = [JobFolder(job_dir, spec, facts, mirror)]
         if self.WANDB_PROJECT and self.WANDB_MODE != "disabled":
@@ -136,6 +137,11 @@ class Experiment(base_experiment.BaseExperiment):
         if self.HELLASWAG_INTERVAL_STEPS and self._hellaswag_rows is None:
             self._hellaswag_rows = hellaswag.prepare_rows(self, self.HELLASWAG_FILE)
         return self._hellaswag_rows
+
+    def evaluations(self) -> list[Evaluation]:
+        """What is scored during training, beside validation. Extend it to add your own."""
+        every, rows = self.HELLASWAG_INTERVAL_STEPS, self.hellaswag_rows()
+        return [hellaswag.HellaSwagEvaluation(every, self, rows)] if every and rows else []
 
     def validates_before(self, first_step: int) -> bool:
         """Whether a run that has taken this many steps first scores the weights that it has."""

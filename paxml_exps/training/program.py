@@ -25,7 +25,7 @@ class GuardedProgram:
         last_step: int,
         recorder: Recorder,
         checkpointer: Checkpointer,
-        meeting: StepAgreement,
+        agreement: StepAgreement,
         watchdog: hosts.Watchdog,
         before_first: Callable[[Any, int], None],
         after_step: Callable[[Any, int], bool],
@@ -35,7 +35,7 @@ class GuardedProgram:
         self._after_step, self._did_more = after_step, False
         self._program, self._last_step = program, last_step
         self._recorder, self._checkpointer = recorder, checkpointer
-        self._meeting, self._watchdog, self._before_first = meeting, watchdog, before_first
+        self._agreement, self._watchdog, self._before_first = agreement, watchdog, before_first
         self._steps_run, self._job_dir = 0, job_dir
         self._gradients: Gradients | None = None
         self.profiler: Profiler | None = None
@@ -43,7 +43,7 @@ class GuardedProgram:
         if train_step := getattr(program, "train_step", None):
 
             def timed(*args: Any, **kwargs: Any) -> Any:
-                meeting.step_is_dispatched()
+                agreement.step_is_dispatched()
                 result = train_step(*args, **kwargs)
                 self._gradients = Gradients.among(getattr(result[-1], "summary_tensors", None))
                 return result
@@ -79,7 +79,7 @@ class GuardedProgram:
     def should_run(self, state: Any, step: int) -> bool:
         if step >= self._last_step or not self._program.should_run(state, step):
             return False
-        self.stopped_by = self._meeting.hold(was_plain_step=self._was_plain(step))
+        self.stopped_by = self._agreement.hold(was_plain_step=self._was_plain(step))
         if not self.stopped_by and self._checkpointer.reached_preemption(step):
             self.stopped_by = "a preemption notice"
         # Hosts must learn of a bad loss at the same step. One host need not wait for it.

@@ -17,7 +17,7 @@ SAME_MESH = """
 import os
 from unittest import mock
 from paxml_exps.compiler import child
-os.environ.update(compiling._ENVIRONMENT, TPU_LOG_DIR=os.getcwd())
+os.environ.update(child._ENVIRONMENT, TPU_LOG_DIR=os.getcwd())
 from praxis import py_utils
 from paxml_exps.inspection import tpu_compile
 from paxml_exps.params import lm_cloud

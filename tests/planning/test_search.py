@@ -5,9 +5,9 @@ import math
 import pytest
 from helpers import SPECS, command, invoke, invoke_json
 
+from paxml_exps.api.searching import Ranked
 from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.describe import describe
-from paxml_exps.cli.searching import Ranked
 from paxml_exps.compiler import child
 from paxml_exps.compiler.reports import Compiled
 from paxml_exps.errors import ExpsError

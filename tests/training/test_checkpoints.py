@@ -20,7 +20,7 @@ from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.stack import support
 from paxml_exps.storage import checkpoint_files, lock, retrying
-from paxml_exps.training import pax_adapter
+from paxml_exps.training import pax_patches
 from paxml_exps.training.checkpoints import restoring
 from paxml_exps.training.checkpoints.checksum import checksum
 from paxml_exps.training.checkpoints.layouts import Layout
@@ -85,7 +85,7 @@ def test_a_copy_verifies_itself_on_another_mesh_and_stock_pax_reads_it(layout, b
     )
     options = {"tensorstore_use_ocdbt": layout is Layout.OCDBT, "state_specs": SPECS}
     assert_whole(
-        pax_adapter.stock_restore(
+        pax_patches.stock_restore(
             SHAPES, bucket / "job/checkpoints", mesh_of(1, 4), CheckpointType.GDA, **options
         )
     )
@@ -132,7 +132,7 @@ def test_missing_chunks_are_found_without_any_checksum(tmp_path):
         chunk.unlink()
     with pytest.raises(restoring.UnreadableError, match=r"2 of the 4 chunks of mdl_vars.params.w"):
         read(tmp_path / NAME)
-    pax_adapter.verify_every_restore()
+    pax_patches.verify_every_restore()
     with pytest.raises(InputError, match="2 of the 4 chunks"):  # as `paxml.main --mode=eval` reads
         checkpoints.restore_checkpoint(SHAPES, tmp_path, mesh_of(2, 2), CheckpointType.GDA, SPECS)
 

@@ -23,7 +23,7 @@ from paxml_exps.storage.checkpoint_files import (
     note_in,
 )
 from paxml_exps.storage.lock import FolderLock
-from paxml_exps.training import hosts, pax_adapter
+from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import arrays, restoring
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.pruning import Keeping, Pruner
@@ -56,7 +56,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        pax: pax_adapter.UnbuiltCheckpointer,
+        pax: pax_patches.UnbuiltCheckpointer,
         files: CheckpointFiles,
         controls: Controls,
         before_save: Callable[[int], CheckpointRecord],
@@ -66,7 +66,7 @@ class Checkpointer:
         self._before_save, self._hooks = before_save, hooks or Hooks()
         self.checkpoint_type = pax.checkpoint_type
         is_flax = self.checkpoint_type is checkpoint_types.CheckpointType.FLAX
-        use_ocdbt = pax_adapter.given_flag("tensorstore_use_ocdbt", controls.use_ocdbt)
+        use_ocdbt = pax_patches.given_flag("tensorstore_use_ocdbt", controls.use_ocdbt)
         self._how = Writing(
             Layout.FLAX if is_flax else Layout.OCDBT if use_ocdbt else Layout.ZARR,
             pax.is_pmap,
@@ -200,7 +200,7 @@ class Checkpointer:
             self._writing.result() if hosts.several() else self.wait_until_finished()
 
     def reached_preemption(self, step: int) -> bool:
-        return pax_adapter.reached_preemption(step)
+        return pax_patches.reached_preemption(step)
 
     def is_on_trial(self, step: int) -> bool:
         """Whether a good update `step` is the first to show a checkpoint good."""

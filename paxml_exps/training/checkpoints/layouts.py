@@ -1,6 +1,5 @@
 """The three ways in which Pax lays out a checkpoint, and its own code for their names and files."""
 
-import asyncio
 import enum
 import json
 import tempfile
@@ -12,6 +11,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from paxml import checkpoint_metadata, checkpoint_version, checkpoints
 
+from paxml_exps import pax_adapter
 from paxml_exps.storage.checkpoint_files import COMMIT_FILE, METADATA_FILE
 
 STATE = "state"
@@ -33,17 +33,17 @@ class Layout(enum.Enum):
     def names(self, state: Any) -> list[str]:
         """Of the arrays, in the order of the leaves."""
         if self is Layout.ZARR:
-            return list(checkpoints._tensorstore_prepare(state)[1])
+            return pax_adapter.zarr_names(state)
         paths = [path for path, _ in jax.tree_util.tree_flatten_with_path(state)[0]]
         return [".".join(str(ocp.utils.get_key_name(key)) for key in path) for path in paths]
 
     @property
-    def _version(self) -> float:
+    def version(self) -> float:
         return checkpoint_version.get_version(self is Layout.OCDBT)
 
     def describing_files(self, state: Any, unpadded: Any) -> dict[str, bytes]:
         """What stock Pax reads besides the arrays. Only the types of `state`'s leaves count."""
-        metadata = checkpoint_metadata.make_metadata(self._version, unpadded, unpadded)
+        metadata = checkpoint_metadata.make_metadata(self.version, unpadded, unpadded)
         files = {METADATA_FILE: json.dumps(metadata).encode()}
         files |= {f"{item}/{COMMIT_FILE}": b"" for item in ("metadata", STATE)}
         return files | (_tree_files(state) if self is Layout.OCDBT else {})
@@ -64,9 +64,7 @@ def _tree_files(state: Any) -> dict[str, bytes]:
     arguments = jax.tree.map(how, state, is_leaf=ocp.utils.is_empty_or_leaf)
     with tempfile.TemporaryDirectory() as scratch:
         folder = epath.Path(scratch)
-        handler._write_metadata_file(folder, state, arguments)
-        infos, _ = handler._get_param_infos(state, folder, arguments)
-        asyncio.run(handler._write_aggregate_file(folder, state, infos, arguments)).result()
+        pax_adapter.write_tree_files(handler, folder, state, arguments)
         handler.close()
         return _files_in(folder)
 
@@ -74,7 +72,7 @@ def _tree_files(state: Any) -> dict[str, bytes]:
 def to_flax(state: Any) -> dict[str, bytes]:
     handler = checkpoints.FlaxCheckpointHandler()
     with tempfile.TemporaryDirectory() as scratch:
-        handler.save(epath.Path(scratch), item=state, version=Layout.FLAX._version)
+        handler.save(epath.Path(scratch), item=state, version=Layout.FLAX.version)
         handler.close()
         return _files_in(epath.Path(scratch))
 
@@ -82,4 +80,4 @@ def to_flax(state: Any) -> dict[str, bytes]:
 def from_flax(folder: str, shapes: Any) -> Any:
     """`folder` is on this machine."""
     handler = checkpoints.FlaxCheckpointHandler()
-    return handler.restore(epath.Path(folder), item=shapes, version=Layout.FLAX._version)
+    return handler.restore(epath.Path(folder), item=shapes, version=Layout.FLAX.version)

@@ -12,10 +12,12 @@ from jax import numpy as jnp
 from paxml import trainer_lib
 from praxis import base_hyperparams, base_layer, layers, py_utils, trees
 
+from paxml_exps import pax_adapter
 from paxml_exps.data import hellaswag_file, hellaswag_rows, input_tokenizer
 from paxml_exps.data.hellaswag_rows import UNSCORED, Rows
 from paxml_exps.errors import InputError
 from paxml_exps.training import hosts
+from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.tracking.recorder import DivergedError
 from paxml_exps.training.tracking.trackers import HellaSwag
 
@@ -73,8 +75,7 @@ def _token_losses(
     """A step function for Pax's partitioner. Its own eval step sums the losses of a row."""
     model, variables, numbers = task.model, state.mdl_vars, batch.row_numbers
     if dtype == jnp.bfloat16:
-        variables = trainer_lib._maybe_to_bfloat16_vars(variables, weights_p)
-        batch = jax.tree.map(trainer_lib._maybe_to_bfloat16, batch)
+        variables, batch = pax_adapter.in_bfloat16(variables, weights_p, batch)
     context = base_layer.JaxContext.HParams(do_eval=True, summary_verbosity=0)
     with base_layer.JaxContext.new_context(hparams=context):
         predictions, _ = model.apply(
@@ -162,3 +163,16 @@ class Scorer:
             raise DivergedError(f"The HellaSwag losses at step {step} are not finite.")
         acc, acc_norm = (float(np.mean(x.argmin(1) == rows.answers)) for x in (sums, means))
         return HellaSwag(step, len(sums), acc, acc_norm, rows.shortened)
+
+
+class HellaSwagEvaluation(Evaluation):
+    def __init__(self, every: int, experiment: Any, rows: Rows) -> None:
+        super().__init__(every)
+        self._experiment, self._rows = experiment, rows
+
+    def setup(self, task: Any, partitioner: Any, progress: Callable[[], None]) -> None:
+        self._scorer = Scorer(self._experiment, self._rows, partitioner)
+        self._scorer.progress = progress
+
+    def run(self, state: Any, step: int) -> HellaSwag:
+        return self._scorer.score(state, step)

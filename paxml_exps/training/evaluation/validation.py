@@ -14,7 +14,7 @@ from etils import epath
 from paxml import programs, seqio_input, summary_utils
 from praxis import py_utils
 
-from paxml_exps import storage
+from paxml_exps import pax_adapter, storage
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.data.readers.corpus import C4_VALIDATION
@@ -68,10 +68,8 @@ def _without_filler(batch: Any) -> Any:
     return batch
 
 
-class ValidationProgram(programs.SingleTaskEvalProgram):
+class ValidationProgram(pax_adapter.EvalProgram):
     """Reports a row for each set. Its metrics, which a target reads, cover all of them."""
-
-    _input_p: Any
 
     def __init__(self, input_p: Any, limits: Limits | None = None) -> None:
         super().__init__(validation_sets.for_a_whole_pass(input_p))
@@ -85,29 +83,29 @@ class ValidationProgram(programs.SingleTaskEvalProgram):
         self._is_cut = self._timed_out = False
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
-        sets = validation_sets.sets_of(self._input_p)
-        if not validation_sets.is_mixture(self._input_p):
+        sets = validation_sets.sets_of(self.input_p)
+        if not validation_sets.is_mixture(self.input_p):
             self._open(sets[0], *args, **kwargs)
             return
         parts = [copy.copy(self) for _ in sets]
         for part, one in zip(parts, sets, strict=True):
             part._open(one, *args, **kwargs)
-            part._get_eval_step = self._get_eval_step  # so that it is compiled once
+            part.partitioned_step = self.partitioned_step  # so that it is compiled once
             part.progress = lambda: self.progress()
         self._parts = parts
-        self._input_p = self._input_p.clone().set(eval_auto_pad=False)  # which would read it all
+        self.input_p = self.input_p.clone().set(eval_auto_pad=False)  # which would read it all
         super().setup(*args, **kwargs)
 
     def _open(self, one: validation_sets.ValidationSet, *args: Any, **kwargs: Any) -> None:
-        self._input_p = one.input_p
+        self.input_p = one.input_p
         super().setup(*args, **kwargs)
-        self._set_name = one.name or self._name
-        is_renamed = self._set_name != self._name and hosts.is_first()
-        self._scored_as_c4 = _scored_as_c4(self._job_log_dir) if is_renamed else set()
+        self._set_name = one.name or self.input_name
+        is_renamed = self._set_name != self.input_name and hosts.is_first()
+        self._scored_as_c4 = _scored_as_c4(self.job_dir) if is_renamed else set()
         if hosts.is_first() and not isinstance(one.input_p.cls, HasOrigin):  # else that tells
-            self._whole_tokens = _earlier_whole_tokens(self._job_log_dir, self._set_name)
+            self._whole_tokens = _earlier_whole_tokens(self.job_dir, self._set_name)
         # Pax lets the input end the loop only if the loop has no count of its own.
-        self._own_count, self._eval_num_steps = self._eval_num_steps, -1  # type: ignore[has-type]
+        self._own_count, self.batch_count = self.batch_count, -1
         self._read, self.eval_input.get_next_padded = self.eval_input.get_next_padded, self._next
         self._lacks_tokens = False
         if getattr(one.input_p, "repeat", False):
@@ -158,9 +156,9 @@ class ValidationProgram(programs.SingleTaskEvalProgram):
             output if self._needs_examples else output.replace(per_example_out=py_utils.NestedMap())
         )
 
-    def _run_eval_loop(self, state: Any) -> tuple[Any, ...]:
-        steps, losses, summaries, metrics, examples, clu_metrics = super()._run_eval_loop(state)
-        scored = metrics.get("log_pplx") or metrics.get(self._task.learners[0].loss_name)
+    def after_loop(self, *results: Any) -> tuple[Any, ...]:
+        steps, losses, summaries, metrics, examples, clu_metrics = results
+        scored = metrics.get("log_pplx") or metrics.get(self.task.learners[0].loss_name)
         if scored or not steps:
             values, weights = np.array(scored or [(0, 0)], dtype=np.float64).T
             if not weights.sum():
@@ -187,7 +185,7 @@ class ValidationProgram(programs.SingleTaskEvalProgram):
         self, state: Any, step: int, report: Callable[[Validation], None]
     ) -> programs.EvalProgramOutput:
         # Pax skips a step whose outputs it finds, though they may be of other weights.
-        folder = self._job_log_dir / "eval_out" / self._name
+        folder = self.job_dir / "eval_out" / self.input_name
         if jax.process_index() == 0 and folder.exists():
             for stale in folder.glob(f"eval_out_{step}_shard_*"):
                 stale.unlink()
@@ -216,8 +214,8 @@ class ValidationProgram(programs.SingleTaskEvalProgram):
                 *(f"{sum(tokens):,}", mean),
             )
             summary_utils.write_summary_entry(
-                *(self._eval_summary_writer, step, mean, {"log_pplx": scores}, {}, {}),
-                metrics_prefix=self._task.decode.metrics_prefix,
+                *(self.writer, step, mean, {"log_pplx": scores}, {}, {}),
+                metrics_prefix=self.task.decode.metrics_prefix,
             )
         steps = sum(output.num_eval_steps for output in outputs)
         return programs.EvalProgramOutput(state, eval_metrics=metrics, num_eval_steps=steps)
@@ -233,6 +231,6 @@ class ValidationProgram(programs.SingleTaskEvalProgram):
         by_name = {
             f"{part._set_name}/log_pplx": part._score[0]
             for part in parts
-            if part._score and part._set_name != self._name
+            if part._score and part._set_name != self.input_name
         }
         return dataclasses.replace(output, eval_metrics={**output.eval_metrics, **by_name})

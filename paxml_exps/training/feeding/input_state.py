@@ -16,6 +16,7 @@ from paxml import seqio_input
 from praxis import base_input, py_utils
 
 from paxml_exps import storage
+from paxml_exps.pax_adapter import InputInsides, tensor_iterator
 from paxml_exps.training import hosts
 from paxml_exps.training.feeding.stream_buffer import StreamBuffer
 
@@ -34,14 +35,14 @@ def read_ahead(pipeline: Any, first: Sequence[Any] = ()) -> StreamBuffer | None:
     """Makes a SeqIO input read ahead, unless it does. None for any other."""
     if not _is_plain_seqio(pipeline):
         return None
-    if not isinstance(pipeline._iter, StreamBuffer):
-        pipeline._iter = StreamBuffer(pipeline._iter, first)
-    return pipeline._iter
+    if not isinstance((insides := InputInsides(pipeline)).stream, StreamBuffer):
+        insides.stream = StreamBuffer(insides.stream, first)
+    return insides.stream
 
 
 def _checkpoint(iterator: Any) -> tf.train.Checkpoint:
     """Pax saves the NumPy wrapper around it, which TensorFlow 2.9 cannot."""
-    return tf.train.Checkpoint(iterator=iterator._iterator)
+    return tf.train.Checkpoint(iterator=tensor_iterator(iterator))
 
 
 def _accounts_for_peek(pipeline: Any) -> bool:
@@ -60,7 +61,7 @@ def capture(pipeline: Any, folder: Path) -> Callable[[], None]:
     """Starts to save the input's present state there, and returns what waits for the rest."""
     path = str(folder / _stem())
     # A batch that Pax has peeked at is behind the iterator, and not yet trained on.
-    peeked = None if _accounts_for_peek(pipeline) else pipeline._peek
+    peeked = None if _accounts_for_peek(pipeline) else InputInsides(pipeline).peeked
     rows = {} if peeked is None else _numbers(peeked)
     np.savez(path + _PEEKED, **{key: value[: pipeline.batch_size] for key, value in rows.items()})
     if (reader := read_ahead(pipeline)) is None:
@@ -123,17 +124,17 @@ def _batches(arrays: Any) -> list[Any]:
 def _load(pipeline: Any, path: str) -> None:
     peeked = np.load(path + _PEEKED)
     if _is_plain_seqio(pipeline):
-        _checkpoint(pipeline._iter).read(path).assert_consumed()
+        _checkpoint(InputInsides(pipeline).stream).read(path).assert_consumed()
         read_ahead(
             pipeline, _batches(np.load(ahead)) if (ahead := Path(path + _AHEAD)).exists() else ()
         )
     else:
         pipeline.restore(epath.Path(path))
     if peeked.files:
-        pipeline._peek = py_utils.NestedMap()
+        InputInsides(pipeline).peeked = batch = py_utils.NestedMap()
         for key, rows in peeked.items():
             padding = [(0, pipeline.batch_padding_size)] + [(0, 0)] * (rows.ndim - 1)
-            pipeline._peek.Set(key, np.pad(rows, padding))
+            batch.Set(key, np.pad(rows, padding))
 
 
 def _fetch(folder: storage.Location, scratch: Path, file: tuple[str, str | None]) -> None:

@@ -23,10 +23,15 @@ _log = logging.getLogger(__name__)
 
 _SECONDS_TO_LEAVE = 20
 _Result = TypeVar("_Result")
+_has_joined = False
 
 
 def join(coordinator: str | None, size: int | None, index: int | None) -> None:
-    """Starts `jax.distributed`. A TPU VM finds its peers by itself."""
+    """Starts `jax.distributed`, once in a process. A TPU VM finds its peers by itself."""
+    global _has_joined
+    if _has_joined:
+        return
+    _has_joined = bool(coordinator) or environment.on_tpu_vm()
     if coordinator:
         is_loopback = coordinator.startswith(("127.", "localhost:"))
         bind = coordinator if is_loopback else None

@@ -23,7 +23,7 @@ from paxml_exps.storage.job_folder import (
 )
 from paxml_exps.storage.metrics_file import MetricsFile
 from paxml_exps.storage.mirror import Mirror
-from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Tracker, Validation
+from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
 
 _SECONDS_BETWEEN_SAVES = 5
 _MOST_NOTICES = 1000
@@ -112,8 +112,10 @@ class JobFolder(Tracker):
     def validation(self, validation: Validation) -> None:
         self._append(dataclasses.asdict(validation))
 
-    def hellaswag(self, score: HellaSwag) -> None:
-        self._append(score.row())
+    def evaluated(self, scores: Scores) -> None:
+        self._append(scores.row())
+
+    hellaswag = evaluated  # type: ignore[assignment]
 
     def finish(self, state: RunState, step: int) -> None:
         self._metrics.add(None)

@@ -23,7 +23,7 @@ class LogCapture:
         self._mirror: Mirror | None = None
 
     def _redirect(self, descriptor: int) -> None:
-        for stream in (sys.stdout, sys.stderr):
+        for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
             with contextlib.suppress(OSError):  # the log's disk is full
                 stream.flush()
         os.dup2(descriptor, 1)
@@ -59,7 +59,11 @@ def capture_log() -> Iterator[LogCapture]:
         capture = LogCapture(stdout, stderr, descriptor, path)
         capture._redirect(descriptor)
         try:
-            yield capture
+            with (  # a notebook's streams are not these descriptors
+                contextlib.redirect_stdout(sys.__stdout__),
+                contextlib.redirect_stderr(sys.__stderr__),
+            ):
+                yield capture
         finally:
             capture._redirect(stderr.fileno())
             os.dup2(stdout.fileno(), 1)

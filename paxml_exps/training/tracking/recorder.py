@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from paxml_exps.errors import ExpsError
-from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Tracker, Validation
+from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
 from paxml_exps.training.tracking.updates import Gradients, Updates
 
 _SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
@@ -139,10 +139,10 @@ class Recorder:
         if not math.isfinite(score := validation.eval_log_pplx):
             raise DivergedError(f"The validation loss at step {validation.step} is {score}.")
 
-    def hellaswag(self, score: HellaSwag) -> None:
+    def evaluated(self, scores: Scores) -> None:
         self.restart_clock()
         for tracker in self._trackers:
-            tracker.hellaswag(score)
+            tracker.evaluated(scores)
 
     def check(self, *, wait_for_loss: bool) -> None:
         """Raises what the finished steps ran into.

@@ -37,18 +37,44 @@ class Validation:
 
 
 @dataclasses.dataclass(frozen=True)
-class HellaSwag:
-    """The shares of the items whose right ending has the lowest summed and mean loss."""
+class Scores:
+    """What an evaluation found after `step` updates. A subclass adds a field for each figure."""
 
     step: int
+
+    def _figures(self) -> dict[str, float]:
+        return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def row(self) -> dict[str, float]:
+        """For metrics.jsonl, with names that stand apart from a run's other figures."""
+        prefix = type(self).__name__.lower()
+        return {"step": self.step} | {f"{prefix}_{k}": v for k, v in self._figures().items()}
+
+    def curves(self) -> dict[str, float]:
+        """For TensorBoard, which draws no counts."""
+        name, figures = type(self).__name__, self._figures().items()
+        return {f"{name}/{key}": value for key, value in figures if isinstance(value, float)}
+
+    def describe(self) -> str:
+        figures = ", ".join(f"{key} {value:.4g}" for key, value in self._figures().items())
+        return f"{type(self).__name__} {figures}"
+
+
+@dataclasses.dataclass(frozen=True)
+class HellaSwag(Scores):
+    """The shares of the items whose right ending has the lowest summed and mean loss."""
+
     items: int
     acc: float
     acc_norm: float
     shortened: int = 0  # items longer than the model's window, scored with less of their context
 
-    def row(self) -> dict[str, float]:
-        """With names that stand apart from a run's other figures."""
-        return {k if k == "step" else f"hellaswag_{k}": v for k, v in vars(self).items()}
+    def describe(self) -> str:
+        return (
+            f"HellaSwag acc {self.acc:.4f}, acc_norm {self.acc_norm:.4f} "
+            f"({round(self.acc * self.items):,} and {round(self.acc_norm * self.items):,} "
+            f"of {self.items:,} items)"
+        )
 
 
 class Tracker:
@@ -66,8 +92,13 @@ class Tracker:
     def validation(self, validation: Validation) -> None:
         pass
 
+    def evaluated(self, scores: Scores) -> None:
+        """What each of the experiment's `evaluations` finds."""
+        if isinstance(scores, HellaSwag):
+            self.hellaswag(scores)
+
     def hellaswag(self, score: HellaSwag) -> None:
-        """Every HELLASWAG_INTERVAL_STEPS, and the last step."""
+        """For a tracker that wants no other scores."""
 
     def notice(self, step: int, text: str) -> None:
         """A warning that belongs in the run's record: a damaged checkpoint, a slow host."""

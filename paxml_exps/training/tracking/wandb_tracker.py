@@ -11,7 +11,7 @@ from etils import epath
 
 from paxml_exps.cache import cache_dir
 from paxml_exps.catalog.spec import Spec
-from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Tracker, Validation
+from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
 
 _log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ class WandbTracker(Tracker):
         }
         self._send(lambda run: run.log(row))
 
-    def hellaswag(self, score: HellaSwag) -> None:
-        self._send(lambda run: run.log(score.row()))
+    def evaluated(self, scores: Scores) -> None:
+        self._send(lambda run: run.log(scores.row()))
 
     def finish(self, state: RunState, step: int) -> None:
         def close(run: Any) -> None:

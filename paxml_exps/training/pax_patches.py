@@ -14,9 +14,9 @@ from typing import Any
 import orbax.checkpoint as ocp
 from absl import flags
 from etils import epath
-from paxml import checkpoint_creators, checkpoint_types, checkpoints, train
+from paxml import checkpoint_types, checkpoints, train
 
-from paxml_exps import storage
+from paxml_exps import pax_adapter, storage
 from paxml_exps.errors import InputError
 from paxml_exps.storage import checkpoint_files as files
 from paxml_exps.training import failures
@@ -40,7 +40,7 @@ class UnbuiltCheckpointer:
     def __init__(
         self, task_p: Any, job_log_dir: Any, checkpoint_type: Any, trash: str | None, **options: Any
     ) -> None:
-        build = checkpoint_creators._create_checkpointer
+        build = pax_adapter.create_checkpointer
         self._build = functools.partial(
             build, task_p, job_log_dir, checkpoint_type, trash, **options
         )
@@ -48,7 +48,7 @@ class UnbuiltCheckpointer:
         self.is_pmap: bool = task_p.model.ici_mesh_shape is None
         self.saves: bool = options.get("enable_checkpoint_saving", True)
         self.seconds_for_hosts: int | None = options.get("async_timeout_secs")
-        every = checkpoint_creators._parse_duration(self.train_p.save_keep_interval_duration)
+        every = pax_adapter.parse_duration(self.train_p.save_keep_interval_duration)
         self.keep_every: float | None = every.total_seconds() if every else None
         if self.train_p.enable_input_checkpointing:
             options["train_input_p"].input_checkpointing_enabled = True
@@ -70,7 +70,7 @@ class UnbuiltCheckpointer:
         """The state that the task's `external_checkpoint_path` names, if it names one."""
         if (path := self.train_p.external_checkpoint_path) is None:
             return None
-        return checkpoint_creators._restore_from_external_checkpoint(
+        return pax_adapter.restore_external(
             path,
             self.train_p.external_checkpoint_handler,
             metadata,
@@ -139,6 +139,6 @@ def verify_every_restore() -> None:
 
 
 # These change nothing for an experiment that is not ours.
-train._create_checkpointer = UnbuiltCheckpointer
+pax_adapter.replace_checkpointer(UnbuiltCheckpointer)
 train.write_hparams_file = _locally(train.write_hparams_file)
 train.write_experiment_class_vars_file = _locally(train.write_experiment_class_vars_file)

@@ -1,36 +1,65 @@
-"""`paxml-exps plan --search`: ranking layouts, compiling the best, and printing the winner."""
+"""Ranking the layouts of an experiment, and compiling the best of them."""
 
 import dataclasses
 from typing import Any
 
+from paxml_exps import notes
+from paxml_exps.api import targets
+from paxml_exps.api.planning import Estimated, for_estimates
+from paxml_exps.api.results import BESIDE_JSON, with_notes
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Spec, Trait
-from paxml_exps.cli import output, targets
 from paxml_exps.compiler.reports import Compiled
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.planning import advice, emit
-from paxml_exps.planning.estimate import basis_of
+from paxml_exps.planning import search as layouts
+from paxml_exps.planning.estimate import Estimate, basis_of
 from paxml_exps.planning.hardware import Target
-from paxml_exps.planning.search import CHOICES, Candidate, search
+from paxml_exps.planning.search import CHOICES, SHORTLIST, Candidate
 from paxml_exps.planning.workload import Workload, workload_of
 
-_SHOWN = 10
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout(Estimated):
+    ici_mesh: list[int]
+    dcn_mesh: list[int]
+    global_batch: int
+    overrides: dict[str, Any]
+    adds_pipeline: bool
+    compiled: dict[str, int | bool] | None  # `hbm_bytes` and `fits`, as the compiler found them
+    compiler_error: str | None
+    estimate: Estimate = dataclasses.field(repr=False, metadata=BESIDE_JSON)
+    report: Compiled | None = dataclasses.field(repr=False, metadata=BESIDE_JSON)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Search(Layout, targets.OnTarget):
+    """The best layout, and all that were ranked. Unless it `fits`, `problem` says why."""
+
+    capacity_bytes: int
+    basis: str
+    subclass: str | None  # the source of a class with the best layout
+    candidates: list[Layout] = dataclasses.field(repr=False)
+    problem: str | None = dataclasses.field(metadata=BESIDE_JSON)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _PipelinedEntry(Entry):
     """An experiment with Pipelined put first among its bases."""
 
-    def load(self, **methods: Any) -> Any:
-        from paxml_exps.lookup import modules
-        from paxml_exps.recipes.architectures import Pipelined
-        from paxml_exps.recipes.variants import variant
+    plain: Entry
 
-        modules.import_module(self.module)
-        cls = modules.experiment_class(self.base.path)
-        staged = type(cls)(cls.__name__, (Pipelined, cls), {"__module__": cls.__module__})
-        return variant(staged, self.overrides, **methods)()
+    @property
+    def key(self) -> list[Any] | None:
+        return self.plain.key and [*self.plain.key, "pipelined", dict(self.overrides)]
+
+    def real_class(self) -> type:
+        from paxml_exps.recipes.architectures import Pipelined
+
+        cls = self.plain.real_class()
+        return type(cls)(cls.__name__, (Pipelined, cls), {"__module__": cls.__module__})
 
 
 @dataclasses.dataclass
@@ -45,9 +74,8 @@ class Ranked:
         overrides = {**entry.overrides, **candidate.changes}
         if not candidate.adds_pipeline:
             return cls(candidate, dataclasses.replace(entry, overrides=overrides))
-        return cls(
-            candidate, _PipelinedEntry(candidate.applied_to(entry.base), entry.module, overrides)
-        )
+        staged = candidate.applied_to(entry.base)
+        return cls(candidate, _PipelinedEntry(staged, entry.module, overrides, plain=entry))
 
     @property
     def fits(self) -> bool:
@@ -62,9 +90,10 @@ class Ranked:
             raise
         except ExpsError as problem:
             self.failure = str(problem)
-            output.note(self.failure)
+            notes.note(self.failure)
 
     def record(self) -> dict[str, Any]:
+        """The fields of Layout."""
         estimate, found = self.candidate.estimate, self.compiled
         work, mesh = estimate.work, estimate.work.layout.mesh
         return {
@@ -77,34 +106,9 @@ class Ranked:
             "fits": self.fits,
             "compiled": found and {"hbm_bytes": found.hbm_bytes, "fits": found.fits},
             "compiler_error": self.failure,
+            "estimate": estimate,
+            "report": found,
         }
-
-    def row(self) -> list[str]:
-        estimate, found = self.candidate.estimate, self.compiled
-        layout, pipeline = estimate.work.layout, estimate.work.layout.pipeline
-        ici, dcn = ("x".join(map(str, shape)) for shape in (layout.mesh.ici, layout.mesh.dcn))
-        said = "failed" if self.failure else ""
-        if found:
-            said = advice.gib(found.peak_bytes) + ("" if found.fits else ", out of memory")
-        return [
-            f"{ici} * {dcn} DCN" if estimate.target.slices > 1 else ici,
-            f"{pipeline.microbatches} x {pipeline.repeats} repeat(s)" if pipeline else "-",
-            str(layout.passes),
-            layout.remat,
-            "flash" if layout.flash else "plain",
-            output.count(layout.loss_chunk),
-            advice.gib(estimate.hbm_bytes),
-            f"{estimate.step_seconds:.3g} s",
-            f"{estimate.mfu:.1%}",
-            said,
-        ]
-
-
-def _print_ranking(ranking: list[Ranked], verify: int) -> None:
-    header = ["Mesh", "Microbatches", "Passes", "Remat", "Attention", "Loss chunk", "HBM", "Step"]
-    header += ["MFU", "Compiler" if verify else ""]
-    rows = [each.row() for each in ranking[: max(_SHOWN, verify)]]
-    output.print_table(header, rows, right=(2, 5, 6, 7, 8))
 
 
 def _note_other_checkpoints(examined: CheckedExperiment, best: Ranked) -> None:
@@ -114,7 +118,7 @@ def _note_other_checkpoints(examined: CheckedExperiment, best: Ranked) -> None:
         for layout in (before, best.candidate.estimate.work.layout)
     ]
     if shapes[0] != shapes[1]:
-        output.note("The best layout stacks its layers anew, so old checkpoints do not load.")
+        notes.note("The best layout stacks its layers anew, so old checkpoints do not load.")
 
 
 def _no_winner(best: Ranked, target: Target, verify: int) -> str:
@@ -131,7 +135,7 @@ def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[R
     """A class with code of its own is built as the winner, to see that it follows the layout."""
     fixed: set[str] = set()
     while True:
-        ranking = [Ranked.of(each, entry) for each in search(spec, work, target, fixed)]
+        ranking = [Ranked.of(each, entry) for each in layouts.search(spec, work, target, fixed)]
         if not spec.has(Trait.CUSTOM):
             return ranking
         best, winner = ranking[0].candidate, ranking[0].entry.examine()
@@ -147,48 +151,34 @@ def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[R
                 f"--search has to vary {names}, which the code of {spec.name} overrules. "
                 "Make the code follow its attributes."
             )
-        output.note(f"The code of {spec.name} decides {names}, so the search does not.")
+        notes.note(f"The code of {spec.name} decides {names}, so the search does not.")
         fixed |= unfollowed
 
 
-def run(
-    entry: Entry,
-    examined: CheckedExperiment,
-    target: Target,
-    *,
-    verify: int,
-    emit: bool,
-    as_json: bool,
-) -> None:
-    work = workload_of(examined.spec, examined.figures)
-    ranking = _ranking(entry, examined.spec, work, target)
+@with_notes
+def search(entry: Entry, target: str, slices: int | None = None, verify: int = 0) -> Search:
+    if not 0 <= verify <= SHORTLIST:
+        raise InputError(f"A search verifies up to {SHORTLIST} layouts, not {verify}.")
+    checked = for_estimates(entry)
+    where = targets.chosen(target, slices, None)  # the declared slices are up for change too
+    work = workload_of(checked.spec, checked.figures)
+    ranking = _ranking(entry, checked.spec, work, where)
     if verify:
         for each in ranking[:verify]:
-            each.verify(target)
+            each.verify(where)
         # Those that the compiler accepted come first, and those that it refused last.
         ranking.sort(key=lambda each: (not each.fits, each.compiled is None))
-    best, basis = ranking[0], basis_of(work)
-    has_winner = best.fits and (not verify or best.compiled is not None)
-    source = _source(entry, best, target) if has_winner else None
-    if has_winner:
-        _note_other_checkpoints(examined, best)
-    if as_json:
-        records = [each.record() for each in ranking]
-        more = {"capacity_bytes": target.chip.usable_bytes, "basis": basis, "subclass": source}
-        everything = records[0] | {"fits": has_winner} | more | {"candidates": records}
-        output.print_json(targets.identity(entry, target) | everything)
-    elif not emit:
-        targets.print_heading(entry, target)
-        _print_ranking(ranking, verify)
-        print(f"\n{basis}")
-        if has_winner:
-            print(f"\nThe best, as --emit prints it:\n\n{source}")
-    elif has_winner:
-        print(source)
-    if not has_winner:
-        raise ExpsError(_no_winner(best, target, verify))
-
-
-def _source(entry: Entry, best: Ranked, target: Target) -> str:
-    adds_pipeline = best.candidate.adds_pipeline
-    return emit.subclass(entry.base, target, best.entry.overrides, adds_pipeline=adds_pipeline)
+    best, source = ranking[0], None
+    if has_winner := best.fits and (not verify or best.compiled is not None):
+        adds_pipeline = best.candidate.adds_pipeline
+        source = emit.subclass(entry.base, where, best.entry.overrides, adds_pipeline=adds_pipeline)
+        _note_other_checkpoints(checked, best)
+    return Search(
+        **targets.identity(entry, where),
+        **dict[str, Any](best.record(), fits=has_winner),
+        capacity_bytes=where.chip.usable_bytes,
+        basis=basis_of(work),
+        subclass=source,
+        candidates=[Layout(**each.record()) for each in ranking],
+        problem=None if has_winner else _no_winner(best, where, verify),
+    )

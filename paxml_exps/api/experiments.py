@@ -1,0 +1,188 @@
+"""Finding experiments, and all that can be done with one."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from paxml_exps import notes, storage
+from paxml_exps.catalog import names
+from paxml_exps.catalog.checked import CheckedExperiment
+from paxml_exps.catalog.checks.data import from_environment
+from paxml_exps.catalog.figures import Figures, FlatFigures
+from paxml_exps.catalog.inputs import VARIABLES
+from paxml_exps.catalog.overrides import Path, as_sets
+from paxml_exps.catalog.spec import Setting, Spec
+from paxml_exps.lookup.entries import Catalog, ClassEntry, Entry
+
+if TYPE_CHECKING:
+    from paxml_exps.api.checking import Findings
+    from paxml_exps.api.compiling import Compilation
+    from paxml_exps.api.planning import Plan
+    from paxml_exps.api.runs import Run
+    from paxml_exps.api.searching import Search
+    from paxml_exps.api.smoking import Smoke
+    from paxml_exps.api.training import Peers
+    from paxml_exps.inspection.measure import Weight
+    from paxml_exps.training.tracking.trackers import Tracker
+
+
+class FoundExperiment(FlatFigures):
+    """An experiment with its overrides. Reading a figure raises InputError if it has errors."""
+
+    def __init__(self, entry: Entry, noted: Sequence[str] = ()) -> None:
+        self.entry, self._noted = entry, tuple(noted)
+        self.name, self.path, self.summary = entry.base.name, entry.base.path, entry.base.summary
+
+    def __repr__(self) -> str:
+        overrides = "".join(f", {key}={value!r}" for key, value in self.entry.overrides.items())
+        return f"find({self.name!r}{overrides})"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if name not in FlatFigures.__annotations__:
+                raise AttributeError(f"An experiment has no {name!r}.")
+            return self.figures.flat()[name]
+
+    @functools.cached_property
+    def checked(self) -> CheckedExperiment:
+        with storage.briefly():
+            return self.entry.examine()
+
+    @property
+    def figures(self) -> Figures:
+        return self.checked.require_figures()
+
+    @property
+    def spec(self) -> Spec:
+        """With the values that variables choose, and with an import's told from the user's."""
+        spec, entry = self.checked.spec, self.entry
+        settings = dict(spec.settings)
+        for name in spec.overrides:
+            if name in entry.imported and entry.imported[name] == entry.overrides[name]:
+                settings[name] = Setting(settings[name].value, "hf import")
+        for name, value in from_environment(spec).items():
+            settings[name] = Setting(value, f"${VARIABLES[name]}")
+        return dataclasses.replace(spec, settings=settings)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.spec.attributes
+
+    @property
+    def set_by(self) -> dict[str, str]:
+        return {name: setting.origin for name, setting in self.spec.settings.items()}
+
+    @property
+    def overruled(self) -> dict[str, Any]:
+        """What the class states, where its own code builds something else."""
+        return {name: setting.value for name, setting in self.spec.stated.items()}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of its figures should know."""
+        said = (*self.checked.notes, *self.entry.consequences(), self.entry.why_uncached())
+        return (*self._noted, *filter(None, said))
+
+    def to_json(self) -> dict[str, Any]:
+        """What `show --json` prints."""
+        keys = (
+            "name",
+            "path",
+            "summary",
+            *self.figures.flat(),
+            "attributes",
+            "set_by",
+            "overruled",
+        )
+        built = self.checked.spec.built
+        return {key: getattr(self, key) for key in keys} | ({"built": vars(built)} if built else {})
+
+    def config(self) -> dict[str, str]:
+        """Every field of the real task and dataset configs. It imports Pax."""
+        return self.entry.config_fields()
+
+    def weights(self) -> "list[Weight]":
+        """The names, shapes and sharding of the real model's weights. It imports Pax."""
+        with self.entry.inspected() as experiment:
+            from paxml_exps.inspection.measure import weights
+
+            return weights(experiment)
+
+    def check(self, target: str | None = None, *, slices: int | None = None) -> "Findings":
+        """Its mistakes. With `target`, also whether it suits that slice and fits there."""
+        from paxml_exps.api import checking
+
+        return checking.check(self.entry, target, slices)
+
+    def plan(self, target: str, *, slices: int | None = None) -> "Plan":
+        """Estimates of its memory, speed and cost on a TPU slice."""
+        from paxml_exps.api import planning
+
+        return planning.plan(self.entry, target, slices)
+
+    def search(self, target: str, *, slices: int | None = None, verify: int = 0) -> "Search":
+        """Ranks other layouts at the same global batch, and compiles the best `verify`."""
+        from paxml_exps.api import searching
+
+        return searching.search(self.entry, target, slices, verify)
+
+    def compile(
+        self,
+        target: str,
+        *,
+        slices: int | None = None,
+        memory_only: bool = False,
+        no_cache: bool = False,
+    ) -> "Compilation":
+        """Compiles a run's programs for a TPU slice, in another process."""
+        from paxml_exps.api.compiling import compile_for
+
+        return compile_for(self.entry, target, slices, memory_only=memory_only, no_cache=no_cache)
+
+    def smoke(self, *, data: Path | None = None, tokenizer: Path | None = None) -> "Smoke":
+        """Trains a miniature on virtual CPU devices, in another process."""
+        from paxml_exps.api import smoking
+
+        return smoking.smoke(self.entry.with_options((), data, tokenizer))
+
+    def run(
+        self,
+        job_dir: Path | None = None,
+        *,
+        data: Path | None = None,
+        tokenizer: Path | None = None,
+        steps: int | None = None,
+        fresh: bool = False,
+        peers: "Peers | None" = None,
+        trackers: "Sequence[Tracker]" = (),
+    ) -> "Run":
+        """Trains in this process, or resumes."""
+        from paxml_exps.api import runs, training
+
+        entry = self.entry.with_options((), data, tokenizer, steps)
+        given = None if job_dir is None else os.fspath(job_dir)
+        folder = storage.absolute(training.job_folder_for(entry, given))
+        training.refuse_early(entry)
+        training.train(entry, folder, fresh=fresh, peers=peers, trackers=trackers)
+        if isinstance(entry, ClassEntry):
+            return runs.Run(folder, experiment=entry.cls)
+        return runs.Run(folder)
+
+
+def experiments(pattern: str = "*", *, modules: Sequence[str] = ()) -> list[FoundExperiment]:
+    """The built-in experiments, and those of `modules`. `pattern` is part of a name, or a glob."""
+    entries = Catalog(modules).entries
+    return [FoundExperiment(entry) for entry in entries if names.matches(entry.base.path, pattern)]
+
+
+def find(
+    name: Path | type, /, *, modules: Sequence[str] = (), **overrides: object
+) -> FoundExperiment:
+    """An experiment by its name, its class or an imported model's folder, with overrides."""
+    noted = list[str]()
+    with notes.listening(noted.append):
+        named = name if isinstance(name, type) else os.fspath(name)
+        return FoundExperiment(Catalog(modules).find(named, as_sets(overrides)), noted)

@@ -1,0 +1,153 @@
+"""Job folders: what a run has recorded, and what can be done with its checkpoints."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from paxml_exps import storage
+from paxml_exps.api import stored
+from paxml_exps.api.results import with_notes
+from paxml_exps.catalog.overrides import Path, as_sets
+from paxml_exps.errors import InputError
+from paxml_exps.lookup.stored_run import StoredRun, find_run
+from paxml_exps.storage import checkpoint_files, job_folder
+from paxml_exps.training import environment
+from paxml_exps.training.tracking.trackers import RunState
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Run:
+    """A job folder. Each property reads it anew, so it follows a run that is still going."""
+
+    def __init__(
+        self,
+        job_dir: str,
+        *,
+        experiment: str | type | None = None,
+        modules: Sequence[str] = (),
+        sets: Sequence[str] = (),
+    ) -> None:
+        self.job_dir = job_dir
+        self._experiment, self._modules, self._sets = experiment, modules, sets
+
+    def __repr__(self) -> str:
+        return f"open_run({self.job_dir!r})"
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """All of run.json."""
+        if record := job_folder.read_record(self.job_dir):
+            return record
+        raise InputError(f"{self.job_dir} has no run.json, so only its checkpoints can be read.")
+
+    @property
+    def state(self) -> RunState:
+        return RunState(self.record["state"])
+
+    @property
+    def step(self) -> int:
+        return self.record["step"]
+
+    @property
+    def experiment(self) -> str:
+        return self.record["experiment"]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.record["attributes"]
+
+    @property
+    def notices(self) -> list[dict[str, Any]]:
+        """The run's warnings, each with its `step` and `text`."""
+        return self.record.get("notices", [])
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl."""
+        return job_folder.read_metrics(self.job_dir)
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """Their steps, oldest first."""
+        return list(checkpoint_files.CheckpointFiles(self.job_dir).steps())
+
+    def _at(
+        self, step: int | None, tokenizer: Path | None = None, data: Path | None = None
+    ) -> StoredRun:
+        chosen = (self._experiment, tokenizer, self._sets, self._modules, data)
+        return find_run(self.job_dir, step, *chosen)
+
+    def weights(self, step: int | None = None) -> "dict[str, np.ndarray]":
+        """Those that validation uses, by name. A layer's names start with its number."""
+        return stored.weights(self._at(step))
+
+    @with_notes
+    def evaluate(
+        self, step: int | None = None, *, data: Path | None = None, tokenizer: Path | None = None
+    ) -> stored.Evaluation:
+        """Scores a checkpoint, by default the newest, on the whole validation set."""
+        return stored.evaluate(self._at(step, tokenizer, data))
+
+    @with_notes
+    def hellaswag(
+        self,
+        step: int | None = None,
+        *,
+        file: Path | None = None,
+        items: int | None = None,
+        tokenizer: Path | None = None,
+    ) -> stored.HellaSwagScore:
+        named = None if file is None else os.fspath(file)
+        return stored.hellaswag(self._at(step, tokenizer), named, items)
+
+    @with_notes
+    def export_hf(
+        self, out: Path, step: int | None = None, *, tokenizer: Path | None = None
+    ) -> stored.Exported:
+        """Writes a checkpoint as the folder that transformers loads."""
+        return stored.export_hf(self._at(step, tokenizer), os.fspath(out))
+
+
+def open_run(
+    job_dir: Path,
+    /,
+    *,
+    experiment: str | type | None = None,
+    modules: Sequence[str] = (),
+    **overrides: object,
+) -> Run:
+    """`experiment` stands in for the one in run.json. The overrides apply to its checkpoints."""
+    environment.keep_off_metadata_server(folder := storage.absolute(os.fspath(job_dir)))
+    if not job_folder.read_record(folder):
+        checkpoint_files.find_checkpoint(folder)  # which says what is wrong, if it holds none
+    return Run(folder, experiment=experiment, modules=modules, sets=as_sets(overrides))
+
+
+def import_hf(
+    model: Path,
+    out: Path,
+    *,
+    revision: str | None = None,
+    tokenizer: Path | None = None,
+    unrolled: bool = False,
+) -> Run:
+    """Makes a job folder from a Hugging Face model: a folder, or a name on the hub."""
+    file = None if tokenizer is None else os.fspath(tokenizer)
+    names = os.fspath(model), os.fspath(out)
+    stored.import_hf(*names, revision=revision, tokenizer=file, unrolled=unrolled)
+    return open_run(out)
+
+
+def report(*job_dirs: Path, out: Path = "report.html") -> str:
+    """Writes one HTML page about some runs, and returns its path."""
+    from paxml_exps.reporting import report
+
+    environment.keep_off_metadata_server(out, *job_dirs)
+    place = storage.at(out)
+    if place.is_folder() or os.fspath(out).endswith("/"):
+        place /= "report.html"
+    runs = report.read_runs([os.fspath(folder) for folder in job_dirs])
+    place.write(report.render(runs).encode(errors="replace"))
+    return str(place)

@@ -1,0 +1,93 @@
+"""What is done with one checkpoint: scoring it, reading it, and exchanging it."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+from paxml_exps.api.results import Result
+from paxml_exps.api.session import prepared
+from paxml_exps.catalog import checks
+from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.exchange.hf import new_folder
+from paxml_exps.lookup import paths
+from paxml_exps.lookup.stored_run import StoredRun
+from paxml_exps.training import environment
+from paxml_exps.training.tracking.trackers import HellaSwag, Validation
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation(Result, Validation):
+    """The score on the first validation set, and in `validations` those on all of them."""
+
+    validations: list[Validation]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HellaSwagScore(Result, HellaSwag):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Exported(Result):
+    model_type: str
+    step: int
+    params: int
+
+
+def evaluate(run: StoredRun) -> Evaluation:
+    checks.require_no_errors(paths.tokenizer_findings(run.entry))
+    paths.require_inputs(run.entry.spec)
+    with prepared(run.entry, run.job_dir, joins_hosts=True) as warnings:
+        from paxml_exps.training.evaluation import scoring
+
+        scores = scoring.evaluate(run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest)
+    if not scores or not all(math.isfinite(each.eval_log_pplx) for each in scores):
+        raise ExpsError(f"The checkpoint of step {run.step} gives no finite validation loss.")
+    return Evaluation(**vars(scores[0]), validations=scores, notes=tuple(warnings))
+
+
+def hellaswag(run: StoredRun, file: str | None, items: int | None) -> HellaSwagScore:
+    """Without `file`: the run's own, or else the public set."""
+    if items is not None and items < 1:
+        raise InputError(f"Score at least 1 of HellaSwag's items, not {items}.")
+    with prepared(run.entry, run.job_dir, joins_hosts=True) as warnings:
+        environment.allow_credentials_for(file)
+        from paxml_exps.training.evaluation import scoring
+
+        experiment = run.entry.load()
+        score = scoring.evaluate_hellaswag(
+            *(experiment, run.step, run.checkpoint, run.tokenizer_digest),
+            file=file or experiment.HELLASWAG_FILE,
+            most_items=items,
+        )
+    return HellaSwagScore(**vars(score), notes=tuple(warnings))
+
+
+def weights(run: StoredRun) -> "dict[str, np.ndarray]":
+    with prepared(run.entry, run.job_dir):
+        from paxml_exps.exchange.hf import exporting
+
+        return exporting.read_weights(run.entry.load(), run.step, run.checkpoint)
+
+
+def export_hf(run: StoredRun, out: str) -> Exported:
+    new_folder.free_place(out)  # before the slow import
+    with prepared(run.entry, run.job_dir) as warnings:
+        from paxml_exps.exchange.hf import exporting
+
+        about = exporting.export_model(
+            run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest, out
+        )
+    return Exported(**about, notes=tuple(warnings))
+
+
+def import_hf(model: str, out: str, *, unrolled: bool, **choices: Any) -> dict[str, Any]:
+    """Returns what run.json says of the import."""
+    new_folder.free_place(out)
+    with prepared(None, out):
+        from paxml_exps.exchange.hf import importing
+
+        return importing.import_model(model, out, is_scanned=not unrolled, **choices)

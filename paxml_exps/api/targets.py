@@ -1,0 +1,65 @@
+"""An experiment against the TPU slice that it is planned or compiled for."""
+
+import dataclasses
+import math
+from typing import Any
+
+from paxml_exps import notes
+from paxml_exps.api.results import Result
+from paxml_exps.catalog import checks
+from paxml_exps.catalog.checked import CheckedExperiment
+from paxml_exps.catalog.figures import Figures
+from paxml_exps.errors import InputError
+from paxml_exps.lookup.entries import Entry
+from paxml_exps.planning import advice, placement
+from paxml_exps.planning.hardware import Target, parse_target
+from paxml_exps.planning.workload import mesh_and_batch
+
+MOST_SLICES = 1024
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnTarget(Result):
+    name: str
+    target: str
+    slices: int
+    topology: str
+    devices: int
+
+    @property
+    def hardware(self) -> Target:
+        return parse_target(self.target, self.slices)
+
+
+def chosen(name: str, slices: int | None, figures: Figures | None) -> Target:
+    if slices is not None and not 1 <= slices <= MOST_SLICES:
+        raise InputError(f"The number of slices is from 1 to {MOST_SLICES}, not {slices}.")
+    declared = math.prod(figures.mesh.dcn) if figures and figures.mesh else 1
+    return parse_target(name, slices or declared)
+
+
+def examine(entry: Entry) -> CheckedExperiment:
+    """An experiment that has a mesh and no errors. Says what code and overrides changed."""
+    examined = entry.examine()
+    checks.require_no_errors(examined.findings)
+    mesh_and_batch(examined.spec, examined.require_figures())
+    for note in (*examined.notes, *entry.consequences()):
+        notes.note(note)
+    return examined
+
+
+def require_match(examined: CheckedExperiment, target: Target) -> None:
+    mesh, batch = mesh_and_batch(examined.spec, examined.require_figures())
+    if problem := placement.mismatch(mesh, batch, target):
+        raise InputError(f"{problem}\n{advice.search_hint(target)}")
+
+
+def identity(entry: Entry, target: Target) -> dict[str, Any]:
+    """The fields of OnTarget."""
+    return {
+        "name": entry.base.name,
+        "target": target.name,
+        "slices": target.slices,
+        "topology": target.topology,
+        "devices": target.devices,
+    }

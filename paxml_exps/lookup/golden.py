@@ -1,0 +1,29 @@
+"""An experiment as a sorted text, so that a change to it shows in review."""
+
+from pathlib import Path
+
+from paxml_exps.lookup.entries import Entry
+
+
+def text_of(entry: Entry) -> str:
+    """Config fields that are None are left out: they are most of them, and say nothing."""
+    examined = entry.examine()
+    sections = {
+        "attributes": examined.spec.attributes,
+        "figures": examined.require_figures().flat(),
+    }
+    fields = {f"{part}.{k}": v for part, values in sections.items() for k, v in values.items()}
+    fields |= {path: value for path, value in entry.config_fields().items() if value != "None"}
+    return "".join(f"{path}: {value}\n" for path, value in sorted(fields.items()))
+
+
+def orphans(folder: Path, wanted: dict[Path, str]) -> list[Path]:
+    """Golden files of the same modules, whose experiments are gone."""
+    modules = {path.stem.rpartition(".")[0] for path in wanted}
+    return [
+        path
+        for path in sorted(folder.glob("*.txt"))
+        if path not in wanted
+        and path.stem.rpartition(".")[0] in modules
+        and path.read_bytes().startswith(b"attributes.")
+    ]

@@ -1,0 +1,66 @@
+"""The private names that we rely on exist in the installed Pax, Praxis and Orbax."""
+
+import ast
+import inspect
+import re
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.short
+ADAPTER = ROOT / "paxml_exps/pax_adapter.py"
+
+
+def private_names(file):
+    """Those that it reads from objects or overrides, and those in its strings."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    names |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    names |= {getattr(member, "name", "") for cls in classes for member in cls.body}
+    return {name for name in names if re.fullmatch(r"_[a-z]\w*", str(name))}
+
+
+def library_text():
+    from orbax.checkpoint import pytree_checkpoint_handler
+    from praxis import base_input
+    from tensorflow.python.data.ops import dataset_ops
+
+    from paxml_exps import pax_adapter
+
+    modules = [m for m in vars(pax_adapter).values() if inspect.ismodule(m)]
+    modules = [m for m in modules if m.__name__.startswith("paxml.")]
+    return "".join(
+        map(inspect.getsource, [*modules, base_input, pytree_checkpoint_handler, dataset_ops])
+    )
+
+
+def test_the_libraries_have_every_name_that_the_adapter_uses():
+    text, names = library_text(), private_names(ADAPTER) - {"_pipeline"}
+    assert len(names) > 25
+    assert {name for name in names if not re.search(rf"(def |self\.){name}\b", text)} == set()
+
+
+def test_no_other_module_reads_them():
+    """Praxis's layers and inputs are extended through their protected methods, as it intends."""
+    foreign, found = private_names(ADAPTER), {}
+    for file in set(ROOT.glob("paxml_exps/**/*.py")) - {ADAPTER}:
+        nodes = [n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.Attribute)]
+        own = {n.attr for n in nodes if isinstance(n.ctx, ast.Store) and is_on_self(n)}
+        own |= set(re.findall(r"def (_\w+)", file.read_text()))
+        if used := {n.attr for n in nodes} & foreign - own:
+            found[file.name] = used
+    assert found == {}
+
+
+def is_on_self(node):
+    return isinstance(node.value, ast.Name) and node.value.id == "self"
+
+
+def test_the_protected_methods_that_we_override_exist():
+    from praxis import base_input, layers
+
+    for name in ("_dot_atten", "_dot_atten_one_step", "_scale_query", "_shard_blnh"):
+        assert hasattr(layers.DotProductAttention, name)
+    for name in ("_get_state_internal", "_set_state_internal"):
+        assert hasattr(base_input.BaseInput, name)
