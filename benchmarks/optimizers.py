@@ -16,11 +16,11 @@ from matplotlib.figure import Figure
 
 from paxml_exps.api import training
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.optimizers import OPTIMIZERS
 from paxml_exps.errors import ExpsError
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.storage import job_folder
 
-OPTIMIZERS = {"adamw": "AdamW", "kron": "Kron", "shampoo": "Shampoo", "caspr": "CASPR"}
 FIRST_RATE = 0.01
 STEPS, BATCH, SEQUENCE, SUMMARY = 300, 8, 128, 10
 SECOND_SEED = {"RANDOM_SEED": 11, "TRAINING_SEED": 11, "EVAL_INTERVAL_STEPS": STEPS // 10}
@@ -79,7 +79,7 @@ def tune(optimizer: str, data: str, out: Path) -> dict[float, float]:
 def plot(curves: dict[str, Curve], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
-    for (label, curve), marker in zip(curves.items(), "os^v", strict=True):
+    for (label, curve), marker in zip(curves.items(), itertools.cycle("os^vD"), strict=False):
         by_step.plot(curve.steps, curve.losses, marker=marker, markersize=4, label=label)
         by_time.plot(curve.seconds, curve.losses, marker=marker, markersize=4)
     by_step.set(xlabel="step", ylabel="validation log-perplexity", xlim=(0, None))
@@ -98,7 +98,7 @@ def main(data: str, out: Path, image: Path) -> None:
     sweeps = {optimizer: tune(optimizer, data, out) for optimizer in OPTIMIZERS}
     curves, lines = {}, []
     for optimizer, losses in sweeps.items():
-        rate, name = min(losses, key=losses.__getitem__), OPTIMIZERS[optimizer]
+        rate, name = min(losses, key=losses.__getitem__), OPTIMIZERS[optimizer].label
         job = out / f"{optimizer}-{rate:g}-again"
         curve = run(job, data, OPTIMIZER=optimizer, LEARNING_RATE=rate, **SECOND_SEED)
         curves[f"{name}, rate {rate:g}"] = curve

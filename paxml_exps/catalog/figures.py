@@ -109,7 +109,8 @@ def derive(spec: Spec) -> Figures:
     batch = global_batch(a)
     pipeline = None
     if batch and spec.has(Trait.PIPELINE):
-        microbatches = a.NUM_MICROBATCHES or batch // accumulation_steps(a) // a.MICROBATCH_SIZE
+        at_once = batch // accumulation_steps(a)
+        microbatches = a.NUM_MICROBATCHES or at_once // (a.MICROBATCH_SIZE or 1)
         pipeline = Pipeline(a.NUM_STAGES, a.CIRCULAR_REPEAT, microbatches)
     return Figures(
         params=shape.count_params(spec),

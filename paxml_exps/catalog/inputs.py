@@ -6,10 +6,12 @@ import json
 import math
 import os
 import time
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paxml_exps import storage
+from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.errors import ExpsError
 from paxml_exps.storage import manifest
 
@@ -31,7 +33,7 @@ class Inputs:
     vocab_size: int | None
 
 
-def vocab_size(experiment: Any) -> int | None:
+def vocab_size(experiment: object) -> int | None:
     """An MLP's embedding is square."""
     return getattr(experiment, "VOCAB_SIZE", None) or getattr(experiment, "INPUT_DIM", None)
 
@@ -107,7 +109,7 @@ def store_holding(tokenizer: str) -> manifest.StoredTokenizer | None:
     return stored if stored and stored.file == name else None
 
 
-def chosen_inputs(experiment: Any, overridden: Any = ()) -> Inputs:
+def chosen_inputs(experiment: Attributes, overridden: Collection[str] = ()) -> Inputs:
     """The command line wins over the environment, and that over the class."""
 
     def choose(name: str) -> str | None:

@@ -4,11 +4,36 @@ The functions take an experiment, or any object with its attributes.
 """
 
 import dataclasses
+import enum
+import functools
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from paxml_exps.errors import InputError
 
+if TYPE_CHECKING:
+    from paxml_exps.catalog.attributes import Attributes
+
+MeshShape = Sequence[int] | Mapping[str, int]
+
+
+class Role(enum.Enum):
+    """What an axis of the mesh splits."""
+
+    STAGE = "the layers"
+    BATCH = "the sequences of a batch"
+    WEIGHTS = "weights along the model's width; a product gathers them"
+    TENSOR = "heads, hidden units and the vocabulary; a product leaves them split"
+
+
+ROLES = {
+    "stage": {Role.STAGE},
+    "replica": {Role.BATCH},
+    "data": {Role.BATCH, Role.WEIGHTS},
+    "mdl": {Role.TENSOR},
+}
+# What a list of three sizes stands for, and a list of four.
 AXES = ("replica", "data", "mdl")
 PIPELINE_AXES = ("stage", *AXES)
 
@@ -27,23 +52,37 @@ class Mesh:
     def devices(self) -> int:
         return math.prod(self.ici) * math.prod(self.dcn)
 
+    def axes_for(self, role: Role) -> tuple[str, ...]:
+        return tuple(axis for axis in self.axes if role in ROLES.get(axis, ()))
 
-def mesh_attribute(experiment: Any) -> str:
+    @functools.cached_property
+    def splits(self) -> dict[Role, int]:
+        """Into how many parts the axes of each role split."""
+        return {role: math.prod(self.sizes[axis] for axis in self.axes_for(role)) for role in Role}
+
+
+def mesh_attribute(experiment: "Attributes") -> str:
     """The MLPs name their mesh differently."""
     is_mlp = hasattr(experiment, "MESH_SHAPE") and not hasattr(experiment, "DCN_MESH_SHAPE")
     return "MESH_SHAPE" if is_mlp else "ICI_MESH_SHAPE"
 
 
-def declared_mesh(experiment: Any) -> Mesh | None:
+def declared_mesh(experiment: "Attributes") -> Mesh | None:
     """None means pmap: data parallelism over whatever devices are attached."""
-    ici = getattr(experiment, mesh_attribute(experiment), None)
+    ici: MeshShape | None = getattr(experiment, mesh_attribute(experiment), None)
     if ici is None:
         return None
-    dcn = getattr(experiment, "DCN_MESH_SHAPE", None) or [1] * len(ici)
-    return Mesh(PIPELINE_AXES if len(ici) == 4 else AXES, tuple(ici), tuple(dcn))
+    has_stages = hasattr(experiment, "NUM_STAGES") if isinstance(ici, Mapping) else len(ici) == 4
+    axes = PIPELINE_AXES if has_stages else AXES
+
+    def sizes(shape: MeshShape) -> tuple[int, ...]:
+        return tuple([shape.get(axis, 1) for axis in axes] if isinstance(shape, Mapping) else shape)
+
+    dcn = getattr(experiment, "DCN_MESH_SHAPE", None) or [1] * len(sizes(ici))
+    return Mesh(axes, sizes(ici), sizes(dcn))
 
 
-def per_device_batch(experiment: Any, *, training: bool = True) -> float:
+def per_device_batch(experiment: "Attributes", *, training: bool = True) -> float:
     in_validation = None if training else getattr(experiment, "PERCORE_EVAL_BATCH_SIZE", None)
     return in_validation or experiment.PERCORE_BATCH_SIZE
 
@@ -52,12 +91,12 @@ def batch_on(devices: int, per_device: float) -> int:
     return int(per_device * devices + 1e-6)  # so that 1/3 on 3 devices is 1
 
 
-def accumulation_steps(experiment: Any) -> int:
+def accumulation_steps(experiment: "Attributes") -> int:
     """The forward and backward passes that make one update."""
     return getattr(experiment, "GRADIENT_ACCUMULATION_STEPS", 1)
 
 
-def global_batch(experiment: Any, *, training: bool = True) -> int | None:
+def global_batch(experiment: "Attributes", *, training: bool = True) -> int | None:
     """The sequences of one update, or of one validation batch."""
     mesh = declared_mesh(experiment)
     if mesh is None:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from paxml_exps.catalog import checks, inputs
+from paxml_exps.catalog.attributes import Fact, names_with
 from paxml_exps.catalog.mesh import accumulation_steps, batch_on, declared_mesh
-from paxml_exps.catalog.optimizers import optimizer_of
+from paxml_exps.catalog.optimizers import descriptor_of
 from paxml_exps.catalog.schedule import PREFIXES
-from paxml_exps.catalog.shape import num_heads
+from paxml_exps.catalog.shape import shape_of
 from paxml_exps.catalog.spec import Spec, Trait
 
 STEPS = 20
@@ -21,19 +22,19 @@ PMAP_DEVICES = 2
 _SEQUENCE = 32
 _HEAD_WIDTH = 8
 _ROWS = 16
-_KRON_SCALE = 10.0
 _SYNTHETIC_VOCABULARY = 128
 _MESHES = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE", "MESH_SHAPE")
-_FOR_THE_REAL_RUN = (
-    *("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "INITIAL_STEP", "NUM_TRAIN_EPOCHS"),
-    *("EVAL_TIMEOUT_SECONDS", "PROFILER_CAPTURE_STEP", "WANDB_PROJECT"),
-    *("HELLASWAG_INTERVAL_STEPS", "HELLASWAG_FILE"),
-)
 
 
 def _mesh(spec: Spec) -> dict[str, Any]:
     shapes = {name: getattr(spec.values, name, None) for name in _MESHES}
-    return {name: [min(size, 2) for size in shape] for name, shape in shapes.items() if shape}
+    return {
+        name: {axis: min(size, 2) for axis, size in shape.items()}
+        if isinstance(shape, dict)
+        else [min(size, 2) for size in shape]
+        for name, shape in shapes.items()
+        if shape
+    }
 
 
 def _axis(spec: Spec, name: str) -> int:
@@ -59,13 +60,10 @@ def _model(spec: Spec) -> dict[str, Any]:
         "REL_POS_EMB_DIM": getattr(a, "REL_POS_EMB_DIM", None) and _HEAD_WIDTH,
     }
     if spec.has(Trait.LLAMA):
-        groups = a.NUM_KV_HEADS and (heads // 2 if num_heads(a) > a.NUM_KV_HEADS else heads)
+        groups = a.NUM_KV_HEADS and (heads // 2 if shape_of(spec).heads > a.NUM_KV_HEADS else heads)
         changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0)
-    if optimizer_of(a) == "kron":  # whose factors have no time to grow
-        changes["KRON_INITIAL_SCALE"] = max(a.KRON_INITIAL_SCALE, _KRON_SCALE)
-    if optimizer_of(a) in ("shampoo", "caspr"):  # several blocks, and several roots
-        changes["SHAMPOO_BLOCK_SIZE"] = min(a.SHAMPOO_BLOCK_SIZE, width)
-        changes["SHAMPOO_ROOT_INTERVAL"] = min(a.SHAMPOO_ROOT_INTERVAL, WARMUP)
+    if optimizer := descriptor_of(a):
+        changes.update(optimizer.miniature(a, width, WARMUP))
     if getattr(a, "TRAINABLE_POSITION_EMB", False):
         changes["TRAINABLE_PE_MAX_SEQ_LEN"] = 2 * _SEQUENCE
     if spec.has(Trait.PIPELINE):
@@ -111,7 +109,7 @@ def _run(spec: Spec) -> dict[str, Any]:
         "CHECKPOINT_MAX_TO_KEEP": 2,
         "EVAL_INTERVAL_STEPS": getattr(spec.values, "EVAL_INTERVAL_STEPS", True) and STEPS,
         "GRADIENT_ACCUMULATION_STEPS": min(accumulation_steps(spec.values), 2),
-        **dict.fromkeys(_FOR_THE_REAL_RUN),
+        **dict.fromkeys(names_with(Fact.REAL_RUN)),
     }
     if spec.has(Trait.CHOSEN_SCHEDULE):
         prefix = PREFIXES.get(spec.values.LR_SCHEDULE, "LR_LRED")

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 from paxml_exps.catalog import mlperf
-from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR
-from paxml_exps.catalog.optimizers import is_schedule_free
+from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR, Attributes
+from paxml_exps.catalog.optimizers import (
+    is_schedule_free,
+)
 from paxml_exps.errors import InputError
 
 DEFAULT_WARMUP = 4000
@@ -41,7 +43,7 @@ class Schedule:
         return self.peak * (self.min_ratio + (1 - self.min_ratio) * left)
 
 
-def _as_run(experiment: Any, schedule: Schedule) -> Schedule:
+def _as_run(experiment: Attributes, schedule: Schedule) -> Schedule:
     """Schedule-free keeps the warm-up of any schedule, and drops its decay."""
     if schedule.kind != FLAT and not is_schedule_free(experiment):
         return schedule
@@ -49,14 +51,14 @@ def _as_run(experiment: Any, schedule: Schedule) -> Schedule:
     return Schedule(FLAT, schedule.learning_rate, warmup, warmup, warmup, 1.0, schedule.max)
 
 
-def default_schedule(experiment: Any) -> Schedule:
+def default_schedule(experiment: Attributes) -> Schedule:
     """The schedule of the experiments that have no LR_SCHEDULE."""
-    rate, end = experiment.LEARNING_RATE, getattr(experiment, "DECAY_END", 300_000)
+    rate, end = cast(float, experiment.LEARNING_RATE), getattr(experiment, "DECAY_END", 300_000)
     schedule = Schedule(EXPONENTIAL, rate, DEFAULT_WARMUP, DEFAULT_WARMUP + 1, end, 0.1, 1.0)
     return _as_run(experiment, schedule)
 
 
-def chosen_schedule(experiment: Any, batch: int | None) -> Schedule:
+def chosen_schedule(experiment: Attributes, batch: int | None) -> Schedule:
     """The schedule that LR_SCHEDULE names, with MLPerf's figures for those left None."""
 
     def setting(name: str, rule: Any) -> Any:

@@ -5,7 +5,10 @@ import enum
 import functools
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
+
+if TYPE_CHECKING:
+    from paxml_exps.catalog.attributes import Attributes
 
 OVERRIDE = "--set"
 CODE = "task()"  # the origin of a value that a class's own code put in place of its attribute's
@@ -72,10 +75,10 @@ class Spec:
         return {name: setting.value for name, setting in self.settings.items()}
 
     @functools.cached_property
-    def values(self) -> Any:
+    def values(self) -> "Attributes":
         """The attributes as an object, for functions that also take a real experiment."""
         known = {n: s.value for n, s in self.settings.items() if s.declared or s.read_by_user}
-        return types.SimpleNamespace(**known)
+        return cast("Attributes", types.SimpleNamespace(**known))
 
     @property
     def overrides(self) -> list[str]:

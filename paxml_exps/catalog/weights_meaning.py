@@ -1,28 +1,23 @@
-"""The attributes that change what weights compute, though the weights still fit."""
+"""The attributes that change what a checkpoint's arrays mean, though its weights still fit."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
+from paxml_exps.catalog.optimizers import readers_of
 
 # Any other attribute of the model counts, so a new one is not overlooked.
-_SEEN_IN_SHAPES = (
-    *("NUM_LAYERS", "MODEL_DIMS", "HIDDEN_DIMS", "NUM_HEADS", "NUM_KV_HEADS", "DIMS_PER_HEAD"),
-    *("VOCAB_SIZE", "USE_GATED_ACTIVATION", "USE_BIAS", "COMBINE_QKV", "SEPARATE_EMBEDDING"),
-    *("TRAINABLE_POSITION_EMB", "TRAINABLE_PE_MAX_SEQ_LEN", "RELATIVE_BIAS", "REL_POS_EMB_DIM"),
-    *("ENABLE_DCONV", "NUM_LAYER", "INPUT_DIM", "HIDDEN_DIM", "OUTPUT_DIM"),
-)
-_SAME_SCORES = ("EMBEDDING_LOOKUP_STYLE", "DROPOUT_PROB", "INPUT_DROPOUT_PROB")
 NAMES = tuple(
     name
     for name, row in ATTRIBUTES.items()
-    if row.group == "Model" and name not in (*_SEEN_IN_SHAPES, *_SAME_SCORES)
+    if row.group == "Model" and not row.facts & {Fact.SHAPES, Fact.SAME_SCORES}
 )
 UNSTATED = "its family's own"
 
 
 def _in_effect(name: str, attributes: Mapping[str, Any]) -> Any:
-    value = attributes.get(name, UNSTATED)
+    row = ATTRIBUTES[name]
+    value = attributes.get(name, row.default if row.is_optional else UNSTATED)
     if name in ("ATTEN_LOGIT_CAP", "SOFTMAX_CAP_LOGITS") and isinstance(value, int | float | None):
         return max(value or 0, 0) if name == "ATTEN_LOGIT_CAP" else abs(value or 0)
     return "SiLU" if (name, value) == ("ACTIVATION_CLS", "Swish") else value
@@ -50,3 +45,13 @@ def attributes_at(record: Mapping[str, Any], step: int) -> dict[str, Any]:
             break
         attributes.update({name: was for name, (was, _) in start.get("changed", {}).items()})
     return attributes
+
+
+def state_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Both values of each attribute that keeps one run from taking the other's optimizer state."""
+    values = {
+        name: [before.get(name), now.get(name)]
+        for name in names_with(Fact.OPTIMIZER_STATE)
+        if not (readers := readers_of(name)) or now.get("OPTIMIZER") in readers
+    }
+    return {name: [a, b] for name, (a, b) in values.items() if (a or None) != (b or None)}

@@ -6,7 +6,7 @@ from paxml_exps.api import planning, searching
 from paxml_exps.catalog.attributes import FLAT
 from paxml_exps.cli import options, output, targets
 from paxml_exps.errors import ExpsError
-from paxml_exps.lookup.entries import Catalog
+from paxml_exps.lookup.entries import Catalog, Entry
 from paxml_exps.planning import advice
 from paxml_exps.planning.search import SHORTLIST
 
@@ -74,6 +74,20 @@ def _print_search(found: searching.Search, verify: int) -> None:
         print(f"\nThe best, as --emit prints it:\n\n{found.subclass}")
 
 
+def search_and_print(
+    entry: Entry, target: str, slices: int | None, *, verify: int, emit: bool, as_json: bool
+) -> None:
+    found = searching.search(entry, target, slices, verify)
+    if as_json:
+        output.print_json(found.to_json())
+    elif not emit:
+        _print_search(found, verify)
+    elif found.subclass:
+        print(found.subclass)
+    if found.problem:
+        raise ExpsError(found.problem)
+
+
 @click.command("plan")
 @click.argument("name")
 @targets.options(required=True)
@@ -101,16 +115,9 @@ def command(
 ) -> None:
     """Estimate memory, speed and cost on a TPU slice, at once. A search exits 1 if nothing fits."""
     entry = Catalog(modules).find(name, sets)
-    if not (search or verify or emit):
-        plan = planning.plan(entry, target, slices)
-        output.print_json(plan.to_json()) if as_json else _print_plan(plan)
-        return
-    found = searching.search(entry, target, slices, verify or 0)
-    if as_json:
-        output.print_json(found.to_json())
-    elif not emit:
-        _print_search(found, verify or 0)
-    elif found.subclass:
-        print(found.subclass)
-    if found.problem:
-        raise ExpsError(found.problem)
+    if search or verify or emit:
+        search_and_print(entry, target, slices, verify=verify or 0, emit=emit, as_json=as_json)
+    elif as_json:
+        output.print_json(planning.plan(entry, target, slices).to_json())
+    else:
+        _print_plan(planning.plan(entry, target, slices))

@@ -2,18 +2,21 @@
 
 import math
 import types
-from typing import Any
+from typing import Any, cast
 
 import jax
 from praxis import layers
 from praxis.layers import grouped_query_attention, multi_query_attention, transformer_models
 
 from paxml_exps.catalog import shape
+from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.modeling.optimizers.stacks import stacks_of
 from paxml_exps.recipes import configs
-from paxml_exps.training.built_attributes import model_attributes, stack_of
+from paxml_exps.training.built_attributes import model_attributes
 from paxml_exps.training.config_facts import real_mesh
+from paxml_exps.training.config_parts import stack_of
 
 _ATTENTIONS = (
     layers.DotProductAttention,
@@ -27,7 +30,7 @@ _LARGE = 2**26  # weights; fewer may stay whole on every device, and hardly coun
 class RealTransformer:
     def __init__(self, task_p: Any, weights: Any) -> None:
         self.attributes = model_attributes(task_p)
-        self._a = types.SimpleNamespace(**self.attributes)
+        self._a = cast(Attributes, types.SimpleNamespace(**self.attributes))
         self._task_p, self._stack = task_p, stack_of(task_p)[2]
         self._matrices = [s for s in jax.tree.leaves(stacks_of(weights)) if len(s.shape) == 2]
 
@@ -56,7 +59,7 @@ class RealTransformer:
         if not is_known or any(getattr(attention, name, None) for name in _WINDOWS):
             return f"attention of another kind ({attention.cls.__name__})"
         real = sum(math.prod(matrix.weight.full_shape) for matrix in self._matrices)
-        counted = shape.weights_in(shape.matrices(self._a))
+        counted = sum(matrix.count for matrix in Shape.of(self._a).matrices)
         counted += self._with_experts(self._stack.num_experts)
         if not math.isclose(real, counted, rel_tol=shape.SAME_MODEL):
             return f"{real:,} weights in matrices, where a transformer of its shape has {counted:,}"
@@ -65,7 +68,7 @@ class RealTransformer:
     def flops_per_token(self, seq_len: int) -> int | None:
         if self._uncounted() or (self._expert_layers() and self._stack.gating_func != "top2"):
             return None
-        return shape.transformer_flops(self._a, seq_len) + 6 * self._with_experts(2)
+        return Shape.of(self._a).flops_per_token(seq_len) + 6 * self._with_experts(2)
 
     def unmodelled(self) -> str | None:
         """What keeps formulas from estimating its memory and speed."""

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.attributes import Fact, names_with
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec, Trait
-
-_PATHS = ("DATA", "TOKENIZER", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "HELLASWAG_FILE")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Job:
 
     def named_paths(self) -> Iterator[tuple[str, str]]:
         """The attributes that name a file or a folder, with their values."""
-        for name in _PATHS:
+        for name in names_with(Fact.PATH):
             value = self.spec.attributes.get(name)
             is_word = value == inputs.DEMO or (name == "TOKENIZER" and value in inputs.PIECES)
             if value and not is_word and (name not in inputs.VARIABLES or self.spec.has(Trait.C4)):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from paxml_exps.catalog.attributes import is_left_alone
 from paxml_exps.lookup.entries import Entry
 
 
@@ -9,7 +10,9 @@ def text_of(entry: Entry) -> str:
     """Config fields that are None are left out: they are most of them, and say nothing."""
     examined = entry.examine()
     sections = {
-        "attributes": examined.spec.attributes,
+        "attributes": {
+            k: v for k, v in examined.spec.attributes.items() if not is_left_alone(k, v)
+        },
         "figures": examined.require_figures().flat(),
     }
     fields = {f"{part}.{k}": v for part, values in sections.items() for k, v in values.items()}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from paxml_exps import notes, storage
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.attributes import Fact, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.data import from_environment, lacking_a_store
 from paxml_exps.catalog.checks.finding import Finding, error, warning
@@ -16,7 +17,7 @@ from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup.entries import Entry
 
 _ELSEWHERE = "The run's machines must have it."
-_FILES = ("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "HELLASWAG_FILE")
+_FILES = [name for name in names_with(Fact.PATH) if name not in inputs.VARIABLES]
 
 
 def finding_for(name: str, problem: ExpsError) -> Finding:

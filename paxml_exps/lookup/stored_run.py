@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from paxml_exps import notes
 from paxml_exps.catalog import inputs, weights_meaning
-from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
 from paxml_exps.catalog.overrides import Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # The whole set is scored, whatever the run did, unless --set says otherwise.
 _WHOLE_SET = {"EVAL_STEPS": -1, "EVAL_TIMEOUT_SECONDS": None}
-_PATHS = ("DATA", "TOKENIZER", "HELLASWAG_FILE")
+_PATHS = [name for name in names_with(Fact.PATH) if ATTRIBUTES[name].group != "Checkpoints"]
 
 
 @dataclasses.dataclass(frozen=True)

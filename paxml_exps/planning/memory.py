@@ -8,9 +8,10 @@ compiler keeps alive at once does not, so `Copies` holds those counts.
 import dataclasses
 import math
 
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.shares import Shares, shares_of
-from paxml_exps.planning.workload import Mlp, Transformer, Workload
+from paxml_exps.planning.workload import Mlp, Workload
 
 _FLOAT32, _BFLOAT16 = 4, 2
 _SQUEEZE_TO = 0.95  # of the capacity: above this the compiler recomputes more than it was asked to
@@ -43,7 +44,7 @@ def state_bytes(work: Workload) -> float:
     return (work.weight_bytes + work.optimizer.state(work.shards)) * _stored(work)
 
 
-def _saved_by_layer(work: Workload, model: Transformer, s: Shares, kept: frozenset[str]) -> float:
+def _saved_by_layer(work: Workload, model: Shape, s: Shares, kept: frozenset[str]) -> float:
     """The bytes that a layer keeps for its backward pass, beside its input."""
     sizes = {"qkv": s.heads + 2 * s.keys, "context": s.heads, "out": s.residual}
     sizes |= {"scores": s.scores, "up": s.hidden, "gate": s.hidden}
@@ -59,11 +60,13 @@ def _saved_by_layer(work: Workload, model: Transformer, s: Shares, kept: frozens
             saved += _BFLOAT16 * (3 * s.heads + s.hidden) + _FLOAT32 * s.heads
         else:
             saved += _FLOAT32 * s.scores
-            saved += work.layout.scanned * (2 + model.caps_attention) * work.item_bytes * s.scores
+            saved += (
+                work.layout.scanned * (2 + bool(model.attention_cap)) * work.item_bytes * s.scores
+            )
     return saved
 
 
-def _saved(work: Workload, model: Transformer, s: Shares) -> float:
+def _saved(work: Workload, model: Shape, s: Shares) -> float:
     """What the forward pass leaves for the backward pass."""
     layout, one_input = work.layout, work.item_bytes * s.residual
     each = _saved_by_layer(work, model, s, s.kept)
@@ -78,15 +81,15 @@ def _saved(work: Workload, model: Transformer, s: Shares) -> float:
     return s.iterations * (one_input + s.block * each) + buffers * one_input + masks
 
 
-def _layer(work: Workload, model: Transformer, s: Shares, copies: Copies) -> float:
+def _layer(work: Workload, model: Shape, s: Shares, copies: Copies) -> float:
     """The arrays of the one layer whose gradient is being computed."""
     size, axes, layout = work.item_bytes, work.axes, work.layout
     activations = size * (2 * (s.heads + s.keys) + 3 * s.residual + (1 + model.gated) * s.hidden)
     weights = _BFLOAT16 * s.layer_weights * (axes["data"] > 1)
     used = copies.activations * activations + copies.gathered_weights * weights
     if not layout.flash:  # then the peak is more often in attention than in the products
-        each = copies.score_bytes + copies.capped_score_bytes * model.caps_attention
-        each += model.dropout  # its mask
+        each = copies.score_bytes + copies.capped_score_bytes * bool(model.attention_cap)
+        each += work.has_dropout  # its mask
         used = max(used, each * s.scores + copies.plain_activations * activations)
     if "rest" in s.kept:
         used = max(used - _saved_by_layer(work, model, s, s.kept), used / 4)
@@ -98,7 +101,7 @@ def _layer(work: Workload, model: Transformer, s: Shares, copies: Copies) -> flo
     return used + copies.gathered_inputs * _BFLOAT16 * s.gathered * (axes["mdl"] > 1)
 
 
-def _loss(work: Workload, model: Transformer, s: Shares) -> tuple[float, float]:
+def _loss(work: Workload, model: Shape, s: Shares) -> tuple[float, float]:
     """The bytes at the loss, and those of them that stay through the backward pass."""
     size, table = work.item_bytes, s.vocab * model.width
     hidden = size * s.loss_tokens * s.residual / s.tokens
@@ -111,7 +114,7 @@ def _loss(work: Workload, model: Transformer, s: Shares) -> tuple[float, float]:
     return with_gradients + size * table + 2 * hidden + whole_input, _BFLOAT16 * (count + table)
 
 
-def _moments(work: Workload, model: Transformer, copies: Copies) -> list[dict[str, float]]:
+def _moments(work: Workload, model: Shape, copies: Copies) -> list[dict[str, float]]:
     s, layout, size = shares_of(work, model), work.layout, work.item_bytes
     loss, lingering = _loss(work, model, s)
     saved, layer = _saved(work, model, s), _layer(work, model, s, copies)

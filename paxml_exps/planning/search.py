@@ -10,13 +10,14 @@ from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks.finding import divisors
 from paxml_exps.catalog.figures import Pipeline
 from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.planning import memory, timing
 from paxml_exps.planning.estimate import Estimate
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.placement import fed_rows, place
-from paxml_exps.planning.workload import Layout, Transformer, Workload
+from paxml_exps.planning.workload import Layout, Workload
 
 LOSS_CHUNK = 4096
 CHOICES = frozenset({"CHECKPOINT_POLICY", "USE_REPEATED_LAYER", "ATTENTION", "LOSS_CHUNK_TOKENS"})
@@ -53,9 +54,9 @@ def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
         yield from ((first, *rest) for rest in _factorings(number // first, count - 1))
 
 
-def _meshes(model: Transformer, target: Target, *, stages: bool) -> Iterator[Mesh]:
+def _meshes(model: Shape, target: Target, *, stages: bool) -> Iterator[Mesh]:
     """With four axes. Only stages, replicas or shards of data cross the DCN, one at a time."""
-    slices, heads = target.slices, model.key_heads or model.heads
+    slices, heads = target.slices, model.kv_heads
     across = dict.fromkeys([(1, slices, 1, 1), (1, 1, slices, 1), (slices, 1, 1, 1)])
     for ici, dcn in itertools.product(_factorings(target.devices_per_slice, 4), across):
         mesh = Mesh(PIPELINE_AXES, ici, dcn)
@@ -88,7 +89,7 @@ class _Space:
     """The layouts that an experiment's class can express."""
 
     def __init__(self, spec: Spec, work: Workload, target: Target, fixed: Set[str]) -> None:
-        if not isinstance(work.model, Transformer):
+        if not isinstance(work.model, Shape):
             raise InputError(f"--search lays out transformers, and {spec.name} is none.")
         if not spec.has(Trait.SPMD) or bool(work.layout.pipeline) != spec.has(Trait.PIPELINE):
             raise InputError(

@@ -1,9 +1,12 @@
 """One device's share of a transformer's arrays, in elements, and which of them are kept."""
 
 import dataclasses
+import functools
 import math
 
-from paxml_exps.planning.workload import Transformer, Workload
+from paxml_exps.catalog.mesh import Role
+from paxml_exps.catalog.shape import ATTENTION, Shape
+from paxml_exps.planning.workload import Workload
 
 # What each of Praxis's checkpoint policies keeps of a layer, beside its input. It recomputes the
 # rest. Policies that are not here keep nothing.
@@ -25,12 +28,12 @@ _KEPT = {
 _BY_OPERATION = ("SAVE_DOT_WITH_NO_BATCH_DIM", "SAVE_DOT_ONLY", "SAVE_EVERYTHING")
 
 
-def _kept(work: Workload, model: Transformer) -> frozenset[str]:
+def _kept(work: Workload, model: Shape) -> frozenset[str]:
     layout = work.layout
     names = set(_KEPT.get(layout.remat, ()))
     if layout.remat == "SAVE_DOT_WITH_NO_BATCH_DIM" and layout.pipeline:
         names.clear()  # the stage is a batch dimension of every product
-    if not model.combined_qkv and layout.remat not in _BY_OPERATION:
+    if not layout.combined_qkv and layout.remat not in _BY_OPERATION:
         names.discard("qkv")  # Praxis names only the combined projection
     if layout.flash:
         names.discard("scores")
@@ -70,19 +73,28 @@ class Shares:
         return self.stored_layers + self.stored_embeddings
 
 
-def shares_of(work: Workload, model: Transformer) -> Shares:
-    axes, pipeline = work.axes, work.layout.pipeline
-    stages, data, mdl = axes["stage"], axes["data"], axes["mdl"]
+@functools.lru_cache(maxsize=1024)
+def _layer_shares(model: Shape, data: int, mdl: int) -> tuple[int, int, int]:
+    """A layer's matrices as products use them, those of attention and all, and as stored."""
+    used = {w.name: w.share({Role.TENSOR: mdl}) for w in model.layer_matrices}
+    stored = sum(w.share({Role.TENSOR: mdl, Role.WEIGHTS: data}) for w in model.layer_matrices)
+    attention = sum(share for name, share in used.items() if name.startswith(ATTENTION))
+    return attention, sum(used.values()), stored
+
+
+def shares_of(work: Workload, model: Shape) -> Shares:
+    splits, pipeline = work.layout.mesh.splits, work.layout.pipeline
+    stages, data, mdl = splits[Role.STAGE], splits[Role.WEIGHTS], splits[Role.TENSOR]
     microbatches, repeats = (pipeline.microbatches, pipeline.repeats) if pipeline else (1, 1)
     tokens = work.rows(microbatches=microbatches) * work.seq_len
-    heads, hidden, vocab = (math.ceil(n / mdl) for n in (model.heads, model.hidden, model.vocab))
-    heads_width = heads * model.head_width
-    keys_width = math.ceil((model.key_heads or model.heads) / mdl) * model.head_width
-    attention, matrix = 2 * model.width * (heads_width + keys_width), model.width * hidden
-    layer = attention + (3 if model.gated else 2) * matrix
+    heads, keys, hidden, vocab = (
+        math.ceil(n / mdl) for n in (model.heads, model.kv_heads, model.hidden, model.vocabulary)
+    )
+    attention, layer, stored = _layer_shares(model, data, mdl)
     layers = model.layers // stages
-    embedding_shards = math.prod(axes[name] for name in work.layout.embedding_axes)
-    embeddings = model.embeddings * vocab / embedding_shards + model.positions / (data * mdl)
+    embedding_shards = math.prod(work.axes[name] for name in work.layout.embedding_axes)
+    embeddings = (2 - model.is_tied) * vocab / embedding_shards
+    embeddings += model.learns_positions * model.positions / (data * mdl)
     residual = math.ceil(model.width / mdl) if work.layout.shards_activations else model.width
     return Shares(
         layers=layers,
@@ -91,16 +103,16 @@ def shares_of(work: Workload, model: Transformer) -> Shares:
         tokens=tokens,
         gathered=tokens * model.width,
         residual=tokens * residual,
-        heads=tokens * heads_width,
-        keys=tokens * keys_width,
+        heads=tokens * heads * model.head_width,
+        keys=tokens * keys * model.head_width,
         hidden=tokens * hidden,
         scores=tokens * heads * work.seq_len,
         kept=_kept(work, model),
         attention_weights=attention,
-        matrix=matrix,
+        matrix=model.width * hidden,
         layer_weights=layer,
         vocab=vocab,
-        stored_layers=layers * layer * math.ceil(model.width / data) / model.width,
+        stored_layers=layers * stored,
         stored_embeddings=embeddings * model.width,
         loss_tokens=work.rows(stages=stages) * work.seq_len,
     )

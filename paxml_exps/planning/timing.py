@@ -7,10 +7,11 @@ utilisations; the other constants count the passes in the compiler's programs.
 import dataclasses
 import math
 
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.planning.hardware import DCN_BYTES_PER_SECOND, Target
 from paxml_exps.planning.placement import place
 from paxml_exps.planning.shares import Shares, shares_of
-from paxml_exps.planning.workload import Mlp, Transformer, Workload
+from paxml_exps.planning.workload import Mlp, Workload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +89,7 @@ class _Tally:
         return {"compute": self.compute, "recompute": self.recompute, "ici": ici, "dcn": self.dcn}
 
 
-def _layer(device: _Device, model: Transformer, s: Shares) -> _Tally:
+def _layer(device: _Device, model: Shape, s: Shares) -> _Tally:
     """Forward and backward, on one microbatch."""
     work, layout, size = device.work, device.work.layout, device.work.item_bytes
     head, mxu = model.head_width, device.target.chip.mxu
@@ -127,10 +128,10 @@ def _layer(device: _Device, model: Transformer, s: Shares) -> _Tally:
     return tally
 
 
-def _ends(device: _Device, model: Transformer, s: Shares) -> _Tally:
+def _ends(device: _Device, model: Shape, s: Shares) -> _Tally:
     """The embedding and the loss, in one pass."""
     size, table = device.work.item_bytes, s.vocab * model.width
-    products = 3 + 2 * model.one_hot_lookup
+    products = 3 + 2 * device.work.layout.one_hot_lookup
     tally = _Tally(products * device.product(s.loss_tokens, table))
     tally.compute += device.memory(_LOGIT_PASSES * s.loss_tokens * s.vocab * size)
     if chunk := device.work.layout.loss_chunk:  # each adds to the table's gradient, in float32
@@ -148,7 +149,7 @@ def _update(device: _Device, stored: float, summed_over: tuple[str, ...]) -> _Ta
     return tally
 
 
-def _transformer(device: _Device, model: Transformer) -> tuple[list[tuple[float, _Tally]], float]:
+def _transformer(device: _Device, model: Shape) -> tuple[list[tuple[float, _Tally]], float]:
     """What runs how many times, and the share of the first that is the pipeline's bubble."""
     work, s = device.work, shares_of(device.work, model)
     layout, layer = work.layout, _layer(device, model, s)

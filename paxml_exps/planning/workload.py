@@ -4,38 +4,17 @@ import dataclasses
 import functools
 import math
 import types
-from typing import Any
+from typing import Any, cast
 
 from paxml_exps.catalog import figures as formulas
 from paxml_exps.catalog import shape
+from paxml_exps.catalog.attributes import Attributes, lenient
 from paxml_exps.catalog.figures import Figures, Pipeline
-from paxml_exps.catalog.mesh import Mesh, accumulation_steps
+from paxml_exps.catalog.mesh import Mesh, Role, accumulation_steps
+from paxml_exps.catalog.optimizers import ADAM, OptimizerCost, cost_of
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
-from paxml_exps.planning.optimizer_cost import ADAM, OptimizerCost, optimizer_cost
-
-
-@dataclasses.dataclass(frozen=True)
-class Transformer:
-    layers: int
-    width: int
-    hidden: int
-    gated: bool
-    heads: int
-    vocab: int
-    positions: int  # rows of the learned position embedding
-    embeddings: int  # 1 if the softmax shares the input's, else 2
-    one_hot_lookup: bool
-    combined_qkv: bool
-    caps_attention: bool
-    caps_logits: bool
-    dropout: bool
-    key_heads: int | None = None  # None: as many as heads
-    stated_head_width: int | None = None  # None: the heads share out the model's width
-
-    @property
-    def head_width(self) -> int:
-        return self.stated_head_width or self.width // self.heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +39,13 @@ class Layout:
     stream_io: bool = False
     embedding_axes: tuple[str, ...] = ("data",)  # of its width
     shards_activations: bool = True  # over mdl, between layers
+    one_hot_lookup: bool = True
+    combined_qkv: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    model: Transformer | Mlp
+    model: Shape | Mlp
     layout: Layout
     params: int
     flops_per_token: int
@@ -74,6 +55,7 @@ class Workload:
     item_bytes: int  # of an activation
     weight_bytes: int = 4
     optimizer: OptimizerCost = ADAM
+    has_dropout: bool = False
 
     @functools.cached_property
     def axes(self) -> dict[str, int]:
@@ -84,38 +66,18 @@ class Workload:
         """Without the half of attention that the mask hides."""
         if isinstance(model := self.model, Mlp):
             return self.flops_per_token
-        whole = shape.attention_flops(model.layers, model.heads * model.head_width, self.seq_len)
-        return self.flops_per_token - whole // 2
+        return self.flops_per_token - model.attention_flops(self.seq_len) // 2
 
     @property
     def shards(self) -> int:
         """The devices that share one matrix of a layer."""
-        return self.axes["data"] * self.axes["mdl"]
+        splits = self.layout.mesh.splits
+        return splits[Role.WEIGHTS] * splits[Role.TENSOR]
 
     def rows(self, *, microbatches: int = 1, stages: int = 1) -> int:
         """The sequences of one pass that a device sees. Uneven shares are padded."""
-        shards = self.axes["replica"] * self.axes["data"] * stages * microbatches
+        shards = self.layout.mesh.splits[Role.BATCH] * stages * microbatches
         return math.ceil(self.batch / self.layout.passes / shards)
-
-
-def _transformer(a: Any) -> Transformer:
-    return Transformer(
-        layers=a.NUM_LAYERS,
-        width=a.MODEL_DIMS,
-        hidden=a.HIDDEN_DIMS,
-        gated=a.USE_GATED_ACTIVATION,
-        heads=shape.num_heads(a),
-        vocab=a.VOCAB_SIZE,
-        positions=a.TRAINABLE_PE_MAX_SEQ_LEN if a.TRAINABLE_POSITION_EMB else 0,
-        embeddings=2 if a.SEPARATE_EMBEDDING else 1,
-        one_hot_lookup=getattr(a, "EMBEDDING_LOOKUP_STYLE", "matmul") == "matmul",
-        combined_qkv=a.COMBINE_QKV,
-        caps_attention=(a.ATTEN_LOGIT_CAP or 0) > 0,
-        caps_logits=bool(a.SOFTMAX_CAP_LOGITS),
-        dropout=bool(a.DROPOUT_PROB),
-        key_heads=getattr(a, "NUM_KV_HEADS", None),
-        stated_head_width=a.DIMS_PER_HEAD,
-    )
 
 
 def _named(axes: Any, mesh: Mesh) -> tuple[str, ...]:
@@ -127,7 +89,7 @@ def _named(axes: Any, mesh: Mesh) -> tuple[str, ...]:
     return (axes if isinstance(axes, str) else mesh.axes[axes],)
 
 
-def _layout(a: Any, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
+def _layout(a: Attributes, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
     return Layout(
         mesh,
         remat=a.CHECKPOINT_POLICY,
@@ -139,6 +101,8 @@ def _layout(a: Any, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
         stream_io=bool(pipeline and a.STREAM_IO),
         embedding_axes=_named(getattr(a, "EMB_W_DATA_DIMS", "data") if pipeline else "data", mesh),
         shards_activations=getattr(a, "TRAINING_OPTIMIZED_SHARDING", True),
+        one_hot_lookup=getattr(a, "EMBEDDING_LOOKUP_STYLE", "matmul") == "matmul",
+        combined_qkv=a.COMBINE_QKV,
     )
 
 
@@ -176,15 +140,19 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
         )
     assert figures.seq_len
     built = spec.built
-    a = types.SimpleNamespace(**{**vars(spec.values), **(built.attributes if built else {})})
+    values = {**vars(spec.values), **(built.attributes if built else {})}
+    a = cast(Attributes, types.SimpleNamespace(**values))
     state, is_mlp = built.optimizer_bytes if built else None, spec.has(Trait.MLP)
+    model: Shape | Mlp
+    if is_mlp:
+        model = Mlp(a.NUM_LAYER, a.HIDDEN_DIM, a.INPUT_DIM, _named(a.MLP_WEIGHT_SHARDING, mesh))
+        layout, cost = Layout(mesh, passes=accumulation_steps(a)), ADAM
+    else:
+        model = Shape.of(a, spec.traits)
+        layout, cost = _layout(a, mesh, figures.pipeline), cost_of(a, model)
     return Workload(
-        model=Mlp(a.NUM_LAYER, a.HIDDEN_DIM, a.INPUT_DIM, _named(a.MLP_WEIGHT_SHARDING, mesh))
-        if is_mlp
-        else _transformer(a),
-        layout=Layout(mesh, passes=accumulation_steps(a))
-        if is_mlp
-        else _layout(a, mesh, figures.pipeline),
+        model=model,
+        layout=layout,
         params=figures.params,
         flops_per_token=figures.flops_per_token or shape.flops_per_token(spec),
         batch=batch,
@@ -192,5 +160,6 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
         steps=figures.steps,
         item_bytes=4 if is_mlp or a.FPROP_DTYPE == "float32" else 2,
         weight_bytes=4 if getattr(a, "PARAM_DTYPE", "float32") == "float32" else 2,
-        optimizer=optimizer_cost(a) if state is None else OptimizerCost(state),
+        optimizer=cost if state is None else OptimizerCost(state),
+        has_dropout=bool(lenient(a).DROPOUT_PROB),
     )

@@ -8,6 +8,7 @@ from paxml.tasks.lm import model_params
 from praxis import layers, pax_fiddle
 from praxis.layers.injection import fp8_nvidia_gpu
 
+from paxml_exps.catalog.mesh import MeshShape, declared_mesh
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.mlp import NextTokenMlp
 from paxml_exps.recipes import configs
@@ -23,6 +24,9 @@ class _ForPax:
 
     def __init__(self, experiment: Model) -> None:
         self._experiment = experiment
+        if mesh := declared_mesh(experiment):  # whose axes may be named
+            self.ICI_MESH_SHAPE = list(mesh.ici)
+            self.DCN_MESH_SHAPE = None if experiment.DCN_MESH_SHAPE is None else list(mesh.dcn)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._experiment, name)
@@ -73,16 +77,6 @@ class Transformer(Model):
     NORMALIZE_GRADIENTS = False
     SCHEDULE_FREE = False
     SCHEDULE_FREE_BETA = 0.9
-    KRON_UPDATE_PROBABILITY = 0.03
-    KRON_INITIAL_SCALE = 1.0
-    KRON_MAX_TRIANGULAR_SIZE = 8192
-    KRON_MEMORY_SAVE: str | None = None
-    KRON_DTYPE = jnp.float32
-    KRON_LAYERS_AT_ONCE: int | None = None
-    SHAMPOO_BLOCK_SIZE = 256
-    SHAMPOO_DECAY = 0.999
-    SHAMPOO_ROOT_INTERVAL = 25
-    SHAMPOO_MAX_SIZE = 8192
 
     def task(self) -> Any:
         task_p = super().task()
@@ -134,8 +128,8 @@ class SpmdTransformer(Transformer):
     ATTENTION = "plain"
     LOSS_CHUNK_TOKENS: int | None = None
 
-    ICI_MESH_SHAPE: list[int] | None = None
-    DCN_MESH_SHAPE = [1, 1, 1]
+    ICI_MESH_SHAPE: MeshShape | None = None
+    DCN_MESH_SHAPE: MeshShape | None = [1, 1, 1]
     TRAINING_OPTIMIZED_SHARDING = True
 
     def architecture(self) -> Any:
@@ -159,6 +153,7 @@ class SpmdTransformer(Transformer):
         is_unrolled = configs.is_a(lm.stacked_transformer_tpl, layers.StackedTransformer)
         if is_unrolled and self.CHECKPOINT_POLICY != Remat.SAVE_EVERYTHING:
             lm.stacked_transformer_tpl.set(remat=True, checkpoint_policy=self.CHECKPOINT_POLICY)
+        configs.set_declared(task_p, self, Trait.SPMD)
         return task_p
 
 

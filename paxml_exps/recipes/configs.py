@@ -5,13 +5,13 @@ from typing import Any
 import fiddle as fdl
 from praxis import layers
 
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.attention import FlashAttention, FlashLm
 from paxml_exps.modeling.softmax import ChunkedSharedSoftmax, ChunkedSoftmax
-
-
-def is_a(config: Any, cls: type) -> bool:
-    return issubclass(fdl.get_callable(config), cls)
+from paxml_exps.training import config_parts
+from paxml_exps.training.config_parts import is_a as is_a
 
 
 def layer_stack(task_p: Any) -> Any:
@@ -65,3 +65,9 @@ def use_chunked_loss(task_p: Any, chunk_tokens: int) -> None:
     else:
         _swap(softmax, layers.FullSoftmax, ChunkedSoftmax, otherwise=otherwise)
     softmax.chunk_tokens = chunk_tokens
+
+
+def set_declared(task_p: Any, experiment: object, family: Trait) -> None:
+    """Sets the fields of the attributes whose rows name this family."""
+    rows = {name: row for name, row in ATTRIBUTES.items() if row.family is family and row.field}
+    config_parts.write(config_parts.parts_of(task_p), rows, experiment)

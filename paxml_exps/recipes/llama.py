@@ -7,7 +7,7 @@ import fiddle as fdl
 from jax import numpy as jnp
 from praxis import base_layer, layers, pax_fiddle
 
-from paxml_exps.catalog import shape
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.grouped_attention import GroupedAttention, GroupedFlashAttention
 from paxml_exps.recipes import configs
@@ -85,7 +85,8 @@ class Llama(ScheduledAdam, SpmdTransformer):
             return size < self.MIN_SHARDED_MB * 2**20
 
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
-        layer.tr_atten_tpl.shard_kv_weights = not is_small(shape.key_width(self))
+        shape = Shape.of(self)
+        layer.tr_atten_tpl.shard_kv_weights = not is_small(shape.kv_heads * shape.head_width)
         if is_small(self.MODEL_DIMS):
             layer.tr_atten_tpl.weight_split_dims_mapping.proj = None
         if is_small(self.HIDDEN_DIMS):

@@ -5,11 +5,12 @@ from typing import Any
 
 from praxis import pax_fiddle
 
-from paxml_exps.catalog.attributes import EXPONENTIAL
+from paxml_exps.catalog.attributes import EXPONENTIAL, rows_in
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.accumulation import AccumulatedGradient
 from paxml_exps.recipes import optimizer
 from paxml_exps.recipes.early_stopping import set_early_stopping
+from paxml_exps.training import config_parts
 from paxml_exps.training.experiment import Experiment
 
 
@@ -47,18 +48,8 @@ class Model(Experiment):
     def task(self) -> Any:
         task_p = self.architecture()
         self.configure_optimizer(task_p)
-        task_p.train.set(
-            num_train_steps=self._epoch_steps or self.NUM_TRAIN_STEPS,
-            random_seed=self.RANDOM_SEED,
-            eval_interval_steps=self.EVAL_INTERVAL_STEPS,
-            summary_interval_steps=self.SUMMARY_INTERVAL_STEPS,
-            save_interval_steps=self.CHECKPOINT_EVERY_N_STEPS,
-            save_max_to_keep=self.CHECKPOINT_MAX_TO_KEEP,
-            log_train_output_interval_steps=self.LOG_INTERVAL_STEPS,
-            profiler_capture_step=self.PROFILER_CAPTURE_STEP,
-            profiler_num_steps=self.PROFILER_NUM_STEPS,
-            profiler_min_duration_sec=self.PROFILER_MIN_DURATION_SEC,
-        )
+        config_parts.write({"train": task_p.train}, rows_in("train"), self)
+        task_p.train.num_train_steps = self._epoch_steps or self.NUM_TRAIN_STEPS
         if self.GRADIENT_ACCUMULATION_STEPS > 1:
             learner = task_p.train.learner
             learner.stochastic_gradient = pax_fiddle.Config(

@@ -1,15 +1,20 @@
 """The optimizer and its learning-rate schedule."""
 
 import dataclasses
+import pkgutil
 from typing import Any
 
 from praxis import optimizers, pax_fiddle
 
+from paxml_exps.catalog.attributes import Attributes, rows_in
 from paxml_exps.catalog.mesh import global_batch
-from paxml_exps.catalog.optimizers import optimizer_of
+from paxml_exps.catalog.optimizers import (
+    OPTIMIZERS,
+    optimizer_of,
+)
 from paxml_exps.catalog.schedule import Schedule, chosen_schedule, default_schedule
 from paxml_exps.errors import InputError
-from paxml_exps.modeling.optimizers import layerwise
+from paxml_exps.training import config_parts
 from paxml_exps.training.config_facts import SCHEDULES
 
 
@@ -17,7 +22,7 @@ def _or_default(value: float | None, default: float) -> float:
     return default if value is None else value  # 0 is a value
 
 
-def _set_adam(experiment: Any, task_p: Any, schedule: Schedule, **settings: float) -> Any:
+def _set_adam(experiment: Attributes, task_p: Any, schedule: Schedule, **settings: float) -> Any:
     shape = dataclasses.asdict(schedule)
     kind, rate = shape.pop("kind"), shape.pop("learning_rate")
     task_p.train.learner.loss_name = "total_loss"
@@ -32,12 +37,12 @@ def _set_adam(experiment: Any, task_p: Any, schedule: Schedule, **settings: floa
     return task_p
 
 
-def set_default_adam(experiment: Any, task_p: Any) -> Any:
+def set_default_adam(experiment: Attributes, task_p: Any) -> Any:
     """Adam with betas 0.9 and 0.99, 4,000 steps of warm-up, and exponential decay to DECAY_END."""
     return _set_adam(experiment, task_p, default_schedule(experiment), beta1=0.9, beta2=0.99)
 
 
-def set_adam_and_learning_rate_schedule(cls: Any, task_p: Any) -> Any:
+def set_adam_and_learning_rate_schedule(cls: Attributes, task_p: Any) -> Any:
     """Adam from the ADAM_* attributes of the experiment `cls`, on its LR_SCHEDULE.
 
     A rate, warm-up or decay that is None follows MLPerf's rule for the declared global batch.
@@ -55,32 +60,17 @@ def set_adam_and_learning_rate_schedule(cls: Any, task_p: Any) -> Any:
     )
 
 
-def _rule(a: Any, name: str) -> Any:
-    if name == "adamw":
-        return pax_fiddle.Config(layerwise.AdamW)
-    if name == "kron":
-        return pax_fiddle.Config(
-            layerwise.Kron,
-            final_probability=a.KRON_UPDATE_PROBABILITY,
-            initial_scale=a.KRON_INITIAL_SCALE,
-            max_triangular_size=a.KRON_MAX_TRIANGULAR_SIZE,
-            memory_save_mode=a.KRON_MEMORY_SAVE,
-            factor_dtype=a.KRON_DTYPE,
-            layers_at_once=a.KRON_LAYERS_AT_ONCE,
-        )
-    if name not in ("shampoo", "caspr"):
-        raise InputError(f"OPTIMIZER is {name!r}. Use adamw, kron, shampoo or caspr.")
-    return pax_fiddle.Config(
-        layerwise.Shampoo,
-        caspr=name == "caspr",
-        block_size=a.SHAMPOO_BLOCK_SIZE,
-        statistics_decay=a.SHAMPOO_DECAY,
-        root_interval=a.SHAMPOO_ROOT_INTERVAL,
-        max_size=a.SHAMPOO_MAX_SIZE,
-    )
+def _rule(a: Attributes, name: str) -> Any:
+    if (optimizer := OPTIMIZERS.get(name)) is None:
+        raise InputError(f"OPTIMIZER is {name!r}. Use one of {', '.join(OPTIMIZERS)}.")
+    cls = pkgutil.resolve_name(f"paxml_exps.modeling.optimizers.{optimizer.implementation}")
+    config = pax_fiddle.Config(cls, **optimizer.fixed)
+    own = {key: row for key, row in rows_in("rule").items() if optimizer.reads(key)}
+    config_parts.write({"rule": config}, own, a)
+    return config
 
 
-def set_chosen_optimizer(experiment: Any, task_p: Any) -> Any:
+def set_chosen_optimizer(experiment: Attributes, task_p: Any) -> Any:
     """Puts OPTIMIZER in place of the task's, with the same rate, schedule and clipping."""
     if not (name := optimizer_of(experiment)):
         return task_p

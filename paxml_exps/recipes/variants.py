@@ -1,20 +1,14 @@
 """Deriving a runnable class from any experiment: our hooks, and overridden attributes."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax import numpy as jnp
-from praxis import layers
-from praxis.layers import activations
-
-from paxml_exps.catalog import attributes, inputs, mlperf
+from paxml_exps.catalog import inputs, mlperf
 from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.catalog.spec import STEPS
-from paxml_exps.errors import InputError
 from paxml_exps.recipes.datasets import C4UnsupervisedDataset, SyntheticDataset
 from paxml_exps.training.experiment import Experiment
-from paxml_exps.training.subclasses import derived
+from paxml_exps.training.subclasses import derived, realize
 
 _UPSTREAM = "paxml.tasks.lm.params"
 _OUR_DATASETS = {
@@ -22,27 +16,6 @@ _OUR_DATASETS = {
     f"{_UPSTREAM}.lm_cloud.SyntheticDataset": SyntheticDataset,
 }
 _DATA_HOOKS = ("datasets", "_dataset_common", "TRAIN_MIXTURE", "EVAL_MIXTURE")
-
-
-def _import_class(name: str, path: str) -> Any:
-    module, _, member = path.rpartition(".")
-    try:
-        return getattr(importlib.import_module(module), member)
-    except (ImportError, AttributeError, ValueError) as problem:
-        raise InputError(f"{name} is {path}, which cannot be imported: {problem}.") from None
-
-
-def realize(name: str, value: Any) -> Any:
-    """The object that a plain value stands for."""
-    type_ = attributes.ATTRIBUTES[name].type if name in attributes.ATTRIBUTES else None
-    if type_ is attributes.DTYPES or type_ is attributes.STORED_DTYPES:
-        return getattr(jnp, value)
-    if type_ is attributes.REMAT_POLICIES:
-        return layers.AutodiffCheckpointType[value]
-    if type_ in (attributes.ACTIVATIONS, attributes.MODELS):
-        library = activations if type_ is attributes.ACTIVATIONS else layers
-        return _import_class(name, value) if "." in value else getattr(library, value)
-    return tuple(value) if name == "EMB_W_DATA_DIMS" and isinstance(value, list) else value
 
 
 def _replacement_dataset(cls: type) -> type[Experiment] | None:

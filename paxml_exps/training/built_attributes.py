@@ -7,9 +7,10 @@ from typing import Any
 import fiddle as fdl
 import jax
 from jax import numpy as jnp
-from praxis import layers, optimizers
+from praxis import layers
 
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.attributes import rows_in
 from paxml_exps.catalog.checks import settings
 from paxml_exps.catalog.describe import describe, plain
 from paxml_exps.catalog.figures import schedule_of
@@ -28,23 +29,10 @@ from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.attention import FlashAttention
-from paxml_exps.modeling.optimizers.layerwise import Layerwise
+from paxml_exps.training import config_parts
 from paxml_exps.training.config_facts import real_mesh, real_schedule
+from paxml_exps.training.config_parts import is_a, stack_of
 
-_OF_TRAIN = {
-    STEPS: "num_train_steps",
-    "RANDOM_SEED": "random_seed",
-    "EVAL_INTERVAL_STEPS": "eval_interval_steps",
-    "SUMMARY_INTERVAL_STEPS": "summary_interval_steps",
-    "CHECKPOINT_EVERY_N_STEPS": "save_interval_steps",
-    "CHECKPOINT_MAX_TO_KEEP": "save_max_to_keep",
-}
-_OF_OPTIMIZER = {
-    "LEARNING_RATE": "learning_rate",
-    "WEIGHT_DECAY": "weight_decay",
-    "CLIP_GRADIENT_NORM_TO_VALUE": "clip_gradient_norm_to_value",
-}
-_OF_ADAM = {"ADAM_BETA1": "beta1", "ADAM_BETA2": "beta2", "ADAM_EPSILON": "epsilon"}
 _OF_SCHEDULE = {
     "WARMUP": "warmup_steps",
     "DECAY_START": "decay_start",
@@ -52,62 +40,24 @@ _OF_SCHEDULE = {
     "MIN_RATIO": "min_ratio",
     "MAX": "max",
 }
-_OF_PIPELINE = {
-    "NUM_STAGES": "num_pipeline_stages",
-    "CIRCULAR_REPEAT": "circular_repeat",
-    "MICROBATCH_SIZE": "pipeline_microbatch_size",
-    "NUM_MICROBATCHES": "num_pipeline_microbatches",
-    "STREAM_IO": "stream_io",
-}
+_OF_THE_MODEL = ("lm", "pipeline", "stack", "softmax", "embedding", "layer", "attention", "block")
 _CAPS = ("ATTEN_LOGIT_CAP", "SOFTMAX_CAP_LOGITS")
 
 
-def _is_a(config: Any, *classes: type) -> bool:
-    cls = fdl.get_callable(config) if isinstance(config, fdl.Buildable) else None
-    return isinstance(cls, type) and issubclass(cls, classes)
-
-
-def _fields(config: Any, names: Mapping[str, str]) -> dict[str, Any]:
-    return {name: getattr(config, field) for name, field in names.items() if hasattr(config, field)}
-
-
-def stack_of(task_p: Any) -> tuple[Any, Any, Any]:
-    """A language model's pipeline, scan and stack of layers. Each is None where it has none."""
-    found, inner = (
-        [],
-        getattr(getattr(task_p.model, "lm_tpl", None), "stacked_transformer_tpl", None),
-    )
-    for cls, field in (
-        (layers.PipelinedTransformer, "pipeline_stage"),
-        (layers.StackedTransformerRepeated, "block"),
-    ):
-        found.append(inner if _is_a(inner, cls) else None)
-        inner = inner if found[-1] is None else getattr(inner, field)
-    return found[0], found[1], inner if _is_a(inner, layers.StackedTransformer) else None
-
-
-def _layer_attributes(layer: Any) -> dict[str, Any]:
-    attention, block = layer.tr_atten_tpl, layer.tr_fflayer_tpl
+def _layer_attributes(attention: Any, block: Any) -> dict[str, Any]:
     found = {
-        "NORM_POLICY": layer.norm_policy,
-        "ATTENTION": "flash" if _is_a(attention, FlashAttention) else "plain",
-        "NUM_KV_HEADS": getattr(attention, "num_kv_heads", None),
-        "COMBINE_QKV": getattr(attention, "combine_qkv", False),
-        "ENABLE_DCONV": getattr(attention, "dconv_qkv", False),
+        "ATTENTION": "flash" if is_a(attention, FlashAttention) else "plain",
         "RELATIVE_BIAS": getattr(attention, "relative_bias_tpl", None) is not None,
-        "ATTEN_LOGIT_CAP": getattr(attention, "atten_logit_cap", None),
         "USE_ROTARY_POSITION_EMB": bool(
             getattr(attention, "use_rotary_position_emb", False)
             or getattr(attention, "rope_min_max_timescales", None)
         ),
-        "USE_GATED_ACTIVATION": getattr(block, "use_gated_activation", False),
-        **_fields(attention, {"USE_BIAS": "use_bias"}),
-        **_fields(layer.ln_tpl, {"LAYERNORM_EPSILON": "epsilon"}),
+        **dict.fromkeys(("NUM_KV_HEADS", "ATTEN_LOGIT_CAP")),
+        **dict.fromkeys(("COMBINE_QKV", "ENABLE_DCONV", "USE_GATED_ACTIVATION"), False),
     }
     if (activation := getattr(block, "activation_tpl", None)) is not None:
         found["ACTIVATION_CLS"] = fdl.get_callable(activation)
-    rotary = getattr(attention, "rotary_position_emb_tpl", None)
-    return found | _fields(rotary, {"ROPE_THETA": "max_timescale"})
+    return found
 
 
 def model_attributes(task_p: Any) -> dict[str, Any]:
@@ -115,39 +65,32 @@ def model_attributes(task_p: Any) -> dict[str, Any]:
     pipeline, scan, stack = stack_of(task_p)
     if stack is None:
         return {}
-    model, lm = task_p.model, task_p.model.lm_tpl
-    stages = _fields(pipeline, _OF_PIPELINE)
-    copies = stages.get("NUM_STAGES", 1) * stages.get("CIRCULAR_REPEAT", 1)
+    model, lm, parts = task_p.model, task_p.model.lm_tpl, config_parts.parts_of(task_p)
+    copies = 1 if pipeline is None else pipeline.num_pipeline_stages * pipeline.circular_repeat
     remats = (pipeline, scan, stack if stack.remat else None)
     policy = next((p.checkpoint_policy for p in remats if p is not None), "save_everything")
-    embedding = lm.softmax_tpl if lm.separate_embedding_tpl is None else lm.separate_embedding_tpl
-    learns_positions = _is_a(lm.position_emb_tpl, layers.TrainablePositionalEmbedding)
+    learns_positions = is_a(lm.position_emb_tpl, layers.TrainablePositionalEmbedding)
     found = {
         "NUM_LAYERS": stack.num_layers * copies * (1 if scan is None else scan.x_times),
-        "MODEL_DIMS": lm.model_dims,
-        "HIDDEN_DIMS": stack.hidden_dims,
-        "NUM_HEADS": stack.num_heads,
         "DIMS_PER_HEAD": stack.dim_per_head or None,
-        "VOCAB_SIZE": lm.vocab_size,
-        "DROPOUT_PROB": stack.dropout_prob,
-        "PACKED_INPUT": lm.packed_input,
         "SEPARATE_EMBEDDING": lm.separate_embedding_tpl is not None,
-        "EMBEDDING_LOOKUP_STYLE": getattr(embedding, "lookup_style", "matmul"),
-        "SCALE_EMBEDDING": getattr(embedding, "scale_sqrt_depth", False),
         "TRAINABLE_POSITION_EMB": learns_positions,
-        "SOFTMAX_CAP_LOGITS": getattr(lm.softmax_tpl, "soft_cap_logits", None),
-        "LOSS_CHUNK_TOKENS": getattr(lm.softmax_tpl, "chunk_tokens", None),
         "FPROP_DTYPE": jnp.dtype(lm.fprop_dtype or model.fprop_dtype or model.dtype).name,
         "PARAM_DTYPE": jnp.dtype(model.dtype).name,
         "USE_REPEATED_LAYER": scan is not None,
         "CHECKPOINT_POLICY": layers.AutodiffCheckpointType(policy),
-        **stages,
+        # Unless the fields of its rows say otherwise:
+        "EMBEDDING_LOOKUP_STYLE": "matmul",
+        "SCALE_EMBEDDING": False,
+        **dict.fromkeys(("SOFTMAX_CAP_LOGITS", "LOSS_CHUNK_TOKENS")),
     }
     if learns_positions:
         found["TRAINABLE_PE_MAX_SEQ_LEN"] = lm.position_emb_tpl.max_seq_length
-    if _is_a(layer := stack.transformer_layer_params_tpl, layers.Transformer):
-        found |= _layer_attributes(layer)
-    return plain(found)
+    if "layer" in parts:
+        found |= _layer_attributes(parts["attention"], parts["block"])
+    rows = rows_in(*_OF_THE_MODEL)
+    found |= {name: row.default for name, row in rows.items() if row.is_optional}
+    return plain(found | config_parts.read(parts, rows))
 
 
 def real_seq_len(input_p: Any) -> int | None:
@@ -176,7 +119,7 @@ def real_batch(experiment: Any, mesh: Mesh | None) -> int | None:
 def _mesh_attributes(spec: Spec, mesh: Mesh | None) -> dict[str, Any]:
     """A mesh of another size than the declared one stays an error: the batch would not follow."""
     declared = declared_mesh(spec.values)
-    if mesh is None:
+    if mesh is None or mesh == declared:
         return {}
     if declared and (declared.devices, declared.axes) != (mesh.devices, mesh.axes):
         return {}
@@ -216,13 +159,12 @@ def _schedule_attributes(spec: Spec, task_p: Any, optimizer_p: Any) -> dict[str,
 
 
 def _training_attributes(spec: Spec, experiment: Any, task_p: Any) -> dict[str, Any]:
-    optimizer_p = getattr(task_p.train.learner, "optimizer", None)
-    found = _fields(optimizer_p, _OF_OPTIMIZER)
-    if _is_a(optimizer_p, optimizers.Adam, Layerwise):
-        found |= _fields(optimizer_p, _OF_ADAM)
+    parts = config_parts.parts_of(task_p)
+    found = config_parts.read(parts, rows_in("optimizer", "adam"))
     # None leaves each of those to a default or to MLPerf's rule.
     found = {name: value for name, value in found.items() if spec.attributes.get(name) is not None}
-    found |= _fields(task_p.train, _OF_TRAIN) | _schedule_attributes(spec, task_p, optimizer_p)
+    found |= config_parts.read(parts, rows_in("train", "rule"))
+    found |= _schedule_attributes(spec, task_p, parts.get("optimizer"))
     if found[STEPS] == experiment._epoch_steps:
         del found[STEPS]
     elif found[STEPS] != spec.attributes.get(STEPS):

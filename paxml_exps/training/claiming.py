@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 
 from paxml_exps import storage
-from paxml_exps.catalog import optimizers
+from paxml_exps.catalog import weights_meaning
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.protocols import HasOrigin
@@ -101,7 +101,7 @@ def _refuse_another_run(
     before = earlier.get("attributes", {})
     changed = job_folder.changed_attributes(before, spec.attributes)
     lines = _differences(earlier, spec, facts)
-    if other_state := before and optimizers.state_changes(before, spec.attributes):
+    if other_state := before and weights_meaning.state_changes(before, spec.attributes):
         changed |= other_state
         lines.append("  the optimizer's state is of another kind; INITIAL_WEIGHTS leaves it out")
     groups = {ATTRIBUTES[name].group if name in ATTRIBUTES else None for name in changed}

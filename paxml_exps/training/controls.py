@@ -1,7 +1,6 @@
 """The attributes that the executor reads, rather than Pax's task."""
 
 import dataclasses
-from typing import Any
 
 from paxml_exps.catalog import mlperf
 from paxml_exps.catalog.mesh import global_batch
@@ -23,7 +22,7 @@ class Controls:
 
     @classmethod
     def of(cls, spec: Spec) -> "Controls":
-        a: Any = spec.values
+        a = spec.values
         step = a.INITIAL_STEP
         if step is None and a.INITIAL_CHECKPOINT and spec.has(Trait.MLPERF):
             step = (batch := global_batch(a)) and mlperf.start_step(batch)

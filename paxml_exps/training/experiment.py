@@ -8,6 +8,7 @@ from etils import epath
 from paxml import base_experiment, programs
 
 from paxml_exps import storage
+from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.hellaswag_rows import Rows
@@ -21,6 +22,7 @@ from paxml_exps.training.executor import Executor
 from paxml_exps.training.feeding import epochs
 from paxml_exps.training.hosts.device_mesh import fallback_partitioner
 from paxml_exps.training.preflight import preflight
+from paxml_exps.training.subclasses import realize
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import Tracker
 from paxml_exps.training.tracking.wandb_tracker import WandbTracker
@@ -35,6 +37,13 @@ def _absolute(folder: epath.PathLike) -> epath.Path:
     return epath.Path(str(place)) if place.is_remote else epath.Path(folder).resolve()
 
 
+def _declare(cls: type) -> None:
+    """Gives a recipe the attributes whose rows name it as their family."""
+    for name, row in ATTRIBUTES.items():
+        if row.family in vars(cls).get("_traits", ()) and name not in vars(cls):
+            setattr(cls, name, realize(name, row.default))
+
+
 class Experiment(base_experiment.BaseExperiment):
     """Adds checks before training, full validation, exact resume, metrics.jsonl and run.json."""
 
@@ -45,7 +54,6 @@ class Experiment(base_experiment.BaseExperiment):
 
     JOB_DIR: str | None = None
     ALLOW_TF32 = True
-    MAX_SKIPPED_UPDATES: int | None = 10
 
     EVAL_AT_START = False
     EVAL_STEPS = -1
@@ -55,7 +63,6 @@ class Experiment(base_experiment.BaseExperiment):
     HELLASWAG_FILE: str | None = None
 
     CHECKPOINT_MILESTONE_STEPS: int | None = None
-    CHECKPOINT_OCDBT = True
     INITIAL_CHECKPOINT: str | None = None
     INITIAL_WEIGHTS: str | None = None
     INITIAL_STEP: int | None = None
@@ -67,6 +74,10 @@ class Experiment(base_experiment.BaseExperiment):
     WANDB_PROJECT: str | None = None
     WANDB_ENTITY: str | None = None
     WANDB_MODE = "online"
+
+    def __init_subclass__(cls, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        _declare(cls)
 
     def validate(self) -> None:
         """Under `paxml.main`, this is the only hook before Pax writes to the job folder."""
@@ -152,3 +163,6 @@ class Experiment(base_experiment.BaseExperiment):
 
     def partitioner(self) -> Any:
         return fallback_partitioner(self)
+
+
+_declare(Experiment)

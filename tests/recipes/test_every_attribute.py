@@ -39,7 +39,7 @@ def real(case, **methods):
 @functools.cache
 def read_while_running():
     """The controls of a run, which are in no config: those that the run's own code asks for."""
-    files = [*ROOT.glob("paxml_exps/training/**/*.py"), ROOT / "paxml_exps/cli/run.py"]
+    files = [*ROOT.glob("paxml_exps/training/**/*.py"), ROOT / "paxml_exps/api/training.py"]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     read |= {node.value for node in nodes if isinstance(node, ast.Constant)}

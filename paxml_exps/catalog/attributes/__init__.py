@@ -1,6 +1,7 @@
-"""Every attribute that the recipes read: its type and meaning. Defaults live in the classes."""
+"""Every attribute that the recipes read: one row each, with all that is true of it."""
 
 import dataclasses
+from typing import cast
 
 from paxml_exps.catalog.attributes import data, model, optimizer, run
 from paxml_exps.catalog.attributes.model import ACTIVATIONS as ACTIVATIONS
@@ -12,19 +13,58 @@ from paxml_exps.catalog.attributes.optimizer import COSINE as COSINE
 from paxml_exps.catalog.attributes.optimizer import EXPONENTIAL as EXPONENTIAL
 from paxml_exps.catalog.attributes.optimizer import FLAT as FLAT
 from paxml_exps.catalog.attributes.optimizer import LINEAR as LINEAR
-from paxml_exps.catalog.attributes.value_types import Type
+from paxml_exps.catalog.attributes.rows import Attribute as Attribute
+from paxml_exps.catalog.attributes.rows import Fact as Fact
+from paxml_exps.catalog.attributes.value_types import Type as Type
 
 
-@dataclasses.dataclass(frozen=True)
-class Attribute:
-    group: str
-    type: Type
-    meaning: str
+class Attributes(
+    model.Model,
+    model.Memory,
+    model.Mesh,
+    model.Pipeline,
+    data.Data,
+    optimizer.Optimizer,
+    optimizer.Schedule,
+    run.Run,
+    run.Checkpoints,
+    run.Hosts,
+    run.Reporting,
+):
+    """The type of an experiment's plain values. Each experiment has only some of them."""
 
 
-ATTRIBUTES = {
-    name: Attribute(group, type_, meaning)
-    for table in (model, data, optimizer, run)
-    for group, members in table.GROUPS.items()
-    for name, (type_, meaning) in members.items()
+ATTRIBUTES: dict[str, Attribute] = {
+    name: dataclasses.replace(found, group=group.__doc__ or "")
+    for group in Attributes.__bases__
+    for name, found in vars(group).items()
+    if isinstance(found, Attribute)
 }
+
+
+def names_with(fact: Fact) -> tuple[str, ...]:
+    return tuple(name for name, row in ATTRIBUTES.items() if fact in row.facts)
+
+
+def rows_in(*parts: str) -> dict[str, Attribute]:
+    """Those whose field is in one of these parts of a config."""
+    return {name: row for name, row in ATTRIBUTES.items() if row.part in parts}
+
+
+def is_left_alone(name: str, value: object) -> bool:
+    """Whether it is an optional attribute at its default."""
+    row = ATTRIBUTES.get(name)
+    return row is not None and row.is_optional and value == row.default
+
+
+class _Lenient:
+    def __init__(self, experiment: object) -> None:
+        self._experiment = experiment
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._experiment, name, ATTRIBUTES[name].default)
+
+
+def lenient(experiment: object) -> Attributes:
+    """A view in which an attribute that the experiment lacks is None, or its row's default."""
+    return cast(Attributes, _Lenient(experiment))

@@ -1,5 +1,6 @@
 """The attributes of the model and its layout."""
 
+from paxml_exps.catalog.attributes.rows import Fact, row
 from paxml_exps.catalog.attributes.value_types import (
     AXES,
     BOOL,
@@ -7,16 +8,17 @@ from paxml_exps.catalog.attributes.value_types import (
     DEPTH,
     FRACTION,
     MESH,
+    NAMED_MESH,
     NON_NEGATIVE,
     NUMBER,
     POSITIVE,
     SIZE,
     SPLIT,
     TEXT,
-    Type,
     class_among,
     one_of,
 )
+from paxml_exps.catalog.mesh import MeshShape
 
 DTYPES = one_of("float32", "bfloat16", "float16")
 STORED_DTYPES = one_of("float32", "bfloat16")
@@ -33,68 +35,201 @@ REMAT_POLICIES = one_of(
     *("SAVE_QUANTIZED", "SAVE_UNET_CONV", "SAVE_UNET_ALL_CONV"),
 )
 
-GROUPS: dict[str, dict[str, tuple[Type, str]]] = {
-    "Model": {
-        "NUM_LAYERS": (DEPTH, "Transformer layers."),
-        "MODEL_DIMS": (SIZE, "Width of the residual stream."),
-        "HIDDEN_DIMS": (SIZE, "Width of the feed-forward block."),
-        "NUM_HEADS": (SIZE.or_none(), "Attention heads. None: MODEL_DIMS / DIMS_PER_HEAD."),
-        "NUM_KV_HEADS": (SIZE.or_none(), "Key-value heads, which groups share. None: all."),
-        "DIMS_PER_HEAD": (SIZE.or_none(), "Width of a head. None: MODEL_DIMS / NUM_HEADS."),
-        "VOCAB_SIZE": (SIZE, "Rows of the embedding; at least the tokenizer's pieces."),
-        "ACTIVATION_CLS": (ACTIVATIONS, "Activation of the feed-forward block."),
-        "USE_GATED_ACTIVATION": (BOOL, "Gate the activation with a second projection."),
-        "USE_BIAS": (BOOL, "Biases in the attention projections."),
-        "COMBINE_QKV": (BOOL, "One matrix for queries, keys and values."),
-        "NORM_POLICY": (one_of("pre", "post", "post_skip", "primer_hybrid"), "Where norms go."),
-        "LAYERNORM_EPSILON": (NON_NEGATIVE, "Epsilon of every layer norm."),
-        "SEPARATE_EMBEDDING": (BOOL, "Untie the input embedding from the softmax."),
-        "SCALE_EMBEDDING": (BOOL, "Multiply the input embedding by the root of MODEL_DIMS."),
-        "EMBEDDING_LOOKUP_STYLE": (one_of("index", "matmul"), "Gather rows, or multiply one-hot."),
-        "TRAINABLE_POSITION_EMB": (BOOL, "Learned position embeddings, not sinusoids."),
-        "TRAINABLE_PE_MAX_SEQ_LEN": (SIZE, "Rows of the learned position embedding."),
-        "USE_ROTARY_POSITION_EMB": (BOOL, "Rotary embeddings in attention."),
-        "ROPE_THETA": (POSITIVE, "The base of the rotary embeddings' wavelengths."),
-        "RELATIVE_BIAS": (BOOL, "T5's relative position bias in attention."),
-        "REL_POS_EMB_DIM": (SIZE.or_none(), "Width of Transformer-XL's relative embeddings."),
-        "ENABLE_DCONV": (BOOL, "Primer's depthwise convolution on queries, keys and values."),
-        "ATTEN_LOGIT_CAP": (NUMBER.or_none(), "Tanh cap on attention logits; 0 or less: none."),
-        "SOFTMAX_CAP_LOGITS": (NUMBER.or_none(), "Tanh cap on output logits; 0: none."),
-        "DROPOUT_PROB": (FRACTION, "Dropout in the layers."),
-        "INPUT_DROPOUT_PROB": (FRACTION, "Dropout on the input of the first layer."),
-        "PACKED_INPUT": (BOOL, "Keep attention within each packed segment."),
-        "MODEL_CLASS": (MODELS, "The Praxis model around the transformer."),
-        "NUM_LAYER": (DEPTH, "Layers of an MLP."),
-        "INPUT_DIM": (SIZE, "Input width of an MLP, and its vocabulary."),
-        "HIDDEN_DIM": (SIZE, "Hidden width of an MLP."),
-        "OUTPUT_DIM": (SIZE, "Output width of an MLP; equal to INPUT_DIM."),
-    },
-    "Memory and precision": {
-        "FPROP_DTYPE": (DTYPES, "Type of activations. float16 is only for `export megatron`."),
-        "PARAM_DTYPE": (STORED_DTYPES, "Type of the weights. Without it, they are float32."),
-        "USE_FP8": (BOOL, "FP8 matrix products, for GPUs that have them."),
-        "USE_REPEATED_LAYER": (BOOL, "Scan over layers, which compiles one instead of all."),
-        "CHECKPOINT_POLICY": (REMAT_POLICIES, "What the backward pass keeps; the rest is redone."),
-        "ATTENTION": (one_of("plain", "flash"), "Flash attention never holds all its logits."),
-        "LOSS_CHUNK_TOKENS": (COUNT.or_none(), "Tokens whose logits a device holds. None: all."),
-        "REPEAT_PREFIX_SEP": (TEXT, "Separator in checkpoints' names for scanned layers."),
-    },
-    "Mesh": {
-        "ICI_MESH_SHAPE": (MESH.or_none(), "Devices in a slice: [(stage,) replica, data, mdl]."),
-        "DCN_MESH_SHAPE": (MESH.or_none(), "Slices along the same axes."),
-        "TRAINING_OPTIMIZED_SHARDING": (BOOL, "Shard activations over mdl between layers."),
-        "MIN_SHARDED_MB": (NON_NEGATIVE, "A layer's weight below this size is not sharded."),
-        "MESH_SHAPE": (MESH, "The mesh of an MLP: [replica, data, mdl]."),
-        "MLP_WEIGHT_SHARDING": (SPLIT.or_none(), "Mesh axes of an MLP's weights."),
-        "SOFTMAX_WEIGHT_SHARDING": (SPLIT.or_none(), "Mesh axes of an MLP's softmax."),
-    },
-    "Pipeline": {
-        "NUM_STAGES": (DEPTH, "Pipeline stages; the size of the mesh's stage axis."),
-        "CIRCULAR_REPEAT": (DEPTH, "Times that a microbatch goes round the stages."),
-        "MICROBATCH_SIZE": (SIZE.or_none(), "Sequences a microbatch. Set this or the next."),
-        "NUM_MICROBATCHES": (SIZE.or_none(), "Microbatches a step."),
-        "STREAM_IO": (BOOL, "Stream inputs and outputs through the stages; suits DCN."),
-        "PIPELINE_BROADCAST_INPUTS": (BOOL, "Pass masks from stage to stage with activations."),
-        "EMB_W_DATA_DIMS": (AXES.or_none(), "Mesh axes of the embedding's width."),
-    },
-}
+
+class Model:
+    """Model"""
+
+    NUM_LAYERS: int = row(DEPTH, "Transformer layers.", Fact.SHAPES)
+    MODEL_DIMS: int = row(SIZE, "Width of the residual stream.", Fact.SHAPES, field="lm.model_dims")
+    HIDDEN_DIMS: int = row(
+        SIZE, "Width of the feed-forward block.", Fact.SHAPES, field="stack.hidden_dims"
+    )
+    NUM_HEADS: int | None = row(
+        SIZE.or_none(),
+        "Attention heads. None: MODEL_DIMS / DIMS_PER_HEAD.",
+        Fact.SHAPES,
+        field="stack.num_heads",
+    )
+    NUM_KV_HEADS: int | None = row(
+        SIZE.or_none(),
+        "Key-value heads, which groups share. None: all.",
+        Fact.SHAPES,
+        field="attention.num_kv_heads",
+    )
+    DIMS_PER_HEAD: int | None = row(
+        SIZE.or_none(), "Width of a head. None: MODEL_DIMS / NUM_HEADS.", Fact.SHAPES
+    )
+    VOCAB_SIZE: int = row(
+        SIZE,
+        "Rows of the embedding; at least the tokenizer's pieces.",
+        Fact.SHAPES,
+        field="lm.vocab_size",
+    )
+    ACTIVATION_CLS: str = row(ACTIVATIONS, "Activation of the feed-forward block.")
+    USE_GATED_ACTIVATION: bool = row(
+        BOOL,
+        "Gate the activation with a second projection.",
+        Fact.SHAPES,
+        field="block.use_gated_activation",
+    )
+    USE_BIAS: bool = row(
+        BOOL, "Biases in the attention projections.", Fact.SHAPES, field="attention.use_bias"
+    )
+    COMBINE_QKV: bool = row(
+        BOOL,
+        "One matrix for queries, keys and values.",
+        Fact.SHAPES,
+        Fact.ARRANGEMENT,
+        field="attention.combine_qkv",
+    )
+    NORM_POLICY: str = row(
+        one_of("pre", "post", "post_skip", "primer_hybrid"),
+        "Where norms go.",
+        field="layer.norm_policy",
+    )
+    LAYERNORM_EPSILON: float = row(
+        NON_NEGATIVE, "Epsilon of every layer norm.", field="layer.ln_tpl.epsilon"
+    )
+    SEPARATE_EMBEDDING: bool = row(BOOL, "Untie the input embedding from the softmax.", Fact.SHAPES)
+    SCALE_EMBEDDING: bool = row(
+        BOOL,
+        "Multiply the input embedding by the root of MODEL_DIMS.",
+        field="embedding.scale_sqrt_depth",
+    )
+    EMBEDDING_LOOKUP_STYLE: str = row(
+        one_of("index", "matmul"),
+        "Gather rows, or multiply one-hot.",
+        Fact.SAME_SCORES,
+        Fact.ARRANGEMENT,
+        field="embedding.lookup_style",
+    )
+    TRAINABLE_POSITION_EMB: bool = row(
+        BOOL, "Learned position embeddings, not sinusoids.", Fact.SHAPES
+    )
+    TRAINABLE_PE_MAX_SEQ_LEN: int = row(
+        SIZE, "Rows of the learned position embedding.", Fact.SHAPES, needs="TRAINABLE_POSITION_EMB"
+    )
+    USE_ROTARY_POSITION_EMB: bool = row(BOOL, "Rotary embeddings in attention.")
+    ROPE_THETA: float = row(
+        POSITIVE,
+        "The base of the rotary embeddings' wavelengths.",
+        needs="USE_ROTARY_POSITION_EMB",
+        field="attention.rotary_position_emb_tpl.max_timescale",
+    )
+    RELATIVE_BIAS: bool = row(BOOL, "T5's relative position bias in attention.", Fact.SHAPES)
+    REL_POS_EMB_DIM: int | None = row(
+        SIZE.or_none(), "Width of Transformer-XL's relative embeddings.", Fact.SHAPES
+    )
+    ENABLE_DCONV: bool = row(
+        BOOL,
+        "Primer's depthwise convolution on queries, keys and values.",
+        Fact.SHAPES,
+        field="attention.dconv_qkv",
+    )
+    ATTEN_LOGIT_CAP: float | None = row(
+        NUMBER.or_none(),
+        "Tanh cap on attention logits; 0 or less: none.",
+        field="attention.atten_logit_cap",
+    )
+    SOFTMAX_CAP_LOGITS: float | None = row(
+        NUMBER.or_none(), "Tanh cap on output logits; 0: none.", field="softmax.soft_cap_logits"
+    )
+    DROPOUT_PROB: float = row(
+        FRACTION, "Dropout in the layers.", Fact.SAME_SCORES, field="stack.dropout_prob"
+    )
+    INPUT_DROPOUT_PROB: float = row(
+        FRACTION, "Dropout on the input of the first layer.", Fact.SAME_SCORES
+    )
+    PACKED_INPUT: bool = row(
+        BOOL, "Keep attention within each packed segment.", field="lm.packed_input"
+    )
+    MODEL_CLASS: str = row(MODELS, "The Praxis model around the transformer.")
+    NUM_LAYER: int = row(DEPTH, "Layers of an MLP.", Fact.SHAPES)
+    INPUT_DIM: int = row(SIZE, "Input width of an MLP, and its vocabulary.", Fact.SHAPES)
+    HIDDEN_DIM: int = row(SIZE, "Hidden width of an MLP.", Fact.SHAPES)
+    OUTPUT_DIM: int = row(SIZE, "Output width of an MLP; equal to INPUT_DIM.", Fact.SHAPES)
+
+
+class Memory:
+    """Memory and precision"""
+
+    FPROP_DTYPE: str = row(DTYPES, "Type of activations. float16 is only for `export megatron`.")
+    PARAM_DTYPE: str = row(STORED_DTYPES, "Type of the weights. Without it, they are float32.")
+    USE_FP8: bool = row(BOOL, "FP8 matrix products, for GPUs that have them.")
+    USE_REPEATED_LAYER: bool = row(
+        BOOL, "Scan over layers, which compiles one instead of all.", Fact.ARRANGEMENT
+    )
+    CHECKPOINT_POLICY: str = row(
+        REMAT_POLICIES, "What the backward pass keeps; the rest is redone."
+    )
+    ATTENTION: str = row(one_of("plain", "flash"), "Flash attention never holds all its logits.")
+    LOSS_CHUNK_TOKENS: int | None = row(
+        COUNT.or_none(),
+        "Tokens whose logits a device holds. None: all.",
+        Fact.ARRANGEMENT,
+        field="softmax.chunk_tokens",
+    )
+    REPEAT_PREFIX_SEP: str = row(
+        TEXT, "Separator in checkpoints' names for scanned layers.", Fact.ARRANGEMENT
+    )
+
+
+class Mesh:
+    """Mesh"""
+
+    ICI_MESH_SHAPE: MeshShape | None = row(
+        NAMED_MESH.or_none(),
+        "Devices in a slice, by the names of axes or as [(stage,) replica, data, mdl].",
+    )
+    DCN_MESH_SHAPE: MeshShape | None = row(
+        NAMED_MESH.or_none(), "Slices along the same axes.", needs="ICI_MESH_SHAPE"
+    )
+    TRAINING_OPTIMIZED_SHARDING: bool = row(
+        BOOL, "Shard activations over mdl between layers.", Fact.ARRANGEMENT, needs="ICI_MESH_SHAPE"
+    )
+    MIN_SHARDED_MB: float = row(
+        NON_NEGATIVE,
+        "A layer's weight below this size is not sharded.",
+        Fact.ARRANGEMENT,
+        needs="ICI_MESH_SHAPE",
+    )
+    MESH_SHAPE: list[int] = row(MESH, "The mesh of an MLP: [replica, data, mdl].")
+    MLP_WEIGHT_SHARDING: list[int | str] | None = row(
+        SPLIT.or_none(), "Mesh axes of an MLP's weights."
+    )
+    SOFTMAX_WEIGHT_SHARDING: list[int | str] | None = row(
+        SPLIT.or_none(), "Mesh axes of an MLP's softmax."
+    )
+
+
+class Pipeline:
+    """Pipeline"""
+
+    NUM_STAGES: int = row(
+        DEPTH,
+        "Pipeline stages; the size of the mesh's stage axis.",
+        field="pipeline.num_pipeline_stages",
+    )
+    CIRCULAR_REPEAT: int = row(
+        DEPTH, "Times that a microbatch goes round the stages.", field="pipeline.circular_repeat"
+    )
+    MICROBATCH_SIZE: int | None = row(
+        SIZE.or_none(),
+        "Sequences a microbatch. Set this or the next.",
+        field="pipeline.pipeline_microbatch_size",
+    )
+    NUM_MICROBATCHES: int | None = row(
+        SIZE.or_none(), "Microbatches a step.", field="pipeline.num_pipeline_microbatches"
+    )
+    STREAM_IO: bool = row(
+        BOOL,
+        "Stream inputs and outputs through the stages; suits DCN.",
+        Fact.ARRANGEMENT,
+        field="pipeline.stream_io",
+    )
+    PIPELINE_BROADCAST_INPUTS: bool = row(
+        BOOL, "Pass masks from stage to stage with activations.", Fact.ARRANGEMENT
+    )
+    EMB_W_DATA_DIMS: str | list[str] | None = row(
+        AXES.or_none(), "Mesh axes of the embedding's width.", Fact.ARRANGEMENT
+    )

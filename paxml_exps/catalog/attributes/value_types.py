@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from paxml_exps.catalog.mesh import ROLES
 from paxml_exps.catalog.names import did_you_mean
 
 MOST_DEVICES = 2**20
@@ -24,6 +25,7 @@ class Type:
         return dataclasses.replace(self, limit=limit)
 
     def is_exceeded_by(self, value: Any) -> bool:
+        value = list(value.values()) if isinstance(value, dict) else value
         items = value if isinstance(value, list) else [value]
         return any(isinstance(item, int | float) and abs(item) > self.limit for item in items)
 
@@ -100,6 +102,15 @@ TEXT = Type("text", lambda value: isinstance(value, str) and bool(value), is_tex
 MESH = Type(
     "a list of whole numbers above 0, such as [1, 4, 2]",
     _list_of(COUNT.accepts),
+    limit=MOST_DEVICES,
+)
+NAMED_MESH = Type(
+    f"{MESH.description}, or such numbers by axis ({', '.join(ROLES)}), as in {{'data': 4}}",
+    lambda value: (
+        value.keys() <= ROLES.keys() and all(map(COUNT.accepts, value.values()))
+        if isinstance(value, dict)
+        else MESH.accepts(value)
+    ),
     limit=MOST_DEVICES,
 )
 AXES = Type(

@@ -4,37 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
+from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT, Fact
 from paxml_exps.catalog.checks.finding import Finding, warning
-from paxml_exps.catalog.optimizers import is_schedule_free, optimizer_of
+from paxml_exps.catalog.optimizers import (
+    descriptor_of,
+    is_schedule_free,
+    optimizer_of,
+    readers_of,
+)
 from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
-
-_ONLY_WITH = {
-    "TRAINABLE_PE_MAX_SEQ_LEN": "TRAINABLE_POSITION_EMB",
-    "ROPE_THETA": "USE_ROTARY_POSITION_EMB",
-    "SCHEDULE_FREE_BETA": "SCHEDULE_FREE",
-    "KRON_LAYERS_AT_ONCE": "USE_REPEATED_LAYER",
-    "MIN_SHARDED_MB": "ICI_MESH_SHAPE",
-    "PROFILER_NUM_STEPS": "PROFILER_CAPTURE_STEP",
-    "PROFILER_MIN_DURATION_SEC": "PROFILER_CAPTURE_STEP",
-    "EVAL_AT_START": "EVAL_INTERVAL_STEPS",
-    "PERCORE_EVAL_BATCH_SIZE": "EVAL_INTERVAL_STEPS",
-    "EVAL_STEPS": "EVAL_INTERVAL_STEPS",
-    "EVAL_TIMEOUT_SECONDS": "EVAL_INTERVAL_STEPS",
-    "EVAL_LOG_INTERVAL_STEPS": "EVAL_INTERVAL_STEPS",
-    "HELLASWAG_FILE": "HELLASWAG_INTERVAL_STEPS",
-    "WANDB_ENTITY": "WANDB_PROJECT",
-    "WANDB_MODE": "WANDB_PROJECT",
-    "TRAIN_SPLIT": "TRAIN_MIXTURE",
-    "EVAL_SPLIT": "EVAL_MIXTURE",
-    "DCN_MESH_SHAPE": "ICI_MESH_SHAPE",
-    "TRAINING_OPTIMIZED_SHARDING": "ICI_MESH_SHAPE",
-}
-_ZERO_MEANS_DEFAULT = (
-    *("ADAM_BETA1", "ADAM_BETA2", "ADAM_EPSILON", "ADAM_CLIP_THRESHOLD"),
-    "CLIP_GRADIENT_NORM_TO_VALUE",
-)
 
 
 def _ignored_upstream(spec: Spec, name: str) -> bool:
@@ -87,9 +66,8 @@ def _idle_in_schedule(spec: Spec, name: str) -> str | None:
 
 def _idle_in_optimizer(spec: Spec, name: str) -> str | None:
     chosen = optimizer_of(spec.values)
-    for prefix, readers in {"KRON_": ("kron",), "SHAMPOO_": ("shampoo", "caspr")}.items():
-        if name.startswith(prefix) and chosen not in readers:
-            return f"OPTIMIZER is {chosen}. Set OPTIMIZER={readers[0]}, or remove {name}"
+    if (readers := readers_of(name)) and chosen not in readers:
+        return f"OPTIMIZER is {chosen}. Set OPTIMIZER={readers[0]}, or remove {name}"
     is_stacked = spec.attributes.get("USE_REPEATED_LAYER") or spec.has(Trait.PIPELINE)
     if name == "REPEAT_PREFIX_SEP" and (chosen or not is_stacked):
         return "it names the state of Pax's Adam for scanned or pipelined layers. Remove it"
@@ -98,8 +76,9 @@ def _idle_in_optimizer(spec: Spec, name: str) -> str | None:
         return "this experiment has Pax's Adam, which does not read it. Set OPTIMIZER=adamw"
     if chosen and name == "ADAM_CLIP_THRESHOLD":
         return f"only Pax's Adam has it, and OPTIMIZER is {chosen}. Remove it"
-    if chosen == "kron" and name in ("ADAM_BETA2", "ADAM_EPSILON", "ADAM_EPSILON_ROOT"):
-        return "Kron keeps no second moment. Remove it"
+    is_of_second_moment = name in ("ADAM_BETA2", "ADAM_EPSILON", "ADAM_EPSILON_ROOT")
+    if is_of_second_moment and (one := descriptor_of(spec.values)) and not one.has_second_moment:
+        return f"{one.label} keeps no second moment. Remove it"
     if is_schedule_free(spec.values) and name in ("ADAM_BETA1", "NESTEROV"):
         return "SCHEDULE_FREE replaces momentum. Remove it; its own is SCHEDULE_FREE_BETA"
     clips = name == "CLIP_GRADIENT_NORM_TO_VALUE" and spec.attributes[name]
@@ -116,18 +95,15 @@ def _why_idle(spec: Spec, name: str) -> str | None:
         return "none of this experiment's base classes reads it. Remove it"
     if spec.has(Trait.UPSTREAM) and _ignored_upstream(spec, name):
         return "Pax's own classes ignore it. Build on paxml_exps.params instead"
-    takes_default = name in _ZERO_MEANS_DEFAULT and values[name] == 0
+    takes_default = Fact.ZERO_IS_DEFAULT_UPSTREAM in ATTRIBUTES[name].facts and values[name] == 0
     if takes_default and spec.has(Trait.UPSTREAM) and spec.has(Trait.CHOSEN_SCHEDULE):
         return "Pax's own classes replace 0 by a default. Build on paxml_exps.params instead"
     for rule in (_idle_in_data, _idle_in_schedule, _idle_in_optimizer):
         if why := rule(spec, name):
             return why
-    serves_hellaswag = name in ("EVAL_AT_START", "PERCORE_EVAL_BATCH_SIZE")
-    if serves_hellaswag and values.get("HELLASWAG_INTERVAL_STEPS"):
-        return None
-    switch = _ONLY_WITH.get(name)
-    if switch in values and _is_off(switch, values[switch]):
-        return f"{switch} is {values[switch]}. Set that too, or remove {name}"
+    switches = [switch for switch in ATTRIBUTES[name].needs if switch in values]
+    if switches and all(_is_off(switch, values[switch]) for switch in switches):
+        return f"{switches[0]} is {values[switches[0]]}. Set that too, or remove {name}"
     if name == "TRAINING_OPTIMIZED_SHARDING" and spec.has(Trait.MLP):
         return "it concerns transformers. Remove it"
     if name == "NUM_TRAIN_EPOCHS" and values[name] and {name, STEPS} <= set(spec.overrides):

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from paxml_exps.catalog import mesh as meshes
+from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.attributes.value_types import MOST_DEVICES, MOST_SEQUENCES
 from paxml_exps.catalog.checks.finding import (
     Finding,
@@ -15,8 +15,23 @@ from paxml_exps.catalog.checks.finding import (
     neighbours,
     warning,
 )
-from paxml_exps.catalog.shape import num_heads
+from paxml_exps.catalog.mesh import Role
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Spec, Trait
+
+
+def _named_axes(
+    spec: Spec, name: str, shape: dict[str, int], axes: tuple[str, ...]
+) -> Iterator[Finding]:
+    if spec.has(Trait.UPSTREAM):
+        listed = [shape.get(axis, 1) for axis in axes]
+        yield error(name, f"Pax's own classes take {name} only as a list. Use {name}={listed}.")
+    elif shape.get("stage", 1) > 1 and "stage" not in axes:
+        yield error(
+            name,
+            f"{name} has a stage axis, but {spec.name} has no pipeline. Put Pipelined first "
+            "among its bases, or leave the axis out.",
+        )
 
 
 def mesh_rank(spec: Spec) -> Iterator[Finding]:
@@ -25,7 +40,9 @@ def mesh_rank(spec: Spec) -> Iterator[Finding]:
     a, pipelined = spec.values, spec.has(Trait.PIPELINE)
     axes = meshes.PIPELINE_AXES if pipelined else meshes.AXES
     for name in ("MESH_SHAPE",) if spec.has(Trait.MLP) else ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE"):
-        shape = getattr(a, name)
+        if isinstance(shape := getattr(a, name), dict):
+            yield from _named_axes(spec, name, shape, axes)
+            continue
         if (shape is None and not pipelined) or len(shape or ()) == len(axes):
             continue
         size = math.prod(shape or ())
@@ -144,7 +161,7 @@ def microbatches(spec: Spec) -> Iterator[Finding]:
     if not batches:
         return
     size = batches["PERCORE_BATCH_SIZE"]
-    rows, shards = size // value if a.NUM_MICROBATCHES else value, _batch_shards(mesh)
+    rows, shards = size // value if a.NUM_MICROBATCHES else value, mesh.splits[Role.BATCH]
     if rows % shards:
         yield warning(
             name,
@@ -154,14 +171,10 @@ def microbatches(spec: Spec) -> Iterator[Finding]:
         )
 
 
-def _batch_shards(mesh: meshes.Mesh) -> int:
-    return mesh.sizes["replica"] * mesh.sizes["data"]
-
-
-def _fitting(a: Any, name: str, value: int, size: int) -> list[str]:
+def _fitting(a: Attributes, name: str, value: int, size: int) -> list[str]:
     """Nearby values that an axis of `size` divides, and that leave the heads whole."""
     also = " with DIMS_PER_HEAD=None" if a.NUM_HEADS and a.DIMS_PER_HEAD else ""
-    heads = num_heads(a)
+    heads = Shape.of(a).heads
     if name == "NUM_HEADS":
         also = " with DIMS_PER_HEAD=None" if a.DIMS_PER_HEAD else ""
         unit = math.lcm(size, getattr(a, "NUM_KV_HEADS", None) or 1)
@@ -169,7 +182,7 @@ def _fitting(a: Any, name: str, value: int, size: int) -> list[str]:
     elif name == "NUM_KV_HEADS":
         also, options = "", neighbours(value, lambda n: n % size == heads % n == 0, heads)
     elif name == "MODEL_DIMS":
-        options = multiples_near(value, math.lcm(size, a.NUM_HEADS or a.DIMS_PER_HEAD))
+        options = multiples_near(value, math.lcm(size, a.NUM_HEADS or a.DIMS_PER_HEAD or 1))
     else:  # a smaller vocabulary may no longer hold the tokenizer
         also, options = "", multiples_near(value, size)[-1 if name == "VOCAB_SIZE" else 0 :]
     return [f"{name}={either(options)}{also}"] if options else []
@@ -181,7 +194,7 @@ def padding(spec: Spec) -> Iterator[Finding]:
     if not spec.has(Trait.SPMD) or (mesh := meshes.declared_mesh(a)) is None:
         return
     split = [
-        ("NUM_HEADS", num_heads(a), "mdl"),
+        ("NUM_HEADS", Shape.of(a).heads, "mdl"),
         ("NUM_KV_HEADS", spec.has(Trait.LLAMA) and (a.NUM_KV_HEADS or 0), "mdl"),
         ("VOCAB_SIZE", a.VOCAB_SIZE, "mdl"),
         ("HIDDEN_DIMS", a.HIDDEN_DIMS, "mdl"),
@@ -200,7 +213,7 @@ def padding(spec: Spec) -> Iterator[Finding]:
             )
     if spec.has(Trait.PIPELINE) or "PERCORE_BATCH_SIZE" not in spec.settings:
         return
-    total, shards = meshes.batch_on(mesh.devices, a.PERCORE_BATCH_SIZE), _batch_shards(mesh)
+    total, shards = meshes.batch_on(mesh.devices, a.PERCORE_BATCH_SIZE), mesh.splits[Role.BATCH]
     if total % shards:
         fits = multiples_near(total, shards)[-1] / mesh.devices
         yield warning(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from paxml_exps.catalog.checks.finding import Finding, warning
-from paxml_exps.catalog.optimizers import optimizer_of
+from paxml_exps.catalog.optimizers import descriptor_of
 from paxml_exps.catalog.spec import Spec, Trait
 
 _DEGENERATE = {
@@ -25,8 +25,8 @@ def degenerate(spec: Spec) -> Iterator[Finding]:
     for name, (value, why, fix) in _DEGENERATE.items():
         if get(name) == value:
             yield _never_learns(name, value, why, fix)
-    chosen = optimizer_of(spec.values)
-    reads_epsilon = chosen != "kron" and (chosen or spec.has(Trait.CHOSEN_SCHEDULE))
+    chosen = descriptor_of(spec.values)
+    reads_epsilon = chosen.has_second_moment if chosen else spec.has(Trait.CHOSEN_SCHEDULE)
     is_ours = not spec.has(Trait.UPSTREAM)  # Pax's own classes replace 0 by a default
     if reads_epsilon and is_ours and get("ADAM_EPSILON") == 0 and not get("ADAM_EPSILON_ROOT"):
         yield _never_learns("ADAM_EPSILON", 0, "a weight without a gradient gets 0 / 0", 1e-8)

@@ -11,7 +11,7 @@ from paxml_exps.catalog.checks.finding import (
     multiples_near,
     warning,
 )
-from paxml_exps.catalog.shape import num_heads
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Spec, Trait
 
 _PADDING = 1.1  # a vocabulary is often rounded up by this much, to suit a mesh
@@ -44,17 +44,17 @@ def heads(spec: Spec) -> Iterator[Finding]:
             f"Use {name}={either(divisors_near(value, width))}, "
             f"or MODEL_DIMS={either(multiples_near(width, value))}.",
         )
-    elif spec.has(Trait.SPMD) and a.USE_ROTARY_POSITION_EMB and width // num_heads(a) % 2:
+    elif spec.has(Trait.SPMD) and a.USE_ROTARY_POSITION_EMB and width // Shape.of(a).heads % 2:
         yield error(
             "USE_ROTARY_POSITION_EMB",
-            f"USE_ROTARY_POSITION_EMB needs heads of even width, not {width // num_heads(a)}. "
-            f"Use MODEL_DIMS={width + num_heads(a)}.",
+            f"USE_ROTARY_POSITION_EMB needs heads of even width, not {width // Shape.of(a).heads}. "
+            f"Use MODEL_DIMS={width + Shape.of(a).heads}.",
         )
 
 
 def key_heads(spec: Spec) -> Iterator[Finding]:
     a = spec.values
-    if not spec.has(Trait.LLAMA) or a.NUM_KV_HEADS in (None, count := num_heads(a)):
+    if not spec.has(Trait.LLAMA) or a.NUM_KV_HEADS in (None, count := Shape.of(a).heads):
         return
     if count % a.NUM_KV_HEADS:
         yield error(

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from paxml_exps.catalog.shape import Family, Shape
+
 EXACT_GELU = "paxml_exps.modeling.activations.ExactGELU"
 # Transformers' names, and the ACTIVATION_CLS of each. An export takes the first that fits.
 ACTIVATIONS = {
@@ -19,32 +21,18 @@ ACTIVATIONS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Decoder:
+class Decoder(Shape):
     """GPT-2's layers, or with `rope_theta`, Llama's."""
 
-    layers: int
-    width: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    vocabulary: int
-    positions: int
-    epsilon: float
-    activation: str  # a value of ACTIVATIONS
-    is_tied: bool
-    attention_bias: bool
-    rope_theta: float | None = None
-    scales_embedding: bool = False
-    attention_cap: float | None = None
-    logit_cap: float | None = None
+    def __post_init__(self) -> None:
+        family = Family.LLAMA if self.is_llama else Family.GPT3
+        follows = {"family": family, "gated": self.is_llama, "learns_positions": not self.is_llama}
+        for name, value in follows.items():
+            object.__setattr__(self, name, value)
 
     @property
     def is_llama(self) -> bool:
         return self.rope_theta is not None
-
-    @property
-    def head_width(self) -> int:
-        return self.width // self.heads
 
     def attributes(self) -> dict[str, Any]:
         """Those that give this model on the recipe Gpt3, or Llama."""

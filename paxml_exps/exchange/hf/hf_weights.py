@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from paxml_exps.catalog.shape import Weight
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import hf_config
 from paxml_exps.exchange.hf.decoder import Decoder
@@ -48,81 +49,87 @@ class _Rule:
         return split.transpose(np.argsort(self._axes)) - self.offset
 
 
-_VECTOR, _SAME, _TRANSPOSED = ((0,),), ((0,), (1,)), ((1,), (0,))
+_SAME = (0,), (1,)
+# By a weight's name without its last part, transformers' module. A layer's is below its block.
+_GPT2 = {
+    "position_emb": "transformer.wpe",
+    "final_ln": "transformer.ln_f",
+    "layer_norm": "ln_1",
+    "self_attention.combined_qkv": "attn.c_attn",
+    "self_attention.post": "attn.c_proj",
+    "ff_layer.layer_norm": "ln_2",
+    "ff_layer.ffn_layer1": "mlp.c_fc",
+    "ff_layer.ffn_layer2": "mlp.c_proj",
+}
+_LLAMA = {
+    "final_ln": "model.norm",
+    "layer_norm": "input_layernorm",
+    **{f"self_attention.{name}": f"self_attn.{name[0]}_proj" for name in _PROJECTIONS},
+    "self_attention.post": "self_attn.o_proj",
+    "ff_layer.layer_norm": "post_attention_layernorm",
+    "ff_layer.ffn_layer1_gate": "mlp.gate_proj",
+    "ff_layer.ffn_layer1": "mlp.up_proj",
+    "ff_layer.ffn_layer2": "mlp.down_proj",
+}
+_MODULES = {
+    hf_config.GPT2: _GPT2,
+    hf_config.VAULTGEMMA: {**_LLAMA, "ff_layer.layer_norm": "pre_feedforward_layernorm"},
+}
 
 
-def _embeddings(d: Decoder, table: str) -> Iterator[_Rule]:
-    yield _Rule(_SOFTMAX, table if d.is_tied else _HEAD, (d.width, d.vocabulary), _TRANSPOSED)
-    if not d.is_tied:
-        yield _Rule(_EMBEDDING, table, (d.vocabulary, d.width), _SAME)
-
-
-def _gpt2(d: Decoder) -> Iterator[_Rule]:
-    def norm(ours: str, theirs: str) -> Iterator[_Rule]:
-        yield _Rule(f"{ours}.scale", f"{theirs}.weight", (d.width,), _VECTOR, offset=1)
-        yield _Rule(f"{ours}.bias", f"{theirs}.bias", (d.width,), _VECTOR)
-
-    def dense(ours: str, theirs: str, *shape: int) -> Iterator[_Rule]:
-        yield _Rule(f"{ours}.linear.w", f"{theirs}.weight", shape, _SAME)
-        yield _Rule(f"{ours}.bias.b", f"{theirs}.bias", shape[1:], _VECTOR)
-
-    width, heads = d.width, (d.heads, d.head_width)
-    yield from _embeddings(d, "transformer.wte.weight")
-    yield _Rule("position_emb.emb_var", "transformer.wpe.weight", (d.positions, width), _SAME)
-    yield from norm("final_ln", "transformer.ln_f")
-    for i in range(d.layers):
-        block, qkv = f"transformer.h.{i}", f"{i}.self_attention.combined_qkv"
-        yield from norm(f"{i}.layer_norm", f"{block}.ln_1")
-        yield _Rule(
-            f"{qkv}.w", f"{block}.attn.c_attn.weight", (3, width, *heads), ((1,), (0, 2, 3))
-        )
-        yield _Rule(f"{qkv}.b", f"{block}.attn.c_attn.bias", (3, *heads), ((0, 1, 2),))
-        post = f"{i}.self_attention.post"
-        yield _Rule(f"{post}.w", f"{block}.attn.c_proj.weight", (width, *heads), ((1, 2), (0,)))
-        yield _Rule(f"{post}.b", f"{block}.attn.c_proj.bias", (width,), _VECTOR)
-        yield from norm(f"{i}.ff_layer.layer_norm", f"{block}.ln_2")
-        yield from dense(f"{i}.ff_layer.ffn_layer1", f"{block}.mlp.c_fc", width, d.hidden)
-        yield from dense(f"{i}.ff_layer.ffn_layer2", f"{block}.mlp.c_proj", d.hidden, width)
-
-
-def _llama_attention(d: Decoder, ours: str, theirs: str, kind: str) -> Iterator[_Rule]:
-    for name in _PROJECTIONS:
-        heads = d.heads if name == "query" else d.kv_heads, d.head_width
-        weight, tensor = f"{ours}.{name}", f"{theirs}.{name[0]}_proj"
-        yield _Rule(f"{weight}.w", f"{tensor}.weight", (d.width, *heads), ((1, 2), (0,)))
-        if d.attention_bias:
-            yield _Rule(f"{weight}.b", f"{tensor}.bias", heads, ((0, 1),))
-    shape = d.width, d.heads, d.head_width
-    yield _Rule(f"{ours}.post.w", f"{theirs}.o_proj.weight", shape, ((0,), (1, 2)))
-    if d.attention_bias and kind != hf_config.QWEN2:
-        yield _Rule(f"{ours}.post.b", f"{theirs}.o_proj.bias", (d.width,), _VECTOR)
-
-
-def _llama(d: Decoder, kind: str) -> Iterator[_Rule]:
-    is_gemma = kind == hf_config.VAULTGEMMA  # whose norms are like Praxis's
-
-    def norm(ours: str, theirs: str) -> _Rule:
-        return _Rule(f"{ours}.scale", f"{theirs}.weight", (d.width,), _VECTOR, int(not is_gemma))
-
-    yield from _embeddings(d, "model.embed_tokens.weight")
-    yield norm("final_ln", "model.norm")
-    second_norm = "pre_feedforward_layernorm" if is_gemma else "post_attention_layernorm"
-    for i in range(d.layers):
-        block = f"model.layers.{i}"
-        yield norm(f"{i}.layer_norm", f"{block}.input_layernorm")
-        yield from _llama_attention(d, f"{i}.self_attention", f"{block}.self_attn", kind)
-        yield norm(f"{i}.ff_layer.layer_norm", f"{block}.{second_norm}")
-        for ours, theirs, shape in (
-            ("ffn_layer1_gate", "gate_proj", (d.width, d.hidden)),
-            ("ffn_layer1", "up_proj", (d.width, d.hidden)),
-            ("ffn_layer2", "down_proj", (d.hidden, d.width)),
+def _weights_of(decoder: Decoder, kind: str) -> Iterator[Weight]:
+    """GPT-2 has one projection for all three, and always biases. Qwen2 has none after attention."""
+    is_gpt2 = kind == hf_config.GPT2
+    for weight in dataclasses.replace(
+        decoder, attention_bias=is_gpt2 or decoder.attention_bias
+    ).weights:
+        module, _, part = weight.name.removeprefix("self_attention.").partition(".")
+        if is_gpt2 and module == "query":
+            name, dimensions = (
+                f"self_attention.combined_qkv.{part}",
+                ((3, None), *weight.dimensions),
+            )
+            yield dataclasses.replace(weight, name=name, dimensions=dimensions)
+        elif not (
+            module in _PROJECTIONS
+            if is_gpt2
+            else (kind, module, part) == (hf_config.QWEN2, "post", "b")
         ):
-            weight, tensor = f"{i}.ff_layer.{ours}.linear.w", f"{block}.mlp.{theirs}.weight"
-            yield _Rule(weight, tensor, shape, _TRANSPOSED)
+            yield weight
+
+
+def _groups(weight: Weight, is_gpt2: bool) -> tuple[tuple[int, ...], ...]:
+    """GPT-2's layers hold a product's inputs first. Every other matrix has its outputs first."""
+    axes = tuple(range(len(weight.sizes)))
+    if not weight.is_matrix:
+        return (axes,)
+    if weight.name.endswith("emb_var"):
+        return _SAME
+    width = int("combined_qkv" in weight.name)
+    sides = (width,), axes[:width] + axes[width + 1 :]
+    has_inputs_first = not weight.name.endswith("post.w")
+    return sides if has_inputs_first == (is_gpt2 and bool(weight.layers)) else sides[::-1]
 
 
 def _rules(decoder: Decoder, kind: str) -> list[_Rule]:
-    return list(_gpt2(decoder) if kind == hf_config.GPT2 else _llama(decoder, kind))
+    is_gpt2, rules = kind == hf_config.GPT2, []
+    table = "transformer.wte" if is_gpt2 else "model.embed_tokens"
+    modules = {
+        "softmax.logits_ffn": table if decoder.is_tied else "lm_head",
+        "embedding_lookup": table,
+        **_MODULES.get(kind, _LLAMA),
+    }
+    for weight in _weights_of(decoder, kind):
+        ours, part = re.split(r"(?:\.linear|\.bias)?\.(?=\w+$)", weight.name)
+        theirs = f"{modules[ours]}.{'bias' if part in ('b', 'bias') else 'weight'}"
+        offset = int(part == "scale" and kind != hf_config.VAULTGEMMA)  # whose norms are Praxis's
+        rule = _Rule(weight.name, theirs, weight.sizes, _groups(weight, is_gpt2), offset)
+        block = "transformer.h" if is_gpt2 else "model.layers"
+        rules += [
+            dataclasses.replace(rule, ours=f"{i}.{weight.name}", theirs=f"{block}.{i}.{theirs}")
+            for i in range(weight.layers or 0)
+        ] or [rule]
+    return rules
 
 
 def _listed(names: Sequence[str]) -> str:

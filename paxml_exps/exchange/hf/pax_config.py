@@ -4,20 +4,25 @@ The real config is read, not the attributes, since a user's code may have change
 Decoder is built again on our recipes, and any field in which the two differ is refused.
 """
 
+import dataclasses
 import re
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import fiddle as fdl
 from praxis import base_hyperparams, layers
 
+from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes, Fact
 from paxml_exps.catalog.describe import plain
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import hf_config
 from paxml_exps.exchange.hf.decoder import ACTIVATIONS, EXACT_GELU, Decoder
 from paxml_exps.params import c4, smol
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.variants import variant
+from paxml_exps.training.built_attributes import model_attributes
 
 # Fields that change where, how precisely or how it trains, but not what the trained model computes.
 _NO_MATTER = re.compile(
@@ -69,48 +74,45 @@ def _cap(value: float | None) -> float | None:
     return value if value and value > 0 else None
 
 
-def _count_layers(stack: Any) -> int:
-    """Raises AttributeError for a class of the user's, which may run its layers in any way."""
-    if stack.cls is layers.PipelinedTransformer:
-        blocks = stack.num_pipeline_stages * stack.circular_repeat
-        return blocks * _count_layers(stack.pipeline_stage)
-    if stack.cls is layers.StackedTransformerRepeated:
-        return stack.x_times * _count_layers(stack.block)
-    return stack.num_layers
+def _require_praxis_stack(stack: Any) -> None:
+    """A class of the user's may run its layers in any way."""
+    inner = {
+        layers.PipelinedTransformer: "pipeline_stage",
+        layers.StackedTransformerRepeated: "block",
+    }
+    if stack.cls in inner:
+        _require_praxis_stack(getattr(stack, inner[stack.cls]))
+    elif not configs.is_a(stack, layers.StackedTransformer):
+        raise AttributeError(f"{stack.cls.__name__} runs them")
 
 
 def _read(task_p: Any, positions: int) -> Decoder:
-    lm, stack = task_p.model.lm_tpl, configs.layer_stack(task_p)
-    layer = configs.transformer_layer(task_p)
-    attention, family = layer.tr_atten_tpl, dict[str, Any]()
-    if configs.is_a(layer.ln_tpl, layers.RmsNorm):
-        family.update(
-            rope_theta=attention.rotary_position_emb_tpl.max_timescale,
-            scales_embedding=bool(configs.token_embedding(task_p).scale_sqrt_depth),
-            attention_cap=_cap(attention.atten_logit_cap),
-            logit_cap=abs(lm.softmax_tpl.soft_cap_logits or 0) or None,
-        )
+    """The nearest model that transformers has."""
+    _require_praxis_stack(task_p.model.lm_tpl.stacked_transformer_tpl)
+    layer, built = configs.transformer_layer(task_p), model_attributes(task_p)
+    is_llama = configs.is_a(layer.ln_tpl, layers.RmsNorm)
+    built.update(MAX_SEQ_LEN=positions, USE_ROTARY_POSITION_EMB=is_llama)
+    built["ACTIVATION_CLS"] = _activation(layer.tr_fflayer_tpl.activation_tpl) or "GELU"
+    if is_llama:
+        built["TRAINABLE_POSITION_EMB"] = False
     else:
-        positions = getattr(lm.position_emb_tpl, "max_seq_length", positions)
-    kv_heads = getattr(attention, "num_kv_heads", None)
-    if stack.dim_per_head not in (None, lm.model_dims // stack.num_heads):
+        built.update(SCALE_EMBEDDING=False, ATTEN_LOGIT_CAP=None, SOFTMAX_CAP_LOGITS=None)
+    shape = Shape.of(cast(Attributes, types.SimpleNamespace(**built)))
+    if shape.head_width != shape.width // shape.heads:
         raise AttributeError("dim_per_head is not the width over the number of heads")
-    if kv_heads not in (None, stack.num_heads) and not family:
+    if shape.kv_heads != shape.heads and not is_llama:
         raise AttributeError("num_kv_heads is set, and GPT-2 has a key for every head")
     return Decoder(
-        layers=_count_layers(lm.stacked_transformer_tpl),
-        width=lm.model_dims,
-        hidden=stack.hidden_dims,
-        heads=stack.num_heads,
-        kv_heads=kv_heads or stack.num_heads,
-        vocabulary=lm.vocab_size,
-        positions=positions,
-        epsilon=layer.ln_tpl.epsilon,
-        activation=_activation(layer.tr_fflayer_tpl.activation_tpl) or "GELU",
-        is_tied=lm.separate_embedding_tpl is None,
-        attention_bias=bool(attention.use_bias),
-        **family,
+        **{field.name: getattr(shape, field.name) for field in dataclasses.fields(shape)}
     )
+
+
+def _other_attributes(task_p: Any, target_p: Any) -> Iterator[str]:
+    ours, theirs = model_attributes(task_p), model_attributes(target_p)
+    for name, value in ours.items():
+        row = ATTRIBUTES[name]
+        if row.is_optional and Fact.SAME_SCORES not in row.facts and value != theirs[name]:
+            yield f"  {name} is {value}, and would have to be {theirs[name]}"
 
 
 def _fields(task_p: Any) -> dict[str, str]:
@@ -162,8 +164,9 @@ def decoder_of(experiment: Any, positions: int) -> Decoder:
         raise InputError(
             f"{name} cannot be exported: its layers are not GPT-2's or Llama's ({problem})."
         ) from None
-    target = _fields(variant(recipe_for(decoder), decoder.attributes())().architecture())
-    if lines := list(_differences(ours, target)):
+    target_p = variant(recipe_for(decoder), decoder.attributes())().architecture()
+    named = list(_other_attributes(task_p, target_p))
+    if lines := named or list(_differences(ours, _fields(target_p))):
         kind = hf_config.kind_for(decoder)
         head = f"{name} cannot be exported. Transformers' {kind} cannot express:"
         tail = "To export a model, train it on the recipe Gpt3 or Llama without these."

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, is_left_alone, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.errors import InputError
@@ -14,13 +15,8 @@ from paxml_exps.exchange.megatron.translation import Choices, Difference, Transl
 from paxml_exps.launch import shell
 
 VERSION = "0.21"  # of megatron-core
-# How Pax arranges a computation whose result is the same.
-_PAX_ONLY = (
-    *("COMBINE_QKV", "EMBEDDING_LOOKUP_STYLE", "USE_REPEATED_LAYER", "REPEAT_PREFIX_SEP"),
-    *("LOSS_CHUNK_TOKENS", "STREAM_IO", "PIPELINE_BROADCAST_INPUTS", "EMB_W_DATA_DIMS"),
-    *("MIN_SHARDED_MB", "TRAINING_OPTIMIZED_SHARDING"),
-    "PACKED_INPUT",  # each of our own sequences is a single segment
-)
+# Each of our own sequences is a single segment, so PACKED_INPUT changes nothing either.
+_PAX_ONLY = (*names_with(Fact.ARRANGEMENT), "PACKED_INPUT")
 _WIDTH = 100
 
 
@@ -197,6 +193,17 @@ def _add_the_rest(t: Translation) -> int:
     return params
 
 
+def _refuse_other_models(spec: Spec, unread: Mapping[str, Any]) -> None:
+    rows = {name: ATTRIBUTES[name] for name in unread if name in ATTRIBUTES}
+    lost = {n: unread[n] for n, row in rows.items() if row.is_optional and row.group == "Model"}
+    if lost:
+        raise InputError(
+            f"The script for Megatron cannot express {_listed(lost)}, so it would train another "
+            f"model than {spec.name}. To export that one, add "
+            + " ".join(f"--set {name}={rows[name].default}" for name in lost)
+        )
+
+
 def export(examined: CheckedExperiment, choices: Choices) -> Export:
     """For an experiment in which `check` finds no error."""
     spec, figures = examined.spec, examined.require_figures()
@@ -211,7 +218,8 @@ def export(examined: CheckedExperiment, choices: Choices) -> Export:
     run.add_validation(t, replicas)
     run.add_run(t)
     params = _add_the_rest(t)
-    unread = t.unread()
+    unread = {name: value for name, value in t.unread().items() if not is_left_alone(name, value)}
+    _refuse_other_models(spec, unread)
     return Export(
         name=spec.name,
         torchrun=_torchrun(cluster, choices),

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_exps.catalog import shape
+from paxml_exps.catalog.shape import PAX_NORM_EPSILON, shape_of
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.megatron.translation import Translation
 
 GPT3_INIT_STD = 0.006
-PAX_NORM_EPSILON = 1e-6
 _ACTIVATIONS = {  # by ACTIVATION_CLS and USE_GATED_ACTIVATION
     ("GELU", False): None,
     ("SquaredReLU", False): "squared_relu",
@@ -53,7 +52,7 @@ def _is_upstream_gpt3(t: Translation) -> bool:
 
 def add_dimensions(t: Translation) -> None:
     """What the layout is checked against."""
-    heads = shape.num_heads(t.spec.values)
+    heads = shape_of(t.spec).heads
     groups = t.read("NUM_KV_HEADS") or heads
     t.covered("NUM_HEADS", "DIMS_PER_HEAD", "MAX_SEQ_LEN")
     t.flags.update(

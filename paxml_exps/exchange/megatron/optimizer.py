@@ -1,14 +1,17 @@
 """The optimizer and its schedule as Megatron's flags."""
 
-from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR
-from paxml_exps.catalog.optimizers import optimizer_of
+from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR, rows_in
+from paxml_exps.catalog.optimizers import (
+    OPTIMIZERS,
+    optimizer_of,
+    readers_of,
+)
 from paxml_exps.catalog.schedule import PREFIXES, Schedule
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.megatron.translation import Translation
 
 _STYLES = {COSINE: "cosine", LINEAR: "linear", EXPONENTIAL: "exponential"}
-_OWN_SETTINGS = {"KRON_": ("kron",), "SHAMPOO_": ("shampoo", "caspr")}
 _SAMPLES = 1000
 
 
@@ -96,8 +99,13 @@ def add_optimizer(t: Translation) -> None:
     t.flags.update(weight_decay=decay, clip_grad=t.read_or("CLIP_GRADIENT_NORM_TO_VALUE", 5.0))
     _add_adam(t, chosen)
     t.covered("OPTIMIZER")
-    t.covered_prefixes(*(prefix for prefix, users in _OWN_SETTINGS.items() if chosen not in users))
-    if chosen not in (None, "adamw"):
+    t.covered(*(name for name in rows_in("rule") if chosen not in readers_of(name)))
+    if chosen is not None and chosen != "adamw":
+        if not OPTIMIZERS[chosen].exports_as_adamw:
+            raise InputError(
+                f"The script for Megatron cannot express OPTIMIZER={chosen}. To export the same "
+                "model with AdamW, add --set OPTIMIZER=adamw"
+            )
         t.differ(
             "OPTIMIZER",
             f"Megatron has no {chosen}. AdamW takes its place, at a rate not tuned for it.",

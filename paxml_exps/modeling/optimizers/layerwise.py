@@ -12,6 +12,7 @@ import optax
 from jax import numpy as jnp
 from praxis import base_layer, optimizers
 
+from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.optimizers import kron, shampoo
 from paxml_exps.modeling.optimizers.schedule_free import schedule_free
@@ -31,7 +32,7 @@ def _unit_norm(stacks: Any) -> optax.GradientTransformation:
     return optax.stateless(lambda gradients, _: jax.tree.map(scaled, stacks, gradients))
 
 
-def _momentum(beta: float, nesterov: bool) -> optax.GradientTransformation:
+def momentum_of(beta: float, nesterov: bool) -> optax.GradientTransformation:
     """Adam's first moment. Optax has its Nesterov form only inside Adam."""
     average = optax.ema(beta)
 
@@ -60,7 +61,7 @@ def _float32(tree: Any) -> Any:
 
 
 class Layerwise(optimizers.BaseOptimizer):
-    """What the four share. Their state is float32, whatever the weights are.
+    """What all share. Their state is float32, whatever the weights are.
 
     Attributes:
         weight_decay: Decoupled, and on the layers' matrices alone.
@@ -87,7 +88,7 @@ class Layerwise(optimizers.BaseOptimizer):
         raise NotImplementedError
 
     def momentum(self) -> list[optax.GradientTransformation]:
-        return [] if self.schedule_free else [_momentum(self.beta1, self.nesterov)]
+        return [] if self.schedule_free else [momentum_of(self.beta1, self.nesterov)]
 
     def rmsprop(self) -> optax.GradientTransformation:
         """Adam without its first moment."""
@@ -128,7 +129,11 @@ class Layerwise(optimizers.BaseOptimizer):
             return isinstance(node, dict) and node.keys() == stacks.keys()
 
         def placed(node: Any) -> Any:
-            return jax.tree.map(for_weight, stacks, node) if follows_weights(node) else on((), node)
+            return (
+                jax.tree.map(for_weight, stacks, node)
+                if follows_weights(node)
+                else on((None,) * node.ndim, node)
+            )
 
         return jax.tree.map(placed, state, is_leaf=follows_weights)
 
@@ -169,12 +174,12 @@ class AdamW(Layerwise):
 
 
 class Kron(Layerwise):
-    final_probability: float = 0.03
-    initial_scale: float = 1.0
-    max_triangular_size: int = 8192
-    memory_save_mode: str | None = None
-    factor_dtype: Any = jnp.float32
-    layers_at_once: int | None = None
+    final_probability: float = ATTRIBUTES["KRON_UPDATE_PROBABILITY"].default
+    initial_scale: float = ATTRIBUTES["KRON_INITIAL_SCALE"].default
+    max_triangular_size: int = ATTRIBUTES["KRON_MAX_TRIANGULAR_SIZE"].default
+    memory_save_mode: str | None = ATTRIBUTES["KRON_MEMORY_SAVE"].default
+    factor_dtype: Any = jnp.dtype(ATTRIBUTES["KRON_DTYPE"].default)
+    layers_at_once: int | None = ATTRIBUTES["KRON_LAYERS_AT_ONCE"].default
 
     def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
         preconditioner = kron.scale_by_kron(
@@ -194,10 +199,10 @@ class Kron(Layerwise):
 
 class Shampoo(Layerwise):
     caspr: bool = False
-    block_size: int = 256
-    statistics_decay: float = 0.999
-    root_interval: int = 25
-    max_size: int = 8192
+    block_size: int = ATTRIBUTES["SHAMPOO_BLOCK_SIZE"].default
+    statistics_decay: float = ATTRIBUTES["SHAMPOO_DECAY"].default
+    root_interval: int = ATTRIBUTES["SHAMPOO_ROOT_INTERVAL"].default
+    max_size: int = ATTRIBUTES["SHAMPOO_MAX_SIZE"].default
 
     def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
         preconditioner = shampoo.scale_by_shampoo(

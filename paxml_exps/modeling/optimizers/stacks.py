@@ -35,7 +35,7 @@ class Stack:
 def _stack(path: Any, weight: base_layer.WeightHParams) -> Stack:
     names = [getattr(key, "key", None) for key in path]
     shape, axes = tuple(weight.full_shape), tuple(weight.full_split_dims_mapping)
-    leading = len(weight.repeat_prefix or ()) + ("combined_qkv" in names)
+    leading = len(weight.repeat_prefix or ()) + (names[-2:-1] == ["combined_qkv"])
     own, own_axes = shape[leading:], axes[leading:]
     is_matrix = len(own) > 1 and names[-1] != "b"  # attention's biases are [heads, width]
     is_exempt = _EMBEDDINGS & set(names) or base_layer.var_skip_lp_regularization(weight)

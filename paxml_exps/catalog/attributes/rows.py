@@ -1,0 +1,55 @@
+"""A row: all that is true of one attribute."""
+
+import dataclasses
+import enum
+from typing import Any
+
+from paxml_exps.catalog.attributes.value_types import Type
+from paxml_exps.catalog.spec import Trait
+
+
+class Fact(enum.Enum):
+    PATH = "It names a file or a folder."
+    SHAPES = "It shows in the shapes of the weights."
+    SAME_SCORES = "It changes how a model trains, and not what its weights compute."
+    ARRANGEMENT = "It arranges a computation whose result is the same."
+    OPTIMIZER_STATE = "It shows in the shapes of the optimizer's state."
+    REAL_RUN = "A miniature turns it off."
+    ZERO_IS_DEFAULT_UPSTREAM = "Pax's own classes replace 0 by a default."
+    GOLDEN = "Golden files list it even at its default."
+
+
+@dataclasses.dataclass(frozen=True)
+class Attribute:
+    """Attributes:
+    needs: It has an effect only if one of these is on.
+    field: Where a config holds it: a part that `config_parts` names, and a path below that.
+    family: The recipe that declares it with `default`, and sets its field. None: its
+        classes do both themselves.
+    wiring: A function below `modeling` that takes the part and the experiment, where setting
+        the field is not enough.
+    """
+
+    group: str
+    type: Type
+    meaning: str
+    facts: frozenset[Fact] = frozenset()
+    needs: tuple[str, ...] = ()
+    field: str | None = None
+    family: Trait | None = None
+    default: Any = None
+    wiring: str | None = None
+
+    @property
+    def part(self) -> str | None:
+        return self.field and self.field.partition(".")[0]
+
+    @property
+    def is_optional(self) -> bool:
+        """At its default it changes nothing, so golden files and exports leave it out."""
+        return self.family is not None and Fact.GOLDEN not in self.facts
+
+
+def row(type_: Type, meaning: str, *facts: Fact, needs: str = "", **more: Any) -> Any:
+    """For a field of a group's class. `needs` lists attributes, with spaces between them."""
+    return Attribute("", type_, meaning, frozenset(facts), tuple(needs.split()), **more)

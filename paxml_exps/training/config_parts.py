@@ -1,0 +1,78 @@
+"""The parts of a task's config, by the names that attributes' rows give them."""
+
+import functools
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import fiddle as fdl
+from praxis import layers, optimizers
+
+from paxml_exps.catalog.attributes import (
+    Attribute,
+    is_left_alone,
+)
+from paxml_exps.modeling.optimizers.layerwise import Layerwise
+
+_ABSENT = object()
+
+
+def is_a(config: Any, *classes: type) -> bool:
+    cls = fdl.get_callable(config) if isinstance(config, fdl.Buildable) else None
+    return isinstance(cls, type) and issubclass(cls, classes)
+
+
+def stack_of(task_p: Any) -> tuple[Any, Any, Any]:
+    """A language model's pipeline, scan and stack of layers. Each is None where it has none."""
+    found, inner = (
+        [],
+        getattr(getattr(task_p.model, "lm_tpl", None), "stacked_transformer_tpl", None),
+    )
+    for cls, field in (
+        (layers.PipelinedTransformer, "pipeline_stage"),
+        (layers.StackedTransformerRepeated, "block"),
+    ):
+        found.append(inner if is_a(inner, cls) else None)
+        inner = inner if found[-1] is None else getattr(inner, field)
+    return found[0], found[1], inner if is_a(inner, layers.StackedTransformer) else None
+
+
+def parts_of(task_p: Any) -> dict[str, Any]:
+    """Those that it has."""
+    optimizer = getattr(task_p.train.learner, "optimizer", None)
+    parts = {"train": task_p.train, "optimizer": optimizer}
+    parts["adam"] = optimizer if is_a(optimizer, optimizers.Adam, Layerwise) else None
+    parts["rule"] = optimizer if is_a(optimizer, Layerwise) else None
+    pipeline, _, stack = stack_of(task_p)
+    if stack is not None:
+        lm, layer = task_p.model.lm_tpl, stack.transformer_layer_params_tpl
+        own = lm.separate_embedding_tpl
+        parts.update(lm=lm, pipeline=pipeline, stack=stack, softmax=lm.softmax_tpl)
+        parts["embedding"] = lm.softmax_tpl if own is None else own
+        if is_a(layer, layers.Transformer):
+            parts.update(layer=layer, attention=layer.tr_atten_tpl, block=layer.tr_fflayer_tpl)
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _holder(parts: Mapping[str, Any], row: Attribute) -> tuple[Any, str]:
+    part, *path, last = (row.field or "").split(".")
+    return functools.reduce(lambda c, name: getattr(c, name, None), path, parts.get(part)), last
+
+
+def read(parts: Mapping[str, Any], rows: Mapping[str, Attribute]) -> dict[str, Any]:
+    """The values of those attributes whose fields the parts have."""
+    values = {name: getattr(*_holder(parts, row), _ABSENT) for name, row in rows.items()}
+    return {name: value for name, value in values.items() if value is not _ABSENT}
+
+
+def write(parts: Mapping[str, Any], rows: Mapping[str, Attribute], experiment: object) -> None:
+    """An optional attribute at its default leaves the config as it is."""
+    for name, row in rows.items():
+        if is_left_alone(name, value := getattr(experiment, name)):
+            continue
+        if row.wiring:
+            pkgutil.resolve_name(f"paxml_exps.modeling.{row.wiring}")(
+                parts[row.part or ""], experiment
+            )
+        else:
+            setattr(*_holder(parts, row), value)
