@@ -104,6 +104,12 @@ def _shampoo_cost(a: "Attributes", shape: "Shape") -> OptimizerCost:
     return OptimizerCost(ADAM.moments, blocks=blocks, is_preconditioned=True)
 
 
+def _muon_cost(a: "Attributes", shape: "Shape") -> OptimizerCost:
+    """Only the embeddings have a second moment."""
+    tables = sum(matrix.count for matrix in shape.matrices if not matrix.layers)
+    return OptimizerCost(_FLOAT32 * (1 + _per_weight(tables, shape)), is_preconditioned=True)
+
+
 _SHAMPOO = Optimizer(
     "Shampoo",
     "layerwise.Shampoo",
@@ -135,6 +141,7 @@ OPTIMIZERS = {
     ),
     "shampoo": _SHAMPOO,
     "caspr": dataclasses.replace(_SHAMPOO, label="CASPR", fixed={"caspr": True}),
+    "muon": Optimizer("Muon", "muon.Muon", _muon_cost, prefix="MUON_"),
 }
 
 

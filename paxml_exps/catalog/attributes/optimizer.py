@@ -141,6 +141,11 @@ class Optimizer:
         8192,
         Fact.OPTIMIZER_STATE,
     )
+    MUON_BETA: float = _own(
+        FRACTION, "Decay of Muon's momentum, which is Nesterov's.", "momentum_decay", 0.95
+    )
+    MUON_STEPS: int = _own(COUNT.up_to(100), "Its Newton-Schulz iterations.", "iterations", 5)
+    MUON_RMS: float = _own(POSITIVE, "The RMS of its step; about that of AdamW's.", "rms", 0.2)
 
 
 class Schedule:

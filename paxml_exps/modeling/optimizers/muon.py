@@ -1,0 +1,59 @@
+"""Optax's Muon for the layers' matrices, and AdamW for embeddings and vectors.
+
+Muon's step is scaled to the size of AdamW's, so one rate and one weight decay serve both.
+"""
+
+from typing import Any
+
+import jax
+import optax
+
+from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.modeling.optimizers.layerwise import AdamW, momentum_of
+from paxml_exps.modeling.optimizers.stacks import Stack
+
+
+def _in_two(stacks: Any, matrices: Any, others: Any) -> optax.GradientTransformation:
+    """Each of two transformations sees () in place of the other's weights, and holds no state there."""
+
+    def parts(tree: Any) -> list[Any]:
+        return [
+            jax.tree.map(lambda s, x, side=side: x if s.decays == side else (), stacks, tree)
+            for side in (True, False)
+        ]
+
+    def init(weights: Any) -> Any:
+        return tuple(
+            t.init(part) for t, part in zip((matrices, others), parts(weights), strict=True)
+        )
+
+    def update(gradients: Any, state: Any, _: Any = None) -> Any:
+        both = zip((matrices, others), parts(gradients), state, strict=True)
+        steps, states = zip(*(t.update(part, own) for t, part, own in both), strict=True)
+        return jax.tree.map(lambda s, a, b: a if s.decays else b, stacks, *steps), states
+
+    return optax.GradientTransformation(init, update)
+
+
+class Muon(AdamW):
+    momentum_decay: float = ATTRIBUTES["MUON_BETA"].default
+    iterations: int = ATTRIBUTES["MUON_STEPS"].default
+    rms: float = ATTRIBUTES["MUON_RMS"].default
+
+    def _orthogonal(self, stack: Stack, direction: Any) -> Any:
+        """Each layer's matrix by itself. The momentum is kept outside, in the weight's shape."""
+        if not stack.decays:
+            return ()
+        sides = optax.contrib.MuonDimensionNumbers(len(stack.layers), len(stack.layers) + 1)
+        muon = optax.contrib.scale_by_muon(
+            ns_steps=self.iterations, beta=0, nesterov=False, weight_dimension_numbers=[sides]
+        )
+        matrices = [stack.view(direction)]
+        (step,), _ = muon.update(matrices, muon.init(matrices))
+        return (self.rms * max(stack.shape) ** 0.5 * step).reshape(direction.shape)
+
+    def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
+        orthogonal = optax.stateless(lambda steps, _: jax.tree.map(self._orthogonal, stacks, steps))
+        momentum = [] if self.schedule_free else [momentum_of(self.momentum_decay, True)]
+        adam = optax.chain(*super().direction(stacks))
+        return [_in_two(stacks, optax.chain(*momentum, orthogonal), adam)]
