@@ -90,6 +90,7 @@ class Shape:
     relative_width: int | None = None
     has_convolution: bool = False
     fp8_products: int = 0  # in a layer
+    has_qk_norm: bool = False
 
     @classmethod
     def of(cls, experiment: Attributes, traits: Set[Trait] = frozenset()) -> "Shape":
@@ -125,6 +126,7 @@ class Shape:
             relative_width=a.REL_POS_EMB_DIM,
             has_convolution=bool(a.ENABLE_DCONV),
             fp8_products=(2 if a.COMBINE_QKV else 4) + (3 if gated else 2) if a.USE_FP8 else 0,
+            has_qk_norm=bool(a.QK_NORM),
         )
 
     @property
@@ -149,6 +151,8 @@ class Shape:
             yield Weight(f"{name}.w", (width, heads, head), is_matrix=True)
             if self.attention_bias:
                 yield Weight(f"{name}.b", (width,) if name == "post" else (heads, head))
+        for name in ("query", "key") if self.has_qk_norm else ():
+            yield Weight(f"{name}.{name}_norm.scale", (head,))
         if self.family is Family.PAX:
             yield Weight("per_dim_scale.per_dim_scale", (head,))
         if self.has_relative_bias:

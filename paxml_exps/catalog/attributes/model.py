@@ -19,6 +19,7 @@ from paxml_exps.catalog.attributes.value_types import (
     one_of,
 )
 from paxml_exps.catalog.mesh import MeshShape
+from paxml_exps.catalog.spec import Trait
 
 DTYPES = one_of("float32", "bfloat16", "float16")
 STORED_DTYPES = one_of("float32", "bfloat16")
@@ -86,6 +87,15 @@ class Model:
         one_of("pre", "post", "post_skip", "primer_hybrid"),
         "Where norms go.",
         field="layer.norm_policy",
+    )
+    QK_NORM: bool = row(
+        BOOL,
+        "RMSNorm on each head's queries and keys.",
+        Fact.SHAPES,
+        family=Trait.SPMD,
+        default=False,
+        field="attention.proj_tpl.normalizes_qk",
+        wiring="qk_norm.add_to",
     )
     LAYERNORM_EPSILON: float = row(
         NON_NEGATIVE, "Epsilon of every layer norm.", field="layer.ln_tpl.epsilon"
