@@ -31,6 +31,7 @@ class Scores(NamedTuple):
     total: jax.Array  # the weighted sum of `xent`
     xent: jax.Array  # [batch, length]
     argmax: jax.Array
+    z_total: jax.Array  # the weighted sum of the z-loss. Add it to `total` as it is, or not at all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Plan:
     batch_axes: Axes = None
     vocab_axes: Axes = None
     width_axes: Axes = None  # of the stored matrix
+    z_weight: float = 0.0
 
     @property
     def shards(self) -> int:
@@ -81,15 +83,21 @@ def _transposed(inputs: jax.Array) -> jax.Array:
 
 
 def _sweep(
-    plan: Plan, head: Head, labels: jax.Array, weights: jax.Array, *, with_gradients: bool
+    plan: Plan,
+    head: Head,
+    labels: jax.Array,
+    weights: jax.Array,
+    z_weights: jax.Array,
+    *,
+    with_gradients: bool,
 ) -> tuple[Scores, Head | None]:
-    """One pass over the chunks: the scores, and the gradients of their total."""
+    """One pass over the chunks: the scores, and the gradients of both their totals."""
     (batch, length), (width, vocabulary) = labels.shape, head.matrix.shape
     rows, columns, dtype = plan.batch_axes, plan.vocab_axes, head.inputs.dtype
     matrix = plan.place(head.matrix.astype(dtype), None, columns)  # gathered once, not a chunk
 
     def step(sums: Any, chunk: tuple[jax.Array, ...]) -> tuple[Any, Any]:
-        inputs, label, weight = chunk
+        inputs, label, weight, z_weight = chunk
         inputs = plan.place(inputs, rows, None, None)
         logits = plan.place(_product("std,dv->stv", inputs, matrix), rows, None, columns)
         if head.bias is not None:
@@ -105,10 +113,14 @@ def _sweep(
         exps = jnp.exp(logits - top)
         mass = exps.sum(-1, keepdims=True)
         counts = (label >= 0) & (label < vocabulary)  # as Praxis's one-hot labels have it
-        xent = counts * ((top + jnp.log(mass))[..., 0] - jnp.where(is_label, logits, 0).sum(-1))
+        log_z = (top + jnp.log(mass))[..., 0]
+        xent = counts * (log_z - jnp.where(is_label, logits, 0).sum(-1))
+        z = plan.z_weight * jnp.square(log_z)
         if not with_gradients:
-            return sums, (xent, argmax, None)
+            return sums, (xent, z, argmax, None)
         slopes = (exps / mass - is_label) * (counts * weight)[..., None]
+        if plan.z_weight:
+            slopes += exps / mass * (2 * plan.z_weight * log_z * z_weight)[..., None]
         if plan.cap:
             slopes *= 1 - jnp.square(logits / plan.cap)
         by_matrix, by_bias = sums
@@ -118,17 +130,19 @@ def _sweep(
         by_matrix += _product("sdt,stv->sdv", _transposed(inputs), slopes)
         by_inputs = plan.place(_product("stv,dv->std", slopes, matrix), rows, None, columns)
         sums = (plan.place(by_matrix, rows, None, columns), by_bias)
-        return sums, (xent, argmax, by_inputs.astype(dtype))
+        return sums, (xent, z, argmax, by_inputs.astype(dtype))
 
     # Each shard of the batch keeps sums of its own, so that they cross the network only once.
     zeros = (
         plan.place(jnp.zeros((plan.shards, width, vocabulary)), rows, None, columns),
         None if head.bias is None else jnp.zeros((plan.shards, vocabulary)),
     )
-    chunks = tuple(_to_chunks(plan, array) for array in (head.inputs, labels, weights))
+    chunks = tuple(_to_chunks(plan, array) for array in (head.inputs, labels, weights, z_weights))
     sums, by_chunk = jax.lax.scan(step, zeros if with_gradients else None, chunks)
-    xent, argmax, by_inputs = jax.tree.map(lambda x: _from_chunks(plan, x, batch, length), by_chunk)
-    scores = Scores((xent * weights).sum(), xent, argmax)
+    xent, z, argmax, by_inputs = jax.tree.map(
+        lambda x: _from_chunks(plan, x, batch, length), by_chunk
+    )
+    scores = Scores((xent * weights).sum(), xent, argmax, (z * z_weights).sum())
     if not with_gradients:
         return scores, None
     by_matrix, by_bias = jax.tree.map(lambda array: array.sum(0), sums)
@@ -138,21 +152,25 @@ def _sweep(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def cross_entropy(plan: Plan, head: Head, labels: jax.Array, weights: jax.Array) -> Scores:
     """Of int32 `labels` under float32 `weights`, both [batch, length]."""
-    return _sweep(plan, head, labels, weights, with_gradients=False)[0]
+    return _sweep(plan, head, labels, weights, weights, with_gradients=False)[0]
 
 
 def _forward(plan: Plan, *primals: Any) -> tuple[Scores, Any]:
     head, labels, weights = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    scores, gradients = _sweep(plan, head, labels, weights, with_gradients=True)
+    scores, gradients = _sweep(plan, head, labels, weights, weights, with_gradients=True)
     return scores, (head, labels, weights, scores.xent, gradients)
 
 
 def _backward(plan: Plan, saved: Any, by: Scores) -> tuple[Head, None, jax.Array]:
     head, labels, weights, xent, gradients = saved
     by_total = factor = 0.0 if isinstance(by.total, SymbolicZero) else by.total
-    if not isinstance(by.xent, SymbolicZero):  # a loss that weighs the tokens in its own way
-        factor, effective = 1.0, by_total * weights + by.xent
-        _, gradients = _sweep(plan, head, labels, effective, with_gradients=True)
+    by_xent, by_z = (0.0 if isinstance(x, SymbolicZero) else x for x in (by.xent, by.z_total))
+    parts_ways = plan.z_weight and isinstance(by.z_total, SymbolicZero) != isinstance(
+        by.total, SymbolicZero
+    )
+    if parts_ways or not isinstance(by.xent, SymbolicZero):  # it weighs the tokens in its own way
+        factor, effective = 1.0, by_total * weights + by_xent
+        _, gradients = _sweep(plan, head, labels, effective, by_z * weights, with_gradients=True)
     by_head = jax.tree.map(
         lambda slope, like: (factor * slope.astype(jnp.float32)).astype(like.dtype), gradients, head
     )

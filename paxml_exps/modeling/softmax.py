@@ -19,7 +19,7 @@ class ChunkedSoftmax(layers.FullSoftmax):
     chunk_tokens: int = 1024
 
     def _is_plain_cross_entropy(self) -> bool:
-        extras = (self.label_smoothing_prob, self.z_loss_weight, self.bi_tempered_loss_tpl)
+        extras = (self.label_smoothing_prob, self.bi_tempered_loss_tpl)
         if any(extras) or self.scale_before_logits or self.feed_forward_tpl is None:
             return False
         linear = self.feed_forward_tpl.linear_tpl
@@ -47,6 +47,7 @@ class ChunkedSoftmax(layers.FullSoftmax):
             batch_axes=batch_axes,
             vocab_axes=vocab_axes,
             width_axes=named_axes(self, self.weight_split_dims_mapping.wt, 2)[0],
+            z_weight=self.z_loss_weight,
         )
         dense = self.logits_ffn
         bias = dense.bias.theta.b if dense.has_bias else None
@@ -54,6 +55,9 @@ class ChunkedSoftmax(layers.FullSoftmax):
         head = chunked_loss.Head(inputs, dense.linear.theta.w, bias)
         scores = chunked_loss.cross_entropy(plan, head, labels, weights)
         total_weight = weights.sum()
+        if self.z_loss_weight:
+            self.add_summary("aux_z_loss", z_loss := scores.z_total / (total_weight + 1e-6))
+            self.add_aux_loss("aux_z_loss", z_loss)
         return py_utils.NestedMap(
             logits=None,
             log_probs=None,

@@ -144,6 +144,14 @@ class Model:
     SOFTMAX_CAP_LOGITS: float | None = row(
         NUMBER.or_none(), "Tanh cap on output logits; 0: none.", field="softmax.soft_cap_logits"
     )
+    Z_LOSS: float = row(
+        NON_NEGATIVE,
+        "Weight of the squared log of the softmax's sum, in the training loss.",
+        Fact.SAME_SCORES,
+        family=Trait.SPMD,
+        default=0.0,
+        field="softmax.z_loss_weight",
+    )
     DROPOUT_PROB: float = row(
         FRACTION, "Dropout in the layers.", Fact.SAME_SCORES, field="stack.dropout_prob"
     )
