@@ -31,7 +31,8 @@ class Scores(NamedTuple):
     total: jax.Array  # the weighted sum of `xent`
     xent: jax.Array  # [batch, length]
     argmax: jax.Array
-    z_total: jax.Array  # the weighted sum of the z-loss. Add it to `total` as it is, or not at all
+    # The weighted sum of the z-loss, if it has a weight. Add it to `total` as it is, or not at all.
+    z_total: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +143,9 @@ def _sweep(
     xent, z, argmax, by_inputs = jax.tree.map(
         lambda x: _from_chunks(plan, x, batch, length), by_chunk
     )
-    scores = Scores((xent * weights).sum(), xent, argmax, (z * z_weights).sum())
+    scores = Scores(
+        (xent * weights).sum(), xent, argmax, (z * z_weights).sum() if plan.z_weight else None
+    )
     if not with_gradients:
         return scores, None
     by_matrix, by_bias = jax.tree.map(lambda array: array.sum(0), sums)
@@ -164,7 +167,9 @@ def _forward(plan: Plan, *primals: Any) -> tuple[Scores, Any]:
 def _backward(plan: Plan, saved: Any, by: Scores) -> tuple[Head, None, jax.Array]:
     head, labels, weights, xent, gradients = saved
     by_total = factor = 0.0 if isinstance(by.total, SymbolicZero) else by.total
-    by_xent, by_z = (0.0 if isinstance(x, SymbolicZero) else x for x in (by.xent, by.z_total))
+    by_xent, by_z = (
+        0.0 if isinstance(x, SymbolicZero | None) else x for x in (by.xent, by.z_total)
+    )
     parts_ways = plan.z_weight and isinstance(by.z_total, SymbolicZero) != isinstance(
         by.total, SymbolicZero
     )

@@ -55,7 +55,7 @@ class ChunkedSoftmax(layers.FullSoftmax):
         head = chunked_loss.Head(inputs, dense.linear.theta.w, bias)
         scores = chunked_loss.cross_entropy(plan, head, labels, weights)
         total_weight = weights.sum()
-        if self.z_loss_weight:
+        if scores.z_total is not None:
             self.add_summary("aux_z_loss", z_loss := scores.z_total / (total_weight + 1e-6))
             self.add_aux_loss("aux_z_loss", z_loss)
         return py_utils.NestedMap(

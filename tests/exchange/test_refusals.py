@@ -101,6 +101,7 @@ def test_a_folder_with_files_is_never_written_to(tmp_path, way):
         (c4.C4SpmdGpt3Tiny, "RELATIVE_BIAS", True),
         (c4.C4SpmdGpt3Tiny, "ENABLE_DCONV", True),
         (c4.C4SpmdGpt3Tiny, "USE_FP8", True),
+        (smol.SmolTiny, "QK_NORM", True),
         (smol.SmolTiny, "NORM_POLICY", "primer_hybrid"),
         (smol.SmolTiny, "ACTIVATION_CLS", "CubedReLU"),
         (smol.SmolTiny, "TRAINABLE_POSITION_EMB", True),

@@ -18,7 +18,8 @@ def problem(batch=3, length=7, width=8, vocabulary=37):
 def written_out(plan, head, labels, weights):
     logits = plan.cap * jnp.tanh((head.inputs @ head.matrix + head.bias) / plan.cap)
     xent = -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, logits.shape[-1])).sum(-1)
-    return Scores((xent * weights).sum(), xent, logits.argmax(-1))
+    z = (plan.z_weight * jnp.square(jax.nn.logsumexp(logits, -1)) * weights).sum()
+    return Scores((xent * weights).sum(), xent, logits.argmax(-1), z if plan.z_weight else None)
 
 
 def on_mesh(**settings):
@@ -42,6 +43,21 @@ def test_scores_and_gradients_where_nothing_divides_evenly(loss):
             return LOSSES[loss](scores), scores
 
         return jax.tree.leaves(jax.jit(jax.grad(scored, (0, 1), has_aux=True))(head, weights))
+
+    for ours, true in zip(results(cross_entropy), results(written_out), strict=True):
+        np.testing.assert_allclose(ours, true, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("share", [0, 1], ids=["left_out", "added"])
+def test_the_z_loss_and_its_gradient(share):
+    plan, (head, labels, weights) = on_mesh(chunk_tokens=4, cap=5.0, z_weight=0.1), problem()
+
+    def results(function):
+        def loss(head):
+            scores = function(plan, head, labels, weights)
+            return 0.3 * (scores.total + scores.z_total if share else scores.total)
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(head))
 
     for ours, true in zip(results(cross_entropy), results(written_out), strict=True):
         np.testing.assert_allclose(ours, true, rtol=1e-5, atol=1e-5)

@@ -69,6 +69,8 @@ def case(name, cls, kernel=None, *, slow=False, **settings):
             USE_REPEATED_LAYER=True,
             CHECKPOINT_POLICY="SAVE_CONTEXT",
             ATTEN_LOGIT_CAP=0.5,
+            QK_NORM=True,
+            Z_LOSS=0.1,
             USE_ROTARY_POSITION_EMB=True,
         ),
         case("splash-pipeline", c4.C4SpmdPipelineAdam, "splash_interpreted", slow=True, **STAGED),

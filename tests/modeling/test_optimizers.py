@@ -125,6 +125,22 @@ def caspr(shape, momentum):
     return shampoo(shape, momentum, twice)
 
 
+def muon(shape, momentum):
+    """Jordan et al.'s iteration, written on the singular values, at Liu et al.'s scale."""
+    if shape in ((6,), WEIGHTS["softmax.w"][2]):
+        return adamw(shape, momentum)
+    own = Momentum(0.95, nesterov=True) if momentum.beta else momentum
+
+    def step(g):
+        left, values, right = np.linalg.svd(own(g), full_matrices=False)
+        values /= np.linalg.norm(values)
+        for _ in range(5):
+            values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+        return 0.2 * max(shape) ** 0.5 * (left * values) @ right
+
+    return step
+
+
 _KRON_RULES = {}
 
 
@@ -173,7 +189,7 @@ def assert_moved_alike(found, name, wanted):
 @pytest.mark.parametrize(
     "free", [False, pytest.param(True, marks=pytest.mark.short)], ids=["scheduled", "schedule_free"]
 )
-@pytest.mark.parametrize("rule", [adamw, kron, shampoo, caspr])
+@pytest.mark.parametrize("rule", [adamw, kron, shampoo, caspr, muon])
 def test_updates_follow_the_rule_one_layer_at_a_time(rule, free):
     names = list(WEIGHTS)[:1] if free else WEIGHTS  # each shape takes seconds to compile
     weights, state = trained(names, OPTIMIZER=rule.__name__, SCHEDULE_FREE=free)

@@ -36,7 +36,8 @@ def fields(config):
 
 def test_there_are_the_37_of_upstream_and_they_are_registered():
     registered = experiment_registry.get_all()
-    upstream = {path.split(".")[-1] for path in registered if path.startswith("paxml.tasks.lm.")}
+    theirs = ("paxml.tasks.lm.params.c4.", "paxml.tasks.lm.params.lm_cloud.")
+    upstream = {path.split(".")[-1] for path in registered if path.startswith(theirs)}
     assert len(SHARED) == 37
     assert set(SHARED) == upstream
     assert {spec.path for spec in SPECS.values()} <= set(registered)

@@ -87,6 +87,18 @@ def test_the_average_starts_at_the_initial_weights(tiny, whole, tmp_path, caplog
     assert "not the average that it validated" in caplog.text
 
 
+@pytest.mark.families
+def test_muon_with_qk_norm_and_z_loss_learns_and_resumes_exactly_on_a_named_mesh(tiny, tmp_path):
+    new = {"OPTIMIZER": "muon", "QK_NORM": True, "Z_LOSS": 0.01, "USE_REPEATED_LAYER": True}
+    new |= {"ICI_MESH_SHAPE": {"data": 2, "mdl": 2}, "NUM_TRAIN_STEPS": 8, "EVAL_AT_START": True}
+    whole = train(tiny(**new), tmp_path / "whole")
+    train(tiny(**new | {"NUM_TRAIN_STEPS": 4}), tmp_path / "resumed")
+    assert history(train(tiny(**new), tmp_path / "resumed")) == history(whole)
+    assert scores(whole)[-1] < scores(whole)[0] - 0.3
+    # The training loss has the z-loss, which starts near 0.01 * log(201) ** 2. Validation has none.
+    assert losses(whole)[0] - scores(whole)[0] == pytest.approx(0.28, abs=0.12)
+
+
 def test_an_optimizer_from_the_classs_code_must_agree_with_its_attributes(tiny):
     class Own(smol.SmolTiny):
         def configure_optimizer(self, task_p):
@@ -97,7 +109,7 @@ def test_an_optimizer_from_the_classs_code_must_agree_with_its_attributes(tiny):
     tiny(Own, OPTIMIZER=None).validate()
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "kron", "caspr"])
+@pytest.mark.parametrize("optimizer", ["adamw", "kron", "caspr", "muon"])
 def test_every_large_array_of_the_state_is_split_over_the_mesh(optimizer):
     settings = {"OPTIMIZER": optimizer, "SCHEDULE_FREE": True, "ICI_MESH_SHAPE": [1, 2, 2]}
     experiment = make(smol.Smol125M, **settings, MAX_SEQ_LEN=8, DATA="demo", TOKENIZER="demo")
@@ -114,7 +126,7 @@ def test_every_large_array_of_the_state_is_split_over_the_mesh(optimizer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("free", [False, True], ids=["scheduled", "schedule_free"])
-@pytest.mark.parametrize("optimizer", ["adamw", "kron", "shampoo", "caspr"])
+@pytest.mark.parametrize("optimizer", ["adamw", "kron", "shampoo", "caspr", "muon"])
 def test_smol_tiny_learns_alike_on_one_device_and_on_a_mesh(corpus, tmp_path, optimizer, free):
     settings = {"OPTIMIZER": optimizer, "SCHEDULE_FREE": free, "NUM_TRAIN_STEPS": 30}
     settings |= {**corpus.settings(), "VOCAB_SIZE": 256}

@@ -112,7 +112,7 @@ def _other_attributes(task_p: Any, target_p: Any) -> Iterator[str]:
     for name, value in ours.items():
         row = ATTRIBUTES[name]
         if row.is_optional and Fact.SAME_SCORES not in row.facts and value != theirs[name]:
-            yield f"  {name} is {value}, and would have to be {theirs[name]}"
+            yield f"  {name}: it is {value}, and would have to be {theirs[name]}"
 
 
 def _fields(task_p: Any) -> dict[str, str]:

@@ -14,7 +14,7 @@ from paxml_exps.modeling.optimizers.stacks import Stack
 
 
 def _in_two(stacks: Any, matrices: Any, others: Any) -> optax.GradientTransformation:
-    """Each of two transformations sees () in place of the other's weights, and holds no state there."""
+    """Each transformation sees () in place of the other's weights, and keeps no state for them."""
 
     def parts(tree: Any) -> list[Any]:
         return [
