@@ -47,7 +47,7 @@ def test_results_are_the_commands_json():
 
 
 def test_what_a_command_notes_is_in_the_result():
-    one = px.find(NAME, MODEL_DIMS=1024, PERCORE_BATCH_SIZE=1)
+    one = px.find(NAME, MODEL_DIMS=1024, NUM_HEADS=8, PERCORE_BATCH_SIZE=1)
     assert any("HIDDEN_DIMS stays" in note for note in one.notes)
     assert any("The global batch changes" in note for note in one.plan("v4-8").notes)
 

@@ -31,7 +31,7 @@ def test_rows_name_only_what_exists():
     ("name", "named", "listed"),
     [
         ("C4Spmd1BAdam4Replicas", {"mdl": 2, "data": 4}, [1, 4, 2]),
-        ("C4SpmdPipelineGpt3SmallAdam8Replicas", {"stage": 4, "data": 2}, [4, 1, 2, 1]),
+        ("C4SpmdPipelineGpt3SmallAdam8Replicas", {"stage": 2, "data": 4}, [2, 1, 4, 1]),
     ],
 )
 def test_named_axes_mean_what_their_list_means(name, named, listed):

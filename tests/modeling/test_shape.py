@@ -23,7 +23,8 @@ BATCH = py_utils.NestedMap(
 
 
 def small(cls, **more):
-    return make(cls, **{**TINY, "ICI_MESH_SHAPE": None, "DIMS_PER_HEAD": None, **more})
+    plain = dict.fromkeys(("ICI_MESH_SHAPE", "DIMS_PER_HEAD", "LOSS_CHUNK_TOKENS"))
+    return make(cls, **{**TINY, **plain, **more})
 
 
 @pytest.mark.parametrize(
