@@ -9,7 +9,7 @@ from paxml_exps.catalog import index, names
 from paxml_exps.errors import ExpsError
 from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.stack.state import require_pax
-from paxml_exps.training.environment import keep_off_metadata_server
+from paxml_exps.training.environment import collect_garbage_seldom, keep_off_metadata_server
 
 _NAMING = ("--exp", "-exp", "--fdl_config")
 
@@ -43,6 +43,7 @@ def with_overrides_applied(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    collect_garbage_seldom()
     try:
         require_pax()
         sys.argv[1:] = with_overrides_applied(with_full_name(sys.argv[1:]))

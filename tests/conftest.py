@@ -6,6 +6,9 @@ import tempfile
 
 import pytest
 
+from paxml_exps.training.environment import collect_garbage_seldom
+
+collect_garbage_seldom()
 # For tools/. It comes last, so that an installed wheel is what gets tested.
 sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 _CACHE = tempfile.TemporaryDirectory(prefix="paxml-exps-tests-")

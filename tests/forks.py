@@ -8,12 +8,15 @@ import signal
 import sys
 import threading
 
+from paxml_exps.training.environment import collect_garbage_seldom
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Not paxml.main, which defines its flags again when it is run. None of these starts JAX.
 _CONTEXT.set_forkserver_preload(["paxml.train", "paxml_exps.params.c4", "tensorboard.summary._tf"])
 
 
 def _run(arguments, log, cwd, environment):
+    collect_garbage_seldom()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

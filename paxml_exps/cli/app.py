@@ -11,6 +11,7 @@ from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.cli import output
 from paxml_exps.errors import ExpsError
 from paxml_exps.planning.compiler_flags import libtpu_variables
+from paxml_exps.training.environment import collect_garbage_seldom
 
 _COMMANDS = (
     *("setup", "doctor", "list", "show", "diff", "check", "smoke", "golden", "plan", "compile"),
@@ -51,6 +52,7 @@ def app(context: click.Context) -> None:
 
 
 def main() -> None:
+    collect_garbage_seldom()
     os.environ.update(libtpu_variables(os.environ))
     try:
         app(prog_name="paxml-exps")

@@ -1,11 +1,17 @@
-"""Environment variables that our entry points set before JAX and TensorFlow load."""
+"""What our entry points set before JAX and TensorFlow load."""
 
+import gc
 import glob
 import os
 
 from paxml_exps.catalog import inputs
 
 _SET_BY_US = "_PAXML_EXPS_NO_GCE_CHECK"
+
+
+def collect_garbage_seldom() -> None:
+    """Pax's libraries make millions of objects, which Python would search again and again."""
+    gc.set_threshold(100_000, 20, 100)
 
 
 def on_tpu_vm() -> bool:
