@@ -38,6 +38,8 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
             found += paths.path_findings(checked)
         if note := overruled.summary(checked.spec):
             notes.note(note)
+        for supply in checked.supplies if checked.spec.is_mixture else ():
+            notes.note(str(supply))
     if target is not None:
         found += advice.findings(checked, targets.chosen(target, slices, checked.figures))
     result = Findings(checks.errors_first(found))

@@ -10,11 +10,13 @@ from paxml_exps import notes, storage
 from paxml_exps.catalog import names
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.data import from_environment
+from paxml_exps.catalog.corpora.supply import Supply
 from paxml_exps.catalog.figures import Figures, FlatFigures
 from paxml_exps.catalog.inputs import VARIABLES
-from paxml_exps.catalog.overrides import Path, as_sets
+from paxml_exps.catalog.overrides import Data, Path, as_sets
 from paxml_exps.catalog.spec import Setting, Spec
 from paxml_exps.lookup.entries import Catalog, ClassEntry, Entry
+from paxml_exps.lookup.stored_run import with_parents_data
 
 if TYPE_CHECKING:
     from paxml_exps.api.checking import Findings
@@ -81,6 +83,11 @@ class FoundExperiment(FlatFigures):
         return {name: setting.value for name, setting in self.spec.stated.items()}
 
     @property
+    def corpora(self) -> list[Supply]:
+        """What each will supply, where they are token stores within reach."""
+        return self.checked.supplies
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """What a reader of its figures should know."""
         said = (*self.checked.notes, *self.entry.consequences(), self.entry.why_uncached())
@@ -98,7 +105,8 @@ class FoundExperiment(FlatFigures):
             "overruled",
         )
         built = self.checked.spec.built
-        return {key: getattr(self, key) for key in keys} | ({"built": vars(built)} if built else {})
+        more = {"built": built and vars(built), "corpora": list(map(vars, self.corpora))}
+        return {key: getattr(self, key) for key in keys} | {k: v for k, v in more.items() if v}
 
     def config(self) -> dict[str, str]:
         """Every field of the real task and dataset configs. It imports Pax."""
@@ -142,7 +150,7 @@ class FoundExperiment(FlatFigures):
 
         return compile_for(self.entry, target, slices, memory_only=memory_only, no_cache=no_cache)
 
-    def smoke(self, *, data: Path | None = None, tokenizer: Path | None = None) -> "Smoke":
+    def smoke(self, *, data: Data | None = None, tokenizer: Path | None = None) -> "Smoke":
         """Trains a miniature on virtual CPU devices, in another process."""
         from paxml_exps.api import smoking
 
@@ -152,9 +160,10 @@ class FoundExperiment(FlatFigures):
         self,
         job_dir: Path | None = None,
         *,
-        data: Path | None = None,
+        data: Data | None = None,
         tokenizer: Path | None = None,
         steps: int | None = None,
+        branch_from: Path | None = None,
         fresh: bool = False,
         peers: "Peers | None" = None,
         trackers: "Sequence[Tracker]" = (),
@@ -162,7 +171,8 @@ class FoundExperiment(FlatFigures):
         """Trains in this process, or resumes."""
         from paxml_exps.api import runs, training
 
-        entry = self.entry.with_options((), data, tokenizer, steps)
+        sets = as_sets({"BRANCH_FROM": branch_from} if branch_from is not None else {})
+        entry = with_parents_data(self.entry.with_options(sets, data, tokenizer, steps))
         given = None if job_dir is None else os.fspath(job_dir)
         folder = storage.absolute(training.job_folder_for(entry, given))
         training.refuse_early(entry)

@@ -12,6 +12,7 @@ from paxml_exps.api.training import job_folder_for
 from paxml_exps.catalog import inputs, source
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.finding import error, warning
+from paxml_exps.catalog.overrides import Data, as_sets
 from paxml_exps.catalog.overrides import assignments as as_assignments
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import ExpsError, InputError
@@ -20,6 +21,7 @@ from paxml_exps.launch.job import Job
 from paxml_exps.lookup import memo, paths
 from paxml_exps.lookup.entries import Catalog, Entry
 from paxml_exps.lookup.paths import data_findings, tokenizer_findings
+from paxml_exps.lookup.stored_run import with_parents_data
 
 _OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
 # The scripts' own variables, and those that bash does not pass on as they are set.
@@ -33,7 +35,7 @@ class Request:
     name: str
     job_dir: str | None
     steps: int | None
-    data: str | None
+    data: Data | None
     tokenizer: str | None
     sets: tuple[str, ...]
     modules: tuple[str, ...]
@@ -73,13 +75,15 @@ class Launch:
         A TPU's workers may be allowed more than we are. Its script refuses what is surely absent.
         """
         overrides, data = dict(self.entry.overrides), self.job.spec.attributes.get("DATA")
-        if self.job.spec.reads_data and os.path.exists(os.path.expanduser(data or "")):
+        corpora = inputs.corpora_in(data if self.job.spec.has(Trait.C4) else None).values()
+        if self.job.spec.reads_data and corpora and all(map(os.path.exists, corpora)):
             overrides["DATA"] = data
         if not with_our_rights:
             overrides.pop("TOKENIZER", None)
-            if isinstance(problem := inputs.problem_in_bucket(data), storage.StorageError):
-                notes.note(f"DATA was not checked from this machine. {problem}")
-                return
+            for problem in map(inputs.problem_in_bucket, corpora):
+                if isinstance(problem, storage.StorageError):
+                    notes.note(f"DATA was not checked from this machine. {problem}")
+                    return
         report(data_findings(dataclasses.replace(self.entry, overrides=overrides)))
 
     def check_tokenizer(self, *, sees_our_files: bool) -> None:
@@ -90,7 +94,7 @@ class Launch:
         message = self.job.missing_tokenizer
         if "://" in places[0]:
             with contextlib.suppress(storage.StorageError):  # `check_data` has spoken of that
-                is_known = not inputs.problem_in_bucket(self.job.spec.attributes["DATA"])
+                is_known = not inputs.problem_in_bucket(self.job.main_corpus)
                 if is_known and not any(storage.at(place).stat() for place in places):
                     raise InputError(message)
             return
@@ -160,7 +164,9 @@ def prepare(request: Request, *, runs_here: bool) -> Launch:
     entry = catalog.find(request.name)
     assignments = [f"{name}={value!r}" for name, value in entry.overrides.items()]  # if imported
     assignments += _assignments(request, entry.base)
-    entry = entry.with_assignments(assignments)
+    asked = entry.with_assignments(assignments)
+    entry = with_parents_data(asked)
+    assignments += as_sets({k: v for k, v in entry.overrides.items() if k not in asked.overrides})
     spec = entry.spec
     job_dir = request.job_dir
     if has_default_folder := runs_here and job_dir is spec.attributes.get("JOB_DIR") is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from paxml_exps import storage
 from paxml_exps.api import stored
 from paxml_exps.api.results import with_notes
-from paxml_exps.catalog.overrides import Path, as_sets
+from paxml_exps.catalog.overrides import Data, Path, as_sets
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import StoredRun, find_run
 from paxml_exps.storage import checkpoint_files, job_folder
@@ -74,7 +74,7 @@ class Run:
         return list(checkpoint_files.CheckpointFiles(self.job_dir).steps())
 
     def _at(
-        self, step: int | None, tokenizer: Path | None = None, data: Path | None = None
+        self, step: int | None, tokenizer: Path | None = None, data: Data | None = None
     ) -> StoredRun:
         chosen = (self._experiment, tokenizer, self._sets, self._modules, data)
         return find_run(self.job_dir, step, *chosen)
@@ -85,7 +85,7 @@ class Run:
 
     @with_notes
     def evaluate(
-        self, step: int | None = None, *, data: Path | None = None, tokenizer: Path | None = None
+        self, step: int | None = None, *, data: Data | None = None, tokenizer: Path | None = None
     ) -> stored.Evaluation:
         """Scores a checkpoint, by default the newest, on the whole validation set."""
         return stored.evaluate(self._at(step, tokenizer, data))

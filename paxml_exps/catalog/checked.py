@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_exps.catalog import checks, epochs, figures
+from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.checks import Finding, Severity, overruled
 from paxml_exps.catalog.checks.finding import warning
 from paxml_exps.catalog.checks.optimizer import schedule_against_epochs
+from paxml_exps.catalog.corpora import epochs, supply
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec, Trait
 
@@ -40,6 +41,17 @@ class CheckedExperiment:
         more = schedule_against_epochs(self.spec, schedule, steps) if schedule else ()
         counted = dataclasses.replace(self.figures, steps=steps)
         return CheckedExperiment(self.spec, counted, [*self.findings, *more])
+
+    @property
+    def supplies(self) -> list[supply.Supply]:
+        return supply.supplies(self.spec, self.figures) if self.figures else []
+
+    def with_repeats_counted(self) -> "CheckedExperiment":
+        if not self.spec.is_mixture:
+            return self
+        return dataclasses.replace(
+            self, findings=[*self.findings, *supply.heavy_repeats(self.supplies)]
+        )
 
     @property
     def notes(self) -> list[str]:

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -109,17 +109,46 @@ def store_holding(tokenizer: str) -> manifest.StoredTokenizer | None:
     return stored if stored and stored.file == name else None
 
 
-def chosen_inputs(experiment: Attributes, overridden: Collection[str] = ()) -> Inputs:
+def _chosen(experiment: Attributes, name: str, overridden: Collection[str]) -> Any:
     """The command line wins over the environment, and that over the class."""
+    value = None if name in overridden else os.environ.get(VARIABLES[name])
+    return value or getattr(experiment, name)
 
-    def choose(name: str) -> str | None:
-        value = None if name in overridden else os.environ.get(VARIABLES[name])
-        value = value or getattr(experiment, name)
-        return value and os.path.expanduser(value)
 
-    data = choose("DATA")
+def _names_for(paths: list[str]) -> list[str]:
+    """Their last parts, or as many of them as tell them apart."""
+    parts = [os.path.abspath(path.rpartition("://")[2]).split("/")[1:] for path in paths]
+    for count in range(1, max(map(len, parts)) + 1):
+        if len(set(names := ["/".join(each[-count:]) for each in parts])) == len(paths):
+            return names
+    return [f"{each[-1]}-{number}" for number, each in enumerate(parts, 1)]
+
+
+def corpora_in(data: object) -> dict[str, str]:
+    """The paths in a value of DATA, each by the name of its corpus."""
+    if isinstance(data, Mapping):
+        return {str(name): os.path.expanduser(path) for name, path in data.items()}
+    given: Any = data if isinstance(data, list | tuple) else [data] if data else []
+    paths = [os.path.expanduser(path) for path in given]
+    return dict(zip(_names_for(paths), paths, strict=True)) if paths else {}
+
+
+def chosen_corpora(experiment: Attributes, overridden: Collection[str] = ()) -> dict[str, str]:
+    return corpora_in(_chosen(experiment, "DATA", overridden))
+
+
+def main_corpus(data: object) -> str | None:
+    """The one whose tokenizer a mixture takes: its first store, or else its first corpus."""
+    paths = list(corpora_in(data).values())
+    stores = (path for path in paths if len(paths) > 1 and store_of(path))
+    return next(stores, paths[0] if paths else None)
+
+
+def chosen_inputs(experiment: Attributes, overridden: Collection[str] = ()) -> Inputs:
+    data = main_corpus(_chosen(experiment, "DATA", overridden))
     default = DEMO if data == DEMO else tokenizer_in_store(data) or experiment.DEFAULT_TOKENIZER
-    return Inputs(data, choose("TOKENIZER") or default, vocab_size(experiment))
+    given = _chosen(experiment, "TOKENIZER", overridden)
+    return Inputs(data, os.path.expanduser(given or default), vocab_size(experiment))
 
 
 def mlperf_places(data: str | None) -> list[str]:
@@ -159,6 +188,19 @@ def wrong_for_store(chosen: Inputs, stored: manifest.StoredTokenizer) -> str:
         f"The token store {chosen.data} was made with {stored.name} ({stored.pieces:,} pieces), "
         f"not with {chosen.tokenizer}. It brings its own: leave out --tokenizer, "
         f"{VARIABLES['TOKENIZER']} and TOKENIZER, or prepare the data again."
+    )
+
+
+def mixed_tokenizers(
+    name: str, store: manifest.Manifest, other: str, theirs: manifest.Manifest
+) -> str | None:
+    """What to say of two corpora of a mixture, if their ids mean different things."""
+    one, two = store.tokenizer, theirs.tokenizer
+    if one.sha256 == two.sha256:
+        return None
+    return (
+        f"{name} was made with {one.name} ({one.pieces:,} pieces), and {other} with another "
+        f"tokenizer, {two.name} ({two.pieces:,} pieces). Prepare all corpora with the same one."
     )
 
 

@@ -86,7 +86,7 @@ def _data(spec: Spec, original: Spec) -> dict[str, Any]:
         }
         has_own_task = a.TRAIN_MIXTURE or a.EVAL_MIXTURE  # whose tokenizer must stay the same
         if "DATA" not in given and not has_own_task:
-            changes["DATA"] = inputs.DEMO
+            changes.update(DATA=inputs.DEMO, DATA_WEIGHTS=None, TARGET_CORPUS=None)
             if "TOKENIZER" not in given:
                 changes["TOKENIZER"] = None
         small = spec.overridden(changes)

@@ -13,6 +13,7 @@ from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.errors import InputError
 
 Path = str | os.PathLike[str]
+Data = Path | Sequence[Path] | Mapping[str, Path]  # one corpus, or those of a mixture
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # How Python code spells the objects that go by a bare word here.
@@ -95,7 +96,7 @@ def as_sets(values: Mapping[str, object]) -> list[str]:
 def assignments(
     spec: Spec,
     sets: Sequence[str],
-    data: Path | None = None,
+    data: Data | None = None,
     tokenizer: Path | None = None,
     steps: int | None = None,
 ) -> list[str]:

@@ -95,6 +95,12 @@ class Spec:
         has_own = self.has(Trait.OWN_INPUT) or self.attributes.get("TRAIN_MIXTURE")
         return self.has(Trait.C4) and not has_own
 
+    @property
+    def is_mixture(self) -> bool:
+        """Whether DATA names several corpora."""
+        data = self.attributes.get("DATA")
+        return self.reads_data and isinstance(data, list | dict) and len(data) > 1
+
     def has(self, trait: Trait) -> bool:
         return trait in self.traits
 

@@ -7,6 +7,7 @@ import click
 from paxml_exps.api import checking
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks.finding import Finding
+from paxml_exps.catalog.overrides import Data
 from paxml_exps.cli import options, output, targets
 
 
@@ -20,6 +21,7 @@ def _tally(findings: list[Finding]) -> str:
 @targets.options(required=False)
 @options.data
 @options.tokenizer
+@options.branch
 @options.sets
 @options.modules
 @options.as_json
@@ -28,7 +30,7 @@ def command(
     everything: bool,
     target: str | None,
     slices: int | None,
-    data: str | None,
+    data: Data | None,
     tokenizer: str | None,
     sets: tuple[str, ...],
     modules: tuple[str, ...],

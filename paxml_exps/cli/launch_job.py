@@ -26,6 +26,7 @@ _OPTIONS = (
     click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop at step N."),
     options.data,
     options.tokenizer,
+    options.branch,
     options.sets,
     options.modules,
     click.option(

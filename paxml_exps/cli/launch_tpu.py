@@ -91,7 +91,7 @@ def command(launch: Launch, **flags: Any) -> None:
     target = chosen(flags["target"], flags["slices"], job.figures)
     findings = advice.findings(examined, target)
     report(found for found in findings if not (flags["it_fits"] and found.attribute == _MEMORY))
-    if bundle.mount_of(job.spec.attributes.get("DATA") or "", flags["mounts"]):
+    if bundle.mount_of(job.main_corpus or "", flags["mounts"]):
         launch.check_tokenizer(sees_our_files=False)
     else:
         launch.check_data(with_our_rights=False)

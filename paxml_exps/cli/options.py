@@ -1,9 +1,13 @@
 """The options that several commands share."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
+from paxml_exps.catalog.corpora.drawing import Weights
+from paxml_exps.catalog.overrides import Data, as_sets
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Catalog, Entry
@@ -15,12 +19,57 @@ modules = click.option(
     "--module", "modules", multiple=True, help="Your module of experiments. Repeatable."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-data = click.option(
-    "--data", metavar="PATH", help="A token store; a corpus, local or gs://; or demo."
-)
 tokenizer = click.option(
     "--tokenizer", metavar="FILE", help="A SentencePiece model, or t5. A store has its own."
 )
+
+
+def _weights(given: Sequence[str]) -> Weights:
+    phases: dict[int, list[float]] = {}
+    for text in given:
+        step, _, numbers = text.rpartition(":")
+        try:
+            weights = [int(n) if n.strip().isdigit() else float(n) for n in numbers.split(",")]
+            is_new = phases.setdefault(int(step or 0), weights) is weights
+        except ValueError:
+            is_new = False
+        if not is_new:
+            raise InputError(
+                f"--weights takes a number for each --data, such as 3,1, and once for each later "
+                f"step, such as 900:1,1. It cannot use {text!r}."
+            )
+    return phases[0] if list(phases) == [0] else phases
+
+
+def data(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets one path or a list as `data`, and --weights among its `sets`."""
+
+    @functools.wraps(command)
+    def mixed(
+        *, data: Sequence[str], weights: Sequence[str], sets: Sequence[str], **rest: Any
+    ) -> None:
+        more = as_sets({"DATA_WEIGHTS": _weights(weights)} if weights else {})
+        command(
+            data=list(data) if len(data) > 1 else next(iter(data), None),
+            sets=(*sets, *more),
+            **rest,
+        )
+
+    text = "Each corpus's share of the rows. Repeat it with STEP: for later ones."
+    with_weights = click.option("--weights", multiple=True, metavar="[STEP:]A,B", help=text)(mixed)
+    text = "A token store; a corpus, local or gs://; or demo. Repeat it for a mixture."
+    return click.option("--data", multiple=True, metavar="PATH", help=text)(with_weights)
+
+
+def branch(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets --from among its `sets`."""
+
+    @functools.wraps(command)
+    def branched(*, parent: str | None, sets: Sequence[str], **rest: Any) -> None:
+        command(sets=(*sets, *as_sets({} if parent is None else {"BRANCH_FROM": parent})), **rest)
+
+    text = "Branch: go on from this checkpoint, with its next batches."
+    return click.option("--from", "parent", metavar="CHECKPOINT", help=text)(branched)
 
 
 def name_or_all(command: Callable[..., None]) -> Callable[..., None]:
@@ -34,7 +83,7 @@ def chosen_entries(
     everything: bool,
     modules: Sequence[str],
     sets: Sequence[str],
-    data: str | None,
+    data: Data | None,
     tokenizer: str | None,
 ) -> list[Entry]:
     """With --all, --data and --tokenizer go to the experiments that take them."""

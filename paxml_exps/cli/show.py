@@ -7,7 +7,9 @@ import click
 
 from paxml_exps.api.experiments import FoundExperiment
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT
+from paxml_exps.catalog.corpora.supply import Supply
 from paxml_exps.catalog.figures import Figures
+from paxml_exps.catalog.overrides import Data
 from paxml_exps.catalog.spec import Built, Spec
 from paxml_exps.cli import buckets, chart, options, output
 from paxml_exps.errors import InputError
@@ -58,7 +60,7 @@ def _built_lines(built: Built) -> dict[str, str]:
     return lines
 
 
-def _print_overview(spec: Spec, figures: Figures) -> None:
+def _print_overview(spec: Spec, figures: Figures, corpora: list[Supply]) -> None:
     print(f"{spec.path}\n{spec.summary}".strip() + "\n")
     order = {name: position for position, name in enumerate(ATTRIBUTES)}
     names = sorted(spec.settings, key=lambda name: order.get(name, len(order)))
@@ -72,6 +74,12 @@ def _print_overview(spec: Spec, figures: Figures) -> None:
     lines = (_built_lines(spec.built) if spec.built else {}) | _summary_lines(figures)
     for label, text in lines.items():
         print(f"{label:<14} {text}")
+    if corpora:
+        print()
+        supplied = [
+            (c.name, f"{c.share:.1%}", output.count(c.tokens), f"{c.epochs:,.3g}") for c in corpora
+        ]
+        output.print_table(("Corpus", "Share", "Tokens", "Epochs"), supplied, right=(1, 2, 3))
     if figures.schedule:
         print(f"\n{chart.draw(figures.schedule, figures.steps)}")
 
@@ -99,6 +107,7 @@ def _print_weights(weights: list[Any]) -> None:
     callback=buckets.only_on_disk,
     help="Save the schedule as an image (.png, .svg, .pdf).",
 )
+@options.data
 @options.sets
 @options.modules
 @options.as_json
@@ -107,12 +116,13 @@ def command(
     fiddle: bool,
     model: bool,
     plot: str | None,
+    data: Data | None,
     sets: tuple[str, ...],
     modules: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Show an experiment's attributes, who set each, and what follows from them."""
-    one = FoundExperiment(Catalog(modules).find(name, sets))
+    one = FoundExperiment(Catalog(modules).find(name).with_options(sets, data))
     spec, figures = one.spec, one.figures
     for note in one.notes:
         output.note(note)
@@ -134,6 +144,6 @@ def command(
     if model:
         _print_weights(weights)
     if not (fiddle or model):
-        _print_overview(spec, figures)
+        _print_overview(spec, figures, one.corpora)
     if one.checked.findings:
         output.note(f"`paxml-exps check` has {len(one.checked.findings)} finding(s) on it.")

@@ -6,6 +6,7 @@ import click
 
 from paxml_exps.api import smoking
 from paxml_exps.catalog import miniature
+from paxml_exps.catalog.overrides import Data
 from paxml_exps.cli import options, output
 from paxml_exps.errors import InputError
 
@@ -48,7 +49,7 @@ def _verdict(record: dict[str, Any]) -> str:
 def command(
     name: str | None,
     everything: bool,
-    data: str | None,
+    data: Data | None,
     tokenizer: str | None,
     sets: tuple[str, ...],
     modules: tuple[str, ...],

@@ -1,6 +1,7 @@
 """What a training input can offer, so that a run resumes exactly and on the same data."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 
@@ -35,6 +36,20 @@ class Seekable(Protocol):
 
         The input adds any batches that it was told to skip.
         """
+
+
+@runtime_checkable
+class Drawn(Protocol):
+    """A seekable input that counts the rows of each corpus, so that another one can take over."""
+
+    def begin_at(self, step: int) -> None:
+        """Says at which step the run took its first batch."""
+
+    def rows_given(self, batches: int) -> dict[str, int]:
+        """By its digest, the rows that each corpus has given after so many batches."""
+
+    def take_over(self, batches: int, given: Mapping[str, int]) -> None:
+        """Makes the corpora go on from those rows, after so many batches."""
 
 
 @runtime_checkable

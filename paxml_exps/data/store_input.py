@@ -3,6 +3,7 @@
 import functools
 import logging
 import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from praxis import base_input, py_utils
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.corpora.drawing import drawing_for
 from paxml_exps.data import tokenizers
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
-from paxml_exps.data.store import encoders, order, read_ahead, store_file
+from paxml_exps.data.store import boundaries, encoders, order, read_ahead, store_file
 from paxml_exps.data.store.reading import TokenStore, no_validation
+from paxml_exps.data.store.rows import TrainingRows
 from paxml_exps.errors import InputError
 from paxml_exps.storage import manifest
 from paxml_exps.storage.manifest import TRAIN
@@ -61,10 +64,10 @@ def _say_unverified(store: TokenStore, split: str, size: int) -> None:
         )
 
 
-def _open(config: Any) -> TokenStore:
-    store = TokenStore(config.data)
+def _open(config: Any, data: str | None = None) -> TokenStore:
+    store = TokenStore(data or config.data)
     given = config.tokenizer or str(store.tokenizer_file)
-    _check_tokenizer(store, inputs.Inputs(config.data, given, config.vocab_size))
+    _check_tokenizer(store, inputs.Inputs(str(store.folder), given, config.vocab_size))
     split = store.manifest.split(config.split_name)
     if not split.tokens:
         raise no_validation(store.folder)
@@ -74,8 +77,17 @@ def _open(config: Any) -> TokenStore:
     return store
 
 
+def _open_all(config: Any) -> list[TokenStore]:
+    stores = [TokenStore(path) for path in config.mixture or ()]
+    for store in stores[1:]:
+        pair = str(stores[0].folder), stores[0].manifest, str(store.folder), store.manifest
+        if said := inputs.mixed_tokenizers(*pair):
+            raise InputError(said)
+    return [_open(config, path) for path in config.mixture or [config.data]]
+
+
 class StoreInput(base_input.BaseInput):
-    """Global batch N depends only on the store, the seed, the batch's shape and N.
+    """Global batch N depends only on the stores, their weights, the seed, the batch's shape and N.
 
     Weights and paddings follow from where a window ends and never from its ids, so id 0 is scored.
     """
@@ -87,40 +99,79 @@ class StoreInput(base_input.BaseInput):
     seq_len: int = 0
     num_batches_to_skip: int | None = None
     max_windows: int | None = None  # of this host; for a quick look at a large validation set
+    mixture: Sequence[str] | None = None  # for training: all the stores, `data` among them
+    weights: Any = None  # as DATA_WEIGHTS
+    corpus_name: str | None = None  # for validation: its name in a mixture
+    resets_at_documents: bool = False
 
     @classmethod
     def origin(cls, config: Any) -> Origin:
-        store = _open(config)
-        store.split(config.split_name).check()
-        found = store.manifest
-        return Origin(found.split(config.split_name).digest, found.tokenizer.sha256)
+        stores = _open_all(config)
+        for store in stores:
+            store.split(config.split_name).check()
+        digests = " ".join(store.manifest.split(config.split_name).digest for store in stores)
+        return Origin(digests, stores[0].manifest.tokenizer.sha256)
 
     @classmethod
     def validation_name(cls, config: Any) -> str:
+        if config.corpus_name:
+            return config.corpus_name
         store = _open(config)
         return C4_VALIDATION if store.manifest.is_of_c4 else name_of(str(store.folder))
 
     @classmethod
     def sequences_per_epoch(cls, config: Any) -> int:
-        tokens = sum(s.length for s in _open(config).manifest.split(config.split_name).shards)
+        splits = (store.manifest.split(config.split_name) for store in _open_all(config))
+        tokens = sum(shard.length for split in splits for shard in split.shards)
         return order.windows_an_epoch(tokens, config.seq_len)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._store = _open(self)
-        self._tokens = self._store.split(self.split_name)
-        if unverified := self._tokens.check():
-            _say_unverified(self._store, self.split_name, unverified)
+        self._stores = _open_all(self)
+        self._store, self._splits = (
+            self._stores[0],
+            [s.split(self.split_name) for s in self._stores],
+        )
+        for store, tokens in zip(self._stores, self._splits, strict=True):
+            if unverified := tokens.check():
+                _say_unverified(store, self.split_name, unverified)
+        self._boundaries = [boundaries.Boundaries(tokens) for tokens in self._splits]
         self._reader = read_ahead.ReadAhead(self._plan, self.batch_size)
         self._global_batch = self.batch_size * self.num_infeed_hosts
-        self._own_rows = self.infeed_host_index * self.batch_size + np.arange(self.batch_size)
+        self._first_row = self.infeed_host_index * self.batch_size
+        self._no_ends = np.zeros((self.batch_size, self.seq_len), np.int32)
         if self.is_training:
-            self._planned: dict[int, list[int]] = {}
-            self._full_rows = self._masks(np.full(self.batch_size, self.seq_len))
+            self._full_rows = boundaries.masks(
+                np.full(self.batch_size, self.seq_len), self._no_ends
+            )
+            self.begin_at(0)
         else:
             most = self.max_windows and self.max_windows * self.num_infeed_hosts
-            self._windows = self._tokens.windows_in_order(self.seq_len)[:most]
+            self._windows = self._splits[0].windows_in_order(self.seq_len)[:most]
         self.seek(0)
+
+    def begin_at(self, step: int) -> None:
+        sizes = [tokens.length for tokens in self._splits]
+        digests = (store.manifest.split(self.split_name).digest for store in self._stores)
+        weights, skipped = (self.mixture and self.weights) or sizes, self.num_batches_to_skip or 0
+        drawing = drawing_for(weights, self._global_batch, first_step=step, skipped=skipped)
+        corpora = list(zip(digests, sizes, strict=True))
+        self._rows = TrainingRows(corpora, drawing, self.seq_len, self.input_random_seed or 0)
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._planned: dict[int, list[list[int]]] = {}
+        self._reader.stop()
+
+    def _rows_after(self, batches: int) -> int:
+        return (batches + (self.num_batches_to_skip or 0)) * self._global_batch
+
+    def rows_given(self, batches: int) -> dict[str, int]:
+        return self._rows.given(self._rows_after(batches))
+
+    def take_over(self, batches: int, given: Mapping[str, int]) -> None:
+        self._rows.take_over(self._rows_after(batches), given)
+        self._forget_plans()
 
     def seek(self, step: int) -> None:
         super().reset()  # which forgets a batch that was peeked at
@@ -139,70 +190,62 @@ class StoreInput(base_input.BaseInput):
     def _set_state_internal(self, state: bytes) -> None:
         self._next = int(state)
 
-    def _masks(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
-        """All of a batch but its ids. The last token of a window has nothing to predict."""
-        positions = np.arange(self.seq_len, dtype=np.int32)
-        is_real = (positions < sizes[:, None]).astype(np.int32)
-        weights = (positions < sizes[:, None] - 1).astype(np.float32)
-        return {
-            "weights": weights,
-            "paddings": 1 - weights,
-            "segment_ids": is_real,
-            "segment_pos": is_real * positions,
-            "eval_sample_weights": (sizes > 0).astype(np.float32),
-        }
-
-    def _training_starts(self, number: int) -> list[int]:
+    def _training_windows(self, number: int) -> list[list[int]]:
         if number not in self._planned:
-            batches = number + np.arange(max(_ROWS_PLANNED // self.batch_size, 1))
-            rows = batches[:, None] * self._global_batch + self._own_rows
-            starts = order.window_starts(
-                rows.ravel(),
-                tokens=self._tokens.length,
-                length=self.seq_len,
-                seed=self.input_random_seed or 0,
-            )
-            planned = zip(batches.tolist(), starts.reshape(rows.shape).tolist(), strict=True)
-            self._planned = dict(planned)
+            batches = range(number, number + max(_ROWS_PLANNED // self.batch_size, 1))
+            firsts = [batch * self._global_batch + self._first_row for batch in batches]
+            windows = self._rows.windows(firsts, self.batch_size).tolist()
+            # Reading ahead asks for later batches while the earlier ones are still to be masked.
+            recent = {n: self._planned[n] for n in self._planned if self._next <= n < number}
+            self._planned = recent | dict(zip(batches, windows, strict=True))
         return self._planned[number]
 
-    def _windows_of(self, number: int) -> list[tuple[int, int]]:
-        """The start and size of each row of a batch. Validation's last may have fewer rows."""
+    def _windows_of(self, number: int) -> list[tuple[int, int, int]]:
+        """The corpus, start and size of each row. Validation's last batch may have fewer rows."""
         if self.is_training:
-            return [(start, self.seq_len) for start in self._training_starts(number)]
-        first = number * self._global_batch + self._own_rows[0]
-        return self._windows[first:][: self.batch_size].tolist()
+            return [(corpus, at, self.seq_len) for corpus, at in self._training_windows(number)]
+        first = number * self._global_batch + self._first_row
+        return [(0, at, size) for at, size in self._windows[first:][: self.batch_size].tolist()]
 
     def _plan(self, number: int) -> read_ahead.Plan:
-        ids = np.zeros((self.batch_size, self.seq_len), np.int32)
-        rows = enumerate(self._windows_of(number))
-        copy = self._tokens.copy_to
-        return ids, [functools.partial(copy, ids[row, :size], at) for row, (at, size) in rows]
+        """Its array holds the ids, and then, where they count, the ends of documents."""
+        found = np.zeros((1 + self.resets_at_documents, self.batch_size, self.seq_len), np.int32)
+        reads: list[read_ahead.Read] = []
+        for row, (corpus, at, size) in enumerate(self._windows_of(number)):
+            fills = (self._splits[corpus].copy_to, self._boundaries[corpus].mark)
+            reads += (
+                functools.partial(f, out[row, :size], at)
+                for f, out in zip(fills, found, strict=False)
+            )
+        return found, reads
 
-    def _ids(self) -> np.ndarray:
-        if self._tokens.is_remote:
+    def _read(self) -> np.ndarray:
+        if any(tokens.is_remote for tokens in self._splits):
             return self._reader.batch(self._next)
-        ids = np.zeros((self.batch_size, self.seq_len), np.int32)
-        for row, (start, size) in enumerate(self._windows_of(self._next)):
-            self._tokens.copy_to(ids[row, :size], start)
-        return ids
+        found, reads = self._plan(self._next)
+        for read in reads:
+            read()
+        return found
 
-    def _validation_masks(self) -> dict[str, np.ndarray]:
-        """Every host ends at the same batch. Rows past the last window weigh nothing."""
-        if self._next * self._global_batch >= len(self._windows):
-            raise StopIteration
-        sizes = [size for _, size in self._windows_of(self._next)]
-        return self._masks(np.array(sizes + [0] * (self.batch_size - len(sizes))))
+    def _masks(self, ends: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """In validation, rows past the last window weigh nothing."""
+        if self.is_training and not ends:
+            return {name: mask.copy() for name, mask in self._full_rows.items()}
+        sizes = [size for *_, size in self._windows_of(self._next)]
+        padded = np.array(sizes + [0] * (self.batch_size - len(sizes)))
+        return boundaries.masks(padded, ends[0] if ends else self._no_ends)
 
     def get_next(self) -> py_utils.NestedMap:
-        if self.is_training:
-            masks = {name: mask.copy() for name, mask in self._full_rows.items()}
+        if not self.is_training and self._next * self._global_batch >= len(self._windows):
+            raise StopIteration  # on every host at the same batch
+        ids, *ends = self._read()
+        if len(self._stores) == 1:
+            self._store.require_possible(ids)
         else:
-            masks = self._validation_masks()
-        self._store.require_possible(ids := self._ids())
-        tokenizer = self._store.manifest.tokenizer
-        labels = np.empty_like(ids)
-        labels[:, :-1], labels[:, -1] = ids[:, 1:], tokenizer.eos_id or 0
+            for row, (corpus, *_) in zip(ids, self._windows_of(self._next), strict=True):
+                self._stores[corpus].require_possible(row)
+        labels, masks = np.empty_like(ids), self._masks(ends)
+        labels[:, :-1], labels[:, -1] = ids[:, 1:], self._store.manifest.tokenizer.eos_id or 0
         self._next += 1
         return py_utils.NestedMap(ids=ids, labels=labels, **masks)
 

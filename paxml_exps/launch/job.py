@@ -28,10 +28,19 @@ class Job:
     def named_paths(self) -> Iterator[tuple[str, str]]:
         """The attributes that name a file or a folder, with their values."""
         for name in names_with(Fact.PATH):
+            if name in inputs.VARIABLES and not self.spec.has(Trait.C4):
+                continue
             value = self.spec.attributes.get(name)
-            is_word = value == inputs.DEMO or (name == "TOKENIZER" and value in inputs.PIECES)
-            if value and not is_word and (name not in inputs.VARIABLES or self.spec.has(Trait.C4)):
-                yield name, value
+            for path in (
+                inputs.corpora_in(value).values() if isinstance(value, list | dict) else [value]
+            ):
+                is_word = path == inputs.DEMO or (name == "TOKENIZER" and path in inputs.PIECES)
+                if path and not is_word:
+                    yield name, path
+
+    @property
+    def main_corpus(self) -> str | None:
+        return inputs.main_corpus(self.spec.attributes.get("DATA"))
 
     def tokenizer_places(self) -> list[str]:
         """If the run is to look for MLPerf's tokenizer near its data, the files that it tries."""
@@ -46,11 +55,11 @@ class Job:
         """What to say if it is in none of those places."""
         return (
             f"{self.spec.name} needs MLPerf's {inputs.MLPERF_FILE}, which was not found in "
-            f"{self.spec.attributes.get('DATA')}, its vocab/ or the folders above. Put it there, "
+            f"{self.main_corpus}, its vocab/ or the folders above. Put it there, "
             "or pass --tokenizer FILE."
         )
 
-    def with_paths(self, paths: Mapping[str, str]) -> "Job":
+    def with_paths(self, paths: Mapping[str, object]) -> "Job":
         """With these values for attributes that name files."""
         kept = (a for a in self.assignments if a.partition("=")[0].strip() not in paths)
         added = (f"{name}={path!r}" for name, path in paths.items())

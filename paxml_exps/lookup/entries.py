@@ -14,7 +14,7 @@ from paxml_exps import notes
 from paxml_exps.catalog import checks, figures, index, inputs, names, overrides
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.finding import warning
-from paxml_exps.catalog.overrides import Path
+from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup import memo
@@ -100,7 +100,7 @@ class Entry:
     def with_options(
         self,
         sets: Sequence[str] = (),
-        data: Path | None = None,
+        data: Data | None = None,
         tokenizer: Path | None = None,
         steps: int | None = None,
     ) -> "Entry":
@@ -167,7 +167,7 @@ class Entry:
         return CheckedExperiment.from_json(answer)
 
     def examine(self) -> CheckedExperiment:
-        return self._examined().with_epochs_counted()
+        return self._examined().with_epochs_counted().with_repeats_counted()
 
     def _examined(self) -> CheckedExperiment:
         own_classes = any("." in str(self.spec.attributes.get(n)) for n in _CLASS_ATTRIBUTES)

@@ -1,12 +1,11 @@
 """Findings about the files and buckets that an experiment names."""
 
-import dataclasses
 import os
 from collections.abc import Iterator
 
 from paxml_exps import notes, storage
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.attributes import Fact, names_with
+from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, Fact, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.data import from_environment, lacking_a_store
 from paxml_exps.catalog.checks.finding import Finding, error, warning
@@ -41,9 +40,10 @@ def require_inputs(spec: Spec) -> None:
     if not spec.reads_data:
         return
     chosen = inputs.chosen_inputs(spec.values, spec.overrides)
-    if problem := inputs.problem_in_bucket(chosen.data):
+    corpora = inputs.chosen_corpora(spec.values, spec.overrides).values()
+    if problem := next(filter(None, map(problem_in_bucket, corpora)), None):
         raise problem
-    for path in (chosen.data, chosen.tokenizer):
+    for path in (*corpora, chosen.tokenizer):
         if path and "://" in path:
             storage.at(path).require_usable()
 
@@ -58,9 +58,13 @@ def tokenizer_findings(entry: Entry) -> Iterator[Finding]:
 
 def data_findings(entry: Entry) -> Iterator[Finding]:
     """For data given to this command. A path in a class may well be the pod's."""
-    data = entry.overrides.get("DATA")
     yield from url_findings("TOKENIZER", entry.overrides.get("TOKENIZER"))
-    if not data or data == DEMO:
+    for data in inputs.corpora_in(entry.overrides.get("DATA")).values():
+        yield from _corpus_findings(entry, data)
+
+
+def _corpus_findings(entry: Entry, data: str) -> Iterator[Finding]:
+    if data == DEMO:
         return
     if unknown := problem_in_bucket(data):
         yield finding_for("DATA", unknown)
@@ -69,7 +73,8 @@ def data_findings(entry: Entry) -> Iterator[Finding]:
 
     try:
         corpus = discovery.find_corpus(os.path.expanduser(data))
-        if entry.spec.attributes.get("EVAL_INTERVAL_STEPS") and not corpus.tokenized_validation:
+        validates = entry.spec.attributes.get("EVAL_INTERVAL_STEPS") and not entry.spec.is_mixture
+        if validates and not corpus.tokenized_validation:
             discovery.require_validation(corpus)
     except ExpsError as problem:
         yield finding_for("DATA", problem)
@@ -79,20 +84,22 @@ def data_in_effect(entry: Entry) -> Iterator[Finding]:
     """Also the data of the environment or of the class, which may be only on the run's machines."""
     spec = entry.spec
     data = from_environment(spec).get("DATA", spec.attributes.get("DATA"))
-    if "DATA" in entry.overrides or not (spec.reads_data and isinstance(data, str)):
-        yield from data_findings(entry)
-    elif isinstance(problem := problem_in_bucket(data), storage.ForbiddenError):
-        yield warning("DATA", f"DATA was not checked. {problem} {_ELSEWHERE}")
-    elif data == DEMO or "://" in data or os.path.exists(os.path.expanduser(data)):
-        named = dataclasses.replace(entry, overrides={**entry.overrides, "DATA": data})
-        yield from data_findings(named)
-    else:
-        yield warning("DATA", f"DATA: {data} does not exist. {_ELSEWHERE}")
+    is_known = spec.reads_data and ATTRIBUTES["DATA"].type.accepts(data)
+    yield from data_findings(entry)
+    for path in (
+        inputs.corpora_in(data).values() if is_known and "DATA" not in entry.overrides else ()
+    ):
+        if isinstance(problem := problem_in_bucket(path), storage.ForbiddenError):
+            yield warning("DATA", f"DATA was not checked. {problem} {_ELSEWHERE}")
+        elif path == DEMO or "://" in path or os.path.exists(path):
+            yield from _corpus_findings(entry, path)
+        else:
+            yield warning("DATA", f"DATA: {path} does not exist. {_ELSEWHERE}")
 
 
 def _problems_at(name: str, path: str, examined: CheckedExperiment) -> Iterator[Finding]:
     """Raises InputError if `path` does not hold what the attribute needs."""
-    if not name.startswith("INITIAL_"):
+    if name not in SOURCES_OF_WEIGHTS:
         if not os.path.exists(os.path.expanduser(path)):
             raise InputError(f"{path} does not exist.")
         return
@@ -100,7 +107,7 @@ def _problems_at(name: str, path: str, examined: CheckedExperiment) -> Iterator[
 
     spec, (step, _) = examined.spec, find_checkpoint(path)
     sets_step = spec.attributes.get("INITIAL_STEP") is not None or spec.has(Trait.MLPERF)
-    if name == "INITIAL_CHECKPOINT" and not sets_step:
+    if name == "BRANCH_FROM" or (name == "INITIAL_CHECKPOINT" and not sets_step):
         yield from steps_left(name, step, examined.require_figures().steps)
 
 

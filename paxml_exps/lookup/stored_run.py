@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from paxml_exps import notes
 from paxml_exps.catalog import inputs, weights_meaning
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
-from paxml_exps.catalog.overrides import Path
+from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Catalog, Entry
@@ -40,10 +40,17 @@ def _as_trained(record: dict[str, Any], step: int) -> dict[str, Any]:
     trained = record.get("attributes", {}) | {
         n: then[n] for n in weights_meaning.NAMES if n in then
     }
-    for name in _PATHS:
-        path = os.path.join(record.get("working_directory", ""), str(trained.get(name)))
-        if trained.get(name) not in (None, *inputs.PIECES) and os.path.exists(path):
-            trained[name] = path
+
+    def from_here(value: Any) -> Any:
+        path = os.path.join(record.get("working_directory", ""), str(value))
+        return path if value not in (None, *inputs.PIECES) and os.path.exists(path) else value
+
+    for name in set(_PATHS) & set(trained):
+        value = trained[name]
+        if isinstance(value, list | dict):
+            trained[name] = {key: from_here(path) for key, path in inputs.corpora_in(value).items()}
+        else:
+            trained[name] = from_here(value)
     return trained
 
 
@@ -119,7 +126,7 @@ def find_run(
     tokenizer: Path | None,
     sets: Sequence[str],
     modules: Sequence[str],
-    data: Path | None = None,
+    data: Data | None = None,
 ) -> StoredRun:
     from paxml_exps.storage import job_folder
     from paxml_exps.storage.checkpoint_files import find_checkpoint
@@ -134,6 +141,8 @@ def find_run(
     is_other_class = record.get("experiment") != entry.base.path
     trained = _from_record(entry.base, _as_trained(record, step), is_other_class)
     given = entry.with_options(sets, data, tokenizer).overrides
+    if "DATA" in given:  # the run's own weights and target are for its own corpora
+        trained = {k: v for k, v in trained.items() if k not in ("DATA_WEIGHTS", "TARGET_CORPUS")}
     trained = {key: value for key, value in trained.items() if key not in (*given, *_WHOLE_SET)}
     whole = _from_record(entry.base, _WHOLE_SET, is_other_class=False)
     entry = dataclasses.replace(entry, overrides={**trained, **whole, **given})
@@ -146,3 +155,25 @@ def find_run(
         listed = ", ".join(f"{key}={value}" for key, value in taken.items())
         notes.note(f"These come from run.json, not from {entry.base.name}: {listed}.")
     return StoredRun(entry, step, checkpoint, digest)
+
+
+def with_parents_data(entry: Entry) -> Entry:
+    """A branch that is given no data reads that of its parent."""
+    spec = entry.spec
+    parent = spec.attributes.get("BRANCH_FROM")
+    if not (parent and spec.reads_data) or inputs.chosen_corpora(spec.values, spec.overrides):
+        return entry
+    from paxml_exps.storage import job_folder
+    from paxml_exps.storage.checkpoint_files import find_checkpoint
+
+    step, checkpoint = find_checkpoint(parent)
+    trained = _as_trained(job_folder.read_record(checkpoint.parent.parent), step)
+    if not trained.get("DATA"):
+        return entry
+    names = ["DATA", "DATA_WEIGHTS", "TARGET_CORPUS"]
+    names += ["TOKENIZER"] * (not inputs.store_of(inputs.main_corpus(trained["DATA"])))
+    taken = {
+        name: trained[name] for name in names if trained.get(name) and not spec.attributes[name]
+    }
+    notes.note(f"The branch takes {' and '.join(taken)} from its parent.")
+    return dataclasses.replace(entry, overrides={**entry.overrides, **taken})

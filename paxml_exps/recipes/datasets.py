@@ -1,5 +1,7 @@
 """Dataset mixins."""
 
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -7,6 +9,7 @@ from paxml import seqio_input
 from praxis import pax_fiddle
 
 from paxml_exps.catalog import inputs, mesh
+from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import c4_tasks, synthetic
 from paxml_exps.data.c4_input import C4Input
@@ -73,6 +76,7 @@ class C4UnsupervisedDataset(Experiment):
     """C4, or any corpus laid out like it, joined and cut into windows as MLPerf does."""
 
     _traits = {Trait.C4}
+    _prepared: Mapping[str, str] = {}
 
     PERCORE_BATCH_SIZE: float = 1
     PERCORE_EVAL_BATCH_SIZE: float | None = None
@@ -80,7 +84,7 @@ class C4UnsupervisedDataset(Experiment):
     TRAINING_SEED = 9876
     TRAINING_NUM_BATCHES_TO_SKIP: int | None = None
 
-    DATA: str | None = None
+    DATA: Any = None
     TOKENIZER: str | None = None
     DEFAULT_TOKENIZER = inputs.T5
     TRAIN_MIXTURE: str | None = None
@@ -90,6 +94,11 @@ class C4UnsupervisedDataset(Experiment):
 
     def _inputs(self) -> inputs.Inputs:
         return inputs.chosen_inputs(self, getattr(self, "_overrides", ()))
+
+    def corpora(self) -> dict[str, str]:
+        """Each with the store that stands for it, where it needs one and has got it."""
+        corpora = inputs.chosen_corpora(self, getattr(self, "_overrides", ()))
+        return {name: self._prepared.get(path, path) for name, path in corpora.items()}
 
     def _through_seqio(self, cls: type, training: bool, **fields: Any) -> Any:
         # No start token is added: a window's first token is only ever an input.
@@ -106,32 +115,55 @@ class C4UnsupervisedDataset(Experiment):
             **fields,
         )
 
-    def _source(self, training: bool) -> Any:
+    def _source(self, training: bool, corpus: str | None) -> Any:
         if mixture := self.TRAIN_MIXTURE if training else self.EVAL_MIXTURE:
             split = self.TRAIN_SPLIT if training else self.EVAL_SPLIT
             return self._through_seqio(
                 seqio_input.SeqIOInput, training, mixture_name=mixture, split_name=split
             )
-        chosen = self._inputs()
+        chosen, corpora = self._inputs(), self.corpora()
+        data = corpora[corpus] if corpus else next(iter(corpora.values()), None)
         fields = {"split_name": c4_tasks.TRAIN if training else c4_tasks.VALIDATION, **vars(chosen)}
-        if inputs.store_of(chosen.data):
-            return pax_fiddle.Config(StoreInput, seq_len=self.MAX_SEQ_LEN, **fields)
-        return self._through_seqio(C4Input, training, **fields)
+        fields["data"] = data
+        if not (len(corpora) > 1 or self.RESET_AT_DOCUMENTS or inputs.store_of(data)):
+            return self._through_seqio(C4Input, training, **fields)
+        if self.RESET_AT_DOCUMENTS:
+            fields["resets_at_documents"] = True
+        if len(corpora) > 1 and training:
+            fields.update(mixture=list(corpora.values()), weights=self.DATA_WEIGHTS)
+        elif len(corpora) > 1:
+            fields["corpus_name"] = corpus
+        return pax_fiddle.Config(StoreInput, seq_len=self.MAX_SEQ_LEN, **fields)
 
-    def _dataset(self, training: bool) -> Any:
-        return self._source(training).set(
-            name="C4Train" if training else C4_VALIDATION,
+    def _dataset(self, training: bool, corpus: str | None = None) -> Any:
+        name = "C4Train" if training else C4_VALIDATION
+        if corpus:  # Pax names folders and keys after it
+            name = re.sub(r"[^A-Za-z0-9.:_+-]", lambda m: f"_{ord(m[0]):x}", corpus)
+        return self._source(training, corpus).set(
+            name=name,
             input_random_seed=self.TRAINING_SEED if training else None,
             num_batches_to_skip=self.TRAINING_NUM_BATCHES_TO_SKIP if training else None,
             **input_settings(self, training=training),
         )
 
+    def _validated(self) -> Sequence[str | None]:
+        """The corpora of a mixture that have validation data. A target reads the first."""
+        if len(corpora := self.corpora()) < 2 or self.EVAL_MIXTURE:
+            return [None]
+        first = self.TARGET_CORPUS or next(iter(corpora))
+        stores = {name: inputs.whole_store(path) for name, path in corpora.items() if name != first}
+        return [first, *(n for n, store in stores.items() if not store or store.validation.tokens)]
+
     def datasets(self) -> list[Any]:
-        return [self._dataset(training=True), self._dataset(training=False)]
+        return [self._dataset(True), *(self._dataset(False, name) for name in self._validated())]
 
     def fit_task_to_data(self, task_p: Any) -> None:
         set_decoder_for_c4(self, task_p)
 
     def resolved_attributes(self) -> dict[str, Any]:
         chosen = self._inputs()
-        return {"DATA": chosen.data, "TOKENIZER": chosen.tokenizer}
+        corpora = inputs.chosen_corpora(self, getattr(self, "_overrides", ()))
+        return {
+            "DATA": plain(self.DATA) if len(corpora) > 1 else chosen.data,
+            "TOKENIZER": chosen.tokenizer,
+        }

@@ -48,6 +48,7 @@ class CheckpointRecord:
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
     unsent_metrics: dict[str, Any] | None = None  # see metrics_file.py
+    rows: dict[str, int] | None = None  # that each token store has given, by its digest
 
     def to_bytes(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()

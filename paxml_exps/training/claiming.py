@@ -23,6 +23,7 @@ from paxml_exps.storage.mirror import Mirror
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import fit, other_model
 from paxml_exps.training.controls import Controls
+from paxml_exps.training.feeding import branching
 from paxml_exps.training.tracking import export_facts
 from paxml_exps.training.tracking.recorder import noting_warnings
 
@@ -220,6 +221,8 @@ def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = Fals
     def take() -> Any:
         if fresh or not CheckpointFiles(place).steps():
             initial, tokenizer = Controls.of(spec).initial, found["input"]["tokenizer"]
+            if spec.values.BRANCH_FROM:
+                branching.require_parent(spec, found["input"])
             _require_initial(experiment, initial, tokenizer, folder, fresh)
         _take(place, locks, fresh=fresh)
         return *_inspect(experiment, spec, found, place), uuid.uuid4().hex[:12]

@@ -8,7 +8,7 @@ import fiddle as fdl
 from fiddle import daglish
 from praxis import schedules
 
-from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR
+from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR, SOURCES_OF_WEIGHTS
 from paxml_exps.catalog.checks import model, optimizer, precision
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.describe import plain
@@ -78,7 +78,7 @@ def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterato
             f"which has {declared.devices}. Set {name}={list(mesh.ici)} instead.",
         )
     own_source = task_p.train.init_from_checkpoint_rules or task_p.train.external_checkpoint_path
-    for name in ("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS"):
+    for name in SOURCES_OF_WEIGHTS:
         if own_source and spec.attributes.get(name):
             yield error(name, f"task() loads initial weights too. Remove that, or {name}.")
     if (chosen := optimizer_of(spec.values)) and not issubclass(

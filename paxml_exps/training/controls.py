@@ -3,6 +3,7 @@
 import dataclasses
 
 from paxml_exps.catalog import mlperf
+from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.catalog.spec import Spec, Trait
 
@@ -19,6 +20,7 @@ class Controls:
     host_timeout_seconds: float | None
     use_ocdbt: bool = True
     most_skipped_updates: int | None = None
+    is_branch: bool = False  # it also takes over the place in the data
 
     @classmethod
     def of(cls, spec: Spec) -> "Controls":
@@ -27,8 +29,8 @@ class Controls:
         if step is None and a.INITIAL_CHECKPOINT and spec.has(Trait.MLPERF):
             step = (batch := global_batch(a)) and mlperf.start_step(batch)
         return cls(
-            initial=a.INITIAL_CHECKPOINT or a.INITIAL_WEIGHTS,
-            initial_weights_only=not a.INITIAL_CHECKPOINT,
+            initial=source_of_weights(spec.attributes),
+            initial_weights_only=not (a.INITIAL_CHECKPOINT or a.BRANCH_FROM),
             initial_step=step,
             milestone_steps=a.CHECKPOINT_MILESTONE_STEPS and int(a.CHECKPOINT_MILESTONE_STEPS),
             target=spec.attributes.get("TARGET_LOG_PPLX"),
@@ -37,4 +39,5 @@ class Controls:
             host_timeout_seconds=a.HOST_TIMEOUT_SECONDS,
             use_ocdbt=a.CHECKPOINT_OCDBT,
             most_skipped_updates=a.MAX_SKIPPED_UPDATES,
+            is_branch=bool(a.BRANCH_FROM),
         )

@@ -1,6 +1,7 @@
 """Pax's executor, made to validate, to record, to resume exactly and to stop when it should."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from paxml_exps.training.checkpoints.checkpointer import Checkpointer, Hooks
 from paxml_exps.training.controls import Controls
 from paxml_exps.training.evaluation.hooks import Evaluation, EvaluationSchedule
 from paxml_exps.training.evaluation.validation import ValidationProgram
-from paxml_exps.training.feeding import epochs
+from paxml_exps.training.feeding import branching, epochs
 from paxml_exps.training.feeding.position import DataPosition
 from paxml_exps.training.hosts.agreement import StepAgreement
 from paxml_exps.training.hosts.signals import StopRequest
@@ -135,19 +136,25 @@ class Executor(pax_adapter.Executor):
     def _begin(self, step: int) -> None:
         total, earlier = int(self.task.train.num_train_steps), self._claim.earlier
         is_resumed = self.checkpointer.step_to_restore is not None
-        note = self.checkpointer.note if is_resumed else None
+        goes_on = is_resumed or self._controls.is_branch
+        note, place = self.checkpointer.note if goes_on else None, self._files.notes_of(step)
+        if goes_on and not is_resumed:
+            parent = str(self._controls.initial)
+            place, note = branching.place_of(parent, step, note, self._claim.facts["input"])
         # The step at which the run took its first batch.
-        self._origin = step - note.batches if note else 0 if is_resumed else step
-        if is_resumed and not note and self._controls.initial:
+        self._origin = step - note.batches if note else 0 if goes_on else step
+        if is_resumed and not note and self._controls.initial and not self._controls.is_branch:
             self._origin = earlier.get("first_step", 0)
+        self._position.begin_at(self._origin)
         epochs.announce_coverage(self._experiment.train_datasets()[0], total - self._origin)
-        self._at_target = _still_at_target(note, self._controls.target)
+        self._at_target = is_resumed and _still_at_target(note, self._controls.target)
         if self._at_target:
             total = step
-        elif is_resumed and step < total:
-            self._announce_resume(step, earlier)
-            stream, notes = note.stream if note else None, self._files.notes_of(step)
-            self._position.restore(notes, step - self._origin, stream, self._request.check)
+        elif goes_on and step < total:
+            if is_resumed:
+                self._announce_resume(step, earlier)
+            stream, rows = (note.stream, note.rows) if note else (None, None)
+            self._position.restore(place, step - self._origin, stream, self._request.check, rows)
             self.train_input = self._position.pipeline
         elif self._controls.initial and not is_resumed and step >= total:
             _log.warning("The run starts at step %d and ends at %d. Raise its steps.", step, total)
@@ -156,6 +163,8 @@ class Executor(pax_adapter.Executor):
                 str(self._controls.initial), theirs.batches, theirs.stream
             )
         self._position.start_reading()
+        if note and not is_resumed:
+            note = dataclasses.replace(note, unsent_metrics=None)  # which are the parent's
         self._start_recording(note, step, total)
         self._guard(total)
 
@@ -220,6 +229,7 @@ class Executor(pax_adapter.Executor):
             stream=self._position.stream,
             stopped_early=self._watcher is not None and self._watcher.stopped,
             target=self._controls.target,
+            rows=self._position.rows_given(step - self._origin),
             skipped_updates=self._recorder.updates.skipped,
             skipped_in_a_row=self._recorder.updates.in_a_row,
             unsent_metrics=self._record.unsent_metrics() if self._record else None,

@@ -9,11 +9,12 @@ import jax
 import seqio
 from paxml import seqio_input
 
-from paxml_exps.catalog import checks, inputs
+from paxml_exps.catalog import checks, figures, inputs
 from paxml_exps.catalog.checks import devices
+from paxml_exps.catalog.corpora import supply
 from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.mesh import Mesh
-from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
@@ -60,6 +61,23 @@ def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
             raise InputError(inputs.too_small(vocab_size, pieces, f"of the task {task.name}"))
 
 
+def _mixture_findings(spec: Spec, experiment: Any) -> list[checks.Finding]:
+    """Says what each corpus supplies, and which of them the run is judged on."""
+    if not getattr(experiment.train_datasets()[0], "mixture", None):
+        return []
+    stores = {"DATA": experiment.corpora()}
+    is_ours = not spec.has(Trait.UPSTREAM) and spec.traits & {Trait.MLP, Trait.TRANSFORMER}
+    found = supply.supplies(spec.overridden(stores), figures.derive(spec)) if is_ours else []
+    for each in found:
+        _log.info("%s", each)
+    first = next(iter(experiment.eval_datasets()), None)
+    if spec.attributes.get("TARGET_LOG_PPLX") is not None and (
+        name := getattr(first, "corpus_name", None)
+    ):
+        _log.info("TARGET_LOG_PPLX is held against the validation loss of %s.", name)
+    return list(supply.heavy_repeats(found))
+
+
 def _warn_of_generator() -> None:
     """Plain `paxml.main` starts libtpu, which reads its flags once, before it imports a class."""
     if jax.default_backend() == "tpu" and not compiler_flags.has_generator_flag(os.environ):
@@ -94,5 +112,7 @@ def preflight(experiment: Any, *, reads_data: bool = True) -> None:
             _check_dataset(input_p, real_vocab_size(task_p))
     set_precision(experiment.ALLOW_TF32)
     _warn_of_generator()
+    if reads_data:
+        findings += _mixture_findings(spec, experiment)
     for finding in findings:
         _log.warning("%s", finding.message)

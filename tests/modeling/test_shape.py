@@ -80,7 +80,7 @@ def test_z_loss_adds_the_squared_log_of_the_sum_and_leaves_the_perplexity():
         return logits, model.apply(weights, BATCH, **options)[0][0]
 
     with base_layer.JaxContext.new_context():
-        logits, metrics = jax.jit(run)()
+        logits, metrics = jax.device_get(jax.jit(run)())
     log_z = np.log(np.exp(np.float64(logits)).sum(-1))
     xent = (log_z - np.take_along_axis(logits, BATCH.labels[..., None], -1)[..., 0]).mean()
     assert metrics["log_pplx"][0] == pytest.approx(xent, rel=1e-5)

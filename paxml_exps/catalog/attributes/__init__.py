@@ -1,7 +1,8 @@
 """Every attribute that the recipes read: one row each, with all that is true of it."""
 
 import dataclasses
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 from paxml_exps.catalog.attributes import data, model, optimizer, run
 from paxml_exps.catalog.attributes.model import ACTIVATIONS as ACTIVATIONS
@@ -68,3 +69,11 @@ class _Lenient:
 def lenient(experiment: object) -> Attributes:
     """A view in which an attribute that the experiment lacks is None, or its row's default."""
     return cast(Attributes, _Lenient(experiment))
+
+
+SOURCES_OF_WEIGHTS = ("BRANCH_FROM", "INITIAL_CHECKPOINT", "INITIAL_WEIGHTS")
+
+
+def source_of_weights(attributes: Mapping[str, Any]) -> str | None:
+    """The checkpoint that a run starts from."""
+    return next(filter(None, map(attributes.get, SOURCES_OF_WEIGHTS)), None)

@@ -1,15 +1,46 @@
 """The attributes of the data."""
 
+import re
+from typing import Any
+
 from paxml_exps.catalog.attributes.rows import Fact, row
 from paxml_exps.catalog.attributes.value_types import (
+    BOOL,
+    NON_NEGATIVE,
     POSITIVE,
     SIZE,
     TEXT,
     WHOLE,
+    Type,
     one_of,
 )
+from paxml_exps.catalog.spec import Trait
 
 _BATCH = POSITIVE.up_to(2**20)
+_MOST_CORPORA = 256
+
+
+def _are_corpora(value: Any) -> bool:
+    texts = [*value, *value.values()] if isinstance(value, dict) else value
+    is_few = isinstance(value, list | dict) and 0 < len(value) <= _MOST_CORPORA
+    return TEXT.accepts(value) or (is_few and all(map(TEXT.accepts, texts)))
+
+
+def _are_weights(value: Any) -> bool:
+    if isinstance(value, dict):
+        has_steps = "0" in value and all(re.fullmatch(r"0|[1-9]\d{0,17}", key) for key in value)
+        return has_steps and all(isinstance(v, list) and _are_weights(v) for v in value.values())
+    return isinstance(value, list) and all(map(NON_NEGATIVE.accepts, value)) and any(value)
+
+
+_CORPORA = Type(
+    f"a path, or up to {_MOST_CORPORA} in a list or by name", _are_corpora, is_text=True
+)
+_WEIGHTS = Type(
+    "numbers from 0 up, not all 0, such as [3, 1], or such lists by step from 0, as in "
+    "{0: [3, 1], 900: [1, 1]}",
+    _are_weights,
+)
 
 
 class Data:
@@ -22,8 +53,23 @@ class Data:
         needs="EVAL_INTERVAL_STEPS HELLASWAG_INTERVAL_STEPS",
     )
     MAX_SEQ_LEN: int = row(SIZE, "Tokens a sequence.")
-    DATA: str | None = row(
-        TEXT.or_none(), "A token store; a corpus, local or gs://; or demo.", Fact.PATH
+    DATA: str | list[str] | dict[str, str] | None = row(
+        _CORPORA.or_none(),
+        "A token store; a corpus, local or gs://; or demo. Several are a mixture.",
+        Fact.PATH,
+    )
+    DATA_WEIGHTS: list[float] | dict[str, list[float]] | None = row(
+        _WEIGHTS.or_none(),
+        "Each corpus's share of a mixture's rows. None: by their sizes.",
+        family=Trait.C4,
+    )
+    TARGET_CORPUS: str | None = row(
+        TEXT.or_none(),
+        "The corpus of a mixture that the target reads. None: the first.",
+        family=Trait.C4,
+    )
+    RESET_AT_DOCUMENTS: bool = row(
+        BOOL, "Start attention and positions anew at each document.", family=Trait.C4, default=False
     )
     TOKENIZER: str | None = row(
         TEXT.or_none(), "A SentencePiece model file, or t5. A store has its own.", Fact.PATH

@@ -104,6 +104,13 @@ class Checkpoints:
     INITIAL_WEIGHTS: str | None = row(
         TEXT.or_none(), "Start with this checkpoint's weights alone.", Fact.PATH, Fact.REAL_RUN
     )
+    BRANCH_FROM: str | None = row(
+        TEXT.or_none(),
+        "Go on from this checkpoint, and from its place in the data.",
+        Fact.PATH,
+        Fact.REAL_RUN,
+        family=Trait.PROTECTED,
+    )
     INITIAL_STEP: int | None = row(
         WHOLE.or_none(), "The step to start at with either. None: see Running.", Fact.REAL_RUN
     )

@@ -11,6 +11,7 @@ from paxml_exps.catalog.checks import (
     effect,
     layout,
     learning,
+    mixture,
     model,
     optimizer,
     overruled,
@@ -44,7 +45,7 @@ Rule = Callable[[Spec], Iterable[Finding]]
 _ROUNDS: tuple[tuple[Rule, ...], ...] = (
     (settings.types,),
     (layout.mesh_rank, layout.mesh_size, model.heads, model.positions, model.mlp_widths),
-    (layout.batch, layout.stages, model.key_heads, optimizer.weight_type),
+    (layout.batch, layout.stages, model.key_heads, optimizer.weight_type, mixture.structure),
     (layout.microbatches, layout.padding, optimizer.schedule_order),
 )
 _ON_A_SOUND_ONE: tuple[Rule, ...] = (
@@ -56,6 +57,9 @@ _ON_A_SOUND_ONE: tuple[Rule, ...] = (
         run.controls,
         run.start,
         data.store_tokenizer,
+        mixture.stores,
+        mixture.late_weights,
+        mixture.boundaries,
     ),
 )
 

@@ -37,6 +37,10 @@ def _is_off(name: str, value: Any) -> bool:
 
 def _idle_in_data(spec: Spec, name: str) -> str | None:
     a = spec.values
+    if name in ("DATA_WEIGHTS", "TARGET_CORPUS") and not spec.is_mixture and spec.attributes[name]:
+        return "DATA is not a mixture. Give --data for each corpus, or remove it"
+    if name == "RESET_AT_DOCUMENTS" and not spec.reads_data:
+        return "this experiment does not train on DATA. Pack the documents in its own input"
     if name not in (*inputs.VARIABLES, "DEFAULT_TOKENIZER"):
         return None
     if not spec.has(Trait.C4):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from paxml_exps.catalog.attributes import SOURCES_OF_WEIGHTS
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.mesh import accumulation_steps
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
@@ -39,9 +40,14 @@ def controls(spec: Spec) -> Iterator[Finding]:
             "INITIAL_CHECKPOINT and INITIAL_WEIGHTS are both set, and a run has one source of "
             "weights. Keep the first to take the optimizer's state too, or else the second.",
         )
-    if get("INITIAL_STEP") is not None and not (
-        get("INITIAL_CHECKPOINT") or get("INITIAL_WEIGHTS")
-    ):
+    if get("BRANCH_FROM"):
+        is_set = get("INITIAL_STEP") is not None and "INITIAL_STEP"
+        if other := next(filter(get, SOURCES_OF_WEIGHTS[1:]), is_set):
+            yield error(
+                "BRANCH_FROM",
+                f"A branch takes its weights and its step from its parent. Use {other}=None.",
+            )
+    elif get("INITIAL_STEP") is not None and not any(map(get, SOURCES_OF_WEIGHTS)):
         yield warning(
             "INITIAL_STEP",
             f"INITIAL_STEP ({get('INITIAL_STEP')}) has no effect: the weights are random. "

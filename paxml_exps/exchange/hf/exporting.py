@@ -14,6 +14,7 @@ from safetensors import numpy as safetensors
 
 from paxml_exps import storage
 from paxml_exps.catalog import checks, inputs
+from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import InputError
@@ -77,10 +78,7 @@ def _decoder(experiment: Any, record: dict[str, Any]) -> Decoder:
 def _in_the_import(record: dict[str, Any], encoder: encoders.Encoder) -> str | None:
     """The same tokenizer in the import that the run descends from, where its settings are."""
     for _ in range(_MOST_ANCESTORS):
-        attributes = record.get("attributes", {})
-        if not (
-            initial := attributes.get("INITIAL_CHECKPOINT") or attributes.get("INITIAL_WEIGHTS")
-        ):
+        if not (initial := source_of_weights(record.get("attributes", {}))):
             break
         if "://" not in initial:
             initial = os.path.join(record.get("working_directory", ""), os.path.expanduser(initial))
@@ -116,7 +114,7 @@ def export_model(
             encoder = input_tokenizer.checked_encoder(file, decoder.vocabulary, tokenizer)
             if inputs.store_holding(file):  # a store keeps none of its settings
                 file = _in_the_import(record, encoder) or file
-            data = spec.attributes.get("DATA")
+            data = inputs.main_corpus(spec.attributes.get("DATA"))
             separator = record.get(export_facts.EOS_ID, export_facts.separator(data))
             config.update(tokenizer_files.give(encoder, file, data, folder, separator))
         else:

@@ -79,6 +79,8 @@ def add_data(t: Translation) -> None:
     t.flags.update(data_path=prefixes or None, mock_data=not prefixes, split=shares)
     _add_tokenizer(t)
     t.covered("DEFAULT_TOKENIZER")
+    if t.read("RESET_AT_DOCUMENTS"):
+        t.flags.update(reset_position_ids=True, reset_attention_mask=True, eod_mask_loss=True)
     name = "DATA" if t.spec.has(Trait.C4) else None
     tokenizer = "the same tokenizer"
     if name and not choices.vocab_file:

@@ -61,7 +61,8 @@ def _shippable(job: Job, name: str, value: str) -> Path:
 def place_inputs(job: Job, mounts: Sequence[str]) -> Inputs:
     """Small data and tokenizers travel with the code. Any other local path is refused."""
     shipped: shipping.Files = {}
-    paths, in_buckets, mounted = {}, [], []
+    paths, in_buckets, mounted = dict[str, object](), [], []
+    corpora = inputs.corpora_in(job.spec.attributes["DATA"]) if job.spec.is_mixture else {}
     for name, value in job.named_paths():
         if value.startswith("gs://"):
             in_buckets.append(value)
@@ -69,8 +70,11 @@ def place_inputs(job: Job, mounts: Sequence[str]) -> Inputs:
             mounted.append(value)
         else:
             path = _shippable(job, name, value)
-            paths[name] = f"{_OWN}/{name.lower()}/{path.name}"
-            files = shipping.files_in(path, paths[name])
+            paths[name] = there = f"{_OWN}/{name.lower()}/{path.name}"
+            if name == "DATA" and corpora:  # which keep their names
+                there = f"{_OWN}/data/{list(corpora.values()).index(value)}/{path.name}"
+                paths[name] = corpora = {k: there if v == value else v for k, v in corpora.items()}
+            files = shipping.files_in(path, there)
             shipped |= shipping.require_small(files, _MOST_MIB, _ELSEWHERE)
     return Inputs(job.with_paths(paths), shipped, in_buckets, mounted)
 

@@ -126,6 +126,9 @@ class Checkpointer:
         if weights_only:
             opt_states = schedule_free.started_at(state.mdl_vars, random.opt_states)
             state, step = random.replace(mdl_vars=state.mdl_vars, opt_states=opt_states), 0
+        if controls.is_branch:  # whose optimizer keeps its own count, without skipped updates
+            _log.info("Branching from %s.", checkpoint)
+            return state
         step = step if controls.initial_step is None else controls.initial_step
         taken = "weights" if weights_only else "weights and optimizer state"
         _log.info("Starting at step %d with the %s of %s.", step, taken, checkpoint)

@@ -62,7 +62,9 @@ def sets_of(input_p: Any) -> list[ValidationSet]:
         return [_of_task(input_p, task) for task in seqio_tasks.tasks_of(input_p)]
     task = seqio_tasks.mixture_or_task(input_p) if seqio_tasks.has_own_task(input_p) else None
     name = input_p.name
-    if name == C4_VALIDATION and isinstance(input_p.cls, Named):
+    if isinstance(input_p.cls, Named) and (
+        name == C4_VALIDATION or getattr(input_p, "corpus_name", None)
+    ):
         name = input_p.cls.validation_name(input_p)
     elif name == C4_VALIDATION and task:
         name = task.name

@@ -7,7 +7,7 @@ from paxml import seqio_input
 from praxis import base_hyperparams
 
 from paxml_exps.catalog.checks.optimizer import schedule_against_epochs
-from paxml_exps.catalog.epochs import steps_of
+from paxml_exps.catalog.corpora.epochs import steps_of
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import Counted
@@ -49,6 +49,8 @@ def _global_batch(input_p: Any) -> int:
 
 def announce_coverage(input_p: Any, steps: int) -> None:
     """Says what Pax does not: that a run of so many steps repeats its data, or cuts it."""
+    if getattr(input_p, "mixture", None):
+        return  # `preflight` speaks of each corpus
     if isinstance(input_p.cls, Counted):
         passes = steps * _global_batch(input_p) / input_p.cls.sequences_per_epoch(input_p)
         if round(passes, 1) > 1:

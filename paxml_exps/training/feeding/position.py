@@ -15,7 +15,7 @@ import tensorflow as tf
 from praxis import base_hyperparams
 
 from paxml_exps import storage
-from paxml_exps.data.protocols import Seekable
+from paxml_exps.data.protocols import Drawn, Seekable
 from paxml_exps.training.feeding import input_state
 from paxml_exps.training.feeding.stream_buffer import StreamBuffer
 
@@ -26,6 +26,7 @@ _ORDER_DEPENDS_ON = {
     "hosts": "The number of hosts",
     "seed": "TRAINING_SEED",
     "data": "The training data",
+    "shape": "The shape of a batch",  # which only a branch can change
 }
 # A saved tf.data iterator holds file names, and is only good for the same graph.
 _STATE_DEPENDS_ON = {"location": "the data has moved", "tensorflow": "TensorFlow has changed"}
@@ -59,9 +60,30 @@ class DataPosition:
             "tensorflow": tf.__version__,
             "since": 0,  # the batches that the run had taken when this order began
         }
+        self._first_step, self._rows_before = 0, dict[str, int]()
         self._reader: StreamBuffer | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "DataPosition")
         self._saving: concurrent.futures.Future[None] | None = None
+
+    def begin_at(self, step: int) -> None:
+        """The step at which the run took its first batch."""
+        self._first_step = step
+        if isinstance(self.pipeline, Drawn):
+            self.pipeline.begin_at(step)
+
+    def rows_given(self, batches: int) -> dict[str, int] | None:
+        if not isinstance(self.pipeline, Drawn):
+            return None
+        return {**self._rows_before, **self.pipeline.rows_given(batches)}
+
+    def _take_over(self, batches: int, rows: dict[str, int], has_other_data: bool) -> None:
+        if has_other_data:
+            _log.warning(
+                "The training data has changed. Each corpus that the run has read before goes on "
+                "from its place, and a new one starts at its beginning."
+            )
+        self._rows_before = rows  # a corpus may come back
+        self.pipeline.take_over(batches, rows)
 
     def start_reading(self) -> None:
         """Call it once the input is at its place."""
@@ -122,7 +144,7 @@ class DataPosition:
             return
         had = theirs.get("skip", 0) + batches
         has_same_order = not theirs.get("since") and all(
-            theirs.get(key) == self.stream[key] for key in _ORDER_DEPENDS_ON
+            theirs.get(key) == self.stream.get(key) for key in _ORDER_DEPENDS_ON
         )
         if not has_same_order:
             _log.warning(
@@ -148,6 +170,7 @@ class DataPosition:
             config.num_batches_to_skip = None if since else self.stream["skip"]
         self.pipeline = base_hyperparams.instantiate(config)
         self.stream["since"] = since
+        self.begin_at(self._first_step)
 
     def _read_on(self, count: int, check_stop: Callable[[], None]) -> None:
         said_at = time.monotonic()
@@ -176,11 +199,14 @@ class DataPosition:
         batches: int,
         saved: dict[str, Any] | None,
         check_stop: Callable[[], None],
+        rows: dict[str, int] | None = None,
     ) -> None:
-        """`saved` is the `stream` of the checkpoint's note, if it has one."""
+        """`saved` and `rows` are those of the checkpoint's note, if it has one."""
         if not batches:
             return
         differs = {key for key, value in (saved or {}).items() if self.stream.get(key) != value}
+        takes_over = rows and isinstance(self.pipeline, Drawn) and not differs & {"seed", "shape"}
+        has_other_data, differs = "data" in differs, differs - ({"data"} if takes_over else set())
         reordered = [said for key, said in _ORDER_DEPENDS_ON.items() if key in differs]
         if reordered:
             _log.warning(
@@ -195,6 +221,8 @@ class DataPosition:
         if isinstance(self.pipeline, Seekable):
             if saved is None:
                 _log.warning("The checkpoint has no note of its data. Taking it to be this data.")
+            if rows and takes_over:
+                self._take_over(batches, rows, has_other_data)
             self.pipeline.seek(batches)
             return
         since = batches if reordered else saved["since"] if saved else 0

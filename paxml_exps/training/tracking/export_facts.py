@@ -5,15 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.errors import InputError
 from paxml_exps.storage import imported, job_folder, manifest
 from paxml_exps.storage.checkpoint_files import find_checkpoint
 
 INITIAL_POSITIONS, EOS_ID = "initial_positions", "eos_id"
-
-
-def _initial(attributes: Mapping[str, Any]) -> str | None:
-    return attributes.get("INITIAL_CHECKPOINT") or attributes.get("INITIAL_WEIGHTS")
 
 
 def _positions_at(initial: str, working_directory: str = "") -> int | None:
@@ -27,7 +24,7 @@ def _positions_at(initial: str, working_directory: str = "") -> int | None:
     if imported.KEY in record:
         return record[imported.KEY]["positions"]
     before = record.get(INITIAL_POSITIONS)
-    if not record or (before is None and _initial(record["attributes"])):
+    if not record or (before is None and source_of_weights(record["attributes"])):
         return None
     return max(before or 0, record.get("input", {}).get("seq_len") or 0) or None
 
@@ -38,7 +35,7 @@ def initial_positions(record: Mapping[str, Any], attributes: Mapping[str, Any]) 
         return record[imported.KEY]["positions"]
     if known := record.get(INITIAL_POSITIONS):
         return known
-    initial = _initial(attributes)
+    initial = source_of_weights(attributes)
     return _positions_at(initial, record.get("working_directory", "")) if initial else 0
 
 
@@ -55,7 +52,7 @@ def separator(data: str | None) -> int | None:
 def to_record(earlier: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
     """`earlier` is the run's record, if it resumes."""
     positions = earlier.get(INITIAL_POSITIONS) if earlier else initial_positions({}, attributes)
-    eos_id = separator(attributes.get("DATA"))
+    eos_id = separator(inputs.main_corpus(attributes.get("DATA")))
     return {
         INITIAL_POSITIONS: positions or None,
         EOS_ID: earlier.get(EOS_ID) if eos_id is None else eos_id,

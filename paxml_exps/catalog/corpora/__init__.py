@@ -1,0 +1,1 @@
+"""How much of its data a run reads: epochs, and the shares of a mixture."""

@@ -1,0 +1,65 @@
+"""The tokens and the epochs that each corpus of a run will supply."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from paxml_exps.catalog import inputs
+from paxml_exps.catalog.checks.finding import Finding, warning
+from paxml_exps.catalog.corpora.drawing import drawing_for
+from paxml_exps.catalog.figures import Figures
+from paxml_exps.catalog.spec import Spec
+from paxml_exps.storage.manifest import Manifest
+
+HEAVY_REPEATS = 4  # epochs. Muennighoff et al. (2023) found later ones worth ever less
+
+
+@dataclasses.dataclass(frozen=True)
+class Supply:
+    name: str
+    data: str
+    share: float  # of the run's tokens
+    tokens: int
+    epochs: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} supplies {self.share:.1%} of the run: {self.tokens:,} tokens, "
+            f"or {self.epochs:,.3g} epoch(s)."
+        )
+
+
+def training_ids(store: Manifest) -> int:
+    """With any separators."""
+    return sum(shard.length for shard in store.train.shards)
+
+
+def supplies(spec: Spec, figures: Figures) -> list[Supply]:
+    """Empty unless the batch is known, and every corpus is a whole token store within reach."""
+    batch, length = figures.global_batch, figures.seq_len
+    if not (spec.reads_data and batch and length and figures.steps):
+        return []
+    corpora = inputs.chosen_corpora(spec.values, spec.overrides)
+    sizes = [training_ids(s) if (s := inputs.whole_store(p)) else 0 for p in corpora.values()]
+    if not (sizes and all(sizes)):
+        return []
+    weights = (len(sizes) > 1 and spec.values.DATA_WEIGHTS) or sizes
+    skipped = spec.values.TRAINING_NUM_BATCHES_TO_SKIP or 0
+    drawing = drawing_for(weights, batch, skipped=skipped)
+    before, after = (drawing.counts((skipped + steps) * batch) for steps in (0, figures.steps))
+    return [
+        Supply(name, path, rows / batch / figures.steps, rows * length, rows * length / size)
+        for (name, path), size, a, b in zip(corpora.items(), sizes, before, after, strict=True)
+        for rows in [b - a]
+    ]
+
+
+def heavy_repeats(found: list[Supply]) -> Iterator[Finding]:
+    """Only in a mixture, where a weight hides them."""
+    for each in found if len(found) > 1 else ():
+        if each.epochs > HEAVY_REPEATS:
+            yield warning(
+                "DATA_WEIGHTS",
+                f"The run reads {each.name} {each.epochs:,.1f} times over, so the model may learn "
+                f"it by heart. For {HEAVY_REPEATS} times, its share would have to be "
+                f"{each.share * HEAVY_REPEATS / each.epochs:.2%}, not {each.share:.2%}.",
+            )

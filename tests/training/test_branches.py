@@ -1,0 +1,105 @@
+"""Mixtures and branches, through Pax's trainer."""
+
+import pytest
+from helpers import TINY, invoke, losses, make, run_record, train, validations
+from jobs import Jobs
+from mixing import make_store
+
+import paxml_exps as px
+from paxml_exps.errors import InputError
+from paxml_exps.lookup.stored_run import with_parents_data
+from paxml_exps.params import c4
+
+SMALL = {
+    **TINY,
+    "NUM_LAYERS": 1,
+    "VOCAB_SIZE": 512,
+    "TRAINABLE_PE_MAX_SEQ_LEN": 16,
+    "DROPOUT_PROB": 0.1,
+    "ICI_MESH_SHAPE": [1, 4, 1],
+    "PERCORE_BATCH_SIZE": 2,
+    "NUM_TRAIN_STEPS": 8,
+    "CHECKPOINT_EVERY_N_STEPS": 4,
+    "EVAL_INTERVAL_STEPS": 8,
+    "EVAL_AT_START": False,
+}
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mixture")
+    stores = [make_store(root, name, validation=n) for name, n in (("web", 8), ("code", 5))]
+    weights = {"0": [3, 1], "6": [1, 3]}
+    return {
+        "DATA": stores,
+        "DATA_WEIGHTS": weights,
+        "TARGET_CORPUS": "code",
+        "RESET_AT_DOCUMENTS": True,
+    }
+
+
+@pytest.fixture(scope="module")
+def parent(mixture, tmp_path_factory):
+    return train(make(c4.C4SpmdGpt3Tiny, **SMALL, **mixture), tmp_path_factory.mktemp("parent"))
+
+
+def at(job, step):
+    return str(job / f"checkpoints/checkpoint_{step:08d}")
+
+
+def test_each_corpus_is_validated_whole_under_its_name_with_the_targets_first(parent, mixture):
+    from paxml_exps.data.store.reading import TokenStore
+
+    rows = validations(parent)
+    assert [(row["dataset"], row["complete"]) for row in rows] == [("code", True), ("web", True)]
+    for row, store in zip(rows, reversed(mixture["DATA"]), strict=True):
+        tokens = TokenStore(store).split("validation")
+        windows = len(tokens.windows_in_order(16))
+        assert 0 <= row["eval_tokens"] - (tokens.length - tokens.documents - windows) <= windows
+
+
+def test_a_branch_has_its_parents_losses(parent, mixture, tmp_path):
+    train(make(c4.C4SpmdGpt3Tiny, **SMALL, **mixture, BRANCH_FROM=at(parent, 4)), tmp_path)
+    assert losses(tmp_path) == losses(parent)[4:]
+    assert validations(tmp_path) == validations(parent)
+    assert not any("branch changes" in each["text"] for each in run_record(tmp_path)["notices"])
+
+
+def test_a_branch_without_data_takes_its_parents(parent, mixture):
+    entry = with_parents_data(px.find("C4SpmdGpt3Tiny", BRANCH_FROM=parent).entry)
+    assert list(entry.overrides["DATA"].values()) == mixture["DATA"]
+    assert entry.overrides["DATA_WEIGHTS"] == mixture["DATA_WEIGHTS"]
+
+
+def test_what_cannot_be_a_branch_is_refused(parent, mixture, tmp_path):
+    other = make(c4.C4SpmdGpt3Tiny, **SMALL, **mixture, BRANCH_FROM=str(parent), OPTIMIZER="adamw")
+    with pytest.raises(InputError, match="cannot change OPTIMIZER"):
+        other.claim(tmp_path)
+    both = ("C4SpmdGpt3Tiny", "--from", parent, f"--set=INITIAL_WEIGHTS={parent}")
+    assert "Use INITIAL_WEIGHTS=None" in invoke("check", *both)[1]
+    late = invoke("check", "C4SpmdGpt3Tiny", "--from", parent, "--set=NUM_TRAIN_STEPS=8")[1]
+    assert "so it trains nothing" in late
+
+
+@pytest.mark.families
+def test_a_branch_of_a_stream_has_its_parents_losses_also_after_a_resume(corpus, tmp_path):
+    def run(name, **more):
+        settings = {**SMALL, **corpus.settings(), "EVAL_INTERVAL_STEPS": 0, **more}
+        return train(make(c4.C4SpmdGpt3Tiny, **settings), tmp_path / name)
+
+    start = at(parent := run("parent"), 4)
+    run("branch", BRANCH_FROM=start, NUM_TRAIN_STEPS=6)
+    assert losses(run("branch", BRANCH_FROM=start)) == losses(parent)[4:]
+    assert "dropping" not in str(run_record(tmp_path / "branch")["notices"])
+
+
+@pytest.mark.faults
+def test_a_mixture_resumes_bit_for_bit_on_another_number_of_hosts(mixture, tmp_path):
+    settings = {**SMALL, **mixture, "ICI_MESH_SHAPE": [1, 2, 1], "EVAL_INTERVAL_STEPS": 0}
+    with Jobs(tmp_path, **settings) as jobs:
+        whole, moved = tmp_path / "whole", tmp_path / "moved"
+        jobs.start(whole, devices=2).ends_with(0)
+        for host in jobs.start_two(moved, "--steps", 4):
+            host.ends_with(0)
+        jobs.start(moved, devices=2).ends_with(0)
+    assert losses(moved) == losses(whole)
