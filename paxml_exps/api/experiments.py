@@ -46,7 +46,7 @@ class FoundExperiment(FlatFigures):
         def __getattr__(self, name: str) -> object:
             if name not in FlatFigures.__annotations__:
                 raise AttributeError(f"An experiment has no {name!r}.")
-            return self.figures.flat()[name]
+            return {"active_params": self.figures.params, **self.figures.flat()}[name]
 
     @functools.cached_property
     def checked(self) -> CheckedExperiment:

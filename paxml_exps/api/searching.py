@@ -25,6 +25,7 @@ from paxml_exps.planning.workload import Workload, workload_of
 class Layout(Estimated):
     ici_mesh: list[int]
     dcn_mesh: list[int]
+    mesh_axes: dict[str, int]
     global_batch: int
     overrides: dict[str, Any]
     adds_pipeline: bool
@@ -99,6 +100,7 @@ class Ranked:
         return {
             "ici_mesh": list(mesh.ici),
             "dcn_mesh": list(mesh.dcn),
+            "mesh_axes": mesh.sizes,
             "global_batch": work.batch,
             "overrides": dict(self.entry.overrides),
             "adds_pipeline": self.candidate.adds_pipeline,

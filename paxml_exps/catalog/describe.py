@@ -6,6 +6,7 @@ import numbers
 import os
 import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from paxml_exps.catalog import source
@@ -52,7 +53,7 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(plain, value), key=str)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -26,6 +26,7 @@ class FlatFigures:
     """The keys of `Figures.flat()`, with their types."""
 
     params: int
+    active_params: int
     flops_per_token: int | None
     devices: int | None
     mesh_axes: dict[str, int] | None
@@ -55,6 +56,7 @@ class Figures:
     steps: int
     schedule: Schedule | None
     pipeline: Pipeline | None
+    active_params: int | None = None  # those that a token meets, where it has experts
 
     @property
     def tokens(self) -> int | None:
@@ -67,6 +69,7 @@ class Figures:
         mesh, schedule, pipeline = self.mesh, self.schedule, self.pipeline
         return {
             "params": self.params,
+            **({"active_params": self.active_params} if self.active_params else {}),
             "flops_per_token": self.flops_per_token,
             "devices": mesh and mesh.devices,
             "mesh_axes": mesh and mesh.sizes,
@@ -121,6 +124,9 @@ def derive(spec: Spec) -> Figures:
         steps=int(a.NUM_TRAIN_STEPS),
         schedule=schedule_of(spec),
         pipeline=pipeline,
+        active_params=shape.shape_of(spec).active_params
+        if getattr(a, "NUM_EXPERTS", None)
+        else None,
     )
 
 

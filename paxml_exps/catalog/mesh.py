@@ -25,12 +25,16 @@ class Role(enum.Enum):
     BATCH = "the sequences of a batch"
     WEIGHTS = "weights along the model's width; a product gathers them"
     TENSOR = "heads, hidden units and the vocabulary; a product leaves them split"
+    SEQUENCE = "the tokens of a sequence"
+    EXPERTS = "the experts of a layer"
 
 
 ROLES = {
     "stage": {Role.STAGE},
     "replica": {Role.BATCH},
     "data": {Role.BATCH, Role.WEIGHTS},
+    "expert": {Role.BATCH, Role.WEIGHTS, Role.EXPERTS},
+    "sequence": {Role.SEQUENCE, Role.WEIGHTS},
     "mdl": {Role.TENSOR},
 }
 # What a list of three sizes stands for, and a list of four.
@@ -51,6 +55,16 @@ class Mesh:
     @property
     def devices(self) -> int:
         return math.prod(self.ici) * math.prod(self.dcn)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether a list can state it. Any other axis needs its name."""
+        return self.axes in (AXES, PIPELINE_AXES)
+
+    def written(self, sizes: Sequence[int]) -> list[int] | dict[str, int]:
+        """Its ICI or DCN sizes, as an attribute takes them."""
+        named = {axis: size for axis, size in zip(self.axes, sizes, strict=False) if size > 1}
+        return list(sizes) if self.is_listed else named
 
     def axes_for(self, role: Role) -> tuple[str, ...]:
         return tuple(axis for axis in self.axes if role in ROLES.get(axis, ()))
@@ -73,13 +87,15 @@ def declared_mesh(experiment: "Attributes") -> Mesh | None:
     if ici is None:
         return None
     has_stages = hasattr(experiment, "NUM_STAGES") if isinstance(ici, Mapping) else len(ici) == 4
-    axes = PIPELINE_AXES if has_stages else AXES
-
-    def sizes(shape: MeshShape) -> tuple[int, ...]:
-        return tuple([shape.get(axis, 1) for axis in axes] if isinstance(shape, Mapping) else shape)
-
-    dcn = getattr(experiment, "DCN_MESH_SHAPE", None) or [1] * len(sizes(ici))
-    return Mesh(axes, sizes(ici), sizes(dcn))
+    listed = PIPELINE_AXES if has_stages else AXES
+    shapes = ici, getattr(experiment, "DCN_MESH_SHAPE", None) or {}
+    if not any(isinstance(shape, Mapping) and shape for shape in shapes) and not isinstance(
+        ici, Mapping
+    ):
+        return Mesh(listed, tuple(ici), tuple(shapes[1] or [1] * len(ici)))
+    named = [s if isinstance(s, Mapping) else dict(zip(listed, s, strict=False)) for s in shapes]
+    axes = tuple(a for a in ROLES if a in listed or any(each.get(a, 1) > 1 for each in named))
+    return Mesh(axes, *(tuple(each.get(axis, 1) for axis in axes) for each in named))
 
 
 def per_device_batch(experiment: "Attributes", *, training: bool = True) -> float:

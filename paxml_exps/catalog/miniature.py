@@ -42,6 +42,20 @@ def _axis(spec: Spec, name: str) -> int:
     return mesh.sizes.get(name, 1) if mesh else 1
 
 
+def _todays(spec: Spec) -> dict[str, Any]:
+    """Both kinds of layer, a window that cuts, heads of their own width, and several experts."""
+    shape, changes = shape_of(spec), dict[str, Any]()
+    if shape.heads * shape.head_width != shape.width:
+        changes["DIMS_PER_HEAD"] = 2 * _HEAD_WIDTH
+    if shape.window:
+        is_mixed = len(set(shape.windows)) > 1 and not spec.has(Trait.PIPELINE)
+        pattern = "LG" if is_mixed else shape.window_pattern[0]
+        changes.update(SLIDING_WINDOW=min(shape.window, _SEQUENCE // 4), WINDOW_PATTERN=pattern)
+    if shape.experts:
+        changes.update(NUM_EXPERTS=4, EXPERTS_PER_TOKEN=min(shape.experts_per_token, 2))
+    return changes
+
+
 def _model(spec: Spec) -> dict[str, Any]:
     a = spec.values
     if spec.has(Trait.MLP):
@@ -61,7 +75,7 @@ def _model(spec: Spec) -> dict[str, Any]:
     }
     if spec.has(Trait.LLAMA):
         groups = a.NUM_KV_HEADS and (heads // 2 if shape_of(spec).heads > a.NUM_KV_HEADS else heads)
-        changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0)
+        changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0, **_todays(spec))
     if optimizer := descriptor_of(a):
         changes.update(optimizer.miniature(a, width, WARMUP))
     if getattr(a, "TRAINABLE_POSITION_EMB", False):

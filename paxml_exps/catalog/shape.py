@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Set
+from typing import Any
 
 from paxml_exps.catalog.attributes import Attributes, lenient
 from paxml_exps.catalog.mesh import Role
@@ -42,21 +43,28 @@ class Weight:
     is_matrix: bool = False
 
     @property
+    def is_of_experts(self) -> bool:
+        """Its first dimension then runs over them, and each has a matrix of its own."""
+        return self.dimensions[0][1] is Role.EXPERTS
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         return tuple(size for size, _ in self.dimensions)
 
     @property
     def copies(self) -> int:
-        return self.layers or 1
+        """Of its matrix or vector, in the whole model."""
+        return (self.layers or 1) * (self.sizes[0] if self.is_of_experts else 1)
 
     @property
     def count(self) -> int:
         """Its numbers, in the whole model."""
-        return math.prod(self.sizes) * self.copies
+        return math.prod(self.sizes) * (self.layers or 1)
 
     @property
     def sides(self) -> Sides:
-        return self.sizes[0], math.prod(self.sizes[1:])
+        rows, *columns = self.sizes[self.is_of_experts :]
+        return rows, math.prod(columns)
 
     def share(self, splits: Mapping[Role, int]) -> int:
         """The numbers of one layer's that a device holds. Uneven shares are padded."""
@@ -91,6 +99,14 @@ class Shape:
     has_convolution: bool = False
     fp8_products: int = 0  # in a layer
     has_qk_norm: bool = False
+    rope_scaling: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    window: int | None = None
+    window_pattern: str = "L"
+    local_rope_theta: float | None = None
+    query_scale_width: float | None = None
+    experts: int | None = None
+    experts_per_token: int = 2
+    normalizes_routing: bool = True
 
     @classmethod
     def of(cls, experiment: Attributes, traits: Set[Trait] = frozenset()) -> "Shape":
@@ -127,11 +143,31 @@ class Shape:
             has_convolution=bool(a.ENABLE_DCONV),
             fp8_products=(2 if a.COMBINE_QKV else 4) + (3 if gated else 2) if a.USE_FP8 else 0,
             has_qk_norm=bool(a.QK_NORM),
+            rope_scaling=a.ROPE_SCALING,
+            window=a.SLIDING_WINDOW,
+            window_pattern=a.WINDOW_PATTERN,
+            local_rope_theta=a.LOCAL_ROPE_THETA,
+            query_scale_width=a.QUERY_SCALE_WIDTH,
+            experts=a.NUM_EXPERTS,
+            experts_per_token=a.EXPERTS_PER_TOKEN,
+            normalizes_routing=bool(a.NORMALIZE_ROUTING),
         )
 
     @property
     def head_width(self) -> int:
         return self.stated_head_width or self.width // self.heads
+
+    @functools.cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's. None: it sees all earlier tokens."""
+        kinds = itertools.islice(itertools.cycle(self.window_pattern), self.layers)
+        return tuple(self.window if kind == "L" else None for kind in kinds)
+
+    @property
+    def period(self) -> int:
+        """The fewest layers whose repeats make up the model."""
+        sizes = (n for n in range(1, self.layers + 1) if self.layers % n == 0)
+        return next(n for n in sizes if self.windows[:n] * (self.layers // n) == self.windows)
 
     def _dense(
         self, name: str, rows: Dimension, columns: Dimension, *, bias: bool
@@ -165,6 +201,13 @@ class Shape:
 
     def _block(self) -> Iterator[Weight]:
         width, hidden = (self.width, Role.WEIGHTS), (self.hidden, Role.TENSOR)
+        if self.experts:
+            experts = self.experts, Role.EXPERTS
+            yield Weight("router", (width, (self.experts, None)), is_matrix=True)
+            for name in ("experts_up", "experts_gate")[: 1 + self.gated]:
+                yield Weight(name, (experts, width, hidden), is_matrix=True)
+            yield Weight("experts_down", (experts, hidden, width), is_matrix=True)
+            return
         bias = self.family is not Family.LLAMA
         for name in ("ffn_layer1", "ffn_layer1_gate")[: 1 + self.gated]:
             yield from self._dense(name, width, hidden, bias=bias)
@@ -209,15 +252,30 @@ class Shape:
         """Before any padding for the mesh."""
         return sum(weight.count for weight in self.weights)
 
+    def _active(self, weight: Weight) -> int:
+        """The numbers of it that one token meets."""
+        return (
+            weight.count // weight.sizes[0] * self.experts_per_token
+            if weight.is_of_experts
+            else weight.count
+        )
+
+    @property
+    def active_params(self) -> int:
+        return sum(map(self._active, self.weights))
+
+    def attended(self, seq_len: int) -> int:
+        """Over all layers, twice the positions that a token sees on average."""
+        spans = (min(window or seq_len, seq_len) for window in self.windows)
+        return sum(2 * span - span**2 // seq_len for span in spans)
+
     def attention_flops(self, seq_len: int) -> int:
-        """A token's, forward and backward, against every position: the masked half too."""
-        return 12 * self.layers * self.heads * self.head_width * seq_len
+        """A token's, forward and backward, and as many again for what the causal mask hides."""
+        return 12 * self.heads * self.head_width * self.attended(seq_len)
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward matrix products, as PaLM counts them for MFU."""
-        products = (
-            sum(weight.count for weight in self.layer_matrices) + self.vocabulary * self.width
-        )
+        products = sum(map(self._active, self.layer_matrices)) + self.vocabulary * self.width
         return 6 * products + self.attention_flops(seq_len)
 
 

@@ -9,7 +9,7 @@ from paxml_exps.catalog import names
 from paxml_exps.cli import options, output
 from paxml_exps.errors import InputError
 
-_KEYS = ("params", "devices", "global_batch", "seq_len", "ici_mesh", "dcn_mesh")
+_KEYS = ("params", "devices", "global_batch", "seq_len", "ici_mesh", "dcn_mesh", "mesh_axes")
 
 
 def _record(one: FoundExperiment) -> dict[str, Any]:
@@ -23,6 +23,8 @@ def _record(one: FoundExperiment) -> dict[str, Any]:
 def _row(record: dict[str, Any]) -> list[str]:
     ici, dcn = ("x".join(map(str, record[key] or ())) for key in ("ici_mesh", "dcn_mesh"))
     mesh = f"{ici} * {dcn} DCN" if set(record["dcn_mesh"] or ()) - {1} else ici
+    if (axes := record["mesh_axes"] or {}).keys() & {"expert", "sequence"}:
+        mesh = output.mesh({axis: size for axis, size in axes.items() if size > 1})
     numbers = (output.count(record[key]) for key in _KEYS[:4])
     return [record["name"], *numbers, mesh or ("pmap" if record["params"] else "-")]
 

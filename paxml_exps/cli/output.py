@@ -3,7 +3,7 @@
 import json
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -27,6 +27,13 @@ def count(number: int | None) -> str:
         if number >= limit * 0.9995:
             return f"{number / limit:.3g}{suffix}"
     return f"{number:,}"
+
+
+def mesh(sizes: Sequence[int] | Mapping[str, int]) -> str:
+    """As 1x4x2, or as data=4,expert=2."""
+    if isinstance(sizes, Mapping):
+        return ",".join(f"{axis}={size}" for axis, size in sizes.items())
+    return "x".join(map(str, sizes))
 
 
 def print_table(

@@ -45,7 +45,7 @@ def _print_plan(found: planning.Plan) -> None:
 
 def _row(each: searching.Layout) -> list[str]:
     layout, pipeline = each.estimate.work.layout, each.estimate.work.layout.pipeline
-    ici, dcn = ("x".join(map(str, shape)) for shape in (each.ici_mesh, each.dcn_mesh))
+    ici, dcn = (output.mesh(layout.mesh.written(shape)) for shape in (each.ici_mesh, each.dcn_mesh))
     said = "failed" if each.compiler_error else ""
     if found := each.report:
         said = advice.gib(found.peak_bytes) + ("" if found.fits else ", out of memory")

@@ -18,6 +18,8 @@ from paxml_exps.lookup.entries import Catalog
 
 def _summary_lines(figures: Figures) -> dict[str, str]:
     lines = {"Parameters": f"{figures.params:,} ({output.count(figures.params)})"}
+    if active := figures.active_params:
+        lines["Active"] = f"{active:,} ({output.count(active)}) for each token"
     if figures.flops_per_token:
         lines["FLOPs a token"] = f"{figures.flops_per_token:.4g}, forward and backward"
     if mesh := figures.mesh:

@@ -99,6 +99,7 @@ def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, 
         steps=int(task_p.train.num_train_steps),
         schedule=real_schedule(task_p),
         pipeline=_pipeline(stack_of(task_p)[0], at_once),
+        active_params=model.active_params(params),
     )
     return figures, Built(
         model.attributes,

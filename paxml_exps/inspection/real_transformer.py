@@ -10,7 +10,7 @@ from praxis.layers import grouped_query_attention, multi_query_attention, transf
 
 from paxml_exps.catalog import shape
 from paxml_exps.catalog.attributes import Attributes
-from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES
+from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, ROLES
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.modeling.optimizers.stacks import stacks_of
 from paxml_exps.recipes import configs
@@ -70,6 +70,11 @@ class RealTransformer:
             return None
         return Shape.of(self._a).flops_per_token(seq_len) + 6 * self._with_experts(2)
 
+    def active_params(self, params: int) -> int | None:
+        if not self.attributes.get("NUM_EXPERTS"):
+            return None
+        return params - (shape := Shape.of(self._a)).params + shape.active_params
+
     def unmodelled(self) -> str | None:
         """What keeps formulas from estimating its memory and speed."""
         if self.attributes and (count := self._expert_layers()):
@@ -80,7 +85,8 @@ class RealTransformer:
             return "attention that is not causal"
         if (mesh := real_mesh(self._task_p.model)) is None:
             return None
-        if mesh.axes != (PIPELINE_AXES if "NUM_STAGES" in self.attributes else AXES):
+        needed = PIPELINE_AXES if "NUM_STAGES" in self.attributes else AXES
+        if mesh.axes != tuple(a for a in ROLES if a in needed or (a in mesh.axes and a != "stage")):
             return f"a mesh with the axes {', '.join(mesh.axes)}"
         for axis in ("data", "mdl"):
             whole = sum(

@@ -60,7 +60,9 @@ class FlashAttention(layers.DotProductAttention):
         mesh = current_mesh(self)
         in_pipeline = "stage" in (self.mesh_axis_names or ())
         best = flash.choose_kernel(device_of(mesh), query, cap=cap, in_vmap=in_pipeline)
-        batch_axes, _, head_axes, _ = named_axes(self, self.activation_split_dims_mapping.blnh, 4)
+        batch_axes, sequence_axis, head_axes, _ = named_axes(
+            self, self.activation_split_dims_mapping.blnh, 4
+        )
         encoded = flash.attention(
             query.astype(value.dtype),
             key.astype(value.dtype),
@@ -71,6 +73,8 @@ class FlashAttention(layers.DotProductAttention):
             mesh=mesh,
             batch_axes=batch_axes,
             head_axes=head_axes,
+            sequence_axis=sequence_axis,
+            window=getattr(self, "window", None),
         )
         return self._shard_blnh(encoded), None
 

@@ -1,18 +1,19 @@
-"""Causal attention that never holds all its logits. This module imports only JAX.
+"""Causal attention that never holds all its logits. This module imports only JAX and NumPy.
 
 Queries are [batch, length, heads, width], and already scaled. Keys and values may have fewer heads,
 each of which serves a run of consecutive query heads. A token sees the earlier ones of its segment.
 """
 
+import dataclasses
 import enum
-import functools
 import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax import numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Axes = str | tuple[str, ...] | None
 
@@ -42,57 +43,70 @@ def choose_kernel(device: Any, query: jax.Array, *, cap: float | None, in_vmap: 
     return Kernel.CUDNN if fits and is_half else Kernel.BLOCKWISE
 
 
-def _padded(array: jax.Array, axis: int, multiple: int) -> jax.Array:
+def padded(array: jax.Array, axis: int, multiple: int) -> jax.Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, -array.shape[axis] % multiple)
     return jnp.pad(array, widths) if widths[axis][1] else array
 
 
-def _splash(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    segments: jax.Array,
-    *,
+@dataclasses.dataclass(frozen=True)
+class _Sight:
+    """Who sees whom, on one device. It has all the keys, and perhaps only some queries."""
+
+    cap: float | None
+    window: int | None
+    places: jax.Array  # of its queries in the sequence
+    segments: jax.Array  # of the whole sequence
+    splash: Any  # the TPU's kernel, with this device's part of its mask
+
+
+def _splash_kernel(
+    places: np.ndarray,
+    heads: int,
+    parts: int,
     cap: float | None,
-    interpret: bool = False,
-) -> jax.Array:
+    window: int | None,
+    *,
+    interpret: bool,
+) -> Any:
+    """For queries in the order of `places`, which `parts` devices share out."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
 
-    (_, length, heads, _), dtype = query.shape, query.dtype
-    segments = _padded(segments, 1, _TPU_LANES)  # no token sees what comes after it
-    padded = segments.shape[1]
-    block = next(size for size in _SPLASH_BLOCKS if padded % size == 0)
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
-        block_sizes=splash.BlockSizes(
-            block_q=block,
-            block_kv=block,
-            block_q_dkv=block,
-            block_kv_dkv=block,
-            block_q_dq=block,
-            block_kv_dq=block,
-        ),
+    shape = len(places), len(places)
+    mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
+    mask.q_sequence = places.astype(np.int32)
+    run = len(places) // (2 * parts if parts > 1 else 1)  # of consecutive places
+    block = next(size for size in _SPLASH_BLOCKS if run % size == 0)
+    sizes = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
+    return splash.make_splash_mha(
+        splash.MultiHeadMask([mask] * heads),
+        head_shards=1,
+        q_seq_shards=parts,
+        block_sizes=splash.BlockSizes(**dict.fromkeys(sizes, block)),
         attn_logits_soft_cap=cap,
         residual_checkpoint_name=_SAVED_AS,
         interpret=interpret,
     )
-    native = jnp.float32 if dtype == jnp.float16 else dtype
-    operands = (
-        _padded(array, 1, _TPU_LANES).swapaxes(1, 2).astype(native) for array in (query, key, value)
-    )
-    output = jax.vmap(kernel)(*operands, splash.SegmentIds(segments, segments))
-    return output.swapaxes(1, 2)[:, :length].astype(dtype)
 
 
-def _cudnn(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *, cap: float | None
-) -> jax.Array:
+def _splash(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
+
+    native = jnp.float32 if query.dtype == jnp.float16 else query.dtype
+    operands = (array.swapaxes(1, 2).astype(native) for array in (query, key, value))
+    is_whole = query.shape[1] == key.shape[1]
+    own = sight.segments if is_whole else sight.segments[:, sight.places]
+    output = jax.vmap(sight.splash)(*operands, SegmentIds(own, sight.segments))
+    return output.swapaxes(1, 2).astype(query.dtype)
+
+
+def _cudnn(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) -> jax.Array:
     """Its packed layout needs a bound on the number of segments, so they go in as a mask."""
-    if cap:
+    if sight.cap:
         raise ValueError("cuDNN's attention has no logit cap.")
+    segments = sight.segments
     length = query.shape[1]
-    query, key, value, segments = (_padded(x, 1, 8) for x in (query, key, value, segments))
+    query, key, value, segments = (padded(x, 1, 8) for x in (query, key, value, segments))
     together = segments[:, None, :, None] == segments[:, None, None, :]
     output = jax.nn.dot_product_attention(
         query, key, value, mask=together, scale=1.0, is_causal=True, implementation="cudnn"
@@ -100,34 +114,36 @@ def _cudnn(
     return checkpoint_name(output[:, :length], _SAVED_AS)
 
 
-def _blockwise(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *, cap: float | None
-) -> jax.Array:
+def _blockwise(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) -> jax.Array:
+    cap, segments = sight.cap, sight.segments
     batch, length, heads, width = query.shape
     size = min(_QUERY_BLOCK, length)
 
     def in_blocks(array: jax.Array) -> jax.Array:
-        return _padded(array, 1, size).reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1)
+        return padded(array, 1, size).reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1)
 
     def attend(block: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        queries, own_segments, start = block
+        queries, own_segments, places = block
         logits = jnp.einsum("btkgh,bskh->bkgts", queries, key, preferred_element_type=jnp.float32)
         if cap:
             logits = cap * jnp.tanh(logits / cap)
-        is_earlier = jnp.arange(length) <= start + jnp.arange(size)[:, None]
-        visible = is_earlier & (own_segments[:, :, None] == segments[:, None, :])
+        back = places[0, :, None] - jnp.arange(key.shape[1])
+        is_near = (back >= 0) & (back < (sight.window or key.shape[1]))
+        visible = is_near & (own_segments[:, :, None] == segments[:, None, :])
         logits = jnp.where(visible[:, None, None], logits, jnp.finfo(jnp.float32).min / 2)
         return jnp.einsum("bkgts,bskh->btkgh", jax.nn.softmax(logits).astype(value.dtype), value)
 
     grouped = query.reshape(batch, length, key.shape[2], -1, width)
-    blocks = (in_blocks(grouped), in_blocks(segments), jnp.arange(0, length, size))
+    blocks = tuple(
+        map(in_blocks, (grouped, segments[:, sight.places], jnp.tile(sight.places, (batch, 1))))
+    )
     output = jax.lax.map(jax.checkpoint(attend), blocks).swapaxes(0, 1)
     return checkpoint_name(output.reshape(batch, -1, heads, width)[:, :length], _SAVED_AS)
 
 
 _KERNELS: dict[Kernel, Any] = {
     Kernel.SPLASH: _splash,
-    Kernel.SPLASH_INTERPRETED: functools.partial(_splash, interpret=True),
+    Kernel.SPLASH_INTERPRETED: _splash,
     Kernel.CUDNN: _cudnn,
     Kernel.BLOCKWISE: _blockwise,
 }
@@ -138,6 +154,28 @@ def shard_count(mesh: Mesh, axes: Axes) -> int:
     return math.prod(mesh.shape[name] for name in names)
 
 
+def balanced_order(length: int, parts: int) -> np.ndarray:
+    """The places of the queries that each of `parts` devices takes, one device after another.
+
+    The sequence is cut into twice as many runs, and each device takes an early and a late one. So
+    all have the same work under a causal mask.
+    """
+    runs = np.arange(length).reshape(2 * parts, -1) if parts > 1 else np.arange(length)[None]
+    pairs = (sorted({part, len(runs) - 1 - part}, key=lambda run: run % 2) for part in range(parts))
+    return np.concatenate([runs[pair].ravel() for pair in pairs])
+
+
+def _swap_runs(array: jax.Array, axis: Axes, parts: int, *, back: bool = False) -> jax.Array:
+    """Between each device's own two runs and those of `balanced_order`."""
+    halves = []
+    for half, run in enumerate(jnp.split(array, 2, axis=1)):
+        ways = [
+            (part, min(2 * part + half, 2 * parts - 1 - 2 * part - half)) for part in range(parts)
+        ]
+        halves.append(jax.lax.ppermute(run, axis, [(b, a) for a, b in ways] if back else ways))
+    return jnp.concatenate(halves, axis=1)
+
+
 def attention(
     query: jax.Array,
     key: jax.Array,
@@ -146,35 +184,69 @@ def attention(
     *,
     kernel: Kernel,
     cap: float | None = None,
+    window: int | None = None,
     mesh: Mesh | None = None,
     batch_axes: Axes = None,
     head_axes: Axes = None,
+    sequence_axis: Axes = None,
 ) -> jax.Array:
-    """Each device of `mesh` runs `kernel` on its own sequences and heads.
+    """Each device of `mesh` runs `kernel` on its own sequences, heads and queries.
 
-    `segments` is [batch, length] of ids. Logits become `cap * tanh(logits / cap)`.
+    `segments` is [batch, length] of ids. Logits become `cap * tanh(logits / cap)`. With a
+    `window`, a token sees only so many tokens, itself among them.
     """
-    batch, _, heads, _ = query.shape
+    batch, length, heads, _ = query.shape
     key_heads = key.shape[2]
     if heads % key_heads:
         raise ValueError(f"{key_heads} key-value heads do not divide {heads} query heads.")
-    run = functools.partial(_KERNELS[kernel], cap=cap)
-    segments = segments.astype(jnp.int32)
-    if mesh is None:
-        return run(query, key, value, segments)
+    all_axes = batch_axes, head_axes, sequence_axis
+    rows, columns, parts = (1 if mesh is None else shard_count(mesh, axes) for axes in all_axes)
+    window = window if window and window < length else None
+    if kernel is Kernel.CUDNN and (window or parts > 1):
+        kernel = Kernel.BLOCKWISE
+    is_splash = _KERNELS[kernel] is _splash
 
-    # Every device needs whole groups of heads, and an equal share: repeat and pad as need be.
-    rows, columns = shard_count(mesh, batch_axes), shard_count(mesh, head_axes)
+    # Every device needs whole groups of heads, and an equal share: repeat and pad as need be. No
+    # token sees the padding after it.
     copies = (heads if heads % columns else math.lcm(key_heads, columns)) // key_heads
     if copies > 1:
         key, value = (jnp.repeat(array, copies, axis=2) for array in (key, value))
-    operands = (_padded(_padded(array, 0, rows), 2, columns) for array in (query, key, value))
-    spec = PartitionSpec(batch_axes, None, head_axes, None)
-    sharded = jax.shard_map(
-        run,
-        mesh=mesh,
-        in_specs=(spec, spec, spec, PartitionSpec(batch_axes, None)),
-        out_specs=spec,
-        check_vma=False,  # kernels do not declare it
+    unit = (2 * parts if parts > 1 else 1) * (_TPU_LANES if is_splash else 1)
+    query, key, value = (
+        padded(padded(padded(array, 0, rows), 1, unit), 2, columns) for array in (query, key, value)
     )
-    return sharded(*operands, _padded(segments, 0, rows))[:batch, :, :heads]
+    segments = padded(padded(segments.astype(jnp.int32), 0, rows), 1, unit)
+    places, splash = balanced_order(query.shape[1], parts), None
+    if is_splash:
+        interpret = kernel is Kernel.SPLASH_INTERPRETED
+        splash = _splash_kernel(
+            places, query.shape[2] // columns, parts, cap, window, interpret=interpret
+        )
+
+    def run(
+        query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *own: Any
+    ) -> jax.Array:
+        own_places, own_kernel = own or (jnp.asarray(places), splash)
+        sight = _Sight(cap, window, own_places, segments, own_kernel)
+        if parts == 1:
+            return _KERNELS[kernel](query, key, value, sight)
+        key, value = (
+            jax.lax.all_gather(x, sequence_axis, axis=1, tiled=True) for x in (key, value)
+        )
+        output = _KERNELS[kernel](_swap_runs(query, sequence_axis, parts), key, value, sight)
+        return _swap_runs(output, sequence_axis, parts, back=True)
+
+    shared_out = (jnp.asarray(places), splash) if parts > 1 else ()
+    if mesh is not None:
+        spec = PartitionSpec(batch_axes, sequence_axis, head_axes, None)
+        specs = (spec, spec, spec, PartitionSpec(batch_axes, None))
+        by_query = NamedSharding(mesh, PartitionSpec(None, sequence_axis))
+        own = (
+            (PartitionSpec(sequence_axis), splash and splash.manual_sharding_spec(by_query))
+            if shared_out
+            else ()
+        )
+        run = jax.shard_map(  # kernels do not declare what check_vma needs
+            run, mesh=mesh, in_specs=(*specs, *own), out_specs=spec, check_vma=False
+        )
+    return run(query, key, value, segments, *shared_out)[:batch, :length, :heads]

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import fiddle as fdl
 import jax
 from flax import linen as nn
 from jax import numpy as jnp
-from praxis import layers
+from praxis import layers, py_utils
 
 from paxml_exps.modeling.attention import FlashAttention
+from paxml_exps.modeling.rotary import ScaledRotary
 
 
 class GroupedAttention(layers.DotProductAttention):
@@ -16,10 +18,18 @@ class GroupedAttention(layers.DotProductAttention):
     Attributes:
         num_kv_heads: A divisor of `num_heads`. None: as many.
         shard_kv_weights: False keeps the key and value weights whole on every device.
+        window: The tokens that a token sees, itself among them. None: all earlier ones.
+        rope_scaling: As ROPE_SCALING.
+        local_rope_theta: With a window, the rotary base, which is then not scaled.
+        query_scale_width: Logits are divided by its root. None: as Praxis scales them.
     """
 
     num_kv_heads: int | None = None
     shard_kv_weights: bool = True
+    window: int | None = None
+    rope_scaling: Any = None
+    local_rope_theta: float | None = None
+    query_scale_width: float | None = None
 
     @property
     def group_size(self) -> int:
@@ -31,16 +41,44 @@ class GroupedAttention(layers.DotProductAttention):
             params.num_heads = self.num_heads // self.group_size
             if not self.shard_kv_weights:
                 params.weight_split_dims_mapping.wt = None
+        if name == "rotary_position_emb" and self.window and self.local_rope_theta:
+            params.max_timescale = self.local_rope_theta
+        elif name == "rotary_position_emb" and self.rope_scaling:
+            fdl.update_callable(params, ScaledRotary)
+            params.scaling = dict(self.rope_scaling)
         return super().create_child(name, params)
 
-    def _dot_atten(self, query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any) -> Any:
-        key, value = (jnp.repeat(array, self.group_size, axis=2) for array in (key, value))
-        return super()._dot_atten(query, key, value, *rest)
+    def _scale_query(self, query: jax.Array) -> jax.Array:
+        width = self.query_scale_width
+        return query * width**-0.5 if width else super()._scale_query(query)
 
-    def _dot_atten_one_step(self, query: jax.Array, *args: Any, **kwargs: Any) -> Any:
+    def _windowed(self, mask: jax.Array, steps: Any) -> jax.Array:
+        """For queries at these steps of the sequence."""
+        if not self.window:
+            return mask
+        is_near = steps - jnp.arange(mask.shape[-1]) < self.window
+        return jnp.where(is_near, mask, py_utils.get_large_negative_number(mask.dtype))
+
+    def _dot_atten(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, atten_mask: jax.Array, *rest: Any
+    ) -> Any:
+        key, value = (jnp.repeat(array, self.group_size, axis=2) for array in (key, value))
+        mask = self._windowed(atten_mask, jnp.arange(query.shape[1])[:, None])
+        return super()._dot_atten(query, key, value, mask, *rest)
+
+    def _dot_atten_one_step(
+        self,
+        query: jax.Array,
+        key_name: str,
+        value_name: str,
+        atten_mask: jax.Array,
+        relative_bias: Any = None,
+        time_step: Any = None,
+    ) -> Any:
         """The cache holds each key once, so the members of a group attend in turn."""
         size, attend = self.group_size, super()._dot_atten_one_step
-        members = [attend(query[:, member::size], *args, **kwargs) for member in range(size)]
+        rest = key_name, value_name, self._windowed(atten_mask, time_step), relative_bias, time_step
+        members = [attend(query[:, member::size], *rest) for member in range(size)]
         return tuple(
             jnp.stack(parts, axis=2).reshape(*query.shape[:2], -1)
             for parts in zip(*members, strict=True)

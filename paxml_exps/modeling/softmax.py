@@ -6,7 +6,19 @@ from praxis import layers, py_utils
 from praxis.layers import base_ops
 
 from paxml_exps.modeling import chunked_loss
+from paxml_exps.modeling.flash import shard_count
 from paxml_exps.modeling.meshes import current_mesh, named_axes
+
+
+def _in_parts(array: jax.Array, parts: int) -> jax.Array:
+    """[batch, length, width] to [parts x batch, length / parts, width]."""
+    batch, _, width = array.shape
+    return array.reshape(batch, parts, -1, width).swapaxes(0, 1).reshape(parts * batch, -1, width)
+
+
+def _joined(array: jax.Array, parts: int) -> jax.Array:
+    length = array.shape[1]
+    return array.reshape(parts, -1, length).swapaxes(0, 1).reshape(-1, parts * length)
 
 
 class ChunkedSoftmax(layers.FullSoftmax):
@@ -39,11 +51,20 @@ class ChunkedSoftmax(layers.FullSoftmax):
                 inputs, class_weights, class_ids, class_probabilities, input_ids
             )
         assert class_ids is not None
-        batch_axes, _, vocab_axes = named_axes(self, self.activation_split_dims_mapping.out, 3)
+        batch_axes, sequence_axis, vocab_axes = named_axes(
+            self, self.activation_split_dims_mapping.out, 3
+        )
+        mesh = current_mesh(self)
+        parts = 1 if mesh is None else shard_count(mesh, sequence_axis)
+        if parts > 1:  # each part counts as a sequence, so that its tokens stay where they are
+            batch_axes = tuple(jax.tree.leaves([sequence_axis, batch_axes]))
+            inputs, class_ids, class_weights = (
+                _in_parts(x, parts) for x in (inputs, class_ids, class_weights)
+            )
         plan = chunked_loss.Plan(
             chunk_tokens=self.chunk_tokens,
             cap=self.soft_cap_logits,
-            mesh=current_mesh(self),
+            mesh=mesh,
             batch_axes=batch_axes,
             vocab_axes=vocab_axes,
             width_axes=named_axes(self, self.weight_split_dims_mapping.wt, 2)[0],
@@ -61,8 +82,8 @@ class ChunkedSoftmax(layers.FullSoftmax):
         return py_utils.NestedMap(
             logits=None,
             log_probs=None,
-            per_example_argmax=scores.argmax,
-            per_example_xent=scores.xent,
+            per_example_argmax=_joined(scores.argmax, parts),
+            per_example_xent=_joined(scores.xent, parts),
             total_xent=scores.total,
             total_weight=total_weight,
             avg_xent=scores.total / (total_weight + 1e-6),

@@ -2,7 +2,7 @@
 
 import importlib
 
-MODULES = tuple(f"{__name__}.{name}" for name in ("lm_cloud", "c4", "tuned", "smol"))
+MODULES = tuple(f"{__name__}.{name}" for name in ("lm_cloud", "c4", "tuned", "smol", "today"))
 
 
 def register_all() -> None:

@@ -106,7 +106,9 @@ def findings(examined: CheckedExperiment, target: Target) -> Iterator[Finding]:
             yield error(name, f"{name}: {problem} {search_hint(target)}")
             return
         if placement.place(mesh.ici, target).splits_axes:
-            yield warning(name, f"{name} is {list(mesh.ici)}. {split_axes_note(spec, target)}")
+            yield warning(
+                name, f"{name} is {mesh.written(mesh.ici)}. {split_axes_note(spec, target)}"
+            )
         found = estimate(workload_of(spec, known), target)
     except InputError as reason:
         yield warning(None, f"Its memory was not checked. {reason}")

@@ -8,6 +8,7 @@ compiler keeps alive at once does not, so `Copies` holds those counts.
 import dataclasses
 import math
 
+from paxml_exps.catalog.mesh import Role
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.shares import Shares, shares_of
@@ -85,8 +86,14 @@ def _layer(work: Workload, model: Shape, s: Shares, copies: Copies) -> float:
     """The arrays of the one layer whose gradient is being computed."""
     size, axes, layout = work.item_bytes, work.axes, work.layout
     activations = size * (2 * (s.heads + s.keys) + 3 * s.residual + (1 + model.gated) * s.hidden)
-    weights = _BFLOAT16 * s.layer_weights * (axes["data"] > 1)
+    splits = layout.mesh.splits
+    weights = _BFLOAT16 * s.layer_weights * (splits[Role.WEIGHTS] > splits[Role.EXPERTS])
     used = copies.activations * activations + copies.gathered_weights * weights
+    # Counted from the code, with no fitted constant: keys and values with their gradients; the
+    # rows into and out of the experts with theirs; and experts' weights, which are gathered whole.
+    used += 4 * size * (s.all_keys + s.routed)
+    if model.experts:
+        used += (2 - copies.gathered_weights) * weights
     if not layout.flash:  # then the peak is more often in attention than in the products
         each = copies.score_bytes + copies.capped_score_bytes * bool(model.attention_cap)
         each += work.has_dropout  # its mask
@@ -128,7 +135,8 @@ def _moments(work: Workload, model: Shape, copies: Copies) -> list[dict[str, flo
         gradients += size * s.stored_layers * s.block / s.layers
     summed = _FLOAT32 * s.stored * (layout.passes > 1)
     # Gradients cross the DCN in float32, from one buffer to another.
-    crosses_dcn = math.prod(layout.mesh.dcn[-3:-1]) > 1
+    over_dcn = dict(zip(layout.mesh.axes, layout.mesh.dcn, strict=True))
+    crosses_dcn = any(n > 1 for axis, n in over_dcn.items() if axis not in ("stage", "mdl"))
     update = (2 * _FLOAT32 + _BFLOAT16 if crosses_dcn else _FLOAT32) * s.stored
     return [
         {"gradients": summed, "cast weights": cast, "activations": saved, "loss": loss},

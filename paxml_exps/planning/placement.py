@@ -28,7 +28,7 @@ def mismatch(mesh: Mesh, batch: int, target: Target) -> str | None:
             return str(problem)
         return None
     said = (
-        f"The mesh {list(mesh.ici)} needs {slices} slice(s) of {devices} device(s), but {target} "
+        f"The mesh {mesh.written(mesh.ici)} needs {slices} slice(s) of {devices} device(s), but {target} "
         f"is {target.slices} of {target.devices_per_slice}."
     )
     if right := slice_with(target.chip, devices):

@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 import math
+import types
 from collections.abc import Iterator, Set
-from typing import Any
+from typing import Any, cast
 
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.checks.finding import divisors
 from paxml_exps.catalog.figures import Pipeline
-from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh
+from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh, Role, declared_mesh
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
@@ -27,6 +29,7 @@ _POLICIES = (  # each keeps more than the one before
 )
 _MOST_PASSES = 64
 _MOST_STAGES = 16
+_SHORTEST_PART = 4096  # tokens of a sequence on one device. Below it, data serves as well
 _HEADROOM = 0.9  # of the capacity: the estimate may be low
 SHORTLIST = 40
 
@@ -66,6 +69,24 @@ def _meshes(model: Shape, target: Target, *, stages: bool) -> Iterator[Mesh]:
             yield mesh
 
 
+def _named_meshes(model: Shape, seq_len: int, target: Target) -> Iterator[Mesh]:
+    """With an expert or a sequence axis. Only replicas cross the DCN."""
+    devices = target.devices_per_slice
+    for groups, parts in itertools.product(
+        _divisors(math.gcd(model.experts or 1, devices)),
+        _divisors(math.gcd(seq_len, devices), max(seq_len // _SHORTEST_PART, 1)),
+    ):
+        if groups * parts == 1 or devices % (groups * parts):
+            continue
+        for mdl in _divisors(math.gcd(devices // (groups * parts), model.kv_heads, model.hidden)):
+            data = devices // (groups * parts * mdl)
+            named = {"data": data, "expert": groups, "sequence": parts, "mdl": mdl}
+            shapes = {"ICI_MESH_SHAPE": named, "DCN_MESH_SHAPE": {"replica": target.slices}}
+            mesh = declared_mesh(cast(Attributes, types.SimpleNamespace(**shapes)))
+            if mesh and model.width % (data * groups * parts) == 0:
+                yield mesh
+
+
 def _pipelines(mesh: Mesh, layers: int, batch: int) -> Iterator[Pipeline]:
     """Microbatches of a few sequences a device, with and without a circular schedule."""
     stages, replica, data, _ = mesh.sizes.values()
@@ -101,9 +122,11 @@ class _Space:
         self.policies = _POLICIES if has("CHECKPOINT_POLICY") else (work.layout.remat,)
         # In Pax's own pipelines, a scan fails on its summaries.
         may_scan = has("USE_REPEATED_LAYER") and not spec.traits >= {Trait.UPSTREAM, Trait.PIPELINE}
+        may_scan &= not work.model.window or work.model.period < work.model.layers
         self.scanned = may_scan or work.layout.scanned
         self.has_stages = spec.has(Trait.PIPELINE)
-        self.may_add_stages = not spec.has(Trait.CUSTOM)  # whose code may expect three axes
+        self.may_add_axes = not spec.has(Trait.CUSTOM)  # whose code may expect three
+        self.may_add_stages = self.may_add_axes and not work.model.experts
         flash = spec.overridden({"ATTENTION": "flash"})
         takes_flash = has("ATTENTION") and not checks.errors_in(checks.check_structure(flash))
         self.attentions = (False, True) if takes_flash else (work.layout.flash,)
@@ -119,14 +142,15 @@ class _Space:
 
     def frames(self, mesh: Mesh, passes: int) -> Iterator[Layout]:
         """All but the choices within a layer."""
-        batch, sizes = self.work.batch // passes, mesh.sizes
-        if batch % (sizes["stage"] * sizes["replica"] * sizes["data"]):
+        batch, stages = self.work.batch // passes, mesh.splits[Role.STAGE]
+        if batch % (stages * mesh.splits[Role.BATCH]):
             return
         frame = dataclasses.replace(
             self.work.layout, mesh=mesh, scanned=self.scanned, passes=passes
         )
-        if sizes["stage"] == 1 and not self.has_stages:
-            yield dataclasses.replace(frame, mesh=Mesh(AXES, mesh.ici[1:], mesh.dcn[1:]))
+        if stages == 1 and not self.has_stages:
+            mesh = Mesh(AXES, mesh.ici[1:], mesh.dcn[1:]) if mesh.is_listed else mesh
+            yield dataclasses.replace(frame, mesh=mesh, embedding_axes=mesh.axes_for(Role.WEIGHTS))
             return
         for pipeline in _pipelines(mesh, self.model.layers, batch):
             yield dataclasses.replace(
@@ -172,8 +196,8 @@ class _Space:
         layout, before = estimate.work.layout, self.spec.attributes
         each = self.work.batch / layout.passes / self.target.devices
         values: dict[str, Any] = {
-            "ICI_MESH_SHAPE": list(layout.mesh.ici),
-            "DCN_MESH_SHAPE": list(layout.mesh.dcn),
+            "ICI_MESH_SHAPE": layout.mesh.written(layout.mesh.ici),
+            "DCN_MESH_SHAPE": layout.mesh.written(layout.mesh.dcn),
             "PERCORE_BATCH_SIZE": each if each % 1 else int(each),
             "PERCORE_EVAL_BATCH_SIZE": None,
             "GRADIENT_ACCUMULATION_STEPS": layout.passes,
@@ -211,6 +235,8 @@ def search(
     """Best first. If none fits, they are those that come nearest. `fixed` are among CHOICES."""
     space = _Space(spec, work, target, fixed)
     meshes = list(_meshes(space.model, target, stages=space.has_stages or space.may_add_stages))
+    if space.may_add_axes and not space.has_stages:
+        meshes += _named_meshes(space.model, work.seq_len, target)
     found: list[Estimate] = []
     # A mesh that cuts an axis of the slice loses its rings, so it is a last resort.
     for splits in (False, True):

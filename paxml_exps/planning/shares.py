@@ -57,6 +57,9 @@ class Shares:
     keys: int  # the same for its key heads
     hidden: int
     scores: int
+    all_keys: int  # what a device gathers along the sequence axis, or 0
+    routed: int  # rows x width, on their way into its experts, or 0
+    block_tokens: int  # that go through one of the block's matrices, on average
     kept: frozenset[str]
     # Weights, as a product uses them (gathered over data) and as they are stored.
     attention_weights: int
@@ -74,9 +77,9 @@ class Shares:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layer_shares(model: Shape, data: int, mdl: int) -> tuple[int, int, int]:
+def _layer_shares(model: Shape, data: int, mdl: int, groups: int) -> tuple[int, int, int]:
     """A layer's matrices as products use them, those of attention and all, and as stored."""
-    used = {w.name: w.share({Role.TENSOR: mdl}) for w in model.layer_matrices}
+    used = {w.name: w.share({Role.TENSOR: mdl, Role.EXPERTS: groups}) for w in model.layer_matrices}
     stored = sum(w.share({Role.TENSOR: mdl, Role.WEIGHTS: data}) for w in model.layer_matrices)
     attention = sum(share for name, share in used.items() if name.startswith(ATTENTION))
     return attention, sum(used.values()), stored
@@ -86,16 +89,20 @@ def shares_of(work: Workload, model: Shape) -> Shares:
     splits, pipeline = work.layout.mesh.splits, work.layout.pipeline
     stages, data, mdl = splits[Role.STAGE], splits[Role.WEIGHTS], splits[Role.TENSOR]
     microbatches, repeats = (pipeline.microbatches, pipeline.repeats) if pipeline else (1, 1)
-    tokens = work.rows(microbatches=microbatches) * work.seq_len
+    tokens = work.rows(microbatches=microbatches) * work.own_length
     heads, keys, hidden, vocab = (
         math.ceil(n / mdl) for n in (model.heads, model.kv_heads, model.hidden, model.vocabulary)
     )
-    attention, layer, stored = _layer_shares(model, data, mdl)
+    attention, layer, stored = _layer_shares(model, data, mdl, groups := splits[Role.EXPERTS])
     layers = model.layers // stages
     embedding_shards = math.prod(work.axes[name] for name in work.layout.embedding_axes)
     embeddings = (2 - model.is_tied) * vocab / embedding_shards
     embeddings += model.learns_positions * model.positions / (data * mdl)
     residual = math.ceil(model.width / mdl) if work.layout.shards_activations else model.width
+    rows = tokens
+    if model.experts:  # there is room for every token of the expert axis to choose this device's
+        rows = tokens * groups * min(model.experts_per_token, model.experts // groups)
+    parts = splits[Role.SEQUENCE]
     return Shares(
         layers=layers,
         block=layers // repeats,
@@ -105,8 +112,11 @@ def shares_of(work: Workload, model: Shape) -> Shares:
         residual=tokens * residual,
         heads=tokens * heads * model.head_width,
         keys=tokens * keys * model.head_width,
-        hidden=tokens * hidden,
+        hidden=rows * hidden,
         scores=tokens * heads * work.seq_len,
+        all_keys=tokens * parts * keys * model.head_width * (parts > 1),
+        routed=rows * model.width if model.experts else 0,
+        block_tokens=tokens * (model.experts_per_token if model.experts else 1),
         kept=_kept(work, model),
         attention_weights=attention,
         matrix=model.width * hidden,
@@ -114,5 +124,5 @@ def shares_of(work: Workload, model: Shape) -> Shares:
         vocab=vocab,
         stored_layers=layers * stored,
         stored_embeddings=embeddings * model.width,
-        loss_tokens=work.rows(stages=stages) * work.seq_len,
+        loss_tokens=work.rows(stages=stages) * work.own_length,
     )

@@ -6,7 +6,9 @@ utilisations; the other constants count the passes in the compiler's programs.
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
+from paxml_exps.catalog.mesh import Role
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.planning.hardware import DCN_BYTES_PER_SECOND, Target
 from paxml_exps.planning.placement import place
@@ -25,6 +27,7 @@ FITTED = Fit()
 # Reads and writes of HBM outside the large products, in a layer's forward and backward pass.
 _SCORE_BYTES = (14, 22)  # for each logit of plain attention, whose softmax is in float32
 _RESIDUAL_PASSES = (10, 20)  # norms, residual sums and transposes
+_ROUTING_PASSES = 12  # sorting the rows of experts, and adding up their results
 _LOGIT_PASSES = 5  # of the loss
 _UPDATE_BYTES = 32  # a weight: the gradient twice, and the weight and Adam's moments in and out
 _FLASH_BLOCK = 512
@@ -63,6 +66,14 @@ class _Device:
         ici, dcn, ici_rate, dcn_rate = self._links(axis)
         return size * (1 - 1 / ici) / ici_rate, size / ici * (1 - 1 / dcn) / dcn_rate
 
+    def gather_all(self, axes: Iterable[str], size: float) -> tuple[float, float]:
+        """The same along several axes, one after another."""
+        ici = dcn = 0.0
+        for axis in axes:
+            seconds = self.gather(axis, size)
+            ici, dcn, size = ici + seconds[0], dcn + seconds[1], size / self.work.axes[axis]
+        return ici, dcn
+
     def shift(self, axis: str, size: float) -> tuple[float, float]:
         """The same for passing `size` bytes to the next device along the axis."""
         ici, dcn, _, dcn_rate = self._links(axis)
@@ -95,22 +106,24 @@ def _layer(device: _Device, model: Shape, s: Shares) -> _Tally:
     head, mxu = model.head_width, device.target.chip.mxu
     attention = device.flops(4 * s.scores * math.ceil(head / mxu) * mxu)
     if layout.flash:  # it skips the blocks that the causal mask hides
-        attention *= min(1, (1 + _FLASH_BLOCK / work.seq_len) / 2)
+        seen = model.attended(work.seq_len) / model.layers / work.seq_len
+        attention *= min(1, (seen + _FLASH_BLOCK / work.seq_len) / 2)
         attention_back = _FLASH_BACKWARD * attention
     else:
         forward, backward = (device.memory(n * s.scores * size / 2) for n in _SCORE_BYTES)
         attention, attention_back = max(attention, forward), max(2 * attention, backward)
     out = model.width * s.heads / s.tokens
+    held = (model.experts or 1) // layout.mesh.splits[Role.EXPERTS]
     products = {
         "qkv": device.product(s.tokens, s.attention_weights - out),
         "out": device.product(s.tokens, out),
-        "up": device.product(s.tokens, s.matrix),
-        "gate": device.product(s.tokens, s.matrix) * model.gated,
+        "up": (up := held * device.product(s.block_tokens // held, s.matrix)),
+        "gate": up * model.gated,
     }
     down = products["up"]  # which no gradient needs, so it is not recomputed
     rest, rest_back = (device.memory(n * s.residual * size) for n in _RESIDUAL_PASSES)
     tally = _Tally(3 * (sum(products.values()) + down) + attention + attention_back)
-    tally.compute += rest + rest_back
+    tally.compute += rest + rest_back + device.memory(_ROUTING_PASSES * s.routed * size)
 
     # Each block gathers its input over mdl and scatters its output, and so does its gradient.
     exchanges, weight_trips = 8, 3
@@ -124,7 +137,20 @@ def _layer(device: _Device, model: Shape, s: Shares) -> _Tally:
             tally.recompute += again + down + (0 if "context" in s.kept else attention)
             exchanges, weight_trips = exchanges + 4 - ("out" in s.kept), weight_trips + 1
     tally.send(exchanges, device.gather("mdl", s.gathered * size))
-    tally.send(weight_trips, device.gather("data", s.layer_weights * size), ahead=True)
+    sharing = layout.mesh.axes_for(Role.WEIGHTS)
+    of_experts = (s.layer_weights - s.attention_weights) * bool(model.experts)
+    tally.send(
+        weight_trips, device.gather_all(sharing, (s.layer_weights - of_experts) * size), ahead=True
+    )
+    if of_experts:
+        others = (axis for axis in sharing if axis != "expert")
+        tally.send(weight_trips, device.gather_all(others, of_experts * size), ahead=True)
+    passes = 2 + ("rest" not in s.kept)
+    if groups := work.axes.get("expert"):  # tokens are gathered, and the results scattered
+        tally.send(2 * passes, device.gather("expert", groups * s.gathered * size))
+    if s.all_keys:  # and so are keys and values. Queries and their results change places
+        tally.send(2 * passes, device.gather("sequence", s.all_keys * size))
+        tally.send(2 * passes, device.shift("sequence", s.heads * size))
     return tally
 
 
@@ -136,7 +162,8 @@ def _ends(device: _Device, model: Shape, s: Shares) -> _Tally:
     tally.compute += device.memory(_LOGIT_PASSES * s.loss_tokens * s.vocab * size)
     if chunk := device.work.layout.loss_chunk:  # each adds to the table's gradient, in float32
         tally.compute += device.memory(math.ceil(s.loss_tokens / chunk) * 8 * table)
-    tally.send(products, device.gather("data", table * size), ahead=True)
+    sharing = device.work.layout.mesh.axes_for(Role.WEIGHTS)
+    tally.send(products, device.gather_all(sharing, table * size), ahead=True)
     tally.send(4, device.gather("mdl", s.loss_tokens * model.width * size))
     return tally
 

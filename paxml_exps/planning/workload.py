@@ -74,6 +74,11 @@ class Workload:
         splits = self.layout.mesh.splits
         return splits[Role.WEIGHTS] * splits[Role.TENSOR]
 
+    @property
+    def own_length(self) -> int:
+        """The tokens of a sequence that one device has."""
+        return self.seq_len // self.layout.mesh.splits[Role.SEQUENCE]
+
     def rows(self, *, microbatches: int = 1, stages: int = 1) -> int:
         """The sequences of one pass that a device sees. Uneven shares are padded."""
         shards = self.layout.mesh.splits[Role.BATCH] * stages * microbatches
@@ -99,7 +104,9 @@ def _layout(a: Attributes, mesh: Mesh, pipeline: Pipeline | None) -> Layout:
         passes=accumulation_steps(a),
         pipeline=pipeline,
         stream_io=bool(pipeline and a.STREAM_IO),
-        embedding_axes=_named(getattr(a, "EMB_W_DATA_DIMS", "data") if pipeline else "data", mesh),
+        embedding_axes=_named(getattr(a, "EMB_W_DATA_DIMS", "data"), mesh)
+        if pipeline
+        else mesh.axes_for(Role.WEIGHTS),
         shards_activations=getattr(a, "TRAINING_OPTIMIZED_SHARDING", True),
         one_hot_lookup=getattr(a, "EMBEDDING_LOOKUP_STYLE", "matmul") == "matmul",
         combined_qkv=a.COMBINE_QKV,

@@ -22,11 +22,16 @@ class _ForPax:
 
     DECAY_END = 0
 
-    def __init__(self, experiment: Model) -> None:
+    def __init__(self, experiment: "SpmdTransformer") -> None:
         self._experiment = experiment
         if mesh := declared_mesh(experiment):  # whose axes may be named
-            self.ICI_MESH_SHAPE = list(mesh.ici)
-            self.DCN_MESH_SHAPE = None if experiment.DCN_MESH_SHAPE is None else list(mesh.dcn)
+            ici, dcn = (
+                list(sizes) if mesh.is_listed else [1, 1, 1] for sizes in (mesh.ici, mesh.dcn)
+            )
+            self.ICI_MESH_SHAPE = ici
+            self.DCN_MESH_SHAPE = None if experiment.DCN_MESH_SHAPE is None else dcn
+        if experiment._has_own_head_width():
+            self.DIMS_PER_HEAD = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._experiment, name)
@@ -132,9 +137,15 @@ class SpmdTransformer(Transformer):
     DCN_MESH_SHAPE: MeshShape | None = [1, 1, 1]
     TRAINING_OPTIMIZED_SHARDING = True
 
+    def _has_own_head_width(self) -> bool:
+        """Which Pax's builder would refuse."""
+        return False
+
     def architecture(self) -> Any:
         task_p = self._pax_builder.task(_ForPax(self))
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
+        if (mesh := declared_mesh(self)) and not mesh.is_listed:
+            configs.shard_by_roles(task_p, mesh, self.TRAINING_OPTIMIZED_SHARDING)
         lm.packed_input = self.PACKED_INPUT
         layer.tr_atten_tpl.use_bias = self.USE_BIAS
         configs.set_lookup_style(task_p, self.EMBEDDING_LOOKUP_STYLE)

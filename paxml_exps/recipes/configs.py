@@ -3,9 +3,10 @@
 from typing import Any
 
 import fiddle as fdl
-from praxis import layers
+from praxis import layers, py_utils
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.mesh import Mesh, Role
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.attention import FlashAttention, FlashLm
@@ -71,3 +72,36 @@ def set_declared(task_p: Any, experiment: object, family: Trait) -> None:
     """Sets the fields of the attributes whose rows name this family."""
     rows = {name: row for name, row in ATTRIBUTES.items() if row.family is family and row.field}
     config_parts.write(config_parts.parts_of(task_p), rows, experiment)
+
+
+def shard_by_roles(task_p: Any, mesh: Mesh, shards_activations: bool) -> None:
+    """Pax's own sharding, for a mesh with more axes than its builder takes."""
+    batch, weights = mesh.axes_for(Role.BATCH), mesh.axes_for(Role.WEIGHTS)
+    sequence = next(iter(mesh.axes_for(Role.SEQUENCE)), None)
+    shape = {"ici_mesh_shape": list(mesh.ici), "dcn_mesh_shape": list(mesh.dcn)}
+    task_p.model.set(**shape, mesh_axis_names=list(mesh.axes))
+    task_p.train.inputs_split_mapping = py_utils.NestedMap(
+        map_1d=(batch,), map_2d=(batch, sequence)
+    )
+    split = [batch, sequence, "mdl"]
+    fdl.get_callable(task_p.model.lm_tpl).set_custom_sharding_params(
+        task_p.model.lm_tpl,
+        **shape,
+        mesh_axis_names=list(mesh.axes),
+        w_df=[weights, "mdl"],
+        w_dnh=[weights, "mdl", None],
+        w_vd=["mdl", weights],
+        a_bld=split if shards_activations else [batch, sequence, None],
+        a_blf=split,
+        a_blnh=[*split, None],
+        a_blv=split,
+    )
+
+
+def scan_in_blocks(task_p: Any, size: int) -> None:
+    """Makes a scan run over blocks of so many layers, each of which is recomputed by itself."""
+    _, scan, stack = config_parts.stack_of(task_p)
+    if scan is not None and size > 1:
+        stack.set(num_layers=size, remat=True, checkpoint_policy=scan.checkpoint_policy)
+        scan.x_times //= size
+        scan.checkpoint_policy = layers.AutodiffCheckpointType.SAVE_EVERYTHING

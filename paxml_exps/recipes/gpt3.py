@@ -12,6 +12,7 @@ from paxml_exps.recipes.architectures import Remat, SpmdTransformer
 from paxml_exps.recipes.datasets import set_decoder_for_c4
 from paxml_exps.recipes.early_stopping import set_early_stopping
 from paxml_exps.recipes.model import ScheduledAdam
+from paxml_exps.training.config_facts import real_mesh
 
 _INIT_STDDEV = 0.006
 
@@ -25,7 +26,7 @@ def _set_gpt3_layers(experiment: Any, task_p: Any) -> None:
     lm.softmax_tpl.feed_forward_tpl.has_bias = False
     configs.token_embedding(task_p).scale_sqrt_depth = False
     layer.tr_atten_tpl.internal_enable_per_dim_scale = False
-    if task_p.model.ici_mesh_shape is not None:
+    if (mesh := real_mesh(task_p.model)) and not mesh.sizes.keys() & {"expert", "sequence"}:
         for attention in (layer.tr_atten_tpl, layer.cross_atten_tpl):
             if attention is not None:
                 attention.weight_split_dims_mapping.proj = ["data", "mdl", None]

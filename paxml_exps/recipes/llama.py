@@ -50,7 +50,12 @@ class Llama(ScheduledAdam, SpmdTransformer):
         self._set_layers(task_p)
         self._set_initial_weights(task_p)
         self._keep_small_weights_whole(task_p)
+        configs.set_declared(task_p, self, Trait.LLAMA)
+        configs.scan_in_blocks(task_p, Shape.of(self).period)
         return task_p
+
+    def _has_own_head_width(self) -> bool:
+        return (shape := Shape.of(self)).heads * shape.head_width != shape.width
 
     def _set_layers(self, task_p: Any) -> None:
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
@@ -71,6 +76,9 @@ class Llama(ScheduledAdam, SpmdTransformer):
         fdl.update_callable(attention, GroupedFlashAttention if is_flash else GroupedAttention)
         attention.set(num_kv_heads=self.NUM_KV_HEADS, internal_enable_per_dim_scale=False)
         attention.rotary_position_emb_tpl.max_timescale = self.ROPE_THETA
+        if self._has_own_head_width():
+            configs.layer_stack(task_p).dim_per_head = self.DIMS_PER_HEAD
+            attention.scale_query_by_dim_per_head = True
 
     def _set_initial_weights(self, task_p: Any) -> None:
         """Only the feed-forward block has a weight whose fan-in is not the model's width."""

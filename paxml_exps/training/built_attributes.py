@@ -10,7 +10,7 @@ from jax import numpy as jnp
 from praxis import layers
 
 from paxml_exps.catalog import checks
-from paxml_exps.catalog.attributes import rows_in
+from paxml_exps.catalog.attributes import ATTRIBUTES, rows_in
 from paxml_exps.catalog.checks import settings
 from paxml_exps.catalog.describe import describe, plain
 from paxml_exps.catalog.figures import schedule_of
@@ -67,7 +67,7 @@ def model_attributes(task_p: Any) -> dict[str, Any]:
         return {}
     model, lm, parts = task_p.model, task_p.model.lm_tpl, config_parts.parts_of(task_p)
     copies = 1 if pipeline is None else pipeline.num_pipeline_stages * pipeline.circular_repeat
-    remats = (pipeline, scan, stack if stack.remat else None)
+    remats = (pipeline, stack if stack.remat else None, scan)
     policy = next((p.checkpoint_policy for p in remats if p is not None), "save_everything")
     learns_positions = is_a(lm.position_emb_tpl, layers.TrainablePositionalEmbedding)
     found = {
@@ -125,7 +125,7 @@ def _mesh_attributes(spec: Spec, mesh: Mesh | None) -> dict[str, Any]:
         return {}
     has_slices = mesh.dcn != (declared.dcn if declared else (1,) * len(mesh.dcn))
     shapes = {mesh_attribute(spec.values): mesh.ici, "DCN_MESH_SHAPE": has_slices and mesh.dcn}
-    return {name: list(shape) for name, shape in shapes.items() if shape}
+    return {name: mesh.written(shape) for name, shape in shapes.items() if shape}
 
 
 def _input_attributes(spec: Spec, experiment: Any, task_p: Any) -> dict[str, Any]:
@@ -182,6 +182,9 @@ def _differing(spec: Spec, built: Mapping[str, Any]) -> Iterator[tuple[str, Any]
         if not (name in spec.settings and spec.settings[name].declared):
             continue
         stated = spec.settings[name].value
+        row = ATTRIBUTES.get(name)
+        if row and row.is_optional and row.needs and not any(map(built.get, row.needs)):
+            continue  # it is idle, which `check` says
         if name in _CAPS:
             is_same = max(stated or 0, 0) == max(value or 0, 0)
         else:

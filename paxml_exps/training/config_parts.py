@@ -66,9 +66,12 @@ def read(parts: Mapping[str, Any], rows: Mapping[str, Attribute]) -> dict[str, A
 
 
 def write(parts: Mapping[str, Any], rows: Mapping[str, Attribute], experiment: object) -> None:
-    """An optional attribute at its default leaves the config as it is."""
+    """An optional attribute that is at its default, or idle, leaves the config as it is."""
     for name, row in rows.items():
-        if is_left_alone(name, value := getattr(experiment, name)):
+        is_idle = (
+            row.is_optional and row.needs and not any(getattr(experiment, n) for n in row.needs)
+        )
+        if is_left_alone(name, value := getattr(experiment, name)) or is_idle:
             continue
         if row.wiring:
             pkgutil.resolve_name(f"paxml_exps.modeling.{row.wiring}")(

@@ -10,6 +10,7 @@ from paxml import programs
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer
 from paxml_exps.training.hosts.agreement import StepAgreement
+from paxml_exps.training.tracking import expert_loads
 from paxml_exps.training.tracking.profiler import Profiler
 from paxml_exps.training.tracking.recorder import Recorder
 from paxml_exps.training.tracking.updates import Gradients
@@ -37,7 +38,7 @@ class GuardedProgram:
         self._recorder, self._checkpointer = recorder, checkpointer
         self._agreement, self._watchdog, self._before_first = agreement, watchdog, before_first
         self._steps_run, self._job_dir = 0, job_dir
-        self._gradients: Gradients | None = None
+        self._summaries: Any = None
         self.profiler: Profiler | None = None
         self.stopped_by: str | None = None
         if train_step := getattr(program, "train_step", None):
@@ -45,7 +46,7 @@ class GuardedProgram:
             def timed(*args: Any, **kwargs: Any) -> Any:
                 agreement.step_is_dispatched()
                 result = train_step(*args, **kwargs)
-                self._gradients = Gradients.among(getattr(result[-1], "summary_tensors", None))
+                self._summaries = getattr(result[-1], "summary_tensors", None)
                 return result
 
             program.train_step = timed
@@ -100,6 +101,8 @@ class GuardedProgram:
         done, train_p = output.new_train_step, self._train_p
         is_summary = done % train_p.summary_interval_steps == 0 or done >= train_p.num_train_steps
         rate, tokens = self._rate(done) if is_summary else None, self._tokens * (done - step)
-        self._recorder.step(done, output.loss, tokens, rate, self._gradients)
+        gradients = Gradients.among(self._summaries)
+        loads = expert_loads.among(self._summaries if is_summary else None)
+        self._recorder.step(done, output.loss, tokens, rate, gradients, loads)
         self._did_more = self._after_step(output.state, done)
         return output

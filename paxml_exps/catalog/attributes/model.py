@@ -1,5 +1,9 @@
 """The attributes of the model and its layout."""
 
+import re
+from typing import Any
+
+from paxml_exps.catalog.attributes import rope
 from paxml_exps.catalog.attributes.rows import Fact, row
 from paxml_exps.catalog.attributes.value_types import (
     AXES,
@@ -15,6 +19,7 @@ from paxml_exps.catalog.attributes.value_types import (
     SIZE,
     SPLIT,
     TEXT,
+    Type,
     class_among,
     one_of,
 )
@@ -35,6 +40,20 @@ REMAT_POLICIES = one_of(
     *("SAVE_DOT_EXCEPT_LOGITS_FFN1", "SAVE_ITERATION_INPUT", "SAVE_TRANSFORMER_LAYER_OUTPUT"),
     *("SAVE_QUANTIZED", "SAVE_UNET_CONV", "SAVE_UNET_ALL_CONV"),
 )
+
+_LONGEST_PATTERN = 1024
+_PATTERN = Type(
+    "a word of the letters L (local) and G (global), such as LLLLLG",
+    lambda value: (
+        isinstance(value, str) and bool(re.fullmatch(f"[LG]{{1,{_LONGEST_PATTERN}}}", value))
+    ),
+    is_text=True,
+)
+_ROPE_SCALING = Type(rope.DESCRIPTION, rope.is_scaling)
+
+
+def _of_llama(type_: Type, meaning: str, field: str, *facts: Fact, **more: Any) -> Any:
+    return row(type_, meaning, *facts, field=field, family=Trait.LLAMA, **more)
 
 
 class Model:
@@ -125,6 +144,65 @@ class Model:
         "The base of the rotary embeddings' wavelengths.",
         needs="USE_ROTARY_POSITION_EMB",
         field="attention.rotary_position_emb_tpl.max_timescale",
+    )
+    ROPE_SCALING: dict[str, Any] | None = _of_llama(
+        _ROPE_SCALING.or_none(),
+        "Stretches them for longer sequences, with transformers' keys.",
+        "attention.rope_scaling",
+        needs="USE_ROTARY_POSITION_EMB",
+    )
+    SLIDING_WINDOW: int | None = _of_llama(
+        SIZE.or_none(),
+        "Tokens that a token sees in a local layer, itself among them.",
+        "attention.window",
+    )
+    WINDOW_PATTERN: str = _of_llama(
+        _PATTERN,
+        "Which layers are local. It repeats over the layers.",
+        "stack.window_pattern",
+        needs="SLIDING_WINDOW",
+        default="L",
+        wiring="windows.add_pattern",
+    )
+    LOCAL_ROPE_THETA: float | None = _of_llama(
+        POSITIVE.or_none(),
+        "The base in local layers, which are then not stretched.",
+        "attention.local_rope_theta",
+        needs="SLIDING_WINDOW",
+    )
+    QUERY_SCALE_WIDTH: float | None = _of_llama(
+        POSITIVE.or_none(),
+        "Logits are divided by its root. None: a head's width.",
+        "attention.query_scale_width",
+    )
+    NUM_EXPERTS: int | None = _of_llama(
+        COUNT.up_to(4096).or_none(),
+        "Feed-forward blocks of HIDDEN_DIMS in each layer. None: one, and no router.",
+        "block.num_experts",
+        Fact.SHAPES,
+        wiring="experts.add_to",
+    )
+    EXPERTS_PER_TOKEN: int = _of_llama(
+        COUNT.up_to(4096),
+        "Those that the router gives each token to.",
+        "block.experts_per_token",
+        needs="NUM_EXPERTS",
+        default=2,
+    )
+    NORMALIZE_ROUTING: bool = _of_llama(
+        BOOL,
+        "Scale the chosen experts' probabilities to a sum of 1.",
+        "block.normalizes_routing",
+        needs="NUM_EXPERTS",
+        default=True,
+    )
+    BALANCE_LOSS: float = _of_llama(
+        NON_NEGATIVE,
+        "Weight of the loss that evens out the experts' loads.",
+        "block.balance_weight",
+        Fact.SAME_SCORES,
+        needs="NUM_EXPERTS",
+        default=0.01,
     )
     RELATIVE_BIAS: bool = row(BOOL, "T5's relative position bias in attention.", Fact.SHAPES)
     REL_POS_EMB_DIM: int | None = row(

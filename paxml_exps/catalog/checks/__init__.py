@@ -46,7 +46,14 @@ _ROUNDS: tuple[tuple[Rule, ...], ...] = (
     (settings.types,),
     (layout.mesh_rank, layout.mesh_size, model.heads, model.positions, model.mlp_widths),
     (layout.batch, layout.stages, model.key_heads, optimizer.weight_type, mixture.structure),
-    (layout.microbatches, layout.padding, optimizer.schedule_order),
+    (
+        layout.microbatches,
+        layout.padding,
+        layout.split_axes,
+        model.experts,
+        model.windows,
+        optimizer.schedule_order,
+    ),
 )
 _ON_A_SOUND_ONE: tuple[Rule, ...] = (
     *(model.vocabulary, optimizer.run_length, optimizer.rates, optimizer.mlperf_rules, effect.idle),

@@ -14,10 +14,10 @@ def overrides_for(spec: Spec, mesh: Mesh, devices: int) -> dict[str, Any]:
     """Settings that run the same model, data parallel, on one slice of `devices`."""
     a = spec.values
     changes: dict[str, Any] = {
-        mesh_attribute(a): [devices if axis == "data" else 1 for axis in mesh.axes]
+        mesh_attribute(a): mesh.written([devices if axis == "data" else 1 for axis in mesh.axes])
     }
     if math.prod(mesh.dcn) > 1:
-        changes["DCN_MESH_SHAPE"] = [1] * len(mesh.axes)
+        changes["DCN_MESH_SHAPE"] = mesh.written([1] * len(mesh.axes))
     for name in ("PERCORE_BATCH_SIZE", "PERCORE_EVAL_BATCH_SIZE"):
         if (getattr(a, name, None) or 0) % 1:
             changes[name] = math.ceil(getattr(a, name))
@@ -34,7 +34,7 @@ def attached(spec: Spec, mesh: Mesh, devices: int, platform: str) -> Iterator[Fi
     if mesh.devices == devices:
         return
     name = mesh_attribute(spec.values)
-    shape = f"{name} {list(mesh.ici)}"
+    shape = f"{name} {mesh.written(mesh.ici)}"
     if math.prod(mesh.dcn) > 1:
         shape += f" x DCN_MESH_SHAPE {list(mesh.dcn)}"
     message = f"{shape} needs {mesh.devices} devices, but JAX finds {devices} ({platform})."

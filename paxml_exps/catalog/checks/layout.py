@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from paxml_exps.catalog import mesh as meshes
-from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.attributes import Attributes, lenient
 from paxml_exps.catalog.attributes.value_types import MOST_DEVICES, MOST_SEQUENCES
 from paxml_exps.catalog.checks.finding import (
     Finding,
@@ -32,6 +32,8 @@ def _named_axes(
             f"{name} has a stage axis, but {spec.name} has no pipeline. Put Pipelined first "
             "among its bases, or leave the axis out.",
         )
+    elif "stage" in axes and (more := [a for a, n in shape.items() if n > 1 and a not in axes]):
+        yield error(name, f"A pipeline cannot have the {more[0]} axis. Use one or the other.")
 
 
 def mesh_rank(spec: Spec) -> Iterator[Finding]:
@@ -186,6 +188,38 @@ def _fitting(a: Attributes, name: str, value: int, size: int) -> list[str]:
     else:  # a smaller vocabulary may no longer hold the tokenizer
         also, options = "", multiples_near(value, size)[-1 if name == "VOCAB_SIZE" else 0 :]
     return [f"{name}={either(options)}{also}"] if options else []
+
+
+def split_axes(spec: Spec) -> Iterator[Finding]:
+    """Experts and the sequence are split by hand, so nothing is padded for them."""
+    a = lenient(spec.values)
+    if not spec.has(Trait.SPMD) or (mesh := meshes.declared_mesh(spec.values)) is None:
+        return
+    parts, groups = mesh.splits[Role.SEQUENCE], mesh.splits[Role.EXPERTS]
+    if groups > 1 and not a.NUM_EXPERTS:
+        yield error(
+            "ICI_MESH_SHAPE", "The mesh has an expert axis, but NUM_EXPERTS is not set. Use data."
+        )
+    whole = [("MAX_SEQ_LEN", parts, "sequence axis")]
+    if a.NUM_EXPERTS:
+        whole += [
+            ("NUM_EXPERTS", groups, "expert axis"),
+            ("HIDDEN_DIMS", mesh.splits[Role.TENSOR], "mdl axis"),
+            ("MODEL_DIMS", mesh.splits[Role.WEIGHTS] // groups, "data and sequence axes"),
+        ]
+    for name, size, axis in whole:
+        if (value := getattr(a, name) or 0) % size:
+            yield error(
+                name,
+                f"{name} ({value}) is no multiple of the mesh's {axis} ({size}). Use "
+                f"{name}={either(multiples_near(value, size))}, or a size of "
+                f"{either(divisors_near(size, value))} there.",
+            )
+    if parts > 1 and a.ATTENTION != "flash":
+        yield warning(
+            "ATTENTION",
+            "Plain attention also computes the masked logits of a sequence. Use ATTENTION=flash.",
+        )
 
 
 def padding(spec: Spec) -> Iterator[Finding]:

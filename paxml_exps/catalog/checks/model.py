@@ -29,6 +29,11 @@ def heads(spec: Spec) -> Iterator[Finding]:
     name, value = ("NUM_HEADS", count) if count else ("DIMS_PER_HEAD", each)
     if value is None:
         yield error("NUM_HEADS", f"NUM_HEADS is None. Set it to a divisor of MODEL_DIMS ({width}).")
+    elif count and each and spec.has(Trait.LLAMA):  # whose heads may have a width of their own
+        if a.USE_ROTARY_POSITION_EMB and each % 2:
+            yield error(
+                "DIMS_PER_HEAD", f"Rotary embeddings need an even DIMS_PER_HEAD, not {each}."
+            )
     elif count and each and count * each != width:
         fixes = [f"NUM_HEADS={width // each}"] * (width % each == 0)
         fixes += [f"DIMS_PER_HEAD={width // count}"] * (width % count == 0)
@@ -69,6 +74,50 @@ def key_heads(spec: Spec) -> Iterator[Finding]:
                 f"{name} needs a key head for each of the {count} query heads, not "
                 f"{a.NUM_KV_HEADS}. Use {name}=False or NUM_KV_HEADS=None.",
             )
+
+
+def experts(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if not (spec.has(Trait.LLAMA) and a.NUM_EXPERTS):
+        return
+    if a.EXPERTS_PER_TOKEN > a.NUM_EXPERTS:
+        yield error(
+            "EXPERTS_PER_TOKEN",
+            f"EXPERTS_PER_TOKEN ({a.EXPERTS_PER_TOKEN}) is over NUM_EXPERTS ({a.NUM_EXPERTS}). "
+            f"Use EXPERTS_PER_TOKEN={min(a.NUM_EXPERTS, 2)}.",
+        )
+    elif a.EXPERTS_PER_TOKEN == 1 < a.NUM_EXPERTS and a.NORMALIZE_ROUTING:
+        yield warning(
+            "NORMALIZE_ROUTING",
+            "With one expert for each token, NORMALIZE_ROUTING makes its probability 1, so the "
+            "router learns only from BALANCE_LOSS. Use NORMALIZE_ROUTING=False.",
+        )
+    if spec.has(Trait.PIPELINE):
+        yield error("NUM_EXPERTS", "Experts cannot run in a pipeline. Use the mesh's expert axis.")
+    if a.USE_FP8:
+        yield error("USE_FP8", "The experts' products have no FP8 form. Use USE_FP8=False.")
+
+
+def windows(spec: Spec) -> Iterator[Finding]:
+    a = spec.values
+    if not (spec.has(Trait.LLAMA) and a.SLIDING_WINDOW):
+        return
+    shape = Shape.of(a)
+    if not any(shape.windows):
+        yield warning(
+            "SLIDING_WINDOW",
+            f"SLIDING_WINDOW has no effect: WINDOW_PATTERN ({a.WINDOW_PATTERN}) makes none of the "
+            f"{a.NUM_LAYERS} layers local. Put an L in it.",
+        )
+    if (
+        spec.has(Trait.PIPELINE)
+        and (each := a.NUM_LAYERS // (a.NUM_STAGES * a.CIRCULAR_REPEAT)) % shape.period
+    ):
+        yield error(
+            "WINDOW_PATTERN",
+            f"A pipeline's stages must be alike, but each has {each} layers, and the windows "
+            f"repeat every {shape.period}. Use a pattern whose length divides {each}.",
+        )
 
 
 def positions(spec: Spec) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, is_left_alone, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
+from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.megatron import model, optimizer, run
@@ -193,14 +194,20 @@ def _add_the_rest(t: Translation) -> int:
     return params
 
 
-def _refuse_other_models(spec: Spec, unread: Mapping[str, Any]) -> None:
-    rows = {name: ATTRIBUTES[name] for name in unread if name in ATTRIBUTES}
-    lost = {n: unread[n] for n, row in rows.items() if row.is_optional and row.group == "Model"}
+def _refuse_other_models(spec: Spec, figures: Figures) -> None:
+    """For the optional attributes of a model, and the named axes, which no flag is written for."""
+    rows = {n: row for n, row in ATTRIBUTES.items() if row.is_optional and row.group == "Model"}
+    lost = {n: v for n, v in vars(spec.values).items() if n in rows and not is_left_alone(n, v)}
     if lost:
         raise InputError(
             f"The script for Megatron cannot express {_listed(lost)}, so it would train another "
             f"model than {spec.name}. To export that one, add "
             + " ".join(f"--set {name}={rows[name].default}" for name in lost)
+        )
+    if figures.mesh and (axes := [a for a in ("expert", "sequence") if a in figures.mesh.axes]):
+        raise InputError(
+            f"The script for Megatron cannot express the {axes[0]} axis of ICI_MESH_SHAPE. "
+            "Move its devices to the data axis."
         )
 
 
@@ -208,6 +215,7 @@ def export(examined: CheckedExperiment, choices: Choices) -> Export:
     """For an experiment in which `check` finds no error."""
     spec, figures = examined.spec, examined.require_figures()
     _require_exportable(spec, figures.seq_len)
+    _refuse_other_models(spec, figures)
     t = Translation(spec, figures, choices)
     model.add_dimensions(t)
     cluster, replicas = add_layout(t)
@@ -219,7 +227,6 @@ def export(examined: CheckedExperiment, choices: Choices) -> Export:
     run.add_run(t)
     params = _add_the_rest(t)
     unread = {name: value for name, value in t.unread().items() if not is_left_alone(name, value)}
-    _refuse_other_models(spec, unread)
     return Export(
         name=spec.name,
         torchrun=_torchrun(cluster, choices),

@@ -53,6 +53,11 @@ def _is_upstream_gpt3(t: Translation) -> bool:
 def add_dimensions(t: Translation) -> None:
     """What the layout is checked against."""
     heads = shape_of(t.spec).heads
+    if (shape := shape_of(t.spec)).heads * shape.head_width != shape.width:
+        raise InputError(
+            f"The script for Megatron cannot express DIMS_PER_HEAD={shape.head_width}, which is "
+            "not MODEL_DIMS / NUM_HEADS. To export another model, add --set DIMS_PER_HEAD=None"
+        )
     groups = t.read("NUM_KV_HEADS") or heads
     t.covered("NUM_HEADS", "DIMS_PER_HEAD", "MAX_SEQ_LEN")
     t.flags.update(

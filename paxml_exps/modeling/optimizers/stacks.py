@@ -1,7 +1,7 @@
 """Weights as the optimizers see them: stacks of single layers' matrices or vectors.
 
 So an update is the same whether layers are unrolled, scanned or pipelined, and whether queries,
-keys and values share a weight.
+keys and values share a weight. Each expert's matrix counts by itself too.
 """
 
 import dataclasses
@@ -36,6 +36,7 @@ def _stack(path: Any, weight: base_layer.WeightHParams) -> Stack:
     names = [getattr(key, "key", None) for key in path]
     shape, axes = tuple(weight.full_shape), tuple(weight.full_split_dims_mapping)
     leading = len(weight.repeat_prefix or ()) + (names[-2:-1] == ["combined_qkv"])
+    leading += str(names[-1]).startswith("experts_")
     own, own_axes = shape[leading:], axes[leading:]
     is_matrix = len(own) > 1 and names[-1] != "b"  # attention's biases are [heads, width]
     is_exempt = _EMBEDDINGS & set(names) or base_layer.var_skip_lp_regularization(weight)

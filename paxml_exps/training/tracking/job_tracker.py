@@ -107,7 +107,7 @@ class JobFolder(Tracker):
         self._save_running(step)
 
     def summary(self, summary: Summary) -> None:
-        self._append(dataclasses.asdict(summary))
+        self._append(summary.row())
 
     def validation(self, validation: Validation) -> None:
         self._append(dataclasses.asdict(validation))

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from paxml_exps.errors import ExpsError
+from paxml_exps.training.tracking import expert_loads
 from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
 from paxml_exps.training.tracking.updates import Gradients, Updates
 
@@ -61,6 +62,7 @@ class Recorder:
         self._warnings = collections.deque[str]() if warnings is None else warnings
         self._tokens, self._seconds = 0, 0.0  # since the last summary
         self._clock = time.monotonic()
+        self._dispatching, self._dispatched_at = 0.0, self._clock  # the same, for their dispatch
         self._has_failed = False
         self.has_started = False
         self.last_step = 0
@@ -86,7 +88,7 @@ class Recorder:
 
     def restart_clock(self) -> None:
         self.wait()
-        self._clock = time.monotonic()
+        self._clock = self._dispatched_at = time.monotonic()
 
     def step(
         self,
@@ -95,14 +97,25 @@ class Recorder:
         tokens: int,
         learning_rate: Any | None,
         gradients: Gradients | None = None,
+        loads: dict[str, list[Any]] | None = None,
     ) -> None:
         """`learning_rate`, on summary steps, may be a function of the updates skipped so far."""
         gradients = gradients or Gradients([], [])
-        job = self._thread.submit(self._record, step, loss, tokens, learning_rate, gradients)
+        before, self._dispatched_at = self._dispatched_at, (now := time.monotonic())
+        job = self._thread.submit(
+            self._record, step, loss, tokens, learning_rate, gradients, loads or {}, now - before
+        )
         self._pending.append(job)
 
     def _record(
-        self, step: int, device_loss: Any, tokens: int, rate: Any | None, gradients: Gradients
+        self,
+        step: int,
+        device_loss: Any,
+        tokens: int,
+        rate: Any | None,
+        gradients: Gradients,
+        loads: dict[str, list[Any]],
+        dispatching: float,
     ) -> None:
         if self._has_failed:
             return
@@ -111,19 +124,22 @@ class Recorder:
         self._pass_on_warnings()
         self.last_step, self._tokens = step, self._tokens + tokens
         self._seconds, self._clock = self._seconds + now - self._clock, now
-        speed = self._tokens / max(self._seconds, 1e-9)
+        self._dispatching += dispatching
+        # After a loss that was read late, the next is read at once. Its dispatch was not as quick.
+        speed = self._tokens / max(self._seconds, self._dispatching, 1e-9)
         rate = rate(updates.skipped) if callable(rate) else rate
         norm = scalar(gradients.norms[0]) if gradients.norms else None
         is_valid = all(map(scalar, gradients.are_valid)) if gradients.are_valid else None
         if math.isfinite(loss):
             updates.add(step, norm, is_valid)
         skipped = updates.skipped if updates.can_be_seen else None
+        experts = expert_loads.figures(loads)
         for tracker in self._trackers:
             tracker.step(step, loss, speed)
             if rate is not None:
-                tracker.summary(Summary(step, loss, scalar(rate), speed, norm, skipped))
+                tracker.summary(Summary(step, loss, scalar(rate), speed, norm, skipped, **experts))
         if rate is not None or step == self._first_step:  # whose time is mostly compilation
-            self._tokens, self._seconds = 0, 0.0
+            self._tokens, self._seconds, self._dispatching = 0, 0.0, 0.0
         if not math.isfinite(loss):
             raise DivergedError(f"The loss at step {step} is {loss}.", step)
         if updates.verdict:

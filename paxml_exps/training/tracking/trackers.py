@@ -23,6 +23,13 @@ class Summary:
     tokens_per_second: float
     grad_norm: float | None = None  # before clipping
     skipped_updates: int | None = None  # in the whole run so far
+    # Only with experts: the mean over the layers, and each layer's shares of the tokens.
+    balance_loss: float | None = None
+    expert_load: list[list[float]] | None = None
+
+    def row(self) -> dict[str, object]:
+        absent = () if self.expert_load else ("balance_loss", "expert_load")
+        return {key: value for key, value in vars(self).items() if key not in absent}
 
 
 @dataclasses.dataclass(frozen=True)

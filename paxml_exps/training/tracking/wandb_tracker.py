@@ -69,7 +69,7 @@ class WandbTracker(Tracker):
             self._thread.start()
 
     def summary(self, summary: Summary) -> None:
-        self._send(lambda run: run.log(dict(vars(summary))))
+        self._send(lambda run: run.log(summary.row()))
 
     def validation(self, validation: Validation) -> None:
         row = {

@@ -1,0 +1,161 @@
+"""Experts, windows and the sequence axis: against their definitions, and on meshes."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import TINY, make
+from praxis import base_layer, py_utils
+
+from paxml_exps.modeling import experts, flash
+from paxml_exps.modeling.optimizers.stacks import stacks_of
+from paxml_exps.params import today
+from paxml_exps.recipes import configs
+
+pytestmark = pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs Python 3.11")
+
+SMALL = {
+    **TINY,
+    "NUM_KV_HEADS": 2,
+    "DIMS_PER_HEAD": 4,
+    "FPROP_DTYPE": "float32",
+    "MIN_SHARDED_MB": 0,
+}
+MOE = {
+    **SMALL,
+    "NUM_EXPERTS": 4,
+    "EXPERTS_PER_TOKEN": 2,
+    "LOSS_CHUNK_TOKENS": 8,
+    "BALANCE_LOSS": 0.5,
+}
+WINDOWS = {"SLIDING_WINDOW": 5, "WINDOW_PATTERN": "LG"}
+
+
+def batch():
+    ids, labels = np.random.default_rng(0).integers(256, size=(2, 4, 16), dtype=np.int32)
+    is_second = np.int32(np.arange(16) >= np.array([[16], [5], [1], [9]]))
+    weights = np.float32(np.arange(16) < np.array([[16], [16], [11], [16]]))
+    positions = np.arange(16, dtype=np.int32) - is_second * np.int32([[16], [5], [1], [9]])
+    masks = {"weights": weights, "paddings": 1 - weights, "segment_ids": 1 + is_second}
+    return py_utils.NestedMap(ids=ids, labels=labels, segment_pos=positions, **masks)
+
+
+@functools.cache
+def results(cls, **more):
+    """The losses and the gradients, from the same first weights on any mesh."""
+    axes = {name: more.pop(name) for name in list(more) if name.islower()}
+    settings = {**(MOE if cls is today.Qwen3Moe30B else SMALL), **WINDOWS, **more}
+    model = base_layer.instantiate(make(cls, **settings, ICI_MESH_SHAPE=axes).task().model)
+    devices = np.reshape(jax.devices()[: np.prod(model.ici_mesh_shape)], model.ici_mesh_shape)
+
+    def loss(weights):
+        (metrics, _), _ = model.apply(weights, batch(), mutable=[base_layer.AUX_LOSS])
+        return metrics["total_loss"][0], metrics["log_pplx"][0]
+
+    with jax.sharding.Mesh(devices, model.mesh_axis_names), base_layer.JaxContext.new_context():
+        shapes = model.abstract_init_with_metadata(batch())
+        random = np.random.default_rng(0)
+        weights = jax.tree.map(lambda w: np.float32(random.normal(0, 0.3, w.full_shape)), shapes)
+        return jax.device_get(jax.jit(jax.value_and_grad(loss, has_aux=True))(weights))
+
+
+def assert_same(found, wanted):
+    for ours, true in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(ours, true, rtol=1e-5, atol=1e-5)
+
+
+def mesh_case(**axes):
+    is_quick = axes == {"expert": 2, "sequence": 2}
+    return pytest.param(axes, id=str(axes), marks=[] if is_quick else [pytest.mark.families])
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        mesh_case(expert=2, sequence=2),
+        mesh_case(expert=2),
+        mesh_case(expert=4),
+        mesh_case(sequence=2),
+        mesh_case(sequence=4),
+        mesh_case(data=2, mdl=2),
+    ],
+)
+def test_losses_and_gradients_on_a_mesh_are_one_devices(axes):
+    assert_same(results(today.Qwen3Moe30B, **axes), results(today.Qwen3Moe30B))
+
+
+def test_the_balancing_loss_is_in_the_training_loss_alone():
+    (total, perplexity), gradients = results(today.Qwen3Moe30B)
+    assert 0.5 <= total - perplexity < 1.0  # half of what is 1 for equal loads, and at most 2
+    assert all(np.abs(each).max() > 0 for each in jax.tree.leaves(gradients))
+
+
+@pytest.mark.families
+def test_windows_are_the_same_under_plain_and_flash_attention():
+    plain = results(today.Gemma3_1B, ATTENTION="plain")
+    assert_same(results(today.Gemma3_1B), plain)
+    assert abs(results(today.Gemma3_1B, WINDOW_PATTERN="GL")[0][0] - plain[0][0]) > 1e-3
+
+
+def test_no_token_is_dropped_even_if_all_choose_one_expert():
+    random = np.random.default_rng(0)
+    tokens, shares = random.normal(size=(9, 4)), random.random((9, 2))
+    up, gate, down = random.normal(size=(3, 5, 4, 4))
+    chosen = np.stack([np.full(9, 3), random.integers(3, size=9)], axis=1)
+    found = experts._through_experts(
+        *map(jax.numpy.asarray, (tokens, chosen, shares)),
+        [*np.float32([up, gate, down])],
+        jax.nn.relu,
+    )
+    wanted = [
+        sum(
+            s * (x @ up[e] * np.maximum(x @ gate[e], 0)) @ down[e]
+            for e, s in zip(es, ss, strict=True)
+        )
+        for x, es, ss in zip(tokens, chosen, shares, strict=True)
+    ]
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+
+
+def test_optimizers_see_each_expert_as_a_matrix_of_its_own():
+    task_p = make(today.Mixtral8x7B, **MOE, ICI_MESH_SHAPE={"expert": 2, "data": 2}).task()
+    assert configs.transformer_layer(task_p).tr_fflayer_tpl.cls is experts.Experts
+    with base_layer.JaxContext.new_context():
+        weights = base_layer.instantiate(task_p.model).abstract_init_with_metadata(batch())
+    stacks = jax.tree_util.tree_flatten_with_path(stacks_of(weights))[0]
+    (up,) = (stack for path, stack in stacks if path[-1].key == "experts_up")
+    assert (up.layers, up.shape, up.layer_axes[-1], up.decays) == ((2, 4), (16, 32), "expert", True)
+
+
+@pytest.mark.parametrize("parts", [2, 4, 8])
+def test_every_device_of_the_sequence_axis_has_the_same_work(parts):
+    order = flash.balanced_order(64, parts)
+    assert sorted(order) == list(range(64))
+    assert len(set(order.reshape(parts, -1).sum(1))) == 1
+
+
+def on_two(kernel, window):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "sequence")
+    segments = np.int32(np.arange(512) >= 300)[None]
+
+    def loss(arrays):
+        options = {"kernel": kernel, "window": window, "mesh": mesh, "sequence_axis": "sequence"}
+        return jax.numpy.sin(flash.attention(*arrays, segments, **options)).sum()
+
+    return jax.jit(jax.value_and_grad(loss))
+
+
+ARRAYS = [np.float32(np.random.default_rng(n).normal(0, 0.3, (1, 512, 1, 128))) for n in range(3)]
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("window", [None, 150])
+def test_the_tpus_kernel_gives_the_same_on_a_sequence_axis_and_lowers_for_a_tpu(window):
+    found, wanted = (
+        on_two(k, window)(ARRAYS) for k in (flash.Kernel.SPLASH_INTERPRETED, flash.Kernel.BLOCKWISE)
+    )
+    for ours, true in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(ours, true, rtol=1e-4, atol=1e-4)
+    lowered = on_two(flash.Kernel.SPLASH, window).trace(ARRAYS).lower(lowering_platforms=("tpu",))
+    assert "tpu_custom_call" in lowered.as_text()
