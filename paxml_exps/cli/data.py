@@ -1,6 +1,7 @@
 """`paxml-exps data`."""
 
 import contextlib
+import itertools
 import logging
 import os
 import shlex
@@ -12,11 +13,11 @@ from typing import Any
 
 import click
 
-from paxml_exps import storage
 from paxml_exps.cli import options, output
-from paxml_exps.errors import ExpsError, InputError, StoppedError
+from paxml_exps.errors import InputError, StoppedError
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
+_AS_ASKED = "Default: as the tokenizer's config asks."
 _SPLITS = ("train", "validation")
 
 
@@ -82,7 +83,10 @@ def _resumable() -> Iterator[None]:
 def _print_counts(report: dict[str, Any]) -> None:
     tokenizer = report["tokenizer"]
     eos = "no EOS" if tokenizer["eos_id"] is None else f"EOS {tokenizer['eos_id']}"
-    between = "EOS after each document" if report["eos_after_documents"] else "no separators"
+    added = {"bos_before_documents": "BOS before", "eos_after_documents": "EOS after"}
+    between = " and ".join(said for key, said in added.items() if report[key])
+    between = f"{between} each document" if between else "no separators added"
+    eos = f"BOS {tokenizer['bos_id']}, {eos}" if report["bos_before_documents"] else eos
     print(f"Token store {report['path']}: {report['bytes'] / 1e6:,.1f} MB, {between}")
     print(f"Tokenizer: {tokenizer['name']}, {tokenizer['pieces']:,} pieces, {eos}\n")
     columns = {"documents": "Documents", "tokens": "Tokens", "empty_texts": "Empty, left out"}
@@ -98,6 +102,13 @@ def _print_contents(report: dict[str, Any]) -> None:
     for name in _SPLITS:
         for sample in report[name]["samples"]:
             print(f"\n{name}, document {sample['document']:,}: {sample['text']!r}")
+    window = report["window"]
+    print("\nTraining tokens as the model sees them. Each document begins a line:")
+    edges = sorted({0, *window["document_starts"], len(window["ids"])})
+    for start, stop in itertools.pairwise(edges):
+        pairs = zip(window["ids"][start:stop], window["tokens"][start:stop], strict=True)
+        begun = "" if start in window["document_starts"] else "... "
+        print(f"  {begun}" + " ".join(f"{number}:{token!r}" for number, token in pairs))
     print(f"\nThe checksums {'hold' if report['verified'] else 'were not verified'}.")
 
 
@@ -109,7 +120,11 @@ def command() -> None:
 @command.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @click.option("--out", required=True, metavar="DIR", help="The store's folder, local or gs://.")
-@click.option("--tokenizer", metavar="FILE", help="A SentencePiece model, a tokenizer.json, or t5.")
+@click.option(
+    "--tokenizer",
+    metavar="FILE",
+    help="A SentencePiece model, a tokenizer.json, a model's folder, or t5.",
+)
 @click.option(
     "--train-tokenizer",
     type=click.IntRange(min=1),
@@ -124,7 +139,9 @@ def command() -> None:
     metavar="FRACTION",
     help="Hold out this share of the documents instead.",
 )
-@click.option("--eos/--no-eos", help="Put EOS after each document. MLPerf does not.")
+@click.option("--bos/--no-bos", default=None, help=f"Put BOS before each document. {_AS_ASKED}")
+@click.option("--eos/--no-eos", default=None, help=f"Put EOS after each document. {_AS_ASKED}")
+@click.option("--bos-token", metavar="TOKEN", help="Which token is BOS, if that is not plain.")
 @click.option("--eos-token", metavar="TOKEN", help="Which token is EOS, if that is not plain.")
 @click.option("--text-field", default="text", show_default=True, metavar="NAME")
 @click.option(
@@ -134,19 +151,33 @@ def command() -> None:
     show_default=True,
     help="What one document is in plain text.",
 )
-@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: every core.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 16384),
+    metavar="N",
+    help="Processes that tokenize. Default: one for each core.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="For each worker. Without --workers, there is then one worker.",
+)
+@click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: HOST:PORT, or auto.")
 @click.option("--overwrite", is_flag=True, help="Replace a store in DIR.")
 @options.as_json
 def prepare(
     out: str,
     text_field: str,
     text_unit: str,
+    workers: int | None,
     threads: int | None,
+    ray: str | None,
     overwrite: bool,
     as_json: bool,
     **chosen: Any,
 ) -> None:
-    """Tokenize files, folders or patterns once, for --data. Run it again to resume."""
+    """Tokenize files, folders, patterns or hf:// datasets for --data. Run it again to resume."""
     from paxml_exps.catalog.inputs import VARIABLES
     from paxml_exps.data.readers import documents
     from paxml_exps.data.store import prepare as preparation
@@ -157,8 +188,6 @@ def prepare(
         chosen["tokenizer"] = chosen["tokenizer"] or os.environ.get(VARIABLES["TOKENIZER"])
     if bool(chosen["tokenizer"]) == bool(chosen["train_tokenizer"]):
         raise InputError("Give either --tokenizer FILE (or t5), or --train-tokenizer PIECES.")
-    if chosen["validation"] and chosen["validation_share"]:
-        raise InputError("Give either --validation PATH or --validation-share, not both.")
     chosen["tokenizer"] = chosen["tokenizer"] or None
     request = preparation.Request(**chosen, reading=documents.Reading(text_field, text_unit))
     environment.keep_off_metadata_server(
@@ -168,7 +197,13 @@ def prepare(
         os.environ.setdefault(variable, quiet)  # for TFRecord
     with _resumable(), _messages(), _progress("tokenizing") as progress:
         store = preparation.prepare(
-            request, out, threads=threads, overwrite=overwrite, progress=progress
+            request,
+            out,
+            workers=workers,
+            threads=threads,
+            ray=ray,
+            overwrite=overwrite,
+            progress=progress,
         )
     report = store_report.counts(store)
     if not report["validation"]["documents"]:
@@ -193,26 +228,26 @@ def prepare(
     metavar="N",
     help="Documents to decode from each split.",
 )
+@click.option(
+    "--window",
+    type=click.IntRange(1, 1 << 16),
+    default=32,
+    show_default=True,
+    metavar="N",
+    help="Training tokens to show as the model sees them.",
+)
 @click.option("--verify/--no-verify", default=True, help="Read all of it for its checksums.")
 @options.as_json
-def inspect(folder: str, samples: int, verify: bool, as_json: bool) -> None:
+def inspect(folder: str, samples: int, window: int, verify: bool, as_json: bool) -> None:
     """Show a store's counts, lengths and samples. Exits 1 if a checksum fails."""
     from paxml_exps.data.store import store_report
     from paxml_exps.data.store.reading import TokenStore
 
     store = TokenStore(os.path.expanduser(folder))
-    report, done = store_report.counts(store), 0
-    report["verified"] = verify
-    with _progress("verifying") as progress:
-        try:
-            for size in store.verify() if verify else ():
-                progress(done := done + size, report["bytes"])
-        except storage.StorageError:
-            raise
-        except InputError as problem:
-            raise ExpsError(str(problem)) from None
-    for name, decoded in store_report.samples(store, samples).items():
-        report[name] |= {"lengths": store_report.lengths(store, name), "samples": decoded}
+    if verify:
+        with _progress("verifying") as progress:
+            store_report.verify(store, progress)
+    report = store_report.contents(store, samples, window) | {"verified": verify}
     if as_json:
         output.print_json(report)
     else:

@@ -53,8 +53,9 @@ def _is_tokenized(split: Split) -> bool:
     return isinstance(split, TfdsSplit) and split.feature == "ids"
 
 
-def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
-    digest = hashlib.sha256(repr((split, tokenizer.path)).encode()).hexdigest()
+def _register(name: str, split: Split, tokenizer: Tokenizer, keeps_newlines: bool) -> str:
+    told = split, tokenizer.path, *["without newlines"] * (not keeps_newlines)
+    digest = hashlib.sha256(repr(told).encode()).hexdigest()
     task_name = f"paxml_exps_c4_{name}_{digest[:8]}"
     if task_name in seqio.TaskRegistry.names():
         return task_name
@@ -75,7 +76,7 @@ def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
         task_name,
         (seqio.Task if name == TRAIN else _ValidationTask)(
             task_name,
-            source=source_for(split, name),
+            source=source_for(split, name, keeps_newlines and tokenizer.sees_newlines),
             preprocessors=steps,
             output_features={"targets": seqio.Feature(vocabulary, add_eos=False)},
             shuffle_buffer_size=_SHUFFLE_BUFFER if name == TRAIN else None,
@@ -135,10 +136,13 @@ def _open(chosen: inputs.Inputs) -> tuple[Corpus, Tokenizer]:
 
 
 @functools.cache
-def register_c4_task(chosen: inputs.Inputs, name: str) -> str:
-    """Checks the data for TRAIN or VALIDATION, registers its task, and returns the task's name."""
+def register_c4_task(chosen: inputs.Inputs, name: str, keeps_newlines: bool = True) -> str:
+    """Checks the data for TRAIN or VALIDATION, registers its task, and returns the task's name.
+
+    Without `keeps_newlines`, plain text gives the batches and the signature of the first release.
+    """
     corpus, tokenizer = _open(chosen)
     split = corpus.train if name == TRAIN else _validation_split(corpus, tokenizer, chosen)
     source_for(split, name).get_dataset(shuffle=False)  # raises if it is empty or unreadable
     _log.info("Data for %s: %s", "training" if name == TRAIN else name, split)
-    return _register(name, split, tokenizer)
+    return _register(name, split, tokenizer, keeps_newlines)

@@ -15,7 +15,7 @@ import tensorflow_datasets as tfds
 from paxml_exps import storage
 from paxml_exps.data.readers import corpus, sampling
 from paxml_exps.data.readers.corpus import FileSplit, Split, TfdsSplit
-from paxml_exps.data.readers.documents import read_texts, size_of
+from paxml_exps.data.readers.documents import TEXT, Reading, format_by_name, read_texts, size_of
 from paxml_exps.errors import InputError
 
 _OPEN_FILES = 16
@@ -31,9 +31,10 @@ class FileShare:
     start: int
     stop: int
     slots: int
+    keeps_newlines: bool = True
 
     def texts(self) -> Iterator[bytes]:
-        numbered = enumerate(read_texts(self.path))
+        numbered = enumerate(read_texts(self.path, Reading(keeps_newlines=self.keeps_newlines)))
         return (text for number, text in numbered if self.start <= number % self.slots < self.stop)
 
 
@@ -127,17 +128,34 @@ class _SplitSource(seqio.DataSource):
 class FileSource(_SplitSource):
     _split: FileSplit
 
+    def __init__(self, split: Split, name: str, keeps_newlines: bool = True) -> None:
+        super().__init__(split, name)
+        self._keeps_newlines = keeps_newlines
+
+    def _differs_from_the_first_release(self) -> bool:
+        """That dropped the newlines of plain text, and a resume must not take one for the other."""
+        files = self._split.files if self._keeps_newlines else ()
+        plain = next((f for f in files if format_by_name(f) == TEXT), None)
+        ways = (Reading(keeps_newlines=keeps) for keeps in (True, False))
+        return plain is not None and len({next(read_texts(plain, way), None) for way in ways}) > 1
+
+    def content_digest(self) -> str:
+        return super().content_digest() + " with newlines" * self._differs_from_the_first_release()
+
     def files(self) -> Sequence[str]:
         return self._split.files
 
     def signature(self) -> object:
         files = self._split.files
         measured = files[:: -(-len(files) // _FILES_MEASURED)]
-        sizes = [size_of(path) for path in measured]
-        return [*map(os.path.basename, files), *sizes]
+        sizes, is_new = [size_of(path) for path in measured], self._differs_from_the_first_release()
+        return [*map(os.path.basename, files), *sizes, *["with newlines"] * is_new]
 
     def _read(self, shuffle: bool, seed: int | None, shard: seqio.ShardInfo) -> tf.data.Dataset:
-        shares = host_share(self._split.files, shard.index, shard.num_shards)
+        shares = [
+            dataclasses.replace(share, keeps_newlines=self._keeps_newlines)
+            for share in host_share(self._split.files, shard.index, shard.num_shards)
+        ]
         if not any(next(share.texts(), None) for share in shares):
             raise self._no_documents(shard)
 
@@ -217,5 +235,7 @@ class TfdsSource(_SplitSource):
         return rows.filter(lambda row: tf.strings.length(tf.strings.strip(row["text"])) > 0)
 
 
-def source_for(split: Split, name: str) -> seqio.DataSource:
-    return (FileSource if isinstance(split, FileSplit) else TfdsSource)(split, name)
+def source_for(split: Split, name: str, keeps_newlines: bool = True) -> seqio.DataSource:
+    if isinstance(split, FileSplit):
+        return FileSource(split, name, keeps_newlines)
+    return TfdsSource(split, name)

@@ -78,6 +78,18 @@ class _Vocabulary(seqio.Vocabulary):
         return _in_python(decode, [ids], tf.string)
 
 
+class _SentencePieces(seqio.SentencePieceVocabulary):
+    """SeqIO's own tells two copies of a model apart by their paths, and refuses to mix them."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, seqio.SentencePieceVocabulary):
+            return False
+        return (self.sp_model, self.extra_ids) == (other.sp_model, other.extra_ids)
+
+    def __hash__(self) -> int:
+        return hash(self.sp_model)
+
+
 class StoreSource(seqio.DataSource):
     """Yields `{"targets": ids}` for each document of the splits "train" and "validation".
 
@@ -94,7 +106,9 @@ class StoreSource(seqio.DataSource):
         for name in counts:
             store.split(name).check()
         self._encoder = encoders.load_encoder(str(store.tokenizer_file))
-        self._is_moved = self._encoder.uses_id_zero or store.manifest.tokenizer.eos_id == 0
+        stored = store.manifest.tokenizer
+        added = stored.eos_id, stored.bos_id if store.manifest.bos_before_documents else None
+        self._is_moved = self._encoder.uses_id_zero or 0 in added
         if self._is_moved and not move_id_zero:
             raise InputError(
                 f"Id 0 is a real token in {folder}, and SeqIO drops id 0 as padding. Pass the "
@@ -104,7 +118,7 @@ class StoreSource(seqio.DataSource):
     @functools.cached_property
     def vocabulary(self) -> seqio.Vocabulary:
         if isinstance(self._encoder, encoders.SentencePiece) and not self._is_moved:
-            return seqio.SentencePieceVocabulary(str(self._store.tokenizer_file))
+            return _SentencePieces(str(self._store.tokenizer_file))
         return _Vocabulary(
             self._encoder, self._store.manifest.tokenizer.eos_id, self._encoder.pieces
         )

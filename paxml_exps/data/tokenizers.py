@@ -12,6 +12,7 @@ from paxml_exps.data.readers import discovery
 from paxml_exps.data.readers.corpus import prepare_command
 from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.errors import InputError
+from paxml_exps.storage.manifest import HUGGING_FACE_FILE, SENTENCEPIECE_FILE
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +32,11 @@ class Tokenizer:
     @property
     def pieces(self) -> int:
         return self.processor.get_piece_size()
+
+    @property
+    def sees_newlines(self) -> bool:
+        """Most SentencePiece models drop the white space round a text."""
+        return self.processor.encode("\na.\n \n") != self.processor.encode("a.")
 
 
 def _t5_file() -> str:
@@ -59,6 +65,14 @@ def _mlperf_file(data: str | None) -> str:
     )
 
 
+def _of_model_folder(folder: storage.Location) -> str | None:
+    """The tokenizer of a model that transformers saved, or that `hf import` wrote."""
+    names = folder.children()
+    is_models = any(name in names for name in ("tokenizer_config.json", "special_ids.json"))
+    usual = [name for name in (HUGGING_FACE_FILE, SENTENCEPIECE_FILE) if name in names]
+    return str(folder / usual[0]) if is_models and usual else None
+
+
 def locate(chosen: inputs.Inputs) -> str:
     """The tokenizer's file, downloaded or made if need be."""
     if chosen.tokenizer == inputs.T5:
@@ -72,6 +86,8 @@ def locate(chosen: inputs.Inputs) -> str:
         return str(place) if place.is_remote else os.path.normpath(path)
     if not place.is_folder():
         raise InputError(f"The tokenizer {path} does not exist.\n{_HOW_TO_GET_MLPERF}")
+    if own := _of_model_folder(place):
+        return own
     names = [n for n in sorted(place.children()) if n.endswith(".model") or n == "tokenizer.json"]
     names.sort(key=lambda name: not name.endswith(".model"))
     example = f", such as {os.path.join(path, names[0])}" if names else ""

@@ -10,7 +10,7 @@ from typing import Any
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 
-FORMAT, VERSION = "paxml_exps token store", 1
+FORMAT, VERSION = "paxml_exps token store", 2
 MANIFEST, PROGRESS = "manifest.json", "unfinished.json"
 TRAIN, VALIDATION = "train", "validation"
 SENTENCEPIECE_FILE, HUGGING_FACE_FILE = "tokenizer.model", "tokenizer.json"
@@ -54,6 +54,7 @@ class StoredTokenizer:
     sha256: str
     pieces: int
     eos_id: int | None
+    bos_id: int | None = None  # the first release did not record it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +66,23 @@ class Manifest:
     train: StoredSplit
     validation: StoredSplit
     is_of_c4: bool = False  # its validation split; the first release did not record this
+    bos_before_documents: bool = False
+
+    @property
+    def separators(self) -> int:
+        """The ids that were added to each document."""
+        return self.bos_before_documents + self.eos_after_documents
+
+    @property
+    def version(self) -> int:
+        """The lowest that can hold it. Version 2 added BOS."""
+        return 2 if self.bos_before_documents else 1
 
     def split(self, name: str) -> StoredSplit:
         return {TRAIN: self.train, VALIDATION: self.validation}[name]
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "format_version": VERSION, **dataclasses.asdict(self)}
+        return {"format": FORMAT, "format_version": self.version, **dataclasses.asdict(self)}
 
 
 def sha256_of(path: storage.Address) -> str:
@@ -118,11 +130,11 @@ def _built(cls: Any, record: dict[str, Any], **parts: Any) -> Any:
     return built
 
 
-def _split(record: dict[str, Any], has_separators: bool) -> StoredSplit:
+def _split(record: dict[str, Any], separators: int) -> StoredSplit:
     shards = tuple(_built(Shard, shard) for shard in record["shards"])
     split = _built(StoredSplit, record, shards=shards)
     totals = sum(shard.documents for shard in shards), sum(shard.length for shard in shards)
-    if totals != (split.documents, split.tokens + has_separators * split.documents):
+    if totals != (split.documents, split.tokens + separators * split.documents):
         raise ValueError("its counts do not add up")
     return split
 
@@ -144,8 +156,8 @@ def read_manifest(folder: storage.Address) -> Manifest:
                 f"{folder} is a token store of version {record['format_version']}, and this "
                 f"release reads up to {VERSION}. Upgrade paxml_exps, or prepare the data again."
             )
-        eos = record["eos_after_documents"]
-        splits = {name: _split(record[name], eos) for name in (TRAIN, VALIDATION)}
+        separators = record["eos_after_documents"] + record.get("bos_before_documents", False)
+        splits = {name: _split(record[name], separators) for name in (TRAIN, VALIDATION)}
         tokenizer = _built(StoredTokenizer, record["tokenizer"])
         return _built(Manifest, record, tokenizer=tokenizer, **splits)
     except InputError:

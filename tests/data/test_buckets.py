@@ -94,6 +94,12 @@ class TestPreparing:
         assert prepare(bucket / "store", "--overwrite")[0] == 0
         assert contents(bucket / "store") == contents("other")
 
+    def test_workers_read_and_write_it(self, bucket, corpus, prepare, unpaced):
+        raw = bucket.upload(corpus.json, "c4")
+        prepare("store", data=raw)
+        assert prepare(bucket / "store", "--workers=2", data=raw)[0] == 0
+        assert contents(bucket / "store") == contents("store")
+
     def test_failures_that_pass_change_nothing(self, bucket, prepare, unpaced):
         prepare("store")
         for status, skip in ((503, 3), (429, 20), (0, 40), (503, 60)):
@@ -128,13 +134,13 @@ from paxml_exps.cli.app import main
 from paxml_exps.data import prepare, store_folder, store_writer
 prepare.BATCH_BYTES, prepare.SECONDS_BETWEEN_MARKS, store_writer.SHARD_LENGTH = 300, 0, 250
 store_folder._SECONDS_BETWEEN_WRITES = 0
-real = store_writer.SplitWriter.write
-def write(self, documents):
-    real(self, documents)
+real = store_writer.SplitWriter.write_joined
+def write(self, *documents):
+    real(self, *documents)
     self.sync()
     if self.written.all_documents > 70:
         os.kill(os.getpid(), signal.SIGKILL)
-store_writer.SplitWriter.write = write
+store_writer.SplitWriter.write_joined = write
 main()
 """
         options = "--out", bucket / "store", "--tokenizer", corpus.tokenizer, "--threads=1"

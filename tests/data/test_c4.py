@@ -26,11 +26,13 @@ from t5.data import preprocessors
 from paxml_exps.catalog.inputs import Inputs
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import tokenizers
-from paxml_exps.data.c4_tasks import join_documents
+from paxml_exps.data.c4_tasks import join_documents, register_c4_task
 from paxml_exps.data.readers.demo import demo_folder, train_tokenizer
 from paxml_exps.data.readers.discovery import find_corpus
 from paxml_exps.data.readers.documents import read_texts
 from paxml_exps.data.sources import host_share, source_for
+from paxml_exps.data.store_source import StoreSource
+from paxml_exps.data.tokenizer_training import train
 from paxml_exps.errors import InputError
 from paxml_exps.params import c4
 
@@ -76,6 +78,7 @@ WRITERS = {
     "tfrecord": write_tfrecord,
     "json": lambda path, texts: path.write_text(json.dumps(texts)),
     "txt.zst": lambda path, texts: path.write_bytes(zstandard.compress("\n".join(texts).encode())),
+    "csv": lambda path, texts: path.write_text("\n".join(["text", *texts])),
 }
 
 
@@ -87,7 +90,39 @@ def test_every_format_streams_and_can_be_checkpointed(corpus, tmp_path, ending):
     texts = [next(first)["text"].numpy().decode() for _ in range(30)]
     saved = tf.train.Checkpoint(at=first).write(str(tmp_path / "saved"))
     tf.train.Checkpoint(at=second).read(saved).assert_consumed()
-    assert texts + [row["text"].numpy().decode() for row in second] == corpus.train
+    texts += [row["text"].numpy().decode() for row in second]
+    assert [text.removesuffix("\n") for text in texts] == corpus.train
+
+
+def test_plain_text_streams_with_its_newlines_and_is_told_from_the_first_releases(corpus, tmp_path):
+    (tmp_path / "train.txt").write_text("abc\n\nde\n")
+    (keeping := tmp_path / "keeping.model").write_bytes(train(corpus.train, 400, threads=1))
+
+    def streamed(tokenizer, **options):
+        name = register_c4_task(Inputs(str(tmp_path), str(tokenizer), None), "train", **options)
+        task = seqio.get_mixture_or_task(name)
+        [row] = task.get_dataset({"targets": 99}, "train", shuffle=False).as_numpy_iterator()
+        return task.output_features["targets"].vocabulary.decode(row["targets"]), task.source
+
+    released = ["train.txt", 8]
+    text, source = streamed(keeping)
+    assert (text, source.signature() == released) == ("abc\n\n de\n", False)
+    for text, source in (streamed(keeping, keeps_newlines=False), streamed(corpus.tokenizer)):
+        assert (text, source.signature()) == ("abc de", released)
+
+
+def test_stores_with_one_tokenizer_mix(corpus, tmp_path):
+    for name in ("first_copy", "second_copy"):
+        source = StoreSource(shutil.copytree(corpus.store, tmp_path / name))
+        features = {"targets": seqio.Feature(source.vocabulary, add_eos=False)}
+        seqio.TaskRegistry.add(name, source=source, output_features=features)
+    mixture = seqio.MixtureRegistry.add("two_copies", ["first_copy", "second_copy"], 1.0)
+    rows = mixture.get_dataset(None, "train", shuffle=False, num_epochs=1).as_numpy_iterator()
+    ids, expected = [row["targets"].tolist() for row in rows], corpus.encode(corpus.train)
+    assert ids.count(expected[0]) == 2 and all(document in expected for document in ids)
+    assert source.vocabulary != seqio.SentencePieceVocabulary(
+        str(demo_folder() / "tokenizer.model")
+    )
 
 
 @pytest.mark.parametrize("layout", ["json", "tfds"])

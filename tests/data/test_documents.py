@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paxml_exps.data.readers import json_texts, record_files, text_files
-from paxml_exps.data.readers.documents import Reading, Tally, read_texts
+from paxml_exps.data.readers.documents import TEXT_UNITS, Reading, Tally, read_texts
 from paxml_exps.errors import InputError
 
 TEXTS = ["née", "two\nlines \u2028 here"]
@@ -25,7 +25,6 @@ SAVED = {
     "clean": CLEAN.encode(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "crlf": CLEAN.replace("}\n", "}\r\n\r\n").encode(),
     "no last newline": CLEAN.rstrip().encode(),
@@ -63,13 +62,15 @@ BAD = {
     "truncated data": CLEAN.encode("utf-16")[:-1],
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "it is an archive": zipped(),
-    "line 6: it is cut short": ARRAY.encode()[:-12],
-    "line 7: the array is cut short": ARRAY.encode()[:-2],
-    "line 5: the array lacks a comma": ARRAY.replace("},", "}").encode(),
-    "line 3: it is not JSON": ARRAY.replace('"née"', "née").encode(),
-    "line 1: it is not JSON (Expecting value)": b'["a", "b",]',
+    "line 1: it holds a NUL": CLEAN.encode("utf-16-be"),
+    "record 2: it is cut short": ARRAY.encode()[:-12],
+    "record 3: it is cut short, or is not JSON (parse error: premature": ARRAY.encode()[:-2],
+    "record 2: it is cut short, or is not JSON": ARRAY.replace("},", "}").encode(),
+    "record 1: it is cut short, or is not JSON": ARRAY.replace('"née"', "née").encode(),
+    "record 3: it is cut short, or is not JSON": b'["a", "b",]',
+    'record 2: its "text" is int': b'["a", {"text": 3}]',
     "line 3: it is not UTF-8": ARRAY.encode("latin-1", "replace"),
-    "line 2: something follows the array": b'["a"]\n["b"]',
+    "trailing garbage": b'["a"]\n["b"]',
 }
 
 
@@ -111,21 +112,71 @@ def test_an_array_may_be_cut_into_reads_anywhere(tmp_path_factory, texts, chunk,
 @pytest.mark.parametrize(
     ("unit", "expected"),
     [
-        ("line", ["{née", " b", "c"]),
-        ("paragraph", ["{née\n b", "c"]),
-        ("file", ["{née\n b\n \n\nc"]),
+        ("line", ["\n{née\n", " b\n \n\n", "c\n"]),
+        ("paragraph", ["\n{née\n b\n \n\n", "c\n"]),
+        ("file", ["\n{née\n b\n \n\nc\n"]),
     ],
 )
 def test_plain_text_is_cut_as_asked(tmp_path, unit, expected):
-    text = "{née\n b\n \n\nc\n"
+    text = "\n{née\n b\n \n\nc\n"
     for content in (text.encode(), gzip.compress(text.replace("\n", "\r\n").encode("utf-16"))):
         assert read(tmp_path / "book.txt", content, text_unit=unit) == expected
 
 
+@given(st.text("a \n", min_size=1).map("{}b".format), st.sampled_from(TEXT_UNITS))
+@settings(max_examples=40, deadline=None)
+def test_the_documents_of_plain_text_add_up_to_the_file(tmp_path_factory, text, unit):
+    path = tmp_path_factory.getbasetemp() / "whole.txt"
+    found = read(path, text.encode(), text_unit=unit)
+    assert "".join(found) == text
+    assert len(found) == len(read(path, text_unit=unit, keeps_newlines=False))
+
+
+TABLES = {
+    "a.csv": 'id,text\n1,"a, ""b"""\n2,\n\n3,"née\nNA"\n',
+    "excel.csv": '\ufeff;\r\nid;Text\r\n1;"a, ""b"""\r\n;\r\n3;"née\r\nNA"',
+    "joined.csv": 'text, id\n"a, ""b""", 1\ntext, id\n"née\nNA", 3\n',
+    "a.tsv": 'text\tid\na, "b"\t1\n"née\nNA"\t3\n',
+    "one column.csv": 'text\n"a, ""b"""\n"née\nNA"\n',
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
+    packed = gzip.compress(TABLES[name].encode("utf-16"))
+    assert read(tmp_path / name, TABLES[name].encode()) == ['a, "b"', "née\nNA"]
+    assert read(tmp_path / f"{name}.gz", packed) == ['a, "b"', "née\nNA"]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"id,body\n1,a\n", "line 1: it has the fields ['id', 'body']"),
+        (b"text\na\nb, c\n", "line 3: it has 2 cells, and the header 1"),
+        (b'id,text\n1,"a\n2,b\n', "line 2: unexpected end of data"),
+        (b'id,text\n1,"a" b\n', "line 2: ',' expected"),
+        (b"text,text\na,b\n", "several columns"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(tmp_path, content, said):
+    refused(tmp_path / "a.csv", said, content)
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_arrow(tmp_path, writer):
+    table = pyarrow.table({"n": range(101), "text": [None, *TEXTS * 50]})
+    with writer(str(path := tmp_path / "data-00000-of-00001.arrow"), table.schema) as file:
+        file.write_table(table, max_chunksize=70)
+    assert read(path) == read(tmp_path / "no ending", path.read_bytes()) == TEXTS * 50
+    refused(path, 'its "n" is int64', field="n")
+    refused(path, "cut short or damaged", path.read_bytes()[:-8])
+
+
 def test_what_is_not_text_is_not_read_as_text(tmp_path):
     refused(tmp_path / "a.txt", "line 2: it is not UTF-8", "a\nnée".encode("cp1252"))
-    refused(tmp_path / "a.bin", "line 1: it holds a NUL", b"ab\0\0\0\0cd")
-    refused(tmp_path / "a.csv", "this format is not read", b"text\nhello\n")
+    refused(tmp_path / "ids", "line 1: it holds a NUL", b"%\0,\0(\0 \0")
+    refused(tmp_path / "a.bin", "holds token ids", b"%\0,\0(\0 \0")
+    refused(tmp_path / "a.html", "this format is not read", b"<p>hello")
     refused(tmp_path / "rows", "it has the fields ['body']", b'{"body": "a"}')
 
 
@@ -165,11 +216,11 @@ def test_a_document_past_the_limit_is_refused_in_every_format(tmp_path, monkeypa
         monkeypatch.setattr(module, "LONGEST_DOCUMENT", 100)
     monkeypatch.setattr(json_texts, "_CHUNK", 8)
     texts = ["a", "é" * 51]
-    assert read(tmp_path / "a.txt", b"a" * 100 + b"\n") == ["a" * 100]
+    assert read(tmp_path / "a.txt", b"a" * 100 + b"\n") == ["a" * 100 + "\n"]
     refused(tmp_path / "a.txt", "line 2: it is over", "\n".join(texts).encode())
     refused(tmp_path / "a.txt", "line 51: it is over", b"a\n" * 60, text_unit="file")
     refused(tmp_path / "a.json", "line 1: it is over", b'{"text": "' + b"a" * 999)
-    refused(tmp_path / "a.json", "line 2: it is over", b'[\n"' + b"a" * 999)
+    refused(tmp_path / "a.json", "record 1: it is over", b'[\n"' + b"a" * 999)
     refused(write_parquet(tmp_path / "a.parquet", texts), "row 2: it is over")
     refused(write_tfrecord(tmp_path / "a.tfrecord", texts), "record 2: it is over")
 

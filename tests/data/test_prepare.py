@@ -1,17 +1,24 @@
 import errno
+import hashlib
+import itertools
 import json
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
+import sentencepiece
 from corpora import documents, hugging_face_tokenizer, write_json_lines
 from helpers import invoke, invoke_json, look
 
+from paxml_exps.data.readers import token_files
 from paxml_exps.data.readers.discovery import find_corpus
+from paxml_exps.data.readers.selection import Source
 from paxml_exps.data.store import encoders, store_folder, store_writer
 from paxml_exps.data.store import prepare as preparation
 from paxml_exps.data.store.reading import TokenStore
@@ -157,6 +164,129 @@ class TestHuggingFace:
         assert held(tmp_path / "store") == [[0, 70_000]]
 
 
+class TestBosAndEos:
+    TEMPLATE = {
+        "type": "TemplateProcessing",
+        "single": [
+            {"SpecialToken": {"id": "#", "type_id": 0}},
+            {"Sequence": {"id": "A", "type_id": 0}},
+        ],
+        "pair": [{"Sequence": {"id": name, "type_id": 0}} for name in "AB"],
+        "special_tokens": {"#": {"id": "#", "ids": [2], "tokens": ["#"]}},
+    }
+
+    @pytest.mark.parametrize(
+        ("has_template", "settings", "flags", "expected"),
+        [
+            (False, {"bos_token": "$"}, "", [0]),
+            (False, {"bos_token": "$"}, "--bos", [3, 0]),
+            (False, {"bos_token": {"content": "$"}, "add_bos_token": True}, "", [3, 0]),
+            (False, {"add_eos_token": True}, "", [0, 256]),
+            (False, {"add_eos_token": True}, "--no-eos --bos --bos-token=%", [4, 0]),
+            (True, {"add_bos_token": None}, "--eos", [2, 0, 256]),
+            (True, {"add_bos_token": False}, "", [0]),
+            (True, {}, "--no-bos", [0]),
+        ],
+    )
+    def test_flags_win_over_the_config_and_that_over_the_post_processor(
+        self, prepare, tmp_path, has_template, settings, flags, expected
+    ):
+        processor = {"type": "Sequence", "processors": [self.TEMPLATE]} if has_template else None
+        file = hugging_face_tokenizer(tmp_path / "tokenizer.json", post_processor=processor)
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+        texts = write_json_lines(tmp_path / "a.jsonl", ["!", "!"])
+        report = json.loads(prepare(texts, *flags.split(), "--json", tokenizer=file)[1])
+        assert (held(tmp_path / "store"), report["train"]["tokens"]) == ([expected] * 2, 2)
+        has_bos = expected[0] != 0
+        assert (report["bos_before_documents"], report["format_version"]) == (has_bos, 1 + has_bos)
+
+    def test_a_models_sentencepiece_file_gets_its_start_token(self, corpus, prepare, tmp_path):
+        (model := tmp_path / "model").mkdir()
+        with (model / "tokenizer.model").open("wb") as file:
+            options = {"model_writer": file, "vocab_size": 60, "minloglevel": 2}
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(corpus.train), **options
+            )
+        (model / "tokenizer_config.json").write_text('{"add_bos_token": true, "bos_token": "<s>"}')
+        other = shutil.copy(model / "tokenizer.model", model / "spiece.model")
+        prepare(corpus.json, tokenizer=other, out="plain")
+        ids = held(tmp_path / "plain")
+        assert ids == sentencepiece.SentencePieceProcessor(str(other)).encode(corpus.train)
+        for out, given in enumerate((model, model / "tokenizer.model", "0/tokenizer.model")):
+            prepare(corpus.json, "--eos", tokenizer=tmp_path / given, out=str(out))
+            assert held(tmp_path / str(out)) == [[1, *document, 2] for document in ids]
+
+    def test_a_tokenizer_without_bos(self, corpus, prepare):
+        assert "--bos-token" in prepare(corpus.json, "--bos")[1]
+
+
+def test_plain_text_keeps_its_newlines(prepare, tmp_path):
+    (story := tmp_path / "story.txt").write_text('A kite.\n"Can it fly?"\n\nIt could.\n')
+    prepare(story, tokenizer=(file := hugging_face_tokenizer(tmp_path / "t.json")))
+    ids = itertools.chain(*held(tmp_path / "store"))
+    assert encoders.load_encoder(str(file)).decode(ids) == story.read_text()
+
+
+class TestTokenFiles:
+    IDS = (5, 0, 7, 1, 199, 1, 9)  # EOS is 1
+
+    def llm_c(self, magic=20240520, version=1, kind="<u2"):
+        header = np.array([magic, version, len(self.IDS), *[0] * 253], "<i4")
+        return header.tobytes() + np.array(self.IDS, kind).tobytes()
+
+    def index(self, width, code):
+        """Of three sequences, of which the first two are one document."""
+        head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, 3)
+        return head + struct.pack("<3i3q3q", 2, 3, 2, 0, 2 * width, 5 * width, 0, 2, 3)
+
+    def test_each_kind_gives_its_ids_and_documents(self, prepare, tmp_path, monkeypatch):
+        narrow, wide = (np.array(self.IDS, kind).tobytes() for kind in ("<u2", "<i4"))
+        monkeypatch.setattr(token_files, "BLOCK", 5)
+        kinds = [
+            (narrow, None, [[5, 0, 7, 1], [199, 1], [9]]),
+            (self.llm_c(), None, [[5, 0, 7], [1, 199], [1, 9]]),
+            (self.llm_c(20240801, 7, "<u4"), None, [[5, 0, 7], [1, 199], [1, 9]]),
+            (narrow, self.index(2, 8), [[5, 0, 7, 1, 199], [1, 9]]),
+            (wide, self.index(4, 4), [[5, 0, 7, 1, 199], [1, 9]]),
+        ]
+        for content, index, expected in kinds:
+            (tmp_path / "a.bin").write_bytes(content)
+            if index:
+                (tmp_path / "a.idx").write_bytes(index)
+            assert prepare(tmp_path / ("a" if index else "a.bin"), "--overwrite")[0] == 0
+            assert held(tmp_path / "store") == expected
+
+    def test_a_file_without_separators_is_cut(self, prepare, tmp_path, monkeypatch):
+        monkeypatch.setattr(token_files, "BLOCK", 40)
+        np.arange(2, 200, dtype="<u2").tofile(tmp_path / "a.bin")
+        prepare(tmp_path / "a.bin")
+        found = held(tmp_path / "store")
+        assert ([*itertools.chain(*found)], max(map(len, found))) == ([*range(2, 200)], 80)
+
+    def test_what_could_be_misread_is_refused(self, prepare, tmp_path):
+        narrow, file = np.array(self.IDS, "<u2").tobytes(), tmp_path / "a.bin"
+        for content, index, said in [
+            (b"\xc8\0", None, "has the id 200"),
+            (narrow[:-1], None, "ends within an id"),
+            (np.array(self.IDS, "<u4").tobytes(), None, "over 2 bytes"),
+            (b"Plain text, by another name.", None, "something else than ids"),
+            (self.llm_c()[:-2], None, "header speaks of 7 ids"),
+            (self.llm_c(20240522), None, "no corpus of a known version"),
+            (narrow * 2, self.index(2, 8), "its index speaks of 14"),
+            (narrow[:-2], self.index(2, 8), "cut short"),
+            (narrow, self.index(2, 8)[:-8], "its index is cut short"),
+            (narrow, self.index(4, 8), "its index is damaged"),
+            (narrow, self.index(4, 7), "not Megatron's index"),
+        ]:
+            file.write_bytes(content)
+            if index:
+                file.with_suffix(".idx").write_bytes(index)
+            status, text = prepare(file)
+            assert (status, said in text) == (2, True), text
+        assert "--no-eos" in prepare(file, "--eos")[1]
+        assert "that made them" in prepare(file, "--train-tokenizer=300", tokenizer=None)[1]
+
+
 class TestResume:
     @pytest.mark.parametrize("options", [(), ("--validation-share=0.3", "--eos")], ids=str)
     @pytest.mark.parametrize("write", [0, 21, 50])
@@ -179,13 +309,13 @@ import os, signal
 from paxml_exps.cli.app import main
 from paxml_exps.data import prepare, store_writer
 prepare.BATCH_BYTES, prepare.SECONDS_BETWEEN_MARKS, store_writer.SHARD_LENGTH = 300, 0, 250
-real = store_writer.SplitWriter.write
-def write(self, documents):
-    real(self, documents)
+real = store_writer.SplitWriter.write_joined
+def write(self, *documents):
+    real(self, *documents)
     self.sync()
     if self.written.all_documents > 70:
         os.kill(os.getpid(), signal.{name})
-store_writer.SplitWriter.write = write
+store_writer.SplitWriter.write_joined = write
 main()
 """
         arguments = ["data", "prepare", raw, "--out", "store", "--tokenizer", corpus.tokenizer]
@@ -211,6 +341,28 @@ main()
             prepare(*files)
         assert held(tmp_path / "store") == corpus.encode(corpus.train + corpus.validation)
         assert tokenized(spy) < 60
+
+    def test_the_first_releases_marks_are_known_but_for_plain_text(self, corpus, prepare, tmp_path):
+        def as_released(*parts):
+            return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+        options = (
+            "Request(paths=(), tokenizer=None, train_tokenizer=None, validation=(), "
+            "validation_share=0.0, eos=False, eos_token=None, "
+            "reading=Reading(field='text', text_unit='line'))"
+        )
+        tokenizer = hashlib.sha256(corpus.tokenizer.read_bytes()).hexdigest()
+        first = hashlib.sha256(f"({options}, '{tokenizer}')".encode()).hexdigest()
+        for name, said in (("a.jsonl", "Going on after"), ("a.txt", "dropped the newlines")):
+            file = write_json_lines(tmp_path / name, corpus.train)
+            with failing_write(9, KeyboardInterrupt):
+                prepare(file, "--overwrite")
+            record = json.loads((marks := tmp_path / "store/unfinished.json").read_text())
+            source = Source(str(file), "train")
+            record["marks"][-1]["request"] = as_released(first, (source, source.stamp()))
+            marks.write_text(json.dumps(record))
+            with mock.patch.object(preparation, "LITTLE_WORK", 10):
+                assert said in prepare(file)[1]
 
     def test_another_command_does_not_undo_long_work(self, corpus, raw, prepare, tmp_path):
         with failing_write(9, KeyboardInterrupt):

@@ -1,8 +1,11 @@
 import os
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from corpora import write_json_lines
 
+from paxml_exps.data.readers.discovery import find_corpus
 from paxml_exps.data.readers.selection import select
 from paxml_exps.errors import InputError
 
@@ -68,7 +71,7 @@ def test_a_link_that_loops_gives_each_file_once(chosen, tmp_path):
         ([], "absent", "'absent' does not exist"),
         ([], "*.json", "matches no file"),
         ([], ".", "No corpus in .* It is empty"),
-        (["a.csv"], ".", "It holds a.csv"),
+        (["a.pdf"], ".", "It holds a.pdf"),
         (["a/train.json", "b/train.json"], ".", "several corpora"),
     ],
 )
@@ -89,3 +92,84 @@ def test_two_forms_of_a_file_count_once_and_no_document_passes_for_a_config(chos
     files = ["a.json", "config.txt", "features.md", "a.json.gz", "a.jsonl"]
     assert chosen(files, [path]) == [files[:3], []]
     assert "a.json.gz" in caplog.text
+
+
+@pytest.mark.parametrize("path", [".", "*"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "wiki.train.raw wiki.valid.raw wiki.test.raw",
+        "corpus-train.jsonl corpus-dev.jsonl corpus-test.jsonl",
+        "corpus.txt corpus_dev.txt corpus_test.txt",
+        "my-test-train.csv my-test-val.csv my-test-test.csv my-test-dev.csv",
+        "train/0.txt dev/0.txt test/0.txt",
+        "train/chunk1/x_train_0.jsonl val/chunk1/x_holdout_0.jsonl test/chunk1/x_holdout_0.jsonl",
+        "train/data-0.arrow validation/data-0.arrow test/data-0.arrow "
+        "train/cache-0123456789abcdef.arrow train/state.json dataset_dict.json",
+        "web_train_000001.bin web_val_000000.bin web_train_000001.idx pytorch_model.bin",
+    ],
+)
+def test_held_out_splits_are_known_by_their_names(chosen, path, names):
+    files = names.split()
+    assert chosen(files, [path]) == [files[:1], files[1:2]]
+
+
+@pytest.mark.parametrize("folder", ["dev", "test"])
+def test_a_corpus_may_be_kept_in_a_folder_called_dev_or_test(chosen, tmp_path, folder):
+    files = [f"{folder}/train.jsonl", f"{folder}/val.jsonl"]
+    assert chosen(files) == chosen([], [folder]) == [files[:1], files[1:]]
+    assert find_corpus(folder).train.files == (str(tmp_path / files[0]),)
+
+
+@pytest.mark.parametrize("form", ["{}/chunk{}/example_0.jsonl", "shard_{1}/{0}.jsonl"])
+def test_shards_may_lie_in_sub_folders(chosen, form):
+    train, held_out = ([form.format(s, n) for n in (1, 2)] for s in ("train", "validation"))
+    assert chosen(train + held_out) == chosen([], ["*"]) == [train, held_out]
+    corpus = find_corpus(".")
+    assert (len(corpus.train.files), len(corpus.validation.files)) == (2, 2)
+
+
+def test_tables_and_token_files_beside_a_corpus_are_not_part_of_it(chosen, caplog):
+    assert chosen(["a.txt", "metadata.csv"]) == [["a.txt"], []]
+    assert "metadata.csv" in caplog.text
+    assert chosen(["train.bin", "val.bin"], ["."]) == [["train.bin"], ["val.bin"]]
+    assert chosen(["train.txt", "val.txt", "train.csv"]) == [["train.txt"], ["val.txt"]]
+
+
+class TestOnTheHub:
+    FILES = (
+        *(f"en/{split}-00000-of-00001.parquet" for split in ("train", "validation", "test")),
+        *("de/train.parquet", "fr/train.parquet", "README.md", ".gitattributes"),
+    )
+
+    @pytest.fixture
+    def hub(self):
+        with (
+            mock.patch("huggingface_hub.HfApi", autospec=True) as api,
+            mock.patch("huggingface_hub.hf_hub_download", autospec=True) as download,
+        ):
+            api.return_value.dataset_info.return_value.sha = "abc"
+            api.return_value.list_repo_files.return_value = self.FILES
+            download.side_effect = lambda name, file, **at: f"{name}/{at['revision']}/{file}"
+            yield SimpleNamespace(api=api.return_value, download=download)
+
+    def test_only_the_files_that_are_read_are_downloaded(self, chosen, hub):
+        expected = [[f"a/b/abc/{file}"] for file in self.FILES[:2]]
+        assert chosen([], ["hf://datasets/a/b"]) == expected
+        assert hub.download.call_count == 2
+        assert chosen([], ["hf://datasets/a/b/en/*"]) == expected
+        assert chosen([], ["hf://datasets/a/b@v2/de"]) == [["a/b/abc/de/train.parquet"], []]
+        hub.api.dataset_info.assert_called_with("a/b", revision="v2")
+
+    def test_mistakes(self, chosen, hub):
+        hub.api.list_repo_files.return_value = self.FILES[3:]
+        for path, said in (
+            ("hf://a/b", "Use hf://datasets/OWNER/NAME"),
+            ("hf://datasets/a/b/it", "matches no file. The dataset has .*de, fr"),
+            ("hf://datasets/a/b", "(?s)several corpora.*hf://datasets/a/b/de"),
+        ):
+            with pytest.raises(InputError, match=said):
+                chosen([], [path])
+        hub.download.side_effect = TimeoutError
+        with pytest.raises(InputError, match="Could not get the Hugging Face dataset a/b"):
+            chosen([], ["hf://datasets/a/b/de"])

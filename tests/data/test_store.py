@@ -1,4 +1,4 @@
-"""What users keep: a store of version 1, and the order of its batches. Neither may change."""
+"""What users keep: a store of each version, and the order of its batches. Neither may change."""
 
 import json
 import shutil
@@ -36,8 +36,17 @@ def test_a_store_of_version_1_opens():
     assert (report["validation"]["documents"], report["validation"]["tokens"]) == (1, 3)
 
 
+def test_a_store_of_version_2_opens():
+    report = invoke_json("data", "inspect", VERSION_1.with_name("store_version_2"), "--window=8")
+    assert [sample["text"] for sample in report["train"]["samples"]] == ["a b c d e", "f g"]
+    assert (report["format_version"], report["train"]["tokens"]) == (2, 7)
+    assert (report["train"]["lengths"]["min"], report["tokenizer"]["bos_id"]) == (2, 25)
+    assert report["window"]["ids"] == [2, 3, 4, 26, 25, 5, 6, 26]
+    assert report["window"]["document_starts"] == [4]
+
+
 @pytest.mark.short
-def test_its_batches_are_those_of_the_first_release():
+def test_the_batches_of_version_1_are_those_of_the_first_release():
     input_p = pax_fiddle.Config(StoreInput, data=str(VERSION_1), seq_len=4, batch_size=2)
     source = base_hyperparams.instantiate(input_p.set(is_training=True, input_random_seed=9876))
     assert [source.get_next().ids.tolist() for _ in range(4)] == [
@@ -103,8 +112,8 @@ def test_a_later_version_is_refused_and_a_new_key_is_not(copy):
     record = json.loads((copy / "manifest.json").read_text())
     (copy / "manifest.json").write_text(json.dumps(record | {"new": 1}))
     assert invoke("data", "inspect", copy)[0] == 0
-    (copy / "manifest.json").write_text(json.dumps(record | {"format_version": 2}))
-    assert "version 2, and this release reads up to 1" in invoke("data", "inspect", copy)[1]
+    (copy / "manifest.json").write_text(json.dumps(record | {"format_version": 3}))
+    assert "version 3, and this release reads up to 2" in invoke("data", "inspect", copy)[1]
 
 
 def test_a_path_beside_the_store_says_where_it_is(copy):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from etils import epath
 
 from paxml_exps import storage
-from paxml_exps.data.readers import documents
+from paxml_exps.data.readers import documents, splits
 from paxml_exps.data.readers.corpus import PREPARE, Corpus, FileSplit, Split, StoreSplit, TfdsSplit
 from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.errors import InputError
@@ -28,14 +28,15 @@ HOW_TO_GET_C4 = (
 _DEPTH = 4  # reaches ROOT/tensorflow_datasets/c4/en/3.0.1
 _INFO = "dataset_info.json"
 _TFDS_FILE = re.compile(r"^features\.json$|\.(tfrecord|array_record)")
-_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
 _MLPERF_VALIDATION = "validation_24567exp"
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt))?|(vocab|merges)\.(txt|json)"
-    r"|(dataset_(infos?|dict)|features|state|config|tokenizer(_config)?|special_tokens_map)\.json",
+    r"|(dataset_(infos?|dict)|features|state|config|tokenizer(_config)?|special_tokens_map)\.json"
+    r"|(pytorch_model.*|training_args)\.bin|cache-[0-9a-f]{16}.*\.arrow|.*\.idx",
     re.IGNORECASE,
 )
+# Files of these formats often lie beside a corpus as its metadata, or as a copy of it.
+_SECOND_CHOICES = (documents.ARROW, documents.CSV, documents.TSV, documents.TOKENS)
 
 
 def _is_folder_by_name(root: epath.Path) -> dict[str, bool]:
@@ -87,12 +88,19 @@ def data_files(files: Iterable[epath.Path]) -> list[epath.Path]:
 
 def split_of(file: epath.Path) -> tuple[str | None, epath.Path]:
     """The split that the name of the file or of its folder gives, and the folder of its corpus."""
-    folder = file.parent.name.removesuffix(".parquet")
-    in_split = _TRAIN.fullmatch(folder) or _VALIDATION.fullmatch(folder)
-    label, corpus = (folder, file.parent.parent) if in_split else (file.name, file.parent)
-    if _VALIDATION.search(label):
-        return manifest.VALIDATION, corpus
-    return manifest.TRAIN if _TRAIN.search(label) else None, corpus
+    split, corpus = splits.places([file], file.parent)[str(file)]
+    released = {splits.DEV: manifest.VALIDATION, splits.TEST: None}
+    return released.get(split or "", split), epath.Path(corpus)
+
+
+def _stem(file: object) -> str:
+    return re.sub(r"\.[a-zA-Z]+$", "", documents.PACKED.sub("", str(file)))
+
+
+def first_choices(files: Sequence[epath.Path]) -> list[epath.Path]:
+    """Without the tables and token files, if there are others."""
+    first = [file for file in files if documents.format_by_name(file.name) not in _SECOND_CHOICES]
+    return first or list(files)
 
 
 def listed(files: Sequence[object]) -> str:
@@ -179,11 +187,12 @@ def _file_split(files: Sequence[epath.Path]) -> FileSplit | None:
 
     Plain text counts only where there is nothing else, for it is as likely a log or a list.
     """
-    by_shard = {}
-    structured = [file for file in files if documents.format_by_name(file.name) != documents.TEXT]
-    for file in sorted(structured or files, key=lambda file: (-_rank(file), str(file))):
-        bare = documents.PACKED.sub("", str(file))
-        by_shard[re.sub(r"\.[a-zA-Z]+$", "", bare)] = str(file)
+    texts = {_stem(f) for f in files if documents.format_by_name(f.name) == documents.TEXT}
+    structured = [f for f in files if documents.format_by_name(f.name) != documents.TEXT]
+    copies = {f for f in structured if documents.format_by_name(f.name) in _SECOND_CHOICES}
+    structured = [f for f in first_choices(structured) if f not in copies or _stem(f) not in texts]
+    chosen = sorted(structured or files, key=lambda file: (-_rank(file), str(file)))
+    by_shard = {_stem(file): str(file) for file in chosen}
     if left_out := sorted(set(map(str, files)) - set(by_shard.values())):
         _log.warning("Left out, as copies in another form or as notes: %s", listed(left_out))
     return FileSplit(tuple(sorted(by_shard.values()))) if by_shard else None
@@ -199,15 +208,23 @@ def _note_missing_shards(split: FileSplit | None) -> None:
         )
 
 
-def _files_among(files: Sequence[epath.Path], only: epath.Path | None = None) -> Corpus | None:
+def _files_among(
+    root: epath.Path, files: Sequence[epath.Path], only: epath.Path | None = None
+) -> Corpus | None:
     found = collections.defaultdict(list)
-    for file in data_files(files):
-        found[split_of(file)].append(file)
+    places = splits.places(data := data_files(files), root)
+    for file in data:
+        found[places[str(file)]].append(file)
     ranks = {at: min(map(_rank, held)) for (s, at), held in found.items() if s == manifest.TRAIN}
     if not ranks:
         return None
-    folder = _one_of([at for at, rank in ranks.items() if rank == min(ranks.values())])
-    train, validation = found[manifest.TRAIN, folder], found[manifest.VALIDATION, folder]
+    best = min(ranks.values())
+    folder = str(_one_of([epath.Path(at) for at, rank in ranks.items() if rank == best]))
+    train, validation, dev = (
+        found[splits.Place(name, folder)]
+        for name in (manifest.TRAIN, manifest.VALIDATION, splits.DEV)
+    )
+    validation = validation or dev
     mlperf = [file for file in validation if _MLPERF_VALIDATION in file.name]
     held_out = _file_split(mlperf or validation)
     _note_missing_shards(held_out)
@@ -221,7 +238,7 @@ def corpus_among(
     """The corpus whose splits are named, among the files that a walk of `folder` gave."""
     if folder / _INFO in files:
         return _tfds_in_version_folder(folder)
-    return _tfds_among(files) or _files_among(files, only)
+    return _tfds_among(files) or _files_among(folder, files, only)
 
 
 def _nothing_found(folder: epath.Path, files: Sequence[epath.Path]) -> InputError:

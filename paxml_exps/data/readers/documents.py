@@ -13,13 +13,14 @@ from typing import IO, Any
 from etils import epath
 
 from paxml_exps import storage
-from paxml_exps.data.readers import json_texts, record_files, text_files
+from paxml_exps.data.readers import json_texts, record_files, tables, text_files
 from paxml_exps.data.readers.text_files import BadRecordError, TextReader
 from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)
 
 JSON, PARQUET, TFRECORD, TEXT = "JSON", "Parquet", "TFRecord", "plain text"
+ARROW, CSV, TSV, TOKENS = "Arrow", "CSV", "TSV", "token ids"
 TEXT_UNITS = ("line", "paragraph", "file")
 PACKED = re.compile(r"(\.(gz|gzip|zst|zstd|xz|bz2))+$", re.IGNORECASE)
 # In the order in which they win, where a corpus is there in several.
@@ -27,10 +28,15 @@ ENDINGS = {
     JSON: re.compile(r"\.(json|jsonl|ndjson|jsonlines)$", re.IGNORECASE),
     PARQUET: re.compile(r"\.(parquet(-\d+-of-\d+)?|pq)$", re.IGNORECASE),
     TFRECORD: re.compile(r"\.tfrec(ords?)?(?=([-_.]\d+(-of-\d+)?)?$)", re.IGNORECASE),
-    TEXT: re.compile(r"\.(txt|text|md)$", re.IGNORECASE),
+    TEXT: re.compile(r"\.(txt|text|md|raw)$", re.IGNORECASE),
+    ARROW: re.compile(r"\.(arrow|feather)$", re.IGNORECASE),
+    CSV: re.compile(r"\.csv$", re.IGNORECASE),
+    TSV: re.compile(r"\.tsv$", re.IGNORECASE),
+    TOKENS: re.compile(r"\.bin$", re.IGNORECASE),
 }
-_OTHER_FORMATS = re.compile(r"\.(csv|tsv|arrow|xml|html?|pdf|array_record.*)$", re.IGNORECASE)
-_FORMATS = "JSON lines, a JSON array, Parquet, TFRecord or plain text"
+_DELIMITERS = {CSV: ",", TSV: "\t"}
+_OTHER_FORMATS = re.compile(r"\.(xml|html?|pdf|array_record.*)$", re.IGNORECASE)
+_FORMATS = "JSON lines, Parquet, CSV or plain text"
 _START = 1 << 16
 _AN_OBJECT = re.compile(r'(\[\s*)?\{\s*"')
 _SPANS_LINES = re.compile(r"\[|\{[ \t]*[\r\n]")
@@ -40,6 +46,8 @@ _SPANS_LINES = re.compile(r"\[|\{[ \t]*[\r\n]")
 class Reading:
     field: str = "text"
     text_unit: str = "line"
+    # Stores hold a digest of this class's repr, so later fields stay out of it.
+    keeps_newlines: bool = dataclasses.field(default=True, repr=False)
 
 
 @dataclasses.dataclass
@@ -71,6 +79,9 @@ class _Counted(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self._file.seek(offset, whence)
 
+    def tell(self) -> int:
+        return self._file.tell()
+
     def read(self, size: int = -1) -> bytes:
         chunk = self._file.read(size)
         self._tally.bytes = min(self._tally.bytes + len(chunk), self._size)
@@ -82,6 +93,8 @@ def _refuse_other_things(name: str, start: bytes) -> None:
         cause = "this is a Git LFS pointer, not the data. Run `git lfs pull`"
     elif start.startswith((b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!")) or start[257:262] == b"ustar":
         cause = "it is an archive. Unpack it, and pass the folder"
+    elif format_by_name(name) == TOKENS:
+        cause = "a .bin file holds token ids, which only `paxml-exps data prepare` reads"
     elif _OTHER_FORMATS.search(PACKED.sub("", name)):
         cause = f"this format is not read. Convert it to {_FORMATS}"
     else:
@@ -96,10 +109,17 @@ def _is_json(start: str, kind: str | None, field: str) -> bool:
 
 
 def _from_text(reader: TextReader, start: str, kind: str | None, how: Reading) -> Iterator[bytes]:
-    if not _is_json(start, kind, how.field):
-        return text_files.plain_texts(reader, how.text_unit)
-    read = json_texts.json_values if _SPANS_LINES.match(start) else json_texts.json_lines
-    return read(reader, how.field)
+    if "\0" in start:
+        line = start.count("\n", 0, start.index("\0")) + 1
+        raise BadRecordError(f"line {line}", text_files.HAS_NUL)
+    start = start.lstrip("\ufeff \t\r\n")
+    if _is_json(start, kind, how.field):
+        if _SPANS_LINES.match(start):
+            return json_texts.json_values(reader, how.field, start.startswith("["))
+        return json_texts.json_lines(reader, how.field)
+    if kind in _DELIMITERS:
+        return tables.table_texts(reader, how.field, _DELIMITERS[kind])
+    return text_files.plain_texts(reader, how.text_unit, how.keeps_newlines)
 
 
 def _records(path: epath.Path, file: Any, how: Reading) -> Iterator[bytes]:
@@ -112,16 +132,19 @@ def _records(path: epath.Path, file: Any, how: Reading) -> Iterator[bytes]:
         _refuse_other_things(path.name, start)
         is_tfrecord, gzipped = record_files.is_tfrecord(start), magic.startswith(text_files.GZIP)
         is_packed = not start.startswith(magic)
+        is_arrow = record_files.is_arrow(start)
         if not start:
-            _note_empty(str(path))
-        elif is_packed and (start.startswith(b"PAR1") or (is_tfrecord and not gzipped)):
+            note_empty(str(path))
+        elif is_packed and (start.startswith(b"PAR1") or is_arrow or (is_tfrecord and not gzipped)):
             raise BadRecordError("record 1", "this format is not read packed so. Unpack the file")
         elif magic == b"PAR1" or kind == PARQUET:
             yield from record_files.parquet_texts(file, how.field)
+        elif is_arrow or kind == ARROW:
+            yield from record_files.arrow_texts(file, how.field)
         elif is_tfrecord or kind == TFRECORD:
             yield from record_files.tfrecord_texts(str(path), how.field, gzipped and is_packed)
         else:
-            opening = start.decode(text_files.encoding_of(start), "replace").lstrip("\ufeff \t\r\n")
+            opening = start.decode(text_files.encoding_of(start), "replace")
             reader = TextReader(stream)
             yield from _from_text(reader, opening, kind, how)
     except text_files.DAMAGE as problem:
@@ -132,7 +155,7 @@ def _records(path: epath.Path, file: Any, how: Reading) -> Iterator[bytes]:
 
 
 @functools.cache  # once, not every epoch
-def _note_empty(path: str) -> None:
+def note_empty(path: str) -> None:
     _log.warning("%s is empty. If a download failed, fetch it again.", path)
 
 

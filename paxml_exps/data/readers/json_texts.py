@@ -1,7 +1,6 @@
 """The texts of JSON lines, and of JSON that spans lines."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,9 +12,7 @@ from paxml_exps.data.readers.text_files import (
     TextReader,
 )
 
-_CHUNK = 1 << 18
-_SPACE = re.compile(r"[\s\ufeff]*")
-_LONGEST_LITERAL = 16  # an error this near the end of what was read may be only where it was cut
+_CHUNK = 1 << 16
 
 
 def no_such_field(fields: Sequence[str], field: str) -> str:
@@ -56,76 +53,38 @@ def json_lines(reader: TextReader, field: str) -> Iterator[bytes]:
         yield text
 
 
-class _Values:
-    """Decodes one value at a time, holding little more than it."""
+class _AsUtf8:
+    """The file, as ijson reads it. It ends the reading of a value that is too long."""
 
     def __init__(self, reader: TextReader) -> None:
-        self._reader, self._decoder = reader, json.JSONDecoder()
-        self._held, self._at = "", 0
+        self._reader, self.in_value = reader, 0
 
-    def _read_more(self) -> bool:
-        if more := self._reader.read(max(_CHUNK, len(self._held) - self._at)):
-            self._held, self._at = self._held[self._at :] + more, 0
-        return bool(more)
-
-    def error(self, cause: str, at: int | None = None) -> BadRecordError:
-        unread = self._held.count("\n", self._at if at is None else at)
-        return BadRecordError(f"line {self._reader.line - unread + 1}", cause)
-
-    def peek(self) -> str:
-        """The next character that is no space, or "" at the end."""
-        while True:
-            self._at = _SPACE.match(self._held, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
-            try:
-                return self._decoder.raw_decode(self._held, self._at)
-            except json.JSONDecodeError as problem:
-                near_end = problem.pos + _LONGEST_LITERAL > len(self._held)
-                may_go_on = near_end or problem.msg.startswith("Unterminated")
-                if may_go_on and len(self._held) - self._at > LONGEST_DOCUMENT:
-                    raise self.error(TOO_LONG) from None
-                if not (may_go_on and self._read_more()):
-                    ends_well = self._held.rstrip().endswith(("]", "}"))
-                    state = "cut short" if may_go_on and not ends_well else "not JSON"
-                    cause = f"it is {state} ({problem.msg.removesuffix(' at')}). Repair the file"
-                    raise self.error(cause, problem.pos) from None
-
-    def text(self, field: str) -> bytes:
-        self.peek()
+    def read(self, size: int) -> bytes:
+        if self.in_value > LONGEST_DOCUMENT + _CHUNK:
+            raise ValueError(TOO_LONG)
+        text = self._reader.read(size)
         try:
-            record, end = self._decode()
-            self._held[self._at : end].encode()
-            text = _text({field: record} if isinstance(record, str | None) else record, field)
+            content = text.encode()
         except UnicodeEncodeError as problem:
-            raise self.error(NOT_UTF8, self._at + problem.start) from None
-        except (ValueError, RecursionError) as problem:
-            raise self.error(str(problem)) from None
-        self._at = end
-        return text
+            line = self._reader.line - text.count("\n", problem.start) + 1
+            raise BadRecordError(f"line {line}", NOT_UTF8) from None
+        self.in_value += len(text)
+        return content
 
 
-def json_values(reader: TextReader, field: str) -> Iterator[bytes]:
-    """An array of objects or of strings, or indented objects one after another."""
-    values = _Values(reader)
-    if not values.take("["):
-        while values.peek():
-            yield values.text(field)
-        return
-    if not values.take("]"):
-        yield values.text(field)
-        while values.take(","):
-            yield values.text(field)
-        if not values.take("]"):
-            state = "lacks a comma here" if values.peek() else "is cut short"
-            raise values.error(f"the array {state}. Repair the file")
-    if values.peek():
-        raise values.error("something follows the array. A file may hold only one")
+def json_values(reader: TextReader, field: str, is_array: bool = True) -> Iterator[bytes]:
+    """An array of objects or of strings, or else indented objects one after another."""
+    import ijson
+
+    file, number = _AsUtf8(reader), 1
+    values = ijson.items(file, "item" * is_array, multiple_values=not is_array, buf_size=_CHUNK)
+    try:
+        for record in values:
+            yield _text({field: record} if isinstance(record, str | None) else record, field)
+            file.in_value, number = 0, number + 1
+    except (ijson.JSONError, UnicodeDecodeError) as problem:
+        detail = str(problem).partition("\n")[0].rstrip(".")
+        cause = f"it is cut short, or is not JSON ({detail}). Repair the file"
+        raise BadRecordError(f"record {number}", cause) from None
+    except ValueError as problem:
+        raise BadRecordError(f"record {number}", str(problem)) from None

@@ -1,8 +1,8 @@
-"""The texts of Parquet and TFRecord files. Each library is imported only for its own format."""
+"""The texts of Parquet, Arrow and TFRecord files. Each library is imported only when needed."""
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from paxml_exps.data.readers.json_texts import no_such_field
@@ -10,6 +10,7 @@ from paxml_exps.data.readers.text_files import LONGEST_DOCUMENT, TOO_LONG, BadRe
 
 _ROWS = 64
 _AGAIN = "Download it again"
+_ARROW_FILE, _ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 
 def _checked(text: bytes | None, place: str) -> bytes:
@@ -23,29 +24,63 @@ def _checked(text: bytes | None, place: str) -> bytes:
     return text
 
 
-def parquet_texts(file: IO[Any], field: str) -> Iterator[bytes]:
+def _column_texts(opened: Callable[[], tuple[Any, Iterable[Any]]], field: str) -> Iterator[bytes]:
+    """`opened` gives a schema and its batches of rows."""
     import pyarrow
-    from pyarrow import parquet
 
     row = 1
     try:
-        table = parquet.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
-        if field not in table.schema_arrow.names:
-            raise BadRecordError("row 1", no_such_field(table.schema_arrow.names, field))
-        kind = table.schema_arrow.field(field).type
+        schema, batches = opened()
+        if field not in schema.names:
+            raise BadRecordError("row 1", no_such_field(schema.names, field))
+        kind = schema.field(field).type
         plain = str(kind.value_type if pyarrow.types.is_dictionary(kind) else kind)
         if plain.removeprefix("large_").removesuffix("_view") not in ("string", "binary", "null"):
             raise BadRecordError("row 1", f'its "{field}" is {kind}, and must be a string')
-        for batch in table.iter_batches(_ROWS, columns=[field], use_threads=False):
-            for text in batch.column(0).cast(pyarrow.large_binary()).to_pylist():
-                yield _checked(text, f"row {row}")
-                row += 1
+        for batch in batches:
+            (column := batch.column(field)).validate(full=True)
+            for first in range(0, len(column), _ROWS):
+                for text in column.slice(first, _ROWS).cast(pyarrow.large_binary()).to_pylist():
+                    yield _checked(text, f"row {row}")
+                    row += 1
     except (pyarrow.ArrowException, OSError) as problem:
         detail = " ".join(str(problem).split()).rstrip(".")
         cause = f"it is cut short or damaged ({detail}). {_AGAIN}"
         raise BadRecordError(f"row {row}", cause) from None
+
+
+def parquet_texts(file: IO[Any], field: str) -> Iterator[bytes]:
+    from pyarrow import parquet
+
+    def opened() -> tuple[Any, Iterable[Any]]:
+        table = parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        return table.schema_arrow, table.iter_batches(_ROWS, columns=[field], use_threads=False)
+
+    return _column_texts(opened, field)
+
+
+def is_arrow(start: bytes) -> bool:
+    return start.startswith((_ARROW_FILE, _ARROW_STREAM))
+
+
+def arrow_texts(file: IO[Any], field: str) -> Iterator[bytes]:
+    """Of a stream, which is what `datasets` saves, or of a file with a footer."""
+    from pyarrow import ipc
+
+    def opened() -> tuple[Any, Iterable[Any]]:
+        file.seek(0)
+        has_footer = file.read(len(_ARROW_FILE)) == _ARROW_FILE
+        file.seek(max(file.seek(0, 2) - 8, 0))
+        if not has_footer and file.read(8) != _ARROW_STREAM + bytes(4):
+            raise OSError("it lacks the mark of its end")  # which the library does not miss
+        file.seek(0)
+        table = ipc.open_file(file) if has_footer else ipc.open_stream(file)
+        batches = map(table.get_batch, range(table.num_record_batches)) if has_footer else table
+        return table.schema, batches
+
+    return _column_texts(opened, field)
 
 
 def is_tfrecord(start: bytes) -> bool:

@@ -14,7 +14,7 @@ from etils import epath
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
-from paxml_exps.data.readers import discovery, documents
+from paxml_exps.data.readers import discovery, documents, hub, splits, token_files
 from paxml_exps.data.readers.corpus import Corpus, FileSplit, Split, TfdsSplit
 from paxml_exps.errors import InputError
 from paxml_exps.storage import manifest
@@ -23,8 +23,7 @@ from paxml_exps.storage.manifest import TRAIN, VALIDATION
 _log = logging.getLogger(__name__)
 
 _DEPTH = 20
-_TEST = re.compile(r"(.*/)?test(/.*|[-_.\d][^/]*)", re.IGNORECASE)
-_FORM = re.compile(r"\.(jsonl?|parquet)$")
+_FORM = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +35,18 @@ class Source:
     records: int | None = None  # where TFDS has counted them
     holds_ids: bool = False
 
+    @property
+    def is_token_file(self) -> bool:
+        return documents.format_by_name(self.path) == documents.TOKENS
+
     def stamp(self) -> tuple[int, int | str]:
         """Its size, and what changes whenever it does."""
         if (place := storage.at(self.path)).is_remote and (remote := place.stat()):
             return remote.size, remote.version
         with documents.naming(self.path):
             local = os.stat(self.path)
+            if self.is_token_file and os.path.exists(index := token_files.index_of(self.path)):
+                return local.st_size, f"{local.st_mtime_ns} {os.stat(index).st_mtime_ns}"
         return local.st_size, local.st_mtime_ns
 
 
@@ -68,25 +73,23 @@ def _sources(split: Split | None, name: str) -> list[Source]:
     return [Source(file, name) for file in split.files] if isinstance(split, FileSplit) else []
 
 
-def _split_of(file: epath.Path, root: str) -> str | None:
-    """By its name, or that of any folder between it and `root`."""
-    folders = [p for p in file.parents if len(str(p)) > len(root)]
-    named = {discovery.split_of(path)[0] for path in (file, *(p / "-" for p in folders))}
-    return next((name for name in (VALIDATION, TRAIN) if name in named), None)
+def _splits_of(files: Sequence[epath.Path], root: object) -> dict[str, str | None]:
+    """Without the test split. If there is nothing else, "test" is just a name."""
+    named = {file: place.split for file, place in splits.places(files, root).items()}
+    kept = {file: split for file, split in named.items() if split != splits.TEST}
+    return kept or dict.fromkeys(named)
 
 
-def _without_test_split(files: Sequence[epath.Path], root: str) -> list[epath.Path]:
-    if not any(_split_of(file, root) for file in files):  # then "test" is just a name
-        return list(files)
-    return [file for file in files if not _TEST.fullmatch(str(file).removeprefix(root))]
-
-
-def _by_name(files: Sequence[epath.Path], root: str) -> list[Source]:
-    """All are for training, but for those named for validation. Two forms of one count once."""
-    once: dict[str, epath.Path] = {}
-    for file in files:
-        once.setdefault(_FORM.sub("", documents.PACKED.sub("", str(file))), file)
-    return [Source(str(file), _split_of(file, root) or TRAIN) for file in once.values()]
+def _by_name(files: Sequence[epath.Path], root: object) -> list[Source]:
+    """All are for training, but for those named for another split. Two forms count once."""
+    named, once = _splits_of(files, root), dict[str, Source]()
+    held_out = VALIDATION if VALIDATION in named.values() else splits.DEV
+    first = set(map(str, discovery.first_choices(files)))
+    for file in sorted(named, key=lambda file: file not in first):
+        if named[file] in (None, TRAIN, held_out):
+            source = Source(file, VALIDATION if named[file] == held_out else TRAIN)
+            once.setdefault(_FORM.sub("", documents.PACKED.sub("", file)), source)
+    return list(once.values())
 
 
 def _of_corpus(corpus: Corpus, takes_ids: bool) -> list[Source]:
@@ -99,23 +102,28 @@ def _of_corpus(corpus: Corpus, takes_ids: bool) -> list[Source]:
     return [*_sources(corpus.train, TRAIN), *_sources(validation, VALIDATION)]
 
 
-def _in_folder(folder: epath.Path, takes_ids: bool) -> list[Source]:
-    files = list(discovery.walk(folder, _DEPTH))
-    data = _without_test_split(discovery.data_files(files), str(folder))
-    splits = [discovery.split_of(file)[0] for file in data]
+def _in_folder(folder: epath.Path, files: Sequence[epath.Path], takes_ids: bool) -> list[Source]:
+    data = discovery.data_files(files)
+    named = _splits_of(data, folder)
+    likeliest = {*map(str, discovery.first_choices(data))}
+    kinds = [split for file, split in named.items() if split or file in likeliest]
     # Among many books, one about a train does not make a split.
-    is_laid_out = splits.count(TRAIN) >= splits.count(None)
+    is_laid_out = kinds.count(TRAIN) >= kinds.count(None)
     if is_laid_out and (corpus := discovery.corpus_among(folder, files)):
         found = _of_corpus(corpus, takes_ids)
     else:
-        found = _by_name(data, str(folder))
+        found = _by_name([f for f in data if str(f) in likeliest or named.get(str(f))], folder)
     if not found:
         held = f"It holds {discovery.listed([f.name for f in files])}" if files else "It is empty"
         raise InputError(
-            f"No corpus in {folder}. {held}. Looked for .json, .jsonl, .parquet, .tfrecord and "
-            ".txt files, packed or not, and for TFDS. Name a file to have it read by its content."
+            f"No corpus in {folder}. {held}. Looked for .json, .jsonl, .parquet, .arrow, .csv, "
+            ".tsv, .tfrecord, .txt and .bin files, and for TFDS. Name a file to have it read "
+            "by its content."
         )
     used = {source.path for source in found}
+    if test := [str(file) for file in data if str(file) not in named]:
+        _log.warning("Left out, as a test split: %s", discovery.listed(test))
+    used.update(test)
     if left_out := [f for f in files if str(f) not in used and not discovery.is_incidental(f)]:
         _log.warning("Left out (name a file to have it read): %s", discovery.listed(left_out))
     return found
@@ -144,6 +152,8 @@ def _expand(given: str) -> dict[epath.Path, bool]:
     place = storage.at(given)
     if not place.is_remote:
         location = os.path.expanduser(given)
+        if os.path.exists(f"{location.removesuffix('.idx')}.idx") and not os.path.isdir(location):
+            location = f"{location.removesuffix('.idx')}.bin"  # Megatron names a pair by its prefix
         paths = [location] if os.path.exists(location) else glob.glob(location, recursive=True)
         matches = {os.path.abspath(path): os.path.isdir(path) for path in sorted(paths)}
     elif place.exists():
@@ -155,7 +165,9 @@ def _expand(given: str) -> dict[epath.Path, bool]:
         matches = _in_bucket(storage.at(f"{scheme}//{bucket}"), patterns)
     if not matches:
         said = "matches no file" if glob.has_magic(given) else "does not exist"
-        raise InputError(f"{given!r} {said}. Pass files, folders or patterns such as 'c4/*.gz'.")
+        raise InputError(
+            f"{given!r} {said}. Pass files, folders, patterns such as 'c4/*.gz', or {hub.FORM}."
+        )
     return {epath.Path(path): is_folder for path, is_folder in matches.items()}
 
 
@@ -164,9 +176,57 @@ def _folder_of_all(files: Sequence[epath.Path]) -> str:
     return "/".join(names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, levels))
 
 
+def _on_the_hub(address: str) -> list[Source]:
+    """Chooses by the files' names, so that only those are downloaded."""
+    dataset = hub.dataset_at(address)
+    root = epath.Path(f"hf:/datasets/{dataset.name}")
+    files = [root / file for file in dataset.files if not file.endswith("dataset_info.json")]
+    try:
+        if glob.has_magic(dataset.part) or dataset.part in dataset.files:
+            found = _among_files(files)
+        else:
+            found = _in_folder(root / dataset.part, files, takes_ids=False)
+    except InputError as problem:
+        raise InputError(str(problem).replace("hf:/d", "hf://d")) from None
+    names = [source.path.removeprefix(f"{root}/") for source in found]
+    indices = {token_files.index_of(name) for name in names} & set(dataset.files)
+    paths = dataset.download([*names, *sorted(indices)])
+    return [dataclasses.replace(s, path=path) for s, path in zip(found, paths, strict=False)]
+
+
+def _among_files(files: list[epath.Path], has_others: bool = False) -> list[Source]:
+    data = [file for file in files if not discovery.is_incidental(file)]
+    if (data or has_others) and data != files:
+        if others := [file for file in sorted({*files} - {*data}) if file.suffix != ".idx"]:
+            _log.warning("Left out, as not data: %s", discovery.listed(others))
+        files = data
+    named = _by_name(files, _folder_of_all(files))
+    if left_out := sorted({*map(str, files)} - {source.path for source in named}):
+        _log.warning("Left out, as a test split or a second form: %s", discovery.listed(left_out))
+    return named
+
+
+def _in_folders(folders: Sequence[epath.Path], takes_ids: bool) -> list[Source]:
+    """Folders that lie side by side, as `corpus/*` gives them, may be the splits of one corpus."""
+    roles = {folder: splits.of_folder(str(folder)) for folder in folders}
+    corpora = {folder.parent for folder in folders if roles[folder] == TRAIN}
+    found = []
+    for folder in folders:
+        role = roles[folder] if folder.parent in corpora else None
+        if role == splits.TEST:
+            _log.warning("Left out, as a test split: %s", folder)
+            continue
+        sources = _in_folder(folder, list(discovery.walk(folder, _DEPTH)), takes_ids)
+        is_held_out = role in (VALIDATION, splits.DEV)
+        found += [dataclasses.replace(s, split=VALIDATION) if is_held_out else s for s in sources]
+    return found
+
+
 def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
-    found, files, stores = [], [], []
-    for path, is_folder in (match for location in given for match in _expand(location).items()):
+    found = [source for one in given if one.startswith(hub.SCHEME) for source in _on_the_hub(one)]
+    here = [m for one in given if not one.startswith(hub.SCHEME) for m in _expand(one).items()]
+    files, stores, folders = [], [], []
+    for path, is_folder in here:
         may_be_store = is_folder or path.suffix in (".json", manifest.TOKENS, manifest.INDEX)
         if may_be_store and manifest.store_at(str(path)):
             stores.append(path)  # a pattern may well match the one that is being written
@@ -174,23 +234,17 @@ def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
         if path.name == "dataset_info.json" and len(given) == 1 and given[0].endswith(path.name):
             path, is_folder = path.parent, True
         if is_folder:
-            found += _in_folder(path, takes_ids)
+            folders.append(path)
         elif "://" in str(path) or os.path.isfile(path):
             files.append(path)
         else:
             raise InputError(f"{path} is a pipe or a device, or is gone. Pass a file on a disk.")
+    found += _in_folders(folders, takes_ids)
     if stores and not (found or files):
         raise InputError(f"{stores[0]} is a token store already. Pass it to `run` as --data.")
     if stores:
         _log.warning("Left out, as tokenized already: %s", discovery.listed(stores))
-    if (data := [file for file in files if not discovery.is_incidental(file)]) and data != files:
-        _log.warning("Left out, as not data: %s", discovery.listed(sorted({*files} - {*data})))
-        files = data
-    root = _folder_of_all(files)
-    named = _by_name(_without_test_split(files, root), root)
-    if left_out := sorted({*map(str, files)} - {source.path for source in named}):
-        _log.warning("Left out, as a test split or a second form: %s", discovery.listed(left_out))
-    return [*found, *named]
+    return [*found, *_among_files(files, bool(folders))]
 
 
 def _once_each(sources: Iterable[Source]) -> dict[str, Source]:
@@ -206,7 +260,7 @@ def select(paths: Sequence[str], validation: Sequence[str], *, takes_ids: bool) 
     if validation:
         named = _named(validation, takes_ids)
         # A corpus that is laid out in splits stands for its validation split.
-        has_folder = any(any(_expand(given).values()) for given in validation)
+        has_folder = any(v.startswith(hub.SCHEME) or any(_expand(v).values()) for v in validation)
         own = [source for source in named if source.split == VALIDATION and has_folder]
         chosen = _once_each(dataclasses.replace(s, split=VALIDATION) for s in own or named)
         used = {*chosen, *_once_each(source for source in found if source.split == TRAIN)}

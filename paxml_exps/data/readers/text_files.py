@@ -12,6 +12,10 @@ from typing import IO, Any
 LONGEST_DOCUMENT = 32 << 20  # bytes. A long novel has 3 MiB
 TOO_LONG = f"it is over {LONGEST_DOCUMENT >> 20} MiB, the limit for one document. Split it"
 NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8"
+HAS_NUL = (
+    "it holds a NUL, so it is not UTF-8 text. Save it as UTF-8, or end its name in .bin if it "
+    "holds token ids"
+)
 DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, UnicodeError)
 GZIP = b"\x1f\x8b"
 
@@ -100,14 +104,11 @@ def unpacked(file: IO[Any]) -> io.BufferedReader:
 
 
 def encoding_of(start: bytes) -> str:
+    """UTF-8, unless a byte-order mark says otherwise."""
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    # Without a mark, UTF-16 shows in the zero half of its Latin letters and line ends.
-    even, odd = start[:1024:2].count(0), start[1:1024:2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(start[:1024]) // 32):
-        return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8-sig"
 
 
@@ -115,7 +116,7 @@ class TextReader:
     """Text with every kind of line end as one newline, and the line that reading has reached."""
 
     def __init__(self, stream: io.BufferedReader) -> None:
-        encoding = encoding_of(stream.peek(1024))
+        encoding = encoding_of(stream.peek(4))
         # Bad bytes are kept, to be reported with their line.
         errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
         self._text = io.TextIOWrapper(stream, encoding=encoding, errors=errors)
@@ -142,20 +143,28 @@ class TextReader:
         return BadRecordError(f"line {self.line}", cause)
 
 
-def plain_texts(reader: TextReader, unit: str) -> Iterator[bytes]:
-    """A document is a "line", a "paragraph" between blank lines, or the whole "file"."""
-    held, size = list[bytes](), 0
+def plain_texts(reader: TextReader, unit: str, keeps_newlines: bool = True) -> Iterator[bytes]:
+    """A document is a "line", a "paragraph" between blank lines, or the whole "file".
+
+    It keeps its newline and the blank lines after it, so the documents add up to the file.
+    """
+    held, has_text, is_whole = bytearray(), False, False
+
+    def document() -> bytes:
+        return bytes(held if keeps_newlines else held.removesuffix(b"\n"))
+
     for line in reader.lines():
         if "\0" in line:
-            raise reader.error("it holds a NUL, so it is not text. Remove it, or the file")
-        text = line.encode()
-        if text.strip() or unit == "file":
-            held.append(text)
-            size += len(text)
-        if size > LONGEST_DOCUMENT + 1:
+            raise reader.error(HAS_NUL)
+        is_blank = not (text := line.encode()).strip()
+        if is_whole and not is_blank:
+            yield document()
+            held.clear()
+        if keeps_newlines or not is_blank or unit == "file":
+            held += text
+        if len(held) > LONGEST_DOCUMENT + 1:
             raise reader.error(f"{TOO_LONG}, or use a smaller --text-unit than {unit}")
-        if held and (unit == "line" or (unit == "paragraph" and not text.strip())):
-            yield b"".join(held).removesuffix(b"\n")
-            held, size = [], 0
+        has_text |= not is_blank
+        is_whole = has_text and (unit == "line" or (unit == "paragraph" and is_blank))
     if held:
-        yield b"".join(held).removesuffix(b"\n")
+        yield document()

@@ -25,6 +25,7 @@ class Encoder(abc.ABC):
     content: bytes
     pieces: int
     eos_id: int | None
+    bos_id: int | None = None
 
     @abc.abstractmethod
     def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
@@ -41,6 +42,9 @@ class Encoder(abc.ABC):
     def uses_id_zero(self) -> bool:
         """Whether a text can give the id that SeqIO takes for padding."""
 
+    def token_of(self, number: int) -> str:
+        return self.decode([number])
+
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out ids that only a model with a padded vocabulary can give."""
         return self._decode([int(i) for i in ids if 0 <= i < self.pieces])
@@ -56,6 +60,7 @@ class SentencePiece(Encoder):
         processor.LoadFromSerializedProto(content)
         self.content, self.pieces = content, processor.get_piece_size()
         self.eos_id = None if processor.eos_id() == inputs.NO_EOS else processor.eos_id()
+        self.bos_id = None if processor.bos_id() < 0 else processor.bos_id()
 
     def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
         # Older releases have only lists, which are slower.
@@ -68,6 +73,13 @@ class SentencePiece(Encoder):
     def id_of(self, token: str) -> int | None:
         found = self._processor.piece_to_id(token)
         return found if self._processor.id_to_piece(found) == token else None
+
+    def token_of(self, number: int) -> str:
+        return self._processor.id_to_piece(number) if number < self.pieces else ""
+
+    @property
+    def has_a_text_as_id_zero(self) -> bool:
+        return not (self._processor.is_control(0) or self._processor.is_unknown(0))
 
     @property
     def uses_id_zero(self) -> bool:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
-from paxml_exps.data.store import store_output
+from paxml_exps.data.store import store_output, tokenizing
 from paxml_exps.data.store.store_writer import Written, shard_files
 from paxml_exps.errors import InputError
 from paxml_exps.storage import disk, lock, manifest
 from paxml_exps.storage.manifest import MANIFEST, PROGRESS, TRAIN, VALIDATION
 
 _SECONDS_BETWEEN_WRITES = 1.05  # to one object of a bucket
+_MARKS_VERSION = 1
 _NOT_THE_USERS = ("lost+found", lock.LEASE_FILE)
 _TOKENIZERS = (manifest.SENTENCEPIECE_FILE, manifest.HUGGING_FACE_FILE)
 
@@ -28,8 +29,8 @@ class Mark:
 
     request: str  # a digest of the options, and of the files up to this one
     file: int
-    documents: int  # taken from that file
-    empty_texts: dict[str, int]  # in the files before it
+    documents: int | None  # taken from that file. None: all
+    empty_texts: dict[str, int]  # in the files that are done
     written: dict[str, Written]
 
     @property
@@ -74,7 +75,7 @@ class StoreFolder:
         content = (self._place / PROGRESS).read_if_present()
         try:
             record = json.loads(content or b"")
-            is_ours = record["format_version"] == manifest.VERSION
+            is_ours = record["format_version"] == _MARKS_VERSION
             return [_mark(mark) for mark in record["marks"]] if is_ours else []
         except (ValueError, KeyError, TypeError):
             return []
@@ -82,7 +83,7 @@ class StoreFolder:
     def save_marks(self, marks: Sequence[Mark]) -> None:
         record = {
             "format": manifest.FORMAT,
-            "format_version": manifest.VERSION,
+            "format_version": _MARKS_VERSION,
             "marks": [*map(dataclasses.asdict, marks)],
         }
         if self._place.is_remote:
@@ -108,13 +109,18 @@ class StoreFolder:
         storage.in_parallel(lambda file: storage.at(file).delete(), files)
         (self._place / store_output.PARTS).delete_tree()
 
+    def drop_parts(self) -> None:
+        (self._place / tokenizing.TOKENIZED).delete_tree()
+
     def abandon(self, tokenizer: str | None = None) -> None:
         self.clear(tokenizer)
+        self.drop_parts()
         if not any((self._place / name).stat() for name in _TOKENIZERS):
             (self._place / PROGRESS).delete()
 
     def finish(self, finished: manifest.Manifest) -> None:
         (self._place / store_output.PARTS).delete_tree()
+        self.drop_parts()
         self.write(MANIFEST, json.dumps(finished.to_json(), indent=1).encode() + b"\n")
         (self._place / PROGRESS).delete()
         inputs.forget_buckets()

@@ -1,11 +1,15 @@
 """What `data prepare` and `data inspect` say of a store."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from paxml_exps import storage
 from paxml_exps.data.store import encoders
 from paxml_exps.data.store.reading import TokenStore
+from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.storage import manifest
 
 SPLITS = (manifest.TRAIN, manifest.VALIDATION)
@@ -18,9 +22,10 @@ def counts(store: TokenStore) -> dict[str, Any]:
     splits = {name: found.split(name) for name in SPLITS}
     return {
         "path": str(store.folder),
-        "format_version": manifest.VERSION,
+        "format_version": found.version,
         "bytes": sum(size for _, size, _ in store.files()),
         "tokenizer": vars(found.tokenizer),
+        "bos_before_documents": found.bos_before_documents,
         "eos_after_documents": found.eos_after_documents,
         **{
             name: {
@@ -38,7 +43,7 @@ def lengths(store: TokenStore, split: str) -> dict[str, int] | None:
     """Quantiles of the tokens a document. Only a count of each length is held."""
     histogram = np.zeros(0, np.int64)
     for shard in store.split(split, on_trust=True).document_lengths():
-        more = np.bincount(shard - store.manifest.eos_after_documents, minlength=len(histogram))
+        more = np.bincount(shard - store.manifest.separators, minlength=len(histogram))
         more[: len(histogram)] += histogram
         histogram = more
     if not len(histogram):
@@ -56,7 +61,42 @@ def samples(store: TokenStore, count: int) -> dict[str, list[dict[str, Any]]]:
         taken = min(count, tokens.documents)
         for number in (tokens.documents * i // taken for i in range(taken)):
             ids = tokens.document(number)
-            length = len(ids) - store.manifest.eos_after_documents
+            length = len(ids) - store.manifest.separators
+            ids = ids[store.manifest.bos_before_documents :]
             text = encoder.decode(ids[: min(length, _SAMPLE_IDS)]) + " ..." * (length > _SAMPLE_IDS)
             found[name].append({"document": number, "tokens": length, "text": text})
     return found
+
+
+def window(store: TokenStore, length: int) -> dict[str, Any]:
+    """Training ids as a model gets them, round the end of the first document."""
+    tokens = store.split(manifest.TRAIN, on_trust=True)
+    ends = np.cumsum(next(tokens.document_lengths())[:length])
+    start = max(int(ends[0]) - length // 2, 0)
+    tokens.copy_to(ids := np.empty(min(length, tokens.length - start), np.int32), start)
+    starts = sorted({int(at) - start for at in (0, *ends) if start <= at < start + len(ids)})
+    encoder = encoders.load_encoder(str(store.tokenizer_file))
+    return {
+        "ids": ids.tolist(),
+        "tokens": [encoder.token_of(int(i)) for i in ids],
+        "document_starts": starts,
+    }
+
+
+def verify(store: TokenStore, progress: Callable[[int, int], None]) -> None:
+    """Reads every file for its checksum. `progress` takes the bytes done, and those in all."""
+    total = sum(size for _, size, _ in store.files())
+    try:
+        for done in itertools.accumulate(store.verify()):
+            progress(done, total)
+    except storage.StorageError:
+        raise
+    except InputError as problem:
+        raise ExpsError(str(problem)) from None
+
+
+def contents(store: TokenStore, sample_count: int, window_length: int) -> dict[str, Any]:
+    report = counts(store)
+    for name, decoded in samples(store, sample_count).items():
+        report[name] |= {"lengths": lengths(store, name), "samples": decoded}
+    return report | {"window": window(store, window_length)}

@@ -67,7 +67,10 @@ class SplitWriter:
         token_bytes: int,
         separator: int | None,
         start: Written,
+        opener: int | None = None,
     ) -> None:
+        """`opener` goes before each document, and `separator` after it."""
+        self._opener = opener
         self._split, self._separator, self._token_bytes = split, separator, token_bytes
         self._type = f"<u{token_bytes}"
         self._output = store_output.output_to(folder)
@@ -82,10 +85,14 @@ class SplitWriter:
         self._output.file(self._name(suffix)).write(values.tobytes())
 
     def write(self, documents: Sequence[Any]) -> None:
-        if not documents:
-            return
-        ends = np.cumsum([len(ids) for ids in documents])
-        ids = np.concatenate(documents).astype(self._type)
+        if documents:
+            self.write_joined(np.concatenate(documents), np.array([*map(len, documents)]))
+
+    def write_joined(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        ids, ends = ids.astype(self._type, copy=False), np.cumsum(lengths)
+        if self._opener is not None:
+            ids = np.insert(ids, ends - lengths, self._opener)
+            ends += np.arange(1, len(ends) + 1)
         if self._separator is not None:
             ids = np.insert(ids, ends, self._separator)
             ends += np.arange(1, len(ends) + 1)

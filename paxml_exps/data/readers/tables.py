@@ -1,0 +1,59 @@
+"""The texts of CSV and TSV files."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from paxml_exps.data.readers.json_texts import no_such_field
+from paxml_exps.data.readers.text_files import (
+    LONGEST_DOCUMENT,
+    TOO_LONG,
+    BadRecordError,
+    TextReader,
+)
+
+_DELIMITERS = ",\t;|"
+_QUOTING = 'Put a text that holds a delimiter, a line end or a " in quotes, and double its own'
+
+
+def _columns(header: list[str], field: str) -> list[int]:
+    exact = [i for i, name in enumerate(header) if name == field]
+    return exact or [i for i, name in enumerate(header) if name.strip().lower() == field.lower()]
+
+
+def _dialect(first: str, field: str, usual: str) -> dict[str, Any]:
+    """The delimiter is the one with which the header names the field."""
+    for delimiter in usual + _DELIMITERS:
+        is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+        if _columns(next(csv.reader([first], **dialect)), field):
+            return dialect
+    raise BadRecordError("line 1", no_such_field(next(csv.reader([first], delimiter=usual)), field))
+
+
+def table_texts(reader: TextReader, field: str, delimiter: str) -> Iterator[bytes]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_DOCUMENT))
+    lines = reader.lines()
+    if not (first := next((line for line in lines if line.strip(f"{_DELIMITERS} \n")), None)):
+        return
+    begun = reader.line
+    try:
+        dialect = _dialect(first, field, delimiter)
+        rows = csv.reader(itertools.chain([first], lines), strict=True, **dialect)
+        column, *others = _columns(header := next(rows), field)
+        if others:
+            raise reader.error(f'it has several columns "{field}". Rename the others')
+        begun = reader.line + 1
+        for row in rows:
+            is_header_again = len(row) > 1 and row == header  # `cat` leaves each file's
+            if any(map(str.strip, row)) and not is_header_again:
+                if len(row) != len(header):
+                    raise csv.Error(f"it has {len(row)} cells, and the header {len(header)}")
+                if len(text := row[column].encode()) > LONGEST_DOCUMENT:
+                    raise reader.error(TOO_LONG)
+                yield text
+            begun = reader.line + 1
+    except csv.Error as problem:
+        cause = TOO_LONG if "field limit" in str(problem) else f"{problem}. {_QUOTING}"
+        raise BadRecordError(f"line {begun}", cause) from None

@@ -1,0 +1,97 @@
+"""Token stores in the user's cache, for the raw data that a run cannot stream as it should."""
+
+import logging
+import re
+import time
+
+import filelock
+
+from paxml_exps import storage
+from paxml_exps.cache import cache_dir
+from paxml_exps.catalog import inputs
+from paxml_exps.data import tokenizers
+from paxml_exps.data.readers import discovery, documents, hub, sampling
+from paxml_exps.data.readers.corpus import FileSplit, name_of
+from paxml_exps.data.store import encoders, framing, prepare, scheduling
+from paxml_exps.data.store.reading import TokenStore
+from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.storage import manifest
+
+_log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _tokenizer_needs_store(data: str, tokenizer: str) -> bool:
+    if tokenizer in inputs.PIECES:
+        return False
+    file = tokenizers.locate(inputs.Inputs(data, tokenizer, None))
+    encoder = encoders.load_encoder(file)
+    if not isinstance(encoder, encoders.SentencePiece):
+        return True
+    return encoder.has_a_text_as_id_zero or framing.chosen(encoder, file).count > 0
+
+
+def _has_token_files(data: str) -> bool:
+    if documents.format_by_name(data) == documents.TOKENS:
+        return True
+    corpus = discovery.find_corpus(data)
+    splits = (s for s in (corpus.train, corpus.validation) if isinstance(s, FileSplit))
+    return any(documents.format_by_name(f) == documents.TOKENS for s in splits for f in s.files)
+
+
+def needs_store(data: str, tokenizer: str) -> bool:
+    """Whether the stream cannot give what the data and the tokenizer ask for.
+
+    It is False for a store, and for what cannot be read: whoever opens that says what is wrong.
+    """
+    if data.startswith(hub.SCHEME):
+        return True
+    try:
+        if data != inputs.DEMO and manifest.store_at(data):
+            return False
+        return _tokenizer_needs_store(data, tokenizer) or (
+            data != inputs.DEMO and _has_token_files(data)
+        )
+    except ExpsError:
+        return False
+
+
+def _is_whole(folder: str) -> bool:
+    try:
+        store = TokenStore(folder)
+        for name in (manifest.TRAIN, manifest.VALIDATION):
+            store.split(name).check()
+    except InputError:
+        return False
+    return True
+
+
+def _told() -> prepare.Progress:
+    said_at = time.monotonic()
+
+    def tell(done: int, total: int, tokens: int) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= _SECONDS_BETWEEN_LINES:
+            said_at = time.monotonic()
+            _log.info("Tokenized %.0f%%: %s tokens.", 100 * done / max(total, 1), f"{tokens:,}")
+
+    return tell
+
+
+def store_for(data: str, tokenizer: str) -> str:
+    """The folder of a store that `data prepare` would make of these, which is made only once."""
+    preparation = prepare.Preparation(prepare.Request([data], tokenizer))
+    contents = sampling.digest_of_files([source.path for source in preparation.sources])
+    home = cache_dir("stores") / scheduling.digest(preparation.digest, contents)[:16]
+    # A validation set goes by the name of its store's folder.
+    folder = str(home / (re.sub(r"^\.|[*?]", "_", name_of(data)).strip("/") or "store"))
+    home.mkdir(exist_ok=True)
+    with filelock.FileLock(home / ".lock"):
+        if _is_whole(folder):
+            _log.info("Using the token store that was prepared for %s: %s", data, folder)
+            return folder
+        _log.info("Tokenizing %s once, into the token store %s", data, folder)
+        is_damaged = not (storage.at(folder) / manifest.PROGRESS).stat()
+        preparation.write(folder, overwrite=is_damaged, progress=_told())
+    return folder

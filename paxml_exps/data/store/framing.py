@@ -1,0 +1,114 @@
+"""The tokens that go before and after each document, as a tokenizer's own files ask for them."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from paxml_exps import storage
+from paxml_exps.catalog import inputs
+from paxml_exps.data.store import encoders
+from paxml_exps.errors import InputError
+
+_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
+_PLACES = {"bos": "begins", "eos": "ends"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Special:
+    id: int | None
+    is_added: bool
+
+    @property
+    def added(self) -> int | None:
+        return self.id if self.is_added else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Framing:
+    bos: Special
+    eos: Special
+
+    @property
+    def count(self) -> int:
+        """Of the ids that each document gains."""
+        return self.bos.is_added + self.eos.is_added
+
+
+def _settings(file: str | None, encoder: encoders.Encoder) -> dict[str, Any]:
+    """Among SentencePiece models, only one of the usual name owns them. T5's has another."""
+    path, found = storage.at(file or "."), dict[str, Any]()
+    if not file or (isinstance(encoder, encoders.SentencePiece) and path.name != encoder.file_name):
+        return found
+    for name in _SETTINGS:
+        try:
+            record = json.loads((path.parent / name).read_if_present() or b"{}")
+            found |= {key: value for key, value in record.items() if value is not None}
+        except (ValueError, AttributeError):
+            raise InputError(f"{path.parent / name} is no JSON object. Get it again.") from None
+    if (store := inputs.whole_store(str(path.parent))) and store.bos_before_documents:
+        found |= {"add_bos_token": True, "bos_id": store.tokenizer.bos_id}
+    return found
+
+
+def _template(processor: Any) -> Iterator[int | None]:
+    """The ids that a tokenizer.json's post-processor adds, with None for the text."""
+    if (kind := processor and processor.get("type")) == "Sequence":
+        yield from next(filter(None, ([*_template(p)] for p in processor["processors"])), ())
+    elif kind in ("BertProcessing", "RobertaProcessing"):
+        yield from (processor["cls"][1], None, processor["sep"][1])
+    elif kind == "TemplateProcessing":
+        for piece in processor["single"]:
+            token = piece.get("SpecialToken")
+            yield from processor["special_tokens"][token["id"]]["ids"] if token else [None]
+
+
+def _around(encoder: encoders.Encoder) -> dict[str, list[Any]]:
+    is_json = isinstance(encoder, encoders.HuggingFace)
+    ids = [*_template(json.loads(encoder.content).get("post_processor") if is_json else None)]
+    at = ids.index(None) if ids else 0
+    return {"bos": ids[:at], "eos": ids[at + 1 :]}
+
+
+def _special(
+    role: str,
+    encoder: encoders.Encoder,
+    settings: dict[str, Any],
+    templated: list[int],
+    flag: bool | None,
+    token: str | None,
+) -> Special:
+    is_added = bool(settings.get(f"add_{role}_token", templated) if flag is None else flag)
+    declared = settings.get(f"{role}_token")
+    declared = declared.get("content") if isinstance(declared, dict) else declared
+    candidates = [
+        *templated,
+        encoder.id_of(declared) if isinstance(declared, str) else settings.get(f"{role}_id"),
+        getattr(encoder, f"{role}_id"),
+    ]
+    number = encoder.id_of(token) if token else next((i for i in candidates if i is not None), None)
+    if number is None and token:
+        raise InputError(f"The tokenizer has no token {token!r}. Check --{role}-token.")
+    if is_added and (number is None or (len(templated) > 1 and not token)):
+        raise InputError(
+            f"The tokenizer does not say which one token {_PLACES[role]} a text. Name it with "
+            f"--{role}-token, or pass --no-{role}."
+        )
+    return Special(number, is_added)
+
+
+def chosen(
+    encoder: encoders.Encoder,
+    file: str | None,
+    *,
+    bos: bool | None = None,
+    eos: bool | None = None,
+    bos_token: str | None = None,
+    eos_token: str | None = None,
+) -> Framing:
+    """The arguments win over tokenizer_config.json, and that over the post-processor."""
+    settings, around = _settings(file, encoder), _around(encoder)
+    return Framing(
+        _special("bos", encoder, settings, around["bos"], bos, bos_token),
+        _special("eos", encoder, settings, around["eos"], eos, eos_token),
+    )

@@ -1,0 +1,183 @@
+"""What a worker of `data prepare` does: it turns one task into ids, in bounded memory.
+
+The ids of a task are a part. A small part goes back to the driver as bytes. Any other is left in
+the store's folder, where it outlives both of them.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import io
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+import paxml_exps
+from paxml_exps import storage
+from paxml_exps.catalog import inputs
+from paxml_exps.data.readers import documents, record_files, token_files
+from paxml_exps.data.readers.selection import Source
+from paxml_exps.data.store import encoders, framing
+from paxml_exps.errors import InputError
+from paxml_exps.storage import disk
+
+TOKENIZED = ".tokenized"  # the folder of the parts
+SMALL_PART = 2 << 20  # bytes
+_BYTES_A_DOCUMENT = 64  # beside its text, so that a batch of short lines is no larger in memory
+
+
+def token_bytes(pieces: int) -> int:
+    return 2 if pieces <= 1 << 16 else 4
+
+
+def is_held_out(document: Any, share: float) -> bool:
+    """By the text alone, so that the copies of a document all go the same way."""
+    digest = hashlib.blake2b(document, digest_size=8).digest() if share else None
+    return bool(digest and int.from_bytes(digest, "big") < share * 2**64)
+
+
+def texts_of(source: Source, how: documents.Reading, tally: documents.Tally) -> Iterator[Any]:
+    """Or MLPerf's ids."""
+    if source.holds_ids:
+        below = inputs.PIECES[inputs.MLPERF]
+        with documents.naming(source.path):
+            for ids in record_files.tfrecord_ids(source.path, "ids", below=below):
+                tally.records += 1
+                yield ids
+    else:
+        yield from documents.read_texts(source.path, how, tally)
+    if source.records not in (None, tally.records):
+        raise InputError(
+            f"{source.path} has {tally.records:,} records, and dataset_info.json says "
+            f"{source.records:,}. Copy the dataset again."
+        )
+
+
+def batches(found: Iterable[Any], most: int) -> Iterator[list[Any]]:
+    batch, size = [], 0
+    for document in found:
+        batch.append(document)
+        if (size := size + len(document) + _BYTES_A_DOCUMENT) >= most:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What all the tasks of one store have in common."""
+
+    out: str
+    tokenizer_file: str  # in `out`
+    tokenizer_sha256: str
+    pieces: int
+    framing: framing.Framing
+    reading: documents.Reading
+    validation_share: float
+    batch_bytes: int
+    threads: int
+    version: str = paxml_exps.__version__
+
+    @property
+    def token_bytes(self) -> int:
+        return token_bytes(self.pieces)
+
+    @property
+    def parts(self) -> storage.Location:
+        return storage.at(self.out) / TOKENIZED
+
+    def read(self, source: Source, tally: documents.Tally) -> Iterator[Any]:
+        if not source.is_token_file:
+            return texts_of(source, self.reading, tally)
+        marks = self.framing.bos.id, self.framing.eos.id
+        return token_files.read_ids(source.path, self.pieces, *marks, tally)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Files for the worker to read, or texts that the driver has read."""
+
+    name: str  # of its part: a digest of all that decides what that holds
+    sources: Sequence[Source] = ()
+    texts: Sequence[Any] = ()  # or ids, if that is what their file holds
+    is_kept: bool = False  # even if its part is small
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """Some documents of a part."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+    is_held_out: np.ndarray
+    empty_texts: np.ndarray  # one count
+
+    def save(self, file: IO[bytes]) -> None:
+        np.savez(packed := io.BytesIO(), **vars(self))  # a zip, so it has checksums
+        file.writelines([packed.tell().to_bytes(8, "little"), packed.getvalue()])
+
+
+def read_part(file: IO[bytes]) -> Iterator[Encoded]:
+    """Raises EOFError or zipfile.BadZipFile if it is damaged."""
+    while size := file.read(8):
+        if not (length := int.from_bytes(size, "little")) and len(size) == 8:
+            return
+        if length >> 32 or not (content := file.read(length)).startswith(b"PK"):
+            break
+        with np.load(io.BytesIO(content)) as arrays:
+            yield Encoded(**arrays)
+    raise EOFError
+
+
+@functools.lru_cache(1)
+def _encoder(out: str, name: str, sha256: str) -> encoders.Encoder:
+    file = storage.at(out) / name
+    encoder = encoders.load_encoder(str(file)) if file.stat() else None
+    if not encoder or hashlib.sha256(encoder.content).hexdigest() != sha256:
+        raise InputError(
+            f"A worker does not see {out}. On a cluster, the files and --out must be in a bucket, "
+            "or on a disk that every node has at the same path."
+        )
+    return encoder
+
+
+def _encoded(job: Job, batch: list[Any], empty_texts: int = 0) -> Encoded:
+    encoder, ids = _encoder(job.out, job.tokenizer_file, job.tokenizer_sha256), batch
+    if batch and isinstance(batch[0], bytes):
+        ids = [*encoder.encode(batch, job.threads)]
+    return Encoded(
+        np.concatenate(ids or [[]]).astype(f"<u{job.token_bytes}"),
+        np.array([*map(len, ids)], np.int64),
+        np.array([is_held_out(document, job.validation_share) for document in batch], bool),
+        np.array(empty_texts),
+    )
+
+
+def work(job: Job, task: Task) -> bytes | None:
+    """The part, or None once that is in `job.parts`."""
+    if job.version != paxml_exps.__version__:
+        raise InputError(
+            f"A worker has paxml_exps {paxml_exps.__version__}. Install {job.version} on each node."
+        )
+    _encoder(job.out, job.tokenizer_file, job.tokenizer_sha256)
+    tallies = [documents.Tally() for _ in task.sources]
+    found = itertools.chain.from_iterable(map(job.read, task.sources, tallies))
+    try:
+        with tempfile.SpooledTemporaryFile(SMALL_PART) as file:
+            for batch in [[*task.texts]] if task.texts else batches(found, job.batch_bytes):
+                _encoded(job, batch).save(file)
+            if empty_texts := sum(tally.empty_texts for tally in tallies):
+                _encoded(job, [], empty_texts).save(file)
+            file.write(bytes(8))
+            is_small = file.tell() <= SMALL_PART and not task.is_kept
+            file.seek(0)
+            if is_small:
+                return file.read()
+            (job.parts / task.name).write(file)
+    except OSError as problem:
+        raise disk.typed(problem, "write", f"a file in {tempfile.gettempdir()}") from None
+    return None

@@ -1,0 +1,69 @@
+"""Stores that a run prepares for itself."""
+
+import concurrent.futures
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from corpora import hugging_face_tokenizer, write_json_lines
+from helpers import python
+
+from paxml_exps.data.store.cached import needs_store, store_for
+from paxml_exps.data.store.reading import TokenStore
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return str(hugging_face_tokenizer(tmp_path / "t.json"))
+
+
+def first_document(folder):
+    return TokenStore(folder).split("train").document(0).tolist()
+
+
+def test_what_needs_a_store(corpus, tokenizer, tmp_path):
+    raw, own = str(corpus.json), str(corpus.tokenizer)
+    assert needs_store(raw, tokenizer) and needs_store("demo", tokenizer)
+    assert needs_store("hf://datasets/a/b", "t5")
+    assert not any(needs_store(raw, name) for name in (own, "t5", "mlperf", "absent.json"))
+    assert not needs_store(str(corpus.store), tokenizer) and not needs_store("absent", own)
+    np.arange(9, dtype="<u2").tofile(tmp_path / "train.bin")
+    assert needs_store(str(tmp_path), own)
+    (tmp_path / "tokenizer_config.json").write_text('{"add_eos_token": true}')
+    assert needs_store(raw, shutil.copy(own, str(tmp_path / "tokenizer.model")))
+
+
+def test_it_is_made_once_by_callers_at_the_same_time(corpus, tokenizer, caplog):
+    caplog.set_level(logging.INFO, "paxml_exps")
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        [folder] = set(pool.map(store_for, [str(corpus.json)] * 3, [tokenizer] * 3))
+    assert (caplog.text.count("Tokenizing"), caplog.text.count("Using the token store")) == (1, 2)
+    assert Path(folder).name == corpus.json.name
+    assert TokenStore(folder).manifest.validation.documents == len(corpus.validation)
+
+
+def test_a_change_gives_another_store_and_damage_is_mended(tokenizer, tmp_path):
+    file = write_json_lines(tmp_path / "a.jsonl", ["!"])
+    shard, before = Path(store_for(str(file), tokenizer), "train-00000.tokens"), file.stat()
+    shard.write_bytes(b"\7\0")
+    assert first_document(store_for(str(file), tokenizer)) == [0]
+    os.utime(write_json_lines(file, ["#"]), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert first_document(store_for(str(file), tokenizer)) == [2]
+    (tmp_path / "tokenizer_config.json").write_text('{"add_eos_token": true}')
+    assert first_document(store_for(str(file), tokenizer)) == [2, 256]
+
+
+def test_a_script_needs_no_guard_and_no_tensorflow(corpus, tokenizer, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import sys
+from paxml_exps.data.store import cached, prepare
+prepare._WORTH_WORKERS, prepare.usable_cores = 0, lambda: 2
+given = {str(corpus.json)!r}, {tokenizer!r}
+answers = cached.needs_store(*given), bool(cached.store_for(*given))
+print(*answers, {{"jax", "tensorflow"}} & {{*sys.modules}})
+""")
+    result = python("script.py", cwd=tmp_path)
+    assert (result.stdout, result.stderr) == ("True True set()\n", "")
