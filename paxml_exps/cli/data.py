@@ -195,7 +195,8 @@ def prepare(
     )
     for variable, quiet in {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}.items():
         os.environ.setdefault(variable, quiet)  # for TFRecord
-    with _resumable(), _messages(), _progress("tokenizing") as progress:
+    only_ours = contextlib.redirect_stdout(sys.stderr)  # Ray prints its news
+    with _resumable(), _messages(), _progress("tokenizing") as progress, only_ours:
         store = preparation.prepare(
             request,
             out,

@@ -134,7 +134,7 @@ def test_the_documents_of_plain_text_add_up_to_the_file(tmp_path_factory, text, 
 
 TABLES = {
     "a.csv": 'id,text\n1,"a, ""b"""\n2,\n\n3,"née\nNA"\n',
-    "excel.csv": '\ufeff;\r\nid;Text\r\n1;"a, ""b"""\r\n;\r\n3;"née\r\nNA"',
+    "excel.csv": '\ufeffsep=;\r\n;\r\nid;Text\r\n1;"a, ""b"""\r\n;\r\n3;"née\r\nNA"',
     "joined.csv": 'text, id\n"a, ""b""", 1\ntext, id\n"née\nNA", 3\n',
     "a.tsv": 'text\tid\na, "b"\t1\n"née\nNA"\t3\n',
     "one column.csv": 'text\n"a, ""b"""\n"née\nNA"\n',

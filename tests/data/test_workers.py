@@ -163,9 +163,12 @@ def test_a_ray_cluster_that_loses_a_worker_writes_the_same_store(corpus, bucket,
         write_json_lines(tmp_path / f"raw/{number}.jsonl", documents(2000, seed=number) * 12)
     given = bucket.upload(tmp_path / "raw", "raw"), "--tokenizer", corpus.tokenizer, "--eos"
     script = Path(__file__).with_name("on_two_ray_nodes.py")
-    result = python(script, "data", "prepare", *given, "--out", bucket / "store", cwd=tmp_path)
+    result = python(
+        script, "data", "prepare", *given, "--out", bucket / "store", "--json", cwd=tmp_path
+    )
     assert result.returncode == 0, result.stderr
-    assert "A worker was lost" in result.stderr and "Nodes that worked: 2" in result.stdout
+    assert "A worker was lost" in result.stderr and "Nodes that worked: 2" in result.stderr
+    assert json.loads(result.stdout)["train"]["documents"] == 6 * 24_000
     one = python(
         "-m", "paxml_exps.cli", "data", "prepare", *given, "--out=one", "--workers=1", cwd=tmp_path
     )

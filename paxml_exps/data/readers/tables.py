@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from paxml_exps.data.readers.text_files import (
 )
 
 _DELIMITERS = ",\t;|"
+_NO_HEADER = re.compile(r"(sep=)?[,;|\s]*")  # an empty row, or Excel's note of the delimiter
 _QUOTING = 'Put a text that holds a delimiter, a line end or a " in quotes, and double its own'
 
 
@@ -29,13 +31,15 @@ def _dialect(first: str, field: str, usual: str) -> dict[str, Any]:
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
         if _columns(next(csv.reader([first], **dialect)), field):
             return dialect
-    raise BadRecordError("line 1", no_such_field(next(csv.reader([first], delimiter=usual)), field))
+    names = next(csv.reader([first], delimiter=usual))
+    cause = f"{no_such_field(names, field)}. The first line must be the columns' names"
+    raise BadRecordError("line 1", cause)
 
 
 def table_texts(reader: TextReader, field: str, delimiter: str) -> Iterator[bytes]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_DOCUMENT))
     lines = reader.lines()
-    if not (first := next((line for line in lines if line.strip(f"{_DELIMITERS} \n")), None)):
+    if not (first := next(itertools.filterfalse(_NO_HEADER.fullmatch, lines), None)):
         return
     begun = reader.line
     try:

@@ -163,7 +163,7 @@ class OnRay(Pool):
         try:
             if self._is_ours:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ImportError, RuntimeError, ValueError) as problem:
+        except Exception as problem:  # the kinds depend on the way in, and on Ray's release
             raise InputError(f"Cannot join the Ray cluster at {address}: {problem}") from None
         self.workers = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
         self.slots = workers or 2 * self.workers
