@@ -12,9 +12,10 @@ from t5.data import preprocessors
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data.readers import discovery
-from paxml_exps.data.readers.corpus import Corpus, Split, StoreSplit, TfdsSplit
+from paxml_exps.data.readers.corpus import PREPARE, Corpus, Split, StoreSplit, TfdsSplit
 from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.data.sources import source_for
+from paxml_exps.data.store import encoders, framing
 from paxml_exps.data.tokenizers import MLPERF_FILE, Tokenizer, load_tokenizer
 from paxml_exps.errors import InputError
 from paxml_exps.storage import manifest
@@ -132,6 +133,13 @@ def _open(chosen: inputs.Inputs) -> tuple[Corpus, Tokenizer]:
         raise storage.UnavailableError.of(chosen.data, "it did not answer at first")
     tokenizer = load_tokenizer(chosen)
     _log.info("Tokenizer: %s, %s pieces", tokenizer.path, f"{tokenizer.pieces:,}")
+    if framing.chosen(encoders.load_encoder(tokenizer.path), tokenizer.path).count:
+        _log.warning(
+            "The config of %s asks for BOS or EOS, and streamed files get neither. A token store "
+            "has them: run %s",
+            tokenizer.path,
+            PREPARE,
+        )
     return corpus, tokenizer
 
 

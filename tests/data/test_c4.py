@@ -252,6 +252,13 @@ class TestMistakes:
         tokenizers.load_tokenizer(Inputs(None, str(tmp_path / "x.model"), 256))
         assert "unknown characters are not scored" in caplog.text
 
+    def test_a_tokenizer_that_asks_for_what_the_stream_lacks(self, corpus, tmp_path, caplog):
+        (tmp_path / "tokenizer_config.json").write_text('{"add_eos_token": true}')
+        register_c4_task(
+            Inputs(str(corpus.json), shutil.copy(corpus.tokenizer, tmp_path), None), "train"
+        )
+        assert "streamed files get neither" in caplog.text
+
     def test_tokenized_validation_of_another_tokenizer(self, corpus, tmp_path):
         def settings(pieces):
             path = tmp_path / f"{pieces}.model"

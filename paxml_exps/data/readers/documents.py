@@ -114,9 +114,8 @@ def _from_text(reader: TextReader, start: str, kind: str | None, how: Reading) -
         raise BadRecordError(f"line {line}", text_files.HAS_NUL)
     start = start.lstrip("\ufeff \t\r\n")
     if _is_json(start, kind, how.field):
-        if _SPANS_LINES.match(start):
-            return json_texts.json_values(reader, how.field, start.startswith("["))
-        return json_texts.json_lines(reader, how.field)
+        read = json_texts.json_values if _SPANS_LINES.match(start) else json_texts.json_lines
+        return read(reader, how.field)
     if kind in _DELIMITERS:
         return tables.table_texts(reader, how.field, _DELIMITERS[kind])
     return text_files.plain_texts(reader, how.text_unit, how.keeps_newlines)

@@ -58,11 +58,15 @@ class _AsUtf8:
 
     def __init__(self, reader: TextReader) -> None:
         self._reader, self.in_value = reader, 0
+        chunks = iter(lambda: reader.read(_CHUNK), "")
+        self._first = next(filter(None, (chunk.lstrip("\ufeff \t\n") for chunk in chunks)), "")
+        self.is_array = self._first.startswith("[")
 
     def read(self, size: int) -> bytes:
         if self.in_value > LONGEST_DOCUMENT + _CHUNK:
             raise ValueError(TOO_LONG)
-        text = self._reader.read(size)
+        text = self._first[:size] or self._reader.read(size)
+        self._first = self._first[size:]
         try:
             content = text.encode()
         except UnicodeEncodeError as problem:
@@ -72,12 +76,14 @@ class _AsUtf8:
         return content
 
 
-def json_values(reader: TextReader, field: str, is_array: bool = True) -> Iterator[bytes]:
+def json_values(reader: TextReader, field: str) -> Iterator[bytes]:
     """An array of objects or of strings, or else indented objects one after another."""
     import ijson
 
     file, number = _AsUtf8(reader), 1
-    values = ijson.items(file, "item" * is_array, multiple_values=not is_array, buf_size=_CHUNK)
+    values = ijson.items(
+        file, "item" * file.is_array, multiple_values=not file.is_array, buf_size=_CHUNK
+    )
     try:
         for record in values:
             yield _text({field: record} if isinstance(record, str | None) else record, field)

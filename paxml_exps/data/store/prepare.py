@@ -131,7 +131,7 @@ class Preparation:
         options = dataclasses.replace(request, paths=(), validation=(), tokenizer=None, eos=eos)
         return digest(options, tokenizer, *news)
 
-    def _asked_framing(self, encoder: encoders.Encoder, **overruled: bool) -> framing.Framing:
+    def _asked_framing(self, encoder: encoders.Encoder, **overruled: Any) -> framing.Framing:
         names = "bos", "eos", "bos_token", "eos_token"
         asked: dict[str, Any] = {name: getattr(self._request, name) for name in names}
         return framing.chosen(encoder, self._tokenizer_file, **asked | overruled)
