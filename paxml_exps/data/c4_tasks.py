@@ -12,9 +12,10 @@ from t5.data import preprocessors
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data.readers import discovery
-from paxml_exps.data.readers.corpus import Corpus, Split, StoreSplit, TfdsSplit
+from paxml_exps.data.readers.corpus import PREPARE, Corpus, Split, StoreSplit, TfdsSplit
 from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.data.sources import source_for
+from paxml_exps.data.store import encoders, framing
 from paxml_exps.data.tokenizers import MLPERF_FILE, Tokenizer, load_tokenizer
 from paxml_exps.errors import InputError
 from paxml_exps.storage import manifest
@@ -53,8 +54,9 @@ def _is_tokenized(split: Split) -> bool:
     return isinstance(split, TfdsSplit) and split.feature == "ids"
 
 
-def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
-    digest = hashlib.sha256(repr((split, tokenizer.path)).encode()).hexdigest()
+def _register(name: str, split: Split, tokenizer: Tokenizer, keeps_newlines: bool) -> str:
+    told = split, tokenizer.path, *["without newlines"] * (not keeps_newlines)
+    digest = hashlib.sha256(repr(told).encode()).hexdigest()
     task_name = f"paxml_exps_c4_{name}_{digest[:8]}"
     if task_name in seqio.TaskRegistry.names():
         return task_name
@@ -75,7 +77,7 @@ def _register(name: str, split: Split, tokenizer: Tokenizer) -> str:
         task_name,
         (seqio.Task if name == TRAIN else _ValidationTask)(
             task_name,
-            source=source_for(split, name),
+            source=source_for(split, name, keeps_newlines and tokenizer.sees_newlines),
             preprocessors=steps,
             output_features={"targets": seqio.Feature(vocabulary, add_eos=False)},
             shuffle_buffer_size=_SHUFFLE_BUFFER if name == TRAIN else None,
@@ -131,14 +133,24 @@ def _open(chosen: inputs.Inputs) -> tuple[Corpus, Tokenizer]:
         raise storage.UnavailableError.of(chosen.data, "it did not answer at first")
     tokenizer = load_tokenizer(chosen)
     _log.info("Tokenizer: %s, %s pieces", tokenizer.path, f"{tokenizer.pieces:,}")
+    if framing.chosen(encoders.load_encoder(tokenizer.path), tokenizer.path).count:
+        _log.warning(
+            "The config of %s asks for BOS or EOS, and streamed files get neither. A token store "
+            "has them: run %s",
+            tokenizer.path,
+            PREPARE,
+        )
     return corpus, tokenizer
 
 
 @functools.cache
-def register_c4_task(chosen: inputs.Inputs, name: str) -> str:
-    """Checks the data for TRAIN or VALIDATION, registers its task, and returns the task's name."""
+def register_c4_task(chosen: inputs.Inputs, name: str, keeps_newlines: bool = True) -> str:
+    """Checks the data for TRAIN or VALIDATION, registers its task, and returns the task's name.
+
+    Without `keeps_newlines`, plain text gives the batches and the signature of the first release.
+    """
     corpus, tokenizer = _open(chosen)
     split = corpus.train if name == TRAIN else _validation_split(corpus, tokenizer, chosen)
     source_for(split, name).get_dataset(shuffle=False)  # raises if it is empty or unreadable
     _log.info("Data for %s: %s", "training" if name == TRAIN else name, split)
-    return _register(name, split, tokenizer)
+    return _register(name, split, tokenizer, keeps_newlines)
