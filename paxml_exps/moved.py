@@ -111,7 +111,7 @@ NAMES: dict[str, dict[str, str]] = {
         "training_flops_per_token": "retired",
     },
     "catalog.source": {"variables_read": "lookup.purity"},
-    "cli.check": {"data_findings": "lookup.paths", "tokenizer_findings": "lookup.paths"},
+    "cli.check": {"data_findings": "lookup.paths", "tokenizer_findings": "retired"},
     "cli.launch_job": {
         "Launch": "api.launching",
         "Request": "api.launching",
@@ -121,7 +121,6 @@ NAMES: dict[str, dict[str, str]] = {
     "cli.searching": {"run": "retired:run_search"},
     "cli.stored_run": {"choice_of_run": "cli.options"},
     "cli.targets": {
-        "chosen": "api.targets",
         "examine": "api.targets",
         "identity": "api.targets",
         "require_match": "api.targets",

@@ -49,6 +49,11 @@ def optimizer_cost(a: Attributes) -> optimizers.OptimizerCost:
     return optimizers.cost_of(a, Shape.of(a)) if optimizers.optimizer_of(a) else optimizers.ADAM
 
 
+def tokenizer_findings(entry: Any) -> Iterator[Any]:
+    """A tokenizer.json with raw data was an error, and now makes a store."""
+    return iter(())
+
+
 @contextlib.contextmanager
 def displayed(entry: Any, job_dir: str) -> Iterator[tuple[Any, Any]]:
     from paxml_exps.api.session import logged

@@ -6,6 +6,7 @@ from paxml_exps import notes, storage
 from paxml_exps.api import targets
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.checks import Finding, overruled
+from paxml_exps.catalog.checks.data import lacking_a_store
 from paxml_exps.errors import InputError
 from paxml_exps.lookup import paths
 from paxml_exps.lookup.entries import Entry
@@ -33,7 +34,9 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
     with storage.briefly(), notes.listening(noted.append):
         checked = entry.examine()
         found = [*checked.findings]
-        found += list(paths.tokenizer_findings(entry)) or paths.data_in_effect(entry)
+        found += paths.data_in_effect(entry)
+        if raw := lacking_a_store(entry.spec):
+            notes.note(f"The run will first tokenize {raw.data} into a token store in the cache.")
         if not checks.errors_in(checked.findings):
             found += paths.path_findings(checked)
         if note := overruled.summary(checked.spec):

@@ -20,7 +20,7 @@ from paxml_exps.launch import shipping
 from paxml_exps.launch.job import Job
 from paxml_exps.lookup import memo, paths
 from paxml_exps.lookup.entries import Catalog, Entry
-from paxml_exps.lookup.paths import data_findings, tokenizer_findings
+from paxml_exps.lookup.paths import data_findings
 from paxml_exps.lookup.stored_run import with_parents_data
 
 _OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
@@ -174,7 +174,7 @@ def prepare(request: Request, *, runs_here: bool) -> Launch:
         notes.note(f"The job folder is {job_dir}. --job-dir names another.")
     job_dir = job_folder_for(entry, job_dir)
     examined = entry.examine()
-    report([*examined.findings, *tokenizer_findings(entry)])
+    report(examined.findings)
     for change in entry.consequences():
         notes.note(change)
     named = [*catalog.given_modules, entry.module]

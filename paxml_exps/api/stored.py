@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from paxml_exps.api.results import Result
 from paxml_exps.api.session import prepared
-from paxml_exps.catalog import checks
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.exchange.hf import new_folder
 from paxml_exps.lookup import paths
@@ -38,7 +37,6 @@ class Exported(Result):
 
 
 def evaluate(run: StoredRun) -> Evaluation:
-    checks.require_no_errors(paths.tokenizer_findings(run.entry))
     paths.require_inputs(run.entry.spec)
     with prepared(run.entry, run.job_dir, joins_hosts=True) as warnings:
         from paxml_exps.training.evaluation import scoring

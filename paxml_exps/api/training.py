@@ -73,6 +73,8 @@ def _train(
     try:
         trainer.prepare()
         experiment = entry.load(trackers=trackers)
+        if not fresh:
+            experiment.follow(job_dir)
         experiment.validate()
         experiment.claim(job_dir, fresh=fresh)
         _log_into(job_dir, jax.process_index(), capture)
@@ -94,7 +96,6 @@ def refuse_early(entry: Entry) -> None:
     """What formulas tell at once, before the slow import."""
     if not entry.base.has(Trait.CUSTOM):
         checks.require_no_errors(checks.check_structure(entry.spec))
-        checks.require_no_errors(paths.tokenizer_findings(entry))
         paths.require_inputs(entry.spec)
         for change in entry.consequences():
             notes.note(change)

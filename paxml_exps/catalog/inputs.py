@@ -61,8 +61,14 @@ def _look(data: str | None) -> _Found:
         return _Found(folder, problem=problem)
 
 
+def is_on_the_hub(data: str | None) -> bool:
+    return bool(data and data.startswith("hf://"))
+
+
 def _found(data: str | None) -> _Found:
     """Never raises, since a config is also built where its data cannot be reached."""
+    if is_on_the_hub(data):
+        return _Found()
     if not (data and "://" in data):
         return _look(data)
     if data not in _in_buckets or time.monotonic() > _in_buckets[data][1]:

@@ -1,4 +1,4 @@
-"""MLPerf's rules for GPT-3, as functions of the global batch (mlcommons/training_policies)."""
+"""MLPerf's rules for GPT-3 and Llama 3.1 8B, by global batch (mlcommons/training_policies)."""
 
 import math
 
@@ -26,3 +26,34 @@ def eval_interval(batch: int) -> int:
 def start_step(batch: int) -> int:
     """The benchmark starts from a given checkpoint, 4,000 batches of 1,536 into the schedule."""
     return math.ceil(4000 * 1536 / batch)
+
+
+# Llama 3.1 8B, in round 6.1. Its batch, rate and warm-up are free.
+LLAMA_STEPS = 1_200_000
+LLAMA_EVAL_SEQUENCES = 1024
+LLAMA_DOCUMENTS = range(256 * 356_317, 256 * 356_318 + 1)  # in C4's shards 768 to 1,023
+LLAMA_RULES = {
+    "MAX_SEQ_LEN": 8192,
+    "OPTIMIZER": "adamw",
+    "ADAM_BETA1": 0.9,
+    "ADAM_BETA2": 0.95,
+    "ADAM_EPSILON": 1e-5,
+    "WEIGHT_DECAY": 0.1,
+    "CLIP_GRADIENT_NORM_TO_VALUE": 1.0,
+    "LR_SCHEDULE": "linear_rampup_cosine_decay",
+    "LR_COS_DECAY_END": LLAMA_STEPS,
+    "LR_COS_MIN_RATIO": MIN_RATIO,
+    "NUM_TRAIN_STEPS": LLAMA_STEPS,
+    "TARGET_LOG_PPLX": 3.3,
+    **dict.fromkeys(
+        ("SCHEDULE_FREE", "NESTEROV", "NORMALIZE_GRADIENTS", "RESET_AT_DOCUMENTS"), False
+    ),
+    **dict.fromkeys(("DROPOUT_PROB", "Z_LOSS"), 0.0),
+    **dict.fromkeys(
+        ("INITIAL_CHECKPOINT", "INITIAL_WEIGHTS", "BRANCH_FROM", "EVAL_TIMEOUT_SECONDS")
+    ),
+}
+
+
+def llama_eval_interval(batch: int) -> int:
+    return math.ceil(12_288 / batch)

@@ -25,6 +25,7 @@ class Trait(str, enum.Enum):
     GPT3 = "gpt3"
     LLAMA = "llama"
     MLPERF = "mlperf"
+    MLPERF_LLAMA = "mlperf_llama"
     CHOSEN_SCHEDULE = "chosen_schedule"
     C4 = "c4"
     SYNTHETIC = "synthetic"

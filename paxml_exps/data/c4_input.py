@@ -24,13 +24,14 @@ class C4Input(pax_adapter.SeqIOInput):
     tokenizer: str = MLPERF
     vocab_size: int | None = None
     max_windows: int | None = None  # of this host; for a quick look at a large validation set
+    drops_newlines: bool | None = None  # of plain text, as the first release did
 
     @classmethod
     def register_task(cls, config: Any) -> str:
         """Takes an instance or its config. Raises InputError if the data cannot be used."""
         with plain_data_errors(config.data):
             chosen = Inputs(config.data, config.tokenizer, config.vocab_size)
-            return register_c4_task(chosen, config.split_name)
+            return register_c4_task(chosen, config.split_name, not config.drops_newlines)
 
     @classmethod
     def origin(cls, config: Any) -> Origin:

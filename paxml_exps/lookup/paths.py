@@ -7,7 +7,7 @@ from paxml_exps import notes, storage
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, Fact, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.catalog.checks.data import from_environment, lacking_a_store
+from paxml_exps.catalog.checks.data import from_environment
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.checks.run import steps_left
 from paxml_exps.catalog.inputs import DEMO, problem_in_bucket
@@ -44,16 +44,8 @@ def require_inputs(spec: Spec) -> None:
     if problem := next(filter(None, map(problem_in_bucket, corpora)), None):
         raise problem
     for path in (*corpora, chosen.tokenizer):
-        if path and "://" in path:
+        if path and "://" in path and not inputs.is_on_the_hub(path):
             storage.at(path).require_usable()
-
-
-def tokenizer_findings(entry: Entry) -> Iterator[Finding]:
-    """For a command that is about to read the data."""
-    if chosen := lacking_a_store(entry.spec):
-        from paxml_exps.data import tokenizers
-
-        yield error("TOKENIZER", tokenizers.only_in_a_store(chosen))
 
 
 def data_findings(entry: Entry) -> Iterator[Finding]:
@@ -64,7 +56,9 @@ def data_findings(entry: Entry) -> Iterator[Finding]:
 
 
 def _corpus_findings(entry: Entry, data: str) -> Iterator[Finding]:
-    if data == DEMO:
+    if inputs.is_on_the_hub(data):
+        notes.note(f"DATA ({data}) is not looked at until the run fetches it.")
+    if data == DEMO or inputs.is_on_the_hub(data):
         return
     if unknown := problem_in_bucket(data):
         yield finding_for("DATA", unknown)

@@ -6,10 +6,12 @@ Each names a slice that `plan` finds its layout to fit. docs/limits.md says what
 from paxml.experiment_registry import register
 from praxis import layers
 
+from paxml_exps.catalog import mlperf
 from paxml_exps.catalog.attributes import COSINE
 from paxml_exps.catalog.mesh import MeshShape
 from paxml_exps.recipes.datasets import C4UnsupervisedDataset
 from paxml_exps.recipes.llama import Llama
+from paxml_exps.recipes.mlperf_llama import MLPerfLlamaRules
 
 
 def _llama3_rope(factor: float) -> dict[str, object]:
@@ -84,6 +86,17 @@ class Llama31_8B(Llama3):
     NUM_HEADS = 32
     ICI_MESH_SHAPE = {"data": 16}
     PERCORE_BATCH_SIZE = 2
+
+
+@register
+class C4Llama31_8BMLPerf(MLPerfLlamaRules, Llama31_8B):
+    """MLPerf's Llama 3.1 8B benchmark at a global batch of 32, for a v6e-16."""
+
+    LEARNING_RATE = 8e-4
+    LR_COS_WARMUP = 128
+    LR_COS_DECAY_START = LR_COS_WARMUP
+    EVAL_INTERVAL_STEPS = mlperf.llama_eval_interval(32)
+    EVAL_STEPS = mlperf.LLAMA_EVAL_SEQUENCES // 32
 
 
 @register

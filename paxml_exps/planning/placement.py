@@ -28,8 +28,8 @@ def mismatch(mesh: Mesh, batch: int, target: Target) -> str | None:
             return str(problem)
         return None
     said = (
-        f"The mesh {mesh.written(mesh.ici)} needs {slices} slice(s) of {devices} device(s), but {target} "
-        f"is {target.slices} of {target.devices_per_slice}."
+        f"The mesh {mesh.written(mesh.ici)} needs {slices} slice(s) of {devices} device(s), but "
+        f"{target} is {target.slices} of {target.devices_per_slice}."
     )
     if right := slice_with(target.chip, devices):
         said += f" It suits {dataclasses.replace(right, slices=slices).flags}."

@@ -1,5 +1,7 @@
 """Dataset mixins."""
 
+import contextlib
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +16,13 @@ from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import c4_tasks, synthetic
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.readers.corpus import C4_VALIDATION
+from paxml_exps.data.store import cached
 from paxml_exps.data.store_input import StoreInput
+from paxml_exps.errors import InputError
+from paxml_exps.storage.checkpoint_files import find_checkpoint
 from paxml_exps.training.experiment import Experiment
+
+_log = logging.getLogger(__name__)
 
 GPT_EOS_ID = 1  # in MLPerf's tokenizer and in T5's
 
@@ -77,6 +84,7 @@ class C4UnsupervisedDataset(Experiment):
 
     _traits = {Trait.C4}
     _prepared: Mapping[str, str] = {}
+    _drops_newlines = False
 
     PERCORE_BATCH_SIZE: float = 1
     PERCORE_EVAL_BATCH_SIZE: float | None = None
@@ -94,6 +102,35 @@ class C4UnsupervisedDataset(Experiment):
 
     def _inputs(self) -> inputs.Inputs:
         return inputs.chosen_inputs(self, getattr(self, "_overrides", ()))
+
+    def prepare_data(self) -> None:
+        """Makes a store in the cache for each corpus that the stream cannot give as it should."""
+        if self.TRAIN_MIXTURE and self.EVAL_MIXTURE:
+            return
+        if not self._earlier_input and (parent := self.BRANCH_FROM):
+            with contextlib.suppress(InputError):  # a branch that has started needs it no more
+                self.follow(find_checkpoint(parent)[1].parent.parent)
+        chosen, raw = self._inputs(), [p for p in self.corpora().values() if not inputs.store_of(p)]
+        must = (
+            len(self.corpora()) > 1 or self.RESET_AT_DOCUMENTS or chosen.tokenizer.endswith(".json")
+        )
+        streamed = None if self._earlier_input.get("is_stored") else self._earlier_input.get("data")
+        for path in raw:
+            if must or cached.needs_store(path, inputs.T5 if streamed else chosen.tokenizer):
+                self._prepared = {**self._prepared, path: cached.store_for(path, chosen.tokenizer)}
+        if streamed and raw and not self._prepared:
+            self._stream_as_before(streamed)
+
+    def _stream_as_before(self, digest: str) -> None:
+        config = self._dataset(training=True)
+        if config.cls is not C4Input or C4Input.origin(config).data == digest:
+            return
+        if C4Input.origin(config.set(drops_newlines=True)).data == digest:
+            self._drops_newlines = True
+            _log.warning(
+                "An earlier release began this run, and dropped the newlines of its plain text. "
+                "It goes on that way, so as to keep its batches. A new run keeps them."
+            )
 
     def corpora(self) -> dict[str, str]:
         """Each with the store that stands for it, where it needs one and has got it."""
@@ -126,7 +163,10 @@ class C4UnsupervisedDataset(Experiment):
         fields = {"split_name": c4_tasks.TRAIN if training else c4_tasks.VALIDATION, **vars(chosen)}
         fields["data"] = data
         if not (len(corpora) > 1 or self.RESET_AT_DOCUMENTS or inputs.store_of(data)):
+            fields |= {"drops_newlines": True} if self._drops_newlines else {}
             return self._through_seqio(C4Input, training, **fields)
+        if data in self._prepared.values():
+            fields["tokenizer"] = inputs.tokenizer_in_store(data)
         if self.RESET_AT_DOCUMENTS:
             fields["resets_at_documents"] = True
         if len(corpora) > 1 and training:

@@ -14,7 +14,7 @@ from paxml_exps import storage
 from paxml_exps.catalog import weights_meaning
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Spec, Trait
-from paxml_exps.data.protocols import HasOrigin
+from paxml_exps.data.protocols import Counted, HasOrigin
 from paxml_exps.errors import InputError
 from paxml_exps.storage import imported, job_folder, metrics_file
 from paxml_exps.storage.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint
@@ -60,6 +60,7 @@ def input_facts(experiment: Any) -> dict[str, Any]:
         "seq_len": getattr(experiment, "MAX_SEQ_LEN", None),
         "data": origin.data if origin else getattr(input_p, "mixture_name", None),
         "tokenizer": origin and origin.tokenizer,
+        **({"is_stored": True} if isinstance(input_p.cls, Counted) else {}),
     }
 
 
@@ -85,7 +86,7 @@ def _differences(earlier: dict[str, Any], spec: Spec, facts: dict[str, Any]) -> 
     if earlier.get("experiment", spec.path) != spec.path:
         lines.append(f"  the experiment: {earlier['experiment']} there, {spec.path} here")
     for key, was in earlier.get("input", {}).items():
-        if key == "data" or not was or facts.get(key) in (was, None):
+        if key in ("data", "is_stored") or not was or facts.get(key) in (was, None):
             continue
         if key == "tokenizer":
             there, here = (a.get("TOKENIZER") for a in (earlier["attributes"], spec.attributes))

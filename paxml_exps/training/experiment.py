@@ -1,6 +1,8 @@
 """The base of every experiment: the hooks that make a run correct under any entry point."""
 
+import contextlib
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from absl import flags
@@ -13,6 +15,8 @@ from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
+from paxml_exps.errors import InputError
+from paxml_exps.storage import job_folder
 from paxml_exps.training import compilation_cache, failures, pax_patches
 from paxml_exps.training.claiming import FolderClaim, admit
 from paxml_exps.training.evaluation import hellaswag
@@ -50,6 +54,7 @@ class Experiment(base_experiment.BaseExperiment):
     _traits = {Trait.PROTECTED}
     _claim: FolderClaim | None = None
     _epoch_steps: int | None = None
+    _earlier_input: Mapping[str, Any] = {}
     _hellaswag_rows: Rows | None = None
 
     JOB_DIR: str | None = None
@@ -86,6 +91,7 @@ class Experiment(base_experiment.BaseExperiment):
             if folder := _flag("job_log_dir"):
                 # With a relative one, Pax looks for the latest checkpoint under it twice over.
                 flags.FLAGS["job_log_dir"].value = folder = _absolute(folder)
+                self.follow(_flag("restore_checkpoint_dir") or folder)
             preflight(self)
             if _flag("mode") in ("train", None):
                 self.evaluations()
@@ -110,6 +116,14 @@ class Experiment(base_experiment.BaseExperiment):
             compilation_cache.release()
             self._claim.release()
         self._claim = None
+
+    def follow(self, job_dir: storage.Address) -> None:
+        """Notes how the run in that folder read its data, so that this one reads it alike."""
+        with contextlib.suppress(InputError, storage.StorageError):  # which `claim` reports
+            self._earlier_input = job_folder.read_record(job_dir).get("input", {})
+
+    def prepare_data(self) -> None:
+        """Lets a dataset mixin do slow work on its data, once its attributes are found sound."""
 
     def fit_task_to_data(self, task_p: Any) -> None:
         """Lets a dataset mixin tell the model what depends on its data."""

@@ -102,6 +102,8 @@ def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     environment.allow_credentials_for(*spec.attributes.values())
     findings = checks.check(spec := in_effect(spec, experiment))
     checks.require_no_errors(findings)
+    if reads_data:
+        experiment.prepare_data()
     task_p, datasets = experiment.task(), experiment.datasets()
     findings = list(dict.fromkeys([*findings, *config_findings(spec, task_p, datasets)]))
     checks.require_no_errors(findings)

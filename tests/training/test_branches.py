@@ -1,7 +1,10 @@
 """Mixtures and branches, through Pax's trainer."""
 
+import json
+
+import numpy as np
 import pytest
-from helpers import TINY, invoke, losses, make, run_record, train, validations
+from helpers import TINY, invoke, losses, make, metrics, run_record, train, validations
 from jobs import Jobs
 from mixing import make_store
 
@@ -103,3 +106,67 @@ def test_a_mixture_resumes_bit_for_bit_on_another_number_of_hosts(mixture, tmp_p
             host.ends_with(0)
         jobs.start(moved, devices=2).ends_with(0)
     assert losses(moved) == losses(whole)
+
+
+@pytest.mark.families
+def test_raw_files_with_a_hugging_face_tokenizer_get_a_store_and_experts_report_loads(
+    tmp_path, caplog
+):
+    from paxml_exps.params import today
+
+    make_store(tmp_path, "web")
+    raw = {"DATA": str(tmp_path / "raw/web"), "TOKENIZER": str(tmp_path / "tokenizer.json")}
+    moe = {
+        "NUM_LAYERS": 2,
+        "NUM_KV_HEADS": 1,
+        "NUM_EXPERTS": 4,
+        "DROPOUT_PROB": 0,
+        "OPTIMIZER": "muon",
+    }
+    moe |= {
+        "ICI_MESH_SHAPE": {"expert": 2, "sequence": 2},
+        "NUM_TRAIN_STEPS": 2,
+        "EVAL_INTERVAL_STEPS": 2,
+    }
+    job = train(make(today.Mixtral8x7B, **SMALL | moe, **raw), tmp_path / "job")
+    assert "into the token store" in caplog.text
+    assert run_record(job)["attributes"]["DATA"] == raw["DATA"]
+    row = metrics(job, "loss")[0]
+    assert np.sum(row["expert_load"], axis=1) == pytest.approx([1, 1], abs=1e-3)
+    assert np.shape(row["expert_load"]) == (2, 4) and 0.9 < row["balance_loss"] < 2
+    assert validations(job)[0]["dataset"] == "web"
+
+
+def test_a_stream_of_the_first_release_goes_on_without_its_newlines(tmp_path):
+    import sentencepiece
+
+    from paxml_exps.data.c4_input import C4Input
+
+    (file := tmp_path / "train.txt").write_text("".join(f"line {n} of a text\n" for n in range(50)))
+    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    options |= {
+        "vocab_size": 285,
+        "byte_fallback": True,
+        "hard_vocab_limit": False,
+        "minloglevel": 2,
+    }
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    sentencepiece.SentencePieceTrainer.train(
+        input=file, model_prefix=tmp_path / "sp", **options, **ids
+    )
+    settings = {**SMALL, "DATA": str(file), "TOKENIZER": str(tmp_path / "sp.model")}
+    experiment = make(c4.C4SpmdGpt3Tiny, **settings)
+    now, before = (
+        C4Input.origin(experiment.datasets()[0].set(drops_newlines=on)).data for on in (None, True)
+    )
+    record = {
+        "format_version": 1,
+        "state": "preempted",
+        "step": 1,
+        "experiment": "",
+        "attributes": {},
+    }
+    (tmp_path / "run.json").write_text(json.dumps(record | {"input": {"data": before}}))
+    experiment.follow(tmp_path)
+    experiment.prepare_data()
+    assert C4Input.origin(experiment.datasets()[0]).data == before != now

@@ -151,6 +151,12 @@ class Reporting:
     WANDB_MODE: Literal["online", "offline", "disabled"] = row(
         one_of("online", "offline", "disabled"), "offline: for `wandb sync`.", needs="WANDB_PROJECT"
     )
+    MLPERF_SUBMITTER: str | None = row(
+        TEXT.or_none(),
+        "Write MLPerf's log, in the name of this organisation.",
+        Fact.REAL_RUN,
+        family=Trait.MLPERF_LLAMA,
+    )
     PROFILER_CAPTURE_STEP: int | None = row(
         WHOLE.or_none(),
         "Step after which JAX's profiler starts.",

@@ -7,6 +7,7 @@ Whatever Pax runs correctly is at most a warning.
 from collections.abc import Callable, Iterable
 
 from paxml_exps.catalog.checks import (
+    benchmark,
     data,
     effect,
     layout,
@@ -65,6 +66,7 @@ _ON_A_SOUND_ONE: tuple[Rule, ...] = (
         run.start,
         data.store_tokenizer,
         mixture.stores,
+        benchmark.llama_rules,
         mixture.late_weights,
         mixture.boundaries,
     ),

@@ -28,10 +28,7 @@ def store_tokenizer(spec: Spec) -> Iterator[Finding]:
 
 
 def lacking_a_store(spec: Spec) -> inputs.Inputs | None:
-    """The inputs, if they are a tokenizer.json and raw data. An absent path may be a store.
-
-    It is no rule of `check`, since the commands that read no data work with such a pair.
-    """
+    """The inputs, if they are a tokenizer.json and raw data. An absent path may be a store."""
     if not all(isinstance(spec.attributes.get(name), str | None) for name in inputs.VARIABLES):
         return None  # `settings.types` reports that
     chosen = _chosen(spec)

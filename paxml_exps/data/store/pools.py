@@ -11,9 +11,7 @@ import queue
 import re
 import signal
 import socket
-import sys
 import threading
-import types
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -21,6 +19,7 @@ from typing import Any
 from paxml_exps.data.store import tokenizing
 from paxml_exps.data.store.tokenizing import Job, Task
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.workers import without_main_module
 
 _log = logging.getLogger(__name__)
 
@@ -112,16 +111,13 @@ class Processes(Pool):
         )
 
     def submit(self, job: Job, task: Task) -> Future:
-        # A new worker would otherwise run the user's script again.
-        main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-        try:
-            return self._pool.submit(_elsewhere, job, task)
-        except BrokenProcessPool:
-            self._pool.shutdown()
-            self._pool = self._new()
-            return self._pool.submit(_elsewhere, job, task)
-        finally:
-            sys.modules["__main__"] = main
+        with without_main_module():
+            try:
+                return self._pool.submit(_elsewhere, job, task)
+            except BrokenProcessPool:
+                self._pool.shutdown()
+                self._pool = self._new()
+                return self._pool.submit(_elsewhere, job, task)
 
     def result(self, future: Future) -> bytes | None:
         try:

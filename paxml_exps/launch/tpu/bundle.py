@@ -64,6 +64,8 @@ def place_inputs(job: Job, mounts: Sequence[str]) -> Inputs:
     paths, in_buckets, mounted = dict[str, object](), [], []
     corpora = inputs.corpora_in(job.spec.attributes["DATA"]) if job.spec.is_mixture else {}
     for name, value in job.named_paths():
+        if inputs.is_on_the_hub(value):
+            continue
         if value.startswith("gs://"):
             in_buckets.append(value)
         elif mount_of(value, mounts):

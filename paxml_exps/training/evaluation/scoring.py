@@ -64,6 +64,7 @@ def evaluate(
     experiment: Any, step: int, checkpoint: epath.Path, tokenizer: str | None
 ) -> list[Validation]:
     """`tokenizer` is the digest of the one that the run was trained with, if that is known."""
+    experiment.follow(checkpoint.parent.parent)
     preflight(experiment)
     if tokenizer and input_facts(experiment)["tokenizer"] not in (tokenizer, None):
         raise InputError(

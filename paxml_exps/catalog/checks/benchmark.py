@@ -1,0 +1,48 @@
+"""The rules of MLPerf's Llama 3.1 8B benchmark. A run that breaks one still trains."""
+
+from collections.abc import Iterator
+
+from paxml_exps.catalog import index, inputs, mlperf
+from paxml_exps.catalog.attributes import ATTRIBUTES, Fact
+from paxml_exps.catalog.checks.finding import Finding, warning
+from paxml_exps.catalog.mesh import global_batch
+from paxml_exps.catalog.spec import Spec, Trait
+
+
+def _required(spec: Spec, batch: int) -> dict[str, object]:
+    model = next(each for each in index.built_in() if each.name == "Llama31_8B").attributes
+    rows = {name: ATTRIBUTES[name] for name in model}
+    free = {Fact.ARRANGEMENT, Fact.SAME_SCORES}
+    return {
+        **{n: model[n] for n, row in rows.items() if row.group == "Model" and not row.facts & free},
+        **mlperf.LLAMA_RULES,
+        "LR_COS_DECAY_START": spec.values.LR_COS_WARMUP,
+        "EVAL_INTERVAL_STEPS": mlperf.llama_eval_interval(batch),
+    }
+
+
+def llama_rules(spec: Spec) -> Iterator[Finding]:
+    if not spec.has(Trait.MLPERF_LLAMA) or not (batch := global_batch(a := spec.values)):
+        return
+    for name, required in _required(spec, batch).items():
+        if (value := getattr(a, name)) != required:
+            yield warning(
+                name,
+                f"{name} is {value}, but for a global batch of {batch} MLPerf's rules ask for "
+                f"{name}={required}.",
+            )
+    each, wanted = global_batch(a, training=False) or batch, mlperf.LLAMA_EVAL_SEQUENCES
+    if wanted != a.EVAL_STEPS * each:
+        fix = f"EVAL_STEPS={wanted // each}" if wanted % each == 0 else "a batch that divides that"
+        yield warning(
+            "EVAL_STEPS",
+            f"EVAL_STEPS is {a.EVAL_STEPS}, with batches of {each}, but MLPerf validates on the "
+            f"first {wanted:,} sequences. Use {fix}.",
+        )
+    store = inputs.whole_store(inputs.chosen_inputs(a, spec.overrides).data)
+    if spec.is_mixture or (store and store.train.documents not in mlperf.LLAMA_DOCUMENTS):
+        yield warning(
+            "DATA",
+            "MLPerf trains on C4's shards 768 to 1,023 alone, which have 91.2M documents. DATA "
+            "is something else, so its losses cannot be held against the target.",
+        )
