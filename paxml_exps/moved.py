@@ -121,6 +121,7 @@ NAMES: dict[str, dict[str, str]] = {
     "cli.searching": {"run": "retired:run_search"},
     "cli.stored_run": {"choice_of_run": "cli.options"},
     "cli.targets": {
+        "chosen": "api.targets",
         "examine": "api.targets",
         "identity": "api.targets",
         "require_match": "api.targets",

@@ -27,6 +27,8 @@ jobs:
             3.13
             3.11
       - run: .ci/run
+        env:
+          REQUIRE_COMPILER: "1"
 
   docker:
     runs-on: ubuntu-24.04
