@@ -103,12 +103,17 @@ def _region(start: Shape, shape: Shape) -> tuple[slice, ...]:
 
 
 def write(
-    folder: storage.Location, layout: Layout, arrays: Sequence[HostArray], metadata_key: str
+    folder: storage.Location,
+    layout: Layout,
+    arrays: Sequence[HostArray],
+    metadata_key: str,
+    as_host: int | None = None,
 ) -> None:
     """This host's pieces, which it gives up. OCDBT then needs `join`."""
+    host = hosts.index() if as_host is None else as_host
     is_ocdbt, context = layout is Layout.OCDBT, _context()
     with _typed(folder, "write"):
-        own = _of_host(folder, hosts.index()) if is_ocdbt else folder
+        own = _of_host(folder, host) if is_ocdbt else folder
         keys = _keys_in(own, layout, writes=True)
         together = ts.Transaction(atomic=is_ocdbt and _IN_ONE_WRITE)
 
@@ -121,7 +126,7 @@ def write(
                 shape=array.shape,
                 open=True,
                 create=True,
-                assume_metadata=not hosts.is_first(),
+                assume_metadata=host > 0,
                 context=context,
                 transaction=together,
             ).result()
@@ -129,7 +134,7 @@ def write(
                 start, piece = array.pieces.popitem()
                 opened[_region(start, piece.shape)].write(piece).result()
 
-        storage.in_parallel(stage, [a for a in arrays if a.pieces or hosts.is_first()])
+        storage.in_parallel(stage, [a for a in arrays if a.pieces or not host])
         together.commit_sync()
 
 

@@ -124,8 +124,10 @@ class Stored:
 
     def verify(self, arrays: Sequence[HostArray], *, knows_shapes: bool) -> None:
         """Every host calls this. Raises UnreadableError."""
-        note, names = self.note, [array.name for array in arrays]
-        sums = Sums.of(arrays).over_hosts()
+        self._verify([array.name for array in arrays], Sums.of(arrays).over_hosts(), knows_shapes)
+
+    def _verify(self, names: list[str], sums: Sums, knows_shapes: bool) -> None:
+        note = self.note
         for group, said in _NOT_AS_SAVED.items():
             chosen = are_of(group, names)
             if note and note.arrays:
