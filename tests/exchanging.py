@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 from corpora import hugging_face_tokenizer
+from hf_cases import CASES, saved, tensors_of
 from praxis import base_layer
 from safetensors.numpy import save_file
 
@@ -92,6 +93,10 @@ def write_model(folder, config, tensors, shards=1):
     return folder
 
 
+def write_case(folder, name):
+    return write_model(folder, CASES[name], tensors_of(saved()["shapes"][name]))
+
+
 def stored(folder, experiment=None):
     """The arguments that evaluation and export start with."""
     trainer.prepare()
@@ -107,8 +112,8 @@ def imported(model, out, **options):
     return out
 
 
-def exported(folder, out, experiment=None):
-    exporting.export_model(*stored(folder, experiment), None, str(out))
+def exported(folder, out, experiment=None, **options):
+    exporting.export_model(*stored(folder, experiment), None, str(out), **options)
     return out
 
 

@@ -32,6 +32,7 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
         raise InputError("--slices needs a --target, such as v5p-128.")
     noted = list[str]()
     with storage.briefly(), notes.listening(noted.append):
+        entry = entry if target is None else targets.spread(entry, target, slices)
         checked = entry.examine()
         found = [*checked.findings]
         found += paths.data_in_effect(entry)

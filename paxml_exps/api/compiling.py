@@ -56,7 +56,7 @@ def _verdict(spec: Spec, target: Target, found: Compiled) -> str:
 def compile_for(
     entry: Entry, target: str, slices: int | None, *, memory_only: bool, no_cache: bool
 ) -> Compilation:
-    checked = targets.examine(entry)
+    checked = targets.examine(entry := targets.spread(entry, target, slices))
     targets.require_match(checked, where := targets.chosen(target, slices, checked.figures))
     found, cached = child.compile_for(entry, where, memory_only=memory_only, fresh=no_cache)
     if cached:

@@ -35,7 +35,7 @@ class FoundExperiment(FlatFigures):
 
     def __init__(self, entry: Entry, noted: Sequence[str] = ()) -> None:
         self.entry, self._noted = entry, tuple(noted)
-        self.name, self.path, self.summary = entry.base.name, entry.base.path, entry.base.summary
+        self.name, self.path, self.summary = entry.name, entry.base.path, entry.base.summary
 
     def __repr__(self) -> str:
         overrides = "".join(f", {key}={value!r}" for key, value in self.entry.overrides.items())
@@ -64,7 +64,9 @@ class FoundExperiment(FlatFigures):
         settings = dict(spec.settings)
         for name in spec.overrides:
             if name in entry.imported and entry.imported[name] == entry.overrides[name]:
-                settings[name] = Setting(settings[name].value, "hf import")
+                settings[name] = Setting(
+                    settings[name].value, "config.json" if entry.config else "hf import"
+                )
         for name, value in from_environment(spec).items():
             settings[name] = Setting(value, f"${VARIABLES[name]}")
         return dataclasses.replace(spec, settings=settings)

@@ -57,7 +57,7 @@ def for_estimates(entry: Entry) -> CheckedExperiment:
 
 @with_notes
 def plan(entry: Entry, target: str, slices: int | None = None) -> Plan:
-    checked = for_estimates(entry)
+    checked = for_estimates(entry := targets.spread(entry, target, slices))
     spec, figures = checked.spec, checked.require_figures()
     targets.require_match(checked, where := targets.chosen(target, slices, figures))
     found = estimate(workload_of(spec, figures), where)

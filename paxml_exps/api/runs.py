@@ -9,6 +9,7 @@ from paxml_exps.api import stored
 from paxml_exps.api.results import with_notes
 from paxml_exps.catalog.overrides import Data, Path, as_sets
 from paxml_exps.errors import InputError
+from paxml_exps.exchange.hf import export_options
 from paxml_exps.lookup.stored_run import StoredRun, find_run
 from paxml_exps.storage import checkpoint_files, job_folder
 from paxml_exps.training import environment
@@ -104,10 +105,16 @@ class Run:
 
     @with_notes
     def export_hf(
-        self, out: Path, step: int | None = None, *, tokenizer: Path | None = None
+        self,
+        out: Path,
+        step: int | None = None,
+        *,
+        tokenizer: Path | None = None,
+        dtype: str = export_options.DTYPE,
+        max_shard_size: int | str = export_options.SHARD_SIZE,
     ) -> stored.Exported:
         """Writes a checkpoint as the folder that transformers loads."""
-        return stored.export_hf(self._at(step, tokenizer), os.fspath(out))
+        return stored.export_hf(self._at(step, tokenizer), os.fspath(out), dtype, max_shard_size)
 
 
 def open_run(
@@ -133,7 +140,7 @@ def import_hf(
     tokenizer: Path | None = None,
     unrolled: bool = False,
 ) -> Run:
-    """Makes a job folder from a Hugging Face model: a folder, or a name on the hub."""
+    """Makes a job folder from a Hugging Face model: a folder, local or gs://, or a hub name."""
     file = None if tokenizer is None else os.fspath(tokenizer)
     names = os.fspath(model), os.fspath(out)
     stored.import_hf(*names, revision=revision, tokenizer=file, unrolled=unrolled)

@@ -161,7 +161,7 @@ def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[R
 def search(entry: Entry, target: str, slices: int | None = None, verify: int = 0) -> Search:
     if not 0 <= verify <= SHORTLIST:
         raise InputError(f"A search verifies up to {SHORTLIST} layouts, not {verify}.")
-    checked = for_estimates(entry)
+    checked = for_estimates(entry := targets.spread(entry, target, slices))
     where = targets.chosen(target, slices, None)  # the declared slices are up for change too
     work = workload_of(checked.spec, checked.figures)
     ranking = _ranking(entry, checked.spec, work, where)

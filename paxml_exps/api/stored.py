@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from paxml_exps.api.results import Result
 from paxml_exps.api.session import prepared
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.exchange.hf import new_folder
+from paxml_exps.exchange.hf import export_options, new_folder
 from paxml_exps.lookup import paths
 from paxml_exps.lookup.stored_run import StoredRun
 from paxml_exps.training import environment
@@ -71,13 +71,22 @@ def weights(run: StoredRun) -> "dict[str, np.ndarray]":
         return exporting.read_weights(run.entry.load(), run.step, run.checkpoint)
 
 
-def export_hf(run: StoredRun, out: str) -> Exported:
-    new_folder.free_place(out)  # before the slow import
+def export_hf(
+    run: StoredRun,
+    out: str,
+    dtype: str = export_options.DTYPE,
+    max_shard_size: int | str = export_options.SHARD_SIZE,
+) -> Exported:
+    new_folder.free_place(out)  # these three before the slow import
+    export_options.require_dtype(dtype)
+    shard_bytes = export_options.shard_bytes(max_shard_size)
     with prepared(run.entry, run.job_dir) as warnings:
         from paxml_exps.exchange.hf import exporting
 
         about = exporting.export_model(
-            run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest, out
+            *(run.entry.load(), run.step, run.checkpoint, run.tokenizer_digest, out),
+            dtype=dtype,
+            max_shard_size=shard_bytes,
         )
     return Exported(**about, notes=tuple(warnings))
 
@@ -86,6 +95,7 @@ def import_hf(model: str, out: str, *, unrolled: bool, **choices: Any) -> dict[s
     """Returns what run.json says of the import."""
     new_folder.free_place(out)
     with prepared(None, out):
+        environment.allow_credentials_for(model, *choices.values())
         from paxml_exps.exchange.hf import importing
 
         return importing.import_model(model, out, is_scanned=not unrolled, **choices)

@@ -38,6 +38,24 @@ def chosen(name: str, slices: int | None, figures: Figures | None) -> Target:
     return parse_target(name, slices or declared)
 
 
+def spread(entry: Entry, name: str, slices: int | None) -> Entry:
+    """A config.json has no mesh, so it gets the slice's unless the user has given one."""
+    ici, dcn = "ICI_MESH_SHAPE", "DCN_MESH_SHAPE"
+    if not entry.config or entry.overrides.get(ici) is not entry.imported.get(ici):
+        return entry
+    target = chosen(name, slices, None)
+    mesh = {ici: {"data": target.devices_per_slice}}
+    said = f"{entry.name} has no mesh, so it is sharded over the {target.devices_per_slice:,} "
+    said += f"device(s) of a {target.name} on the data axis"
+    if target.slices > 1 and dcn not in entry.overrides:
+        mesh[dcn] = {"replica": target.slices}
+        said += f", with a replica on each of the {target.slices} slices"
+    notes.note(f"{said}. --set {ici}=... gives it another.")
+    return dataclasses.replace(
+        entry, overrides={**entry.overrides, **mesh}, imported={**entry.imported, **mesh}
+    )
+
+
 def examine(entry: Entry) -> CheckedExperiment:
     """An experiment that has a mesh and no errors. Says what code and overrides changed."""
     examined = entry.examine()
@@ -57,7 +75,7 @@ def require_match(examined: CheckedExperiment, target: Target) -> None:
 def identity(entry: Entry, target: Target) -> dict[str, Any]:
     """The fields of OnTarget."""
     return {
-        "name": entry.base.name,
+        "name": entry.name,
         "target": target.name,
         "slices": target.slices,
         "topology": target.topology,

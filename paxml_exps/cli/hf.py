@@ -9,7 +9,7 @@ from paxml_exps.api import stored
 from paxml_exps.cli import options, output
 from paxml_exps.cli.progress import Display
 from paxml_exps.data.readers.corpus import prepare_command
-from paxml_exps.exchange.hf import new_folder
+from paxml_exps.exchange.hf import export_options, new_folder
 from paxml_exps.lookup.stored_run import find_run
 from paxml_exps.storage import imported
 
@@ -31,7 +31,7 @@ def command() -> None:
 @click.option("--unrolled", is_flag=True, help="Lay it out for USE_REPEATED_LAYER=False.")
 @options.as_json
 def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any) -> None:
-    """Make a job folder from a GPT-2 or a Llama. MODEL is a folder, or a name on the hub."""
+    """Make a job folder from a model. MODEL is a folder, local or gs://, or a hub name."""
     with Display(quiet=as_json):
         about = stored.import_hf(model, out, unrolled=unrolled, **choices)
     if as_json:
@@ -49,13 +49,25 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any)
 @command.command("export")
 @options.choice_of_run
 @_out
+@click.option(
+    "--dtype",
+    type=click.Choice(export_options.DTYPES),
+    default=export_options.DTYPE,
+    help=f"Of the tensors. By default, {export_options.DTYPE}.",
+)
+@click.option(
+    "--max-shard-size",
+    default=export_options.SHARD_SIZE,
+    metavar="SIZE",
+    help=f"Of each file of tensors. By default, {export_options.SHARD_SIZE}.",
+)
 @options.as_json
-def export(out: str, as_json: bool, **chosen: Any) -> None:
+def export(out: str, dtype: str, max_shard_size: str, as_json: bool, **chosen: Any) -> None:
     """Write a checkpoint as the safetensors, config and tokenizer that transformers loads."""
     new_folder.free_place(out)
     run = find_run(**chosen)
     with Display(quiet=as_json):
-        done = stored.export_hf(run, out)
+        done = stored.export_hf(run, out, dtype, max_shard_size)
     if as_json:
         output.print_json(done.to_json())
     else:

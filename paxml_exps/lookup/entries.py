@@ -17,6 +17,7 @@ from paxml_exps.catalog.checks.finding import warning
 from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
+from paxml_exps.exchange.hf import config_experiment
 from paxml_exps.lookup import memo
 from paxml_exps.storage import imported
 
@@ -85,6 +86,11 @@ class Entry:
     module: str
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     imported: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those of `hf import`
+    config: str | None = None  # the config.json that it stands for, which gave `imported`
+
+    @property
+    def name(self) -> str:
+        return self.config or self.base.name
 
     @property
     def spec(self) -> Spec:
@@ -232,6 +238,13 @@ class Catalog:
 
             return ClassEntry(modules.spec_of(cls), cls.__module__, cls=cls)
 
+    def _of_config(self, name: str, config: Any) -> Entry:
+        base, summary, wanted = config_experiment.experiment_for(config, name)
+        entry = self.built_in[base]
+        changes = {k: v for k, v in wanted.items() if entry.base.attributes[k] != v}
+        spec = dataclasses.replace(entry.base, summary=summary)
+        return Entry(spec, entry.module, changes, changes, config=name)
+
     def find(self, name: str | type, assignments: Sequence[str] | None = None) -> Entry:
         if isinstance(name, type):
             return self._of_class(name).with_assignments(assignments or ())
@@ -244,6 +257,8 @@ class Catalog:
         known = {**self.built_in, **self.users}
         module = name.rpartition(".")[0]
         is_known = any(f".{path}".endswith(f".{name}") for path in known)
+        if not is_known and (config := config_experiment.config_at(name)) is not None:
+            return self._of_config(name, config).with_assignments(assignments or ())
         if not is_known and not module.startswith("paxml_exps.") and _importable(module):
             self._add(module)  # a full name says where it is
         path = names.resolve(name, users=list(self.users), built_in=list(self.built_in))

@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 from exchanging import GPT2, LLAMA, imported, random_tensors, write_model
 from helpers import SPECS, invoke, make
+from hf_cases import CASES
 from praxis import layers, pax_fiddle
 
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import hf_config, pax_config
 from paxml_exps.exchange.hf.model_files import ModelFiles
-from paxml_exps.params import c4, lm_cloud, smol
+from paxml_exps.params import c4, lm_cloud, smol, today
 from paxml_exps.recipes import configs
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
 
 
 @pytest.mark.parametrize(
@@ -24,12 +27,18 @@ from paxml_exps.recipes import configs
         (GPT2, {"activation_function": "mish"}),
         (GPT2, {"n_layer": "two"}),
         (LLAMA, {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}),
-        (LLAMA, {"rope_parameters": {"rope_type": "yarn"}}),
-        (LLAMA, {"head_dim": 8}),
+        (LLAMA, {"rope_parameters": {"rope_type": "longrope"}}),
+        (LLAMA, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+        (LLAMA, {"rope_scaling": "linear"}),
+        (LLAMA, {"partial_rotary_factor": 0.5}),
         (LLAMA, {"mlp_bias": True}),
         (LLAMA, {"quantization_config": {"bits": 4}}),
-        (LLAMA, {"sliding_window": 64, "model_type": "mistral"}),
-        (LLAMA, {"query_pre_attn_scalar": 9, "head_dim": 4, "model_type": "vaultgemma"}),
+        (CASES["mistral"], {"layer_types": ["full_attention", "sliding_attention"]}),
+        (CASES["gemma2"], {"layer_types": ["sliding_attention"]}),
+        (CASES["gemma3_text"], {"use_bidirectional_attention": True}),
+        (CASES["gemma3_text"], {"rope_parameters": {"sliding_attention": LINEAR}}),
+        (CASES["qwen3_moe"], {"mlp_only_layers": [0]}),
+        (CASES["qwen3_moe"], {"decoder_sparse_step": 2}),
     ],
     ids=lambda config: next(iter(config)),
 )
@@ -102,7 +111,12 @@ def test_a_folder_with_files_is_never_written_to(tmp_path, way):
         (c4.C4SpmdGpt3Tiny, "ENABLE_DCONV", True),
         (c4.C4SpmdGpt3Tiny, "USE_FP8", True),
         (smol.SmolTiny, "QK_NORM", True),
-        (smol.SmolTiny, "NORM_POLICY", "primer_hybrid"),
+        (smol.SmolTiny, "NORM_POLICY", "post"),
+        (smol.SmolTiny, "QUERY_SCALE_WIDTH", 2.5),
+        (c4.C4SpmdGpt3Tiny, "QK_NORM", True),
+        (today.Mixtral8x7B, "NORMALIZE_ROUTING", False),
+        (today.Mixtral8x7B, "SOFTMAX_CAP_LOGITS", 30.0),
+        (today.Gemma3_1B, "ATTEN_LOGIT_CAP", 50.0),
         (smol.SmolTiny, "ACTIVATION_CLS", "CubedReLU"),
         (smol.SmolTiny, "TRAINABLE_POSITION_EMB", True),
         (smol.SmolTiny, "USE_ROTARY_POSITION_EMB", False),

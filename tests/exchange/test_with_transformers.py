@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpora import hugging_face_tokenizer
-from exchanging import GPT2, LLAMA, config_of, exported, imported, logits
+from exchanging import GPT2, LLAMA, config_of, exported, imported, logits, write_case
 from helpers import TINY, command, make, train
+from hf_cases import CASES, KEPT, LOGITS
+from hf_cases import IDS as LONG_IDS
 
 from paxml_exps.data.store import encoders
 from paxml_exps.params import c4, smol
@@ -58,6 +60,8 @@ RANDOM_MODELS = {
     "gpt2 untied": GPT2 | {"activation_function": "gelu", "tie_word_embeddings": False},
     "llama with biases": LLAMA | {"attention_bias": True, "tie_word_embeddings": True},
     "mistral": LLAMA | {"model_type": "mistral", "sliding_window": None},
+    "mixtral": CASES["mixtral"],
+    "qwen3_moe": CASES["qwen3_moe"] | {"norm_topk_prob": True},
     "qwen2": LLAMA | {"model_type": "qwen2"},
     "vaultgemma": {
         **LLAMA,
@@ -73,7 +77,7 @@ RANDOM_MODELS = {
 @pytest.mark.parametrize("name", RANDOM_MODELS)
 def test_each_family_is_imported_and_exported(transformers, assert_same, tmp_path, name):
     model = tmp_path / "model"
-    transformers("make", model, RANDOM_MODELS[name] | NO_TOKENS, "bfloat16")
+    transformers("make", model, RANDOM_MODELS[name] | NO_TOKENS, "bfloat16", False)
     hugging_face_tokenizer(model / "tokenizer.json")
     ours = logits(job := imported(model, tmp_path / "job"), IDS)
     assert_same(ours, model, IDS)
@@ -81,6 +85,15 @@ def test_each_family_is_imported_and_exported(transformers, assert_same, tmp_pat
     assert assert_same(ours, out, IDS) == []
     answer = transformers("tokenize", out, ["!a é"])
     assert answer == {"ids": [[0, 64, 220, 127, 102]], "texts": ["!a é"], "eos": 256}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_export_in_shards_gives_the_stored_logits(transformers, tmp_path, name):
+    job = imported(write_case(tmp_path / "model", name), tmp_path / "job")
+    out, file = exported(job, tmp_path / "out", max_shard_size="20KB"), tmp_path / "logits.npy"
+    assert transformers("logits", out, LONG_IDS.tolist(), file) == []
+    with np.load(LOGITS) as references:
+        np.testing.assert_allclose(np.load(file)[KEPT], references[name], rtol=0, atol=1e-4)
 
 
 class Gpt3InStages(Pipelined, c4.C4SpmdGpt3Tiny):

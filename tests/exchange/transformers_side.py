@@ -8,20 +8,23 @@ import torch
 import transformers
 
 
-def make(folder, config, dtype):
+def make(folder, config, dtype, is_original=True):
     """Saves a model whose every weight, norms and biases included, is far from its default."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**config)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="30KB")
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size="30KB", save_original_format=is_original
+    )
 
 
-def logits(model, ids, out):
+def logits(model, ids, out, attention=None):
     """As a user loads it: with no argument that an export would need."""
+    chosen = {"attn_implementation": attention} if attention else {}
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, output_loading_info=True
+        model, dtype=torch.float32, output_loading_info=True, **chosen
     )
     with torch.no_grad():
         np.save(out, loaded(torch.tensor(ids)).logits.numpy())

@@ -1,16 +1,18 @@
 """From a checkpoint to the folder that transformers loads."""
 
+import contextlib
 import json
 import logging
+import math
 import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
-from paxml import partitioning
+from paxml import partitioning, programs, trainer_lib
 from praxis import base_hyperparams, base_layer, py_utils
-from safetensors import numpy as safetensors
 
 from paxml_exps import storage
 from paxml_exps.catalog import checks, inputs
@@ -19,18 +21,24 @@ from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import (
+    export_options,
     hf_config,
     hf_weights,
-    model_files,
     new_folder,
     pax_config,
     pax_weights,
+    tensor_files,
     tokenizer_files,
 )
 from paxml_exps.exchange.hf.decoder import Decoder
+from paxml_exps.exchange.hf.families import FAMILIES
 from paxml_exps.storage import imported, job_folder
 from paxml_exps.storage.checkpoint_files import find_checkpoint
 from paxml_exps.training import environment
+from paxml_exps.training.checkpoints import fit
+from paxml_exps.training.checkpoints.arrays import UnreadableError
+from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.piecewise import StoredInSlabs
 from paxml_exps.training.evaluation import scoring
 from paxml_exps.training.tracking import export_facts
 
@@ -59,6 +67,30 @@ def read_weights(experiment: Any, step: int, checkpoint: epath.Path) -> hf_weigh
         return pax_weights.by_layer(params, params_p[base_layer.PARAMS])
 
 
+@contextlib.contextmanager
+def _weights_in(
+    experiment: Any, step: int, checkpoint: epath.Path
+) -> Iterator[Mapping[str, np.ndarray]]:
+    """As `read_weights`, but each when it is asked for. They are verified as the block ends."""
+    if (stored := StoredInSlabs(checkpoint)).layout is Layout.FLAX:  # one file, for one device
+        yield read_weights(experiment, step, checkpoint)
+        return
+    fit.require_fit(experiment, checkpoint)
+    task = base_hyperparams.instantiate(experiment.task())
+    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+    specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
+    use_ema = task.train.eval_use_ema_states
+    with base_layer.JaxContext.new_context():
+        weights_p = task.model.abstract_init_with_metadata(specs)
+    try:
+        names = stored.expect(task.create_train_state_unpadded_shapes(weights_p, not use_ema))
+        arrays = programs.get_eval_train_state(task, names, use_ema).mdl_vars[base_layer.PARAMS]
+        yield pax_weights.InCheckpoint(stored, arrays, weights_p[base_layer.PARAMS])
+        stored.verify_all()
+    except UnreadableError as problem:
+        raise InputError(f"Cannot read {checkpoint}: {problem}. Use another one.") from None
+
+
 def _decoder(experiment: Any, record: dict[str, Any]) -> Decoder:
     """A model keeps its context, even if it has since trained on shorter sequences."""
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
@@ -75,53 +107,92 @@ def _decoder(experiment: Any, record: dict[str, Any]) -> Decoder:
     return decoder
 
 
-def _in_the_import(record: dict[str, Any], encoder: encoders.Encoder) -> str | None:
-    """The same tokenizer in the import that the run descends from, where its settings are."""
+def _origin(record: dict[str, Any]) -> tuple[str | None, dict[str, Any] | None]:
+    """The folder that a run descends from, with its record: None if that cannot be read."""
+    folder = None
     for _ in range(_MOST_ANCESTORS):
-        if not (initial := source_of_weights(record.get("attributes", {}))):
+        if imported.KEY in record or not (
+            initial := source_of_weights(record.get("attributes", {}))
+        ):
             break
         if "://" not in initial:
             initial = os.path.join(record.get("working_directory", ""), os.path.expanduser(initial))
         try:
-            folder = find_checkpoint(initial)[1].parent.parent
+            folder = str(find_checkpoint(initial)[1].parent.parent)
             record = job_folder.read_record(folder)
         except InputError:
-            _log.warning(
-                "The run started from %s, which cannot be read. If that was an import, the export "
-                "lacks its tokenizer's settings and special ids, unless you pass its --tokenizer.",
-                initial,
-            )
-            break
-        if imported.KEY in record:
-            file = storage.at(str(folder)) / encoder.file_name
-            return str(file) if file.read_if_present() == encoder.content else None
+            return initial, None
+    return folder, record
+
+
+def _in_the_import(
+    folder: str | None, record: dict[str, Any] | None, encoder: encoders.Encoder
+) -> str | None:
+    """The same tokenizer in the import that the run descends from, where its settings are."""
+    if record is None:
+        _log.warning(
+            "The run started from %s, which cannot be read. If that was an import, the export "
+            "lacks its tokenizer's settings and special ids, unless you pass its --tokenizer.",
+            folder,
+        )
+    elif folder and imported.KEY in record:
+        file = storage.at(folder) / encoder.file_name
+        return str(file) if file.read_if_present() == encoder.content else None
     return None
 
 
+def _kind(decoder: Decoder, origin: dict[str, Any], weights: Mapping[str, np.ndarray]) -> str:
+    """That of the import, unless the model has changed, or has learnt a bias that it lacks."""
+    kind = hf_config.kind_for(decoder, origin.get(imported.KEY, {}).get("model_type"))
+    lacked = [] if FAMILIES[kind].has_output_bias else hf_weights.output_biases(decoder)
+    if not [name for name in lacked if weights[name].any()]:
+        return kind
+    other = hf_config.kind_for(decoder)
+    _log.warning(
+        "It has learnt a bias after attention, which %s lacks, so it is a %s.", kind, other
+    )
+    return other
+
+
 def export_model(
-    experiment: Any, step: int, checkpoint: epath.Path, tokenizer: str | None, out: str
+    experiment: Any,
+    step: int,
+    checkpoint: epath.Path,
+    tokenizer: str | None,
+    out: str,
+    *,
+    dtype: str = export_options.DTYPE,
+    max_shard_size: int | str = export_options.SHARD_SIZE,
 ) -> dict[str, Any]:
     """`tokenizer` is the digest of the run's own. Call `trainer.prepare()` first."""
+    export_options.require_dtype(dtype)
+    shard_bytes = export_options.shard_bytes(max_shard_size)
     place, spec = new_folder.free_place(out), experiment.spec()
     checks.require_no_errors(checks.check_structure(spec))
     environment.allow_credentials_for(*spec.attributes.values())
     record = job_folder.read_record(checkpoint.parent.parent)
-    decoder = _decoder(experiment, record)
-    kind, config = hf_config.kind_for(decoder), hf_config.write(decoder)
-    config.update(bos_token_id=None, eos_token_id=None, pad_token_id=None)
-    with new_folder.filling(place) as folder:
+    decoder, (ancestor, origin) = _decoder(experiment, record), _origin(record)
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    with new_folder.filling(place, direct=[tensor_files.EVERY_SHARD]) as folder:
         if file := input_tokenizer.tokenizer_file(experiment):
             encoder = input_tokenizer.checked_encoder(file, decoder.vocabulary, tokenizer)
             if inputs.store_holding(file):  # a store keeps none of its settings
-                file = _in_the_import(record, encoder) or file
+                file = _in_the_import(ancestor, origin, encoder) or file
             data = inputs.main_corpus(spec.attributes.get("DATA"))
             separator = record.get(export_facts.EOS_ID, export_facts.separator(data))
-            config.update(tokenizer_files.give(encoder, file, data, folder, separator))
+            ids.update(tokenizer_files.give(encoder, file, data, folder, separator))
         else:
             _log.warning("The run's input has no tokenizer file, so the export has none.")
-        tensors = hf_weights.from_pax(decoder, kind, read_weights(experiment, step, checkpoint))
-        (folder / model_files.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        safetensors.save_file(tensors, folder / model_files.WEIGHTS, metadata={"format": "pt"})
-        # safetensors writes a file that only its owner can read.
-        (folder / model_files.WEIGHTS).chmod((folder / model_files.CONFIG).stat().st_mode)
-    return {"model_type": kind, "step": step, "params": sum(t.size for t in tensors.values())}
+        with _weights_in(experiment, step, checkpoint) as weights:
+            kind = _kind(decoder, origin or {}, weights)
+            tensors = hf_weights.FromPax(decoder, kind, weights)
+            for shard in tensor_files.write(
+                folder, tensors.shapes, tensors.tensor, np.dtype(dtype), shard_bytes
+            ):
+                if isinstance(place, storage.Location):
+                    (place / shard.name).upload(shard)
+                    shard.unlink()
+        config = hf_config.write(decoder, kind, dtype) | ids
+        (folder / hf_config.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    params = sum(map(math.prod, tensors.shapes.values()))
+    return {"model_type": kind, "step": step, "params": params}

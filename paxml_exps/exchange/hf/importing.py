@@ -2,17 +2,19 @@
 
 import hashlib
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 from paxml import checkpoint_paths, train_states, trainer_lib
-from praxis import base_hyperparams, base_layer, trees
+from praxis import base_hyperparams, base_layer
 
+from paxml_exps import storage
 from paxml_exps.catalog import checks
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import (
+    families,
     hf_config,
     hf_weights,
     new_folder,
@@ -25,7 +27,7 @@ from paxml_exps.exchange.hf.model_files import ModelFiles
 from paxml_exps.recipes.variants import variant
 from paxml_exps.storage import imported
 from paxml_exps.storage.checkpoint_files import CheckpointFiles, CheckpointRecord
-from paxml_exps.training.checkpoints.saving import Save, Writing
+from paxml_exps.training.checkpoints.piecewise import SaveInParts
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import RunState
 
@@ -57,23 +59,20 @@ def _experiment(decoder: Decoder, tokenizer: object, is_scanned: bool) -> Any:
     return variant(pax_config.recipe_for(decoder), attributes)()
 
 
-def _save(experiment: Any, weights: hf_weights.Weights, folder: epath.Path) -> int:
+def _save(experiment: Any, weights: Mapping[str, np.ndarray], folder: storage.Location) -> int:
     """Returns the number of parameters."""
     task = base_hyperparams.instantiate(experiment.task())
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
     with base_layer.JaxContext.new_context():
         params_p = task.model.abstract_init_with_metadata(specs)[base_layer.PARAMS]
-    variables = {base_layer.PARAMS: pax_weights.stacked(weights, params_p)}
-    mesh = jax.sharding.Mesh(jax.local_devices()[:1], "all")
-    state = jax.device_put(
-        train_states.TrainState(np.uint32(0), variables, [], ()),
-        jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()),
-    )
+    variables = {base_layer.PARAMS: pax_weights.shapes(params_p)}
+    shapes = train_states.TrainState(jax.ShapeDtypeStruct((), np.uint32), variables, [], ())
+    names = pax_weights.in_order(params_p)
+    assert {name for each in names for name in each} == set(weights)
+    contents = [[np.zeros((), np.uint32)], *(map(weights.__getitem__, each) for each in names)]
     checkpoint = CheckpointFiles(folder).folder / checkpoint_paths.checkpoint_name(0)
-    if not Save(state, trees.get_shape_dtype(state), Writing()).write(
-        checkpoint, CheckpointRecord(0, "", "", {})
-    ):
+    if not SaveInParts(shapes, contents).write(checkpoint, CheckpointRecord(0, "", "", {})):
         raise InputError("The model has weights that are not finite. Download it again.")
     return sum(array.size for array in jax.tree.leaves(variables))
 
@@ -89,9 +88,9 @@ def import_model(
     """Returns what run.json says of the import. Call `trainer.prepare()` first."""
     place, model = new_folder.free_place(out), ModelFiles(name, revision)
     config = model.config()
-    decoder, kind = hf_config.read(config, name), config["model_type"]
-    with new_folder.filling(place) as folder:
-        encoder = tokenizer_files.take(model, kind, tokenizer, folder)
+    decoder, kind = hf_config.read(config, name), families.text_kind(config["model_type"])
+    with new_folder.filling(place, direct=["checkpoints/*"]) as folder:
+        encoder = tokenizer_files.take(model, kind, tokenizer, folder, decoder.vocabulary)
         if encoder.pieces > decoder.vocabulary:
             raise InputError(
                 f"The tokenizer has {encoder.pieces:,} pieces, but {name} has embeddings for only "
@@ -99,12 +98,13 @@ def import_model(
             )
         experiment = _experiment(decoder, place / encoder.file_name, is_scanned)
         checks.require_no_errors(checks.check_structure(spec := experiment.spec()))
-        weights = hf_weights.to_pax(decoder, kind, model.tensors(), name)
+        weights = hf_weights.ToPax(decoder, kind, model.tensors().saved, name)
+        home = place if isinstance(place, storage.Location) else storage.at(folder)
         about = {
             "model": name,
             "revision": revision,
             "model_type": kind,
-            "params": _save(experiment, weights, epath.Path(folder)),
+            "params": _save(experiment, weights, home),
             "positions": decoder.positions,
             "tokenizer": encoder.file_name,
         }

@@ -1,26 +1,23 @@
-"""The files of a Hugging Face model: finding or fetching them, and reading its tensors."""
+"""The files of a Hugging Face model: finding or fetching them."""
 
 import functools
 import json
 import logging
-import os
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
-import numpy as np
-import safetensors
-
+from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.exchange.hf.hf_config import CONFIG as CONFIG
+from paxml_exps.exchange.hf.tensor_files import INDEX
+from paxml_exps.exchange.hf.tensor_files import WEIGHTS as WEIGHTS
+from paxml_exps.exchange.hf.tensor_files import Tensors as Tensors
 
 _log = logging.getLogger(__name__)
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
-_INDEX = f"{WEIGHTS}.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def read_json(path: Path) -> Any:
@@ -35,12 +32,14 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._revision = name, revision
-        if "://" in name:
-            raise InputError(f"MODEL is a folder on a disk or a name on the hub. Copy {name} here.")
-        path = Path(os.path.expanduser(name))
-        if path.is_file() and path.name not in (CONFIG, WEIGHTS, _INDEX):
+        place = storage.at(name)
+        if place.is_remote:
+            place.require_usable()
+        is_file = place.stat() is not None
+        if is_file and place.name not in (CONFIG, WEIGHTS, INDEX):
             raise InputError(f"{name} is a file. Name a folder with {CONFIG} and {WEIGHTS}.")
-        self._folder = path.parent if path.is_file() else path if name and path.is_dir() else None
+        is_folder = name and (place.is_remote or place.is_folder())
+        self._folder = place.parent if is_file else place if is_folder else None
         if self._folder is None and not _HUB_NAME.fullmatch(name):
             raise InputError(
                 f"{name!r} is no folder, and no name on the Hugging Face hub such as "
@@ -59,15 +58,29 @@ class ModelFiles:
         except Exception:  # the kinds depend on the hub's HTTP client
             return None
 
+    @functools.cached_property
+    def _downloads(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="paxml-exps-")
+
     def find(self, file: str) -> Path | None:
+        """On this machine, so a bucket's is downloaded."""
+        if (place := self._place(file)) is None:
+            return None
+        if not place.is_remote:
+            return Path(str(place))
+        if not (copy := Path(self._downloads.name, file)).exists():
+            place.download(copy)
+        return copy
+
+    def _place(self, file: str) -> storage.Location | None:
         if self._folder:
-            return self._folder / file if (self._folder / file).is_file() else None
+            return self._folder / file if (self._folder / file).stat() else None
         if self._listed is not None and file not in self._listed:
             return None
         import huggingface_hub
 
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
+            fetched = huggingface_hub.hf_hub_download(self.name, file, revision=self._revision)
         except Exception as problem:
             if self._listed is None and file != CONFIG:
                 return None
@@ -76,21 +89,23 @@ class ModelFiles:
                 f"Hugging Face hub ({type(problem).__name__}). Check the name and the network. A "
                 "private or gated model needs `hf auth login`."
             ) from None
+        return storage.at(fetched)
 
     def config(self) -> Any:
         if (path := self.find(CONFIG)) is None:
-            inside = sorted(self._folder.glob(f"*/{CONFIG}")) if self._folder else []
-            inside += sorted(self._folder.glob(f"snapshots/*/{CONFIG}")) if self._folder else []
+            is_local = self._folder and not self._folder.is_remote
+            patterns = (f"*/{CONFIG}", f"snapshots/*/{CONFIG}") if is_local else ()
+            inside = [p for each in patterns for p in sorted(Path(str(self._folder)).glob(each))]
             example = f", such as {inside[0].parent}" if inside else ""
             raise InputError(f"{self.name} has no {CONFIG}. Name a saved model{example}.")
         if not self._folder and self._listed is None:
             _log.warning("The hub does not list %s. Using the files that are at hand.", self.name)
         return read_json(path)
 
-    def _weight_files(self) -> list[Path]:
-        if whole := self.find(WEIGHTS):
+    def _weight_files(self) -> list[storage.Location]:
+        if whole := self._place(WEIGHTS):
             return [whole]
-        if (index := self.find(_INDEX)) is None:
+        if (index := self.find(INDEX)) is None:
             raise InputError(
                 f"{self.name} has no {WEIGHTS}, whole or in shards. Other formats need PyTorch: "
                 "load the model in transformers, and write it with save_pretrained."
@@ -99,43 +114,11 @@ class ModelFiles:
             names = sorted(set(read_json(index)["weight_map"].values()))
         except (KeyError, TypeError, AttributeError):
             raise InputError(f"{index} has no weight_map. Get it again.") from None
-        shards = {name: self.find(name) for name in names}
+        shards = {name: self._place(name) for name in names}
         if absent := [name for name, path in shards.items() if path is None]:
             raise InputError(f"{self.name} lacks {absent[0]}. Get the whole model again.")
         return [path for path in shards.values() if path]
 
-    def tensors(self) -> "Tensors":
+    def tensors(self) -> Tensors:
         _log.info("%s the weights of %s.", "Reading" if self._folder else "Fetching", self.name)
         return Tensors(self._weight_files())
-
-
-class Tensors(Mapping[str, np.ndarray]):
-    """Reads each when it is asked for."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self._holders: dict[str, Any] = {}
-        for path in files:
-            try:
-                file = safetensors.safe_open(path, framework="numpy")
-            except (safetensors.SafetensorError, OSError) as problem:
-                is_pointer = isinstance(problem, safetensors.SafetensorError) and (
-                    path.stat().st_size < 1024 and b"git-lfs" in path.read_bytes()
-                )
-                raise InputError(
-                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
-                    if is_pointer
-                    else f"{path} is cut short or damaged ({problem}). Get it again."
-                ) from None
-            self._holders.update(dict.fromkeys(file.keys(), file))
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        file = self._holders[name]
-        if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
-            raise InputError(f"{name} is of the type {dtype}. Use a model that is not quantized.")
-        return file.get_tensor(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._holders)
-
-    def __len__(self) -> int:
-        return len(self._holders)

@@ -1,25 +1,33 @@
 """A folder that appears whole or not at all, and never in place of a user's files."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 
-_UPLOADING = ".uploading.json"  # the names of the files, until all of them are there
+_UPLOADING = ".uploading.json"  # the files' names or patterns, until all of them are there
 _READ_FIRST = ("run.json", "config.json")  # and so uploaded last
 
 
-def _uploading(place: storage.Location) -> list[str]:
-    """What an upload that was cut off may have left."""
-    content = (place / _UPLOADING).read_if_present()
-    return json.loads(content) if content else []
+def _left_over(place: storage.Location) -> set[str]:
+    """What an upload that was cut off has left."""
+    if not (content := (place / _UPLOADING).read_if_present()):
+        return set()
+    names = list(place.walk())
+    return {name for pattern in json.loads(content) for name in fnmatch.filter(names, pattern)}
+
+
+def _clear(place: storage.Location) -> None:
+    storage.in_parallel(lambda name: (place / name).delete(), _left_over(place))
+    (place / _UPLOADING).delete()
 
 
 def free_place(out: str) -> Path | storage.Location:
@@ -28,7 +36,7 @@ def free_place(out: str) -> Path | storage.Location:
     place = storage.at(out)
     if place.is_remote:
         place.require_usable(writes=True)
-        held = set(place.walk()) - {_UPLOADING, *_uploading(place)}
+        held = set(place.walk()) - {_UPLOADING, *_left_over(place)}
     else:
         held = set(place.children())
     if held or place.stat():
@@ -36,10 +44,9 @@ def free_place(out: str) -> Path | storage.Location:
     return place if place.is_remote else Path(os.path.realpath(str(place)))
 
 
-def _upload(folder: Path, place: storage.Location) -> None:
-    storage.in_parallel(lambda name: (place / name).delete(), _uploading(place))
+def _upload(folder: Path, place: storage.Location, direct: Sequence[str]) -> None:
     names = list(storage.at(folder).walk())
-    (place / _UPLOADING).write(json.dumps(names).encode())
+    (place / _UPLOADING).write(json.dumps([*direct, *names]).encode())
     last = [name for name in names if name in _READ_FIRST]
     for group in ([name for name in names if name not in last], last):
         storage.in_parallel(lambda name: (place / name).upload(folder / name), group)
@@ -47,12 +54,23 @@ def _upload(folder: Path, place: storage.Location) -> None:
 
 
 @contextlib.contextmanager
-def filling(path: Path | storage.Location) -> Iterator[Path]:
-    """Yields a local folder, whose files become those of `path` if all goes well."""
+def filling(path: Path | storage.Location, direct: Sequence[str] = ()) -> Iterator[Path]:
+    """Yields a local folder, whose files become those of `path` if all goes well.
+
+    The caller may write files that match the patterns in `direct` straight to a bucket.
+    """
     if isinstance(path, storage.Location):
         with tempfile.TemporaryDirectory(prefix="paxml-exps-") as scratch:
-            yield Path(scratch)
-            _upload(Path(scratch), path)
+            _clear(path)
+            if direct:
+                (path / _UPLOADING).write(json.dumps(list(direct)).encode())
+            try:
+                yield Path(scratch)
+            except BaseException:
+                with contextlib.suppress(storage.StorageError), storage.briefly():
+                    _clear(path)
+                raise
+            _upload(Path(scratch), path, direct)
         return
     is_there = path.is_dir()  # it may be a mount, or the shell's own folder, so it must stay
     partial = (path if is_there else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"

@@ -30,7 +30,7 @@ _NO_MATTER = re.compile(
     r"|\w*_init|explicit_fan_in_fan_out_axes|skip_lp_regularization|\w*dropout\w*|\w*droppath\w*"
     r"|label_smoothing\w*|z_loss_weight|entropy_loss_weight|remat|checkpoint_policy|lookup_style"
     r"|chunk_tokens|chunk_size|kernel|packed_input|decoder_tpl|return_predictions|count_tokens"
-    r"|apply_eval_sample_weights|report_strict_acc|moe_layer_tpl"
+    r"|apply_eval_sample_weights|report_strict_acc|moe_layer_tpl|balance_weight|model_layers"
     r"|combine_qkv|num_kv_heads|num_layers|dim_per_head)(\.|$)"  # these show in the weights
 )
 _SAME_AS = {
@@ -56,6 +56,7 @@ _NAMED_BY = {
     "feed_forward_tpl.has_bias": "a bias on the logits",
     "per_dim_scale": "a learned scale on the queries",
 }
+_SPELLED = ("SLIDING_WINDOW", "WINDOW_PATTERN", "LOCAL_ROPE_THETA", "QUERY_SCALE_WIDTH")
 
 
 def recipe_for(decoder: Decoder) -> type:
@@ -97,14 +98,23 @@ def _read(task_p: Any, positions: int) -> Decoder:
         built["TRAINABLE_POSITION_EMB"] = False
     else:
         built.update(SCALE_EMBEDDING=False, ATTEN_LOGIT_CAP=None, SOFTMAX_CAP_LOGITS=None)
+        built.update(QK_NORM=False, NORM_POLICY="pre")
     shape = Shape.of(cast(Attributes, types.SimpleNamespace(**built)))
-    if shape.head_width != shape.width // shape.heads:
+    if configs.layer_stack(task_p).num_layers % shape.period:
+        raise AttributeError("its blocks of layers cut the pattern of windows short")
+    if shape.head_width != shape.width // shape.heads and not is_llama:
         raise AttributeError("dim_per_head is not the width over the number of heads")
     if shape.kv_heads != shape.heads and not is_llama:
         raise AttributeError("num_kv_heads is set, and GPT-2 has a key for every head")
-    return Decoder(
-        **{field.name: getattr(shape, field.name) for field in dataclasses.fields(shape)}
-    )
+    fields = {field.name: getattr(shape, field.name) for field in dataclasses.fields(shape)}
+    return Decoder(**fields, balance_loss=built["BALANCE_LOSS"])
+
+
+def _rebuilt(decoder: Decoder, task_p: Any) -> Any:
+    """On our recipe, with the experiment's own spelling where a model has several."""
+    built = model_attributes(task_p)
+    spelled = {name: built[name] for name in _SPELLED} if decoder.is_llama else {}
+    return variant(recipe_for(decoder), decoder.attributes() | spelled)().architecture()
 
 
 def _other_attributes(task_p: Any, target_p: Any) -> Iterator[str]:
@@ -136,7 +146,8 @@ def _fields(task_p: Any) -> dict[str, str]:
 
 def _differences(ours: dict[str, str], target: dict[str, str]) -> Iterator[str]:
     """One line for a part of another class, and none for that part's fields."""
-    paths, said = [p for p in sorted({*ours, *target}) if ours.get(p) != target.get(p)], set()
+    paths = [p for p in sorted({*ours, *target}) if ours.get(p, "None") != target.get(p, "None")]
+    said = set()
     for path in paths:
         if any(path.startswith(f"{other}.") for other in paths):
             continue
@@ -164,10 +175,10 @@ def decoder_of(experiment: Any, positions: int) -> Decoder:
         raise InputError(
             f"{name} cannot be exported: its layers are not GPT-2's or Llama's ({problem})."
         ) from None
-    target_p = variant(recipe_for(decoder), decoder.attributes())().architecture()
+    target_p, kind = _rebuilt(decoder, task_p), hf_config.kind_for(decoder)
     named = list(_other_attributes(task_p, target_p))
-    if lines := named or list(_differences(ours, _fields(target_p))):
-        kind = hf_config.kind_for(decoder)
+    lines = named or list(_differences(ours, _fields(target_p)))
+    if lines := [*lines, *(f"  {line}" for line in hf_config.obstacles(decoder, kind))]:
         head = f"{name} cannot be exported. Transformers' {kind} cannot express:"
         tail = "To export a model, train it on the recipe Gpt3 or Llama without these."
         raise InputError("\n".join([head, *lines, tail]))

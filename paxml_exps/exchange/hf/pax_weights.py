@@ -5,10 +5,13 @@ Names start below `params.lm`. Those of a layer start with its number, as `3.lay
 
 import math
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+
+from paxml_exps.training.checkpoints.piecewise import StoredInSlabs
 
 _IN_A_LAYER = re.compile(r"transformer\.(?:.*\.)?x_layers_(\d+)\.(.*)")
 
@@ -48,6 +51,48 @@ def by_layer(params: Any, params_p: Any) -> dict[str, np.ndarray]:
         unpadded = np.asarray(array)[tuple(map(slice, _shape(weight_p)))]
         weights.update(zip(names.tolist(), unpadded.reshape(-1, *weight_p.shape), strict=True))
     return weights
+
+
+def shapes(params_p: Any) -> Any:
+    return jax.tree.map(lambda p: jax.ShapeDtypeStruct(_shape(p), np.float32), params_p)
+
+
+def in_order(params_p: Any) -> list[list[str]]:
+    """For each of the arrays, in the order of the leaves, the weights that it stacks."""
+    return [names.tolist() for names in jax.tree.leaves(_layer_names(params_p))]
+
+
+class InCheckpoint(Mapping[str, np.ndarray]):
+    """Reads a weight when it is asked for, and keeps those that came with it until they are.
+
+    `arrays` is the tree of their names in the checkpoint.
+    """
+
+    def __init__(self, stored: StoredInSlabs, arrays: Any, params_p: Any) -> None:
+        self._stored, self._waiting = stored, dict[str, np.ndarray]()
+        leaves = jax.tree.leaves(arrays), jax.tree.leaves(params_p), in_order(params_p)
+        self._homes = {
+            name: (array, weight_p, names)
+            for array, weight_p, names in zip(*leaves, strict=True)
+            for name in names
+        }
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array, weight_p, names = self._homes[name]
+        if not weight_p.repeat_prefix:
+            return self._stored.whole(array)
+        if name not in self._waiting:
+            in_a_row = math.prod(weight_p.repeat_prefix[1:])
+            first, slab = self._stored.slab(array, names.index(name) // in_a_row)
+            weights = slab.reshape(-1, *weight_p.shape)
+            self._waiting.update(zip(names[first * in_a_row :], weights, strict=False))
+        return self._waiting.pop(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
 
 
 def stacked(weights: dict[str, np.ndarray], params_p: Any) -> Any:

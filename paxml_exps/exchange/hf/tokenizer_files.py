@@ -107,7 +107,29 @@ def _copy_companions(file: str, encoder: encoders.Encoder, folder: Path) -> None
             (folder / name).write_bytes(content)
 
 
-def take(model: ModelFiles, kind: str, given: str | None, folder: Path) -> encoders.Encoder:
+def _within(vocabulary: int, encoder: encoders.Encoder, folder: Path) -> encoders.Encoder:
+    """Without added tokens that have no embedding, such as an image's in a model for text."""
+    if encoder.pieces <= vocabulary or isinstance(encoder, encoders.SentencePiece):
+        return encoder
+    config = json.loads(encoder.content)
+    added = config.get("added_tokens") or []
+    config["added_tokens"] = [token for token in added if token["id"] < vocabulary]
+    _write_json(path := folder / encoder.file_name, config)
+    if (shorter := encoders.load_encoder(str(path))).pieces > vocabulary:
+        return encoder
+    lost = [repr(token["content"]) for token in added if token["id"] >= vocabulary]
+    _log.warning(
+        "The tokenizer is imported without %d added token(s) that the model has no embedding "
+        "for: %s.",
+        len(lost),
+        ", ".join(lost[:_MOST_NAMED]),
+    )
+    return shorter
+
+
+def take(
+    model: ModelFiles, kind: str, given: str | None, folder: Path, vocabulary: int | None = None
+) -> encoders.Encoder:
     """Writes the model's tokenizer, or else the given one, into `folder`."""
     for name in _COMPANIONS:
         if path := model.find(name):
@@ -120,6 +142,7 @@ def take(model: ModelFiles, kind: str, given: str | None, folder: Path) -> encod
         added = _added_tokens(model)
         encoder = encoders.load_encoder(str(_own_file(model, kind, added, folder)))
         _check_added(model, encoder, added)
+        encoder = _within(vocabulary or encoder.pieces, encoder, folder)
     _write_json(folder / _SPECIAL_IDS, _special_ids(model))
     (folder / encoder.file_name).write_bytes(encoder.content)
     return encoder

@@ -1,0 +1,25 @@
+"""The type of an export's tensors, and the size of its files."""
+
+import re
+
+from paxml_exps.errors import InputError
+
+DTYPES = ("float32", "bfloat16", "float16")
+DTYPE, SHARD_SIZE = DTYPES[0], "5GB"  # the defaults
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?)B)?")
+
+
+def require_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise InputError(f"The dtype of an export is one of {', '.join(DTYPES)}, not {dtype!r}.")
+
+
+def shard_bytes(size: int | str) -> int:
+    if found := _SIZE.fullmatch(str(size).strip().upper()):
+        unit = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
+        if count := int(float(found[1]) * unit):
+            return count
+    raise InputError(
+        f"The largest size of a shard is a number of bytes, or one such as 500MB or 2GiB, "
+        f"not {size!r}."
+    )

@@ -1,0 +1,171 @@
+"""Safetensors files on a disk or in a bucket, one tensor at a time.
+
+The format's own library maps a whole local file to read it, and takes all of a file's tensors at
+once to write it.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+
+WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+EVERY_SHARD = "model*.safetensors"
+_FLOATS: dict[str, np.dtype] = {
+    "F64": np.dtype(np.float64),
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+_LONGEST_HEADER = 10**8
+_BYTES_A_REQUEST = 16 << 20
+
+Sizes = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A tensor that is read when NumPy asks for it. An index chooses some of its rows."""
+
+    file: storage.Location
+    name: str
+    code: str
+    shape: Sizes
+    start: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.code not in _FLOATS:
+            raise InputError(
+                f"{self.name} is of the type {self.code}. Use a model that is not quantized."
+            )
+        return _FLOATS[self.code]
+
+    def __getitem__(self, index: int | slice) -> "Saved":
+        rows, rest = range(self.shape[0])[index], self.shape[1:]
+        first, shape = (rows, rest) if isinstance(rows, int) else (rows.start, (len(rows), *rest))
+        start = self.start + first * math.prod(rest) * self.dtype.itemsize
+        return dataclasses.replace(self, shape=shape, start=start)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        content = np.empty(math.prod(self.shape) * self.dtype.itemsize, np.uint8)
+
+        def fetch(at: int) -> None:
+            part = content[at : at + _BYTES_A_REQUEST]
+            if len(found := self.file.read(self.start + at, len(part))) != len(part):
+                raise InputError(f"{self.file} is cut short within {self.name}. Get it again.")
+            part[:] = np.frombuffer(found, np.uint8)
+
+        storage.in_parallel(fetch, range(0, len(content), _BYTES_A_REQUEST))
+        return np.asarray(content.view(self.dtype).reshape(self.shape), dtype)
+
+
+def _listed_in(file: storage.Location) -> Iterator[Saved]:
+    size = found.size if (found := file.stat()) else 0
+    length = int.from_bytes(file.read(0, 8), "little")
+    if length > min(size - 8, _LONGEST_HEADER):
+        raise ValueError("it ends within its header")
+    header, at = json.loads(file.read(8, length)), 0
+    header.pop("__metadata__", None)
+    for name, about in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (start, end), shape = about["data_offsets"], tuple(about["shape"])
+        dtype = _FLOATS.get(about["dtype"])
+        if start != at or (dtype is not None and end - start != math.prod(shape) * dtype.itemsize):
+            raise ValueError(f"{name} has the wrong place or size")
+        yield Saved(file, name, about["dtype"], shape, 8 + length + start)
+        at = end
+    if 8 + length + at != size:
+        raise ValueError(f"it has {size:,} bytes of {8 + length + at:,}")
+
+
+class Tensors(Mapping[str, np.ndarray]):
+    """Reads each when it is asked for. `saved` has them unread."""
+
+    def __init__(self, files: Iterable[storage.Address]) -> None:
+        self.saved: dict[str, Saved] = {}
+        for file in map(storage.at, files):
+            try:
+                found = {tensor.name: tensor for tensor in _listed_in(file)}
+            except storage.StorageError:
+                raise
+            except (AttributeError, KeyError, TypeError, ValueError) as problem:
+                raise InputError(
+                    f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`."
+                    if b"git-lfs" in file.read(0, 64)
+                    else f"{file} is cut short or damaged ({problem}). Get it again."
+                ) from None
+            self.saved |= found
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.asarray(self.saved[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.saved)
+
+    def __len__(self) -> int:
+        return len(self.saved)
+
+
+def _shards(sizes: Mapping[str, int], most: int) -> dict[str, list[str]]:
+    """The tensors of each file. One that is over the limit gets a file of its own."""
+    groups, room = list[list[str]](), -1
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = most
+        groups[-1].append(name)
+        room -= size
+    if len(groups) == 1:
+        return {WEIGHTS: groups[0]}
+    return {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
+
+
+def _header(shapes: Mapping[str, Sizes], dtype: np.dtype) -> bytes:
+    code = next(code for code, each in _FLOATS.items() if each == dtype)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _cast(tensor: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        cast = np.ascontiguousarray(tensor, dtype)
+    if dtype != tensor.dtype and not np.isfinite(cast).all() and np.isfinite(tensor).all():
+        raise InputError(f"{name} has values that {dtype} cannot hold. Use --dtype float32.")
+    return cast
+
+
+def write(
+    folder: Path,
+    shapes: Mapping[str, Sizes],
+    tensor_of: Callable[[str], np.ndarray],
+    dtype: np.dtype,
+    shard_bytes: int,
+) -> Iterator[Path]:
+    """Asks for the tensors in order, and yields each file of them when it is complete."""
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    shards = _shards(sizes, shard_bytes)
+    for shard, names in shards.items():
+        with (folder / shard).open("wb") as file:
+            file.write(_header({name: shapes[name] for name in names}, dtype))
+            for name in names:
+                file.write(_cast(tensor_of(name), name, dtype).view(np.uint8).data)
+        yield folder / shard
+    if len(shards) > 1:
+        files = {name: shard for shard, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
