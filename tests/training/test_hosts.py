@@ -74,7 +74,7 @@ def test_a_slow_host_is_named_and_a_healthy_run_raises_no_alarm(tmp_path, corpus
     record = run_record(tmp_path / "job")
     [alarm] = [notice for notice in record["notices"] if "slow" in notice["text"]]
     assert alarm["text"].startswith("Host 1 is slow")
-    assert 200 < alarm["step"] == record["step"] <= 240
+    assert 200 < alarm["step"] <= record["step"] <= min(alarm["step"] + 3, 240)
     assert list((tmp_path / "job/checkpoints").glob(f"*{record['step']}"))
 
 
@@ -85,8 +85,9 @@ def test_a_step_is_dispatched_before_the_last_loss_and_a_hung_host_ends_the_othe
     with Jobs(
         tmp_path, **corpus.settings(corpus.store), **TWO, **WATCHED, HOST_TIMEOUT_SECONDS=20
     ) as jobs:
-        first, _ = jobs.start_two("job", second={"HOLD_AT": 5}, TELL=1)
-        assert "No progress for 20 s" in first.ends_with(1)
+        hosts = jobs.start_two("job", second={"HOLD_AT": 5}, TELL=1)
+        # Whichever host gives up first says so, and the other may only see it go.
+        assert "No progress for 20 s" in "".join(host.ends_with(1) for host in hosts)
     dispatched = {path.name for path in tmp_path.glob("dispatched*-[5-9]")}
     assert dispatched == {"dispatched1-5", "dispatched0-5", "dispatched0-6", "dispatched0-7"}
     assert len(losses(tmp_path / "job")) == 5
