@@ -2,7 +2,7 @@
 
     python benchmarks/bucket_store.py
 
-The bucket is the tests' stand-in, in a process of its own. docs/token-store.md has the method.
+The bucket is the tests' stand-in, in a process of its own. docs/measurements.md has the method.
 """
 
 import os

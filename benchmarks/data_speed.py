@@ -3,7 +3,7 @@
     python benchmarks/data_speed.py --data C4_AS_TFDS --tokenizer MODEL --stock-python PYTHON
 
 Every measurement is a process of its own. The two sides of a comparison take turns, and the table
-gives medians. docs/token-store.md has the method.
+gives medians. docs/measurements.md has the method.
 """
 
 import argparse

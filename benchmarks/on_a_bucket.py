@@ -2,7 +2,7 @@
 
     python benchmarks/on_a_bucket.py --release COMMIT
 
-docs/buckets.md has the method.
+docs/measurements.md has the method.
 """
 
 import json
@@ -10,7 +10,9 @@ import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
+import venv
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +41,26 @@ class Bench:
             "BENCH_TIMES": str(self._times),
             "JAX_PLATFORMS": "cpu",
         }
+        python = sys.executable if tree == HERE.parent else tree / "venv/bin/python"
         subprocess.run(
-            [sys.executable, "-m", "paxml_exps.cli", *map(str, arguments)],
+            [python, "-m", "paxml_exps.cli", *map(str, arguments)],
             cwd=HERE,
             env=os.environ | self._stand_in.variables | variables,
             stdout=sys.stderr,
             check=True,
         )
+
+    def check_out(self, release: str) -> Path:
+        """With its own port of Pax, in an environment that takes all else from this one."""
+        (tree := self._scratch / "release").mkdir()
+        archive = ["git", "archive", release, "paxml_exps"]
+        files = subprocess.check_output(archive, cwd=HERE.parent)
+        subprocess.run(["tar", "-x"], input=files, cwd=tree, check=True)
+        venv.create(tree / "venv", symlinks=True)
+        (packages,) = tree.glob("venv/lib/*/site-packages")
+        (packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
+        self._command(tree, "setup")
+        return tree
 
     def _run(self, tree: Path, steps: int, **settings: object) -> Bucket:
         bucket = Bucket(self._stand_in, DELAY)
@@ -88,13 +103,8 @@ class Bench:
 def main(release: str) -> None:
     with StandIn() as stand_in, tempfile.TemporaryDirectory() as folder:
         os.environ.update(stand_in.variables)
-        (earlier := Path(folder, "release")).mkdir()
-        archive = subprocess.check_output(
-            ["git", "archive", release, "paxml_exps"], cwd=HERE.parent
-        )
-        subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
         bench = Bench(stand_in, Path(folder))
-        now, before = bench.saves(HERE.parent), bench.saves(earlier)
+        now, before = bench.saves(HERE.parent), bench.saves(bench.check_out(release))
         results = {
             "save": now,
             "save_of_the_release": before,

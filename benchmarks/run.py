@@ -3,7 +3,7 @@
     python benchmarks/run.py --data C4_AS_TFDS --tokenizer MODEL [--stock-python PYTHON]
 
 Both sides are run by their own commands, in turn, and timed by the same line of Pax's log.
-docs/speed.md has the method.
+docs/measurements.md has the method.
 """
 
 import argparse
