@@ -41,19 +41,19 @@ def command(
     With --target, also whether its mesh suits that slice and whether it fits there.
     """
     entries = options.chosen_entries(name, everything, modules, sets, data, tokenizer)
-    results = [(entry.base, checking.check(entry, target, slices)) for entry in entries]
+    results = [(entry, checking.check(entry, target, slices)) for entry in entries]
     found = [finding for _, findings in results for finding in findings]
     if as_json:
         rows = [
-            {"experiment": spec.name, **dataclasses.asdict(finding)}
-            for spec, findings in results
+            {"experiment": entry.name, **dataclasses.asdict(finding)}
+            for entry, findings in results
             for finding in findings
         ]
-        output.print_json({"checked": [spec.path for spec, _ in results], "findings": rows})
+        output.print_json({"checked": [entry.base.path for entry in entries], "findings": rows})
     else:
-        for spec, findings in results:
+        for entry, findings in results:
             if findings or not everything:
-                print(f"{spec.name}: {_tally(findings) if findings else 'no findings'}")
+                print(f"{entry.name}: {_tally(findings) if findings else 'no findings'}")
             for finding in findings:
                 print(f"  {finding.severity.value}: {finding.message}")
         if everything:

@@ -238,13 +238,6 @@ class Catalog:
 
             return ClassEntry(modules.spec_of(cls), cls.__module__, cls=cls)
 
-    def _of_config(self, name: str, config: Any) -> Entry:
-        base, summary, wanted = config_experiment.experiment_for(config, name)
-        entry = self.built_in[base]
-        changes = {k: v for k, v in wanted.items() if entry.base.attributes[k] != v}
-        spec = dataclasses.replace(entry.base, summary=summary)
-        return Entry(spec, entry.module, changes, changes, config=name)
-
     def find(self, name: str | type, assignments: Sequence[str] | None = None) -> Entry:
         if isinstance(name, type):
             return self._of_class(name).with_assignments(assignments or ())
@@ -258,7 +251,9 @@ class Catalog:
         module = name.rpartition(".")[0]
         is_known = any(f".{path}".endswith(f".{name}") for path in known)
         if not is_known and (config := config_experiment.config_at(name)) is not None:
-            return self._of_config(name, config).with_assignments(assignments or ())
+            spec, changes = config_experiment.experiment_for(config, name)
+            entry = Entry(spec, self.built_in[spec.path].module, changes, changes, config=name)
+            return entry.with_assignments(assignments or ())
         if not is_known and not module.startswith("paxml_exps.") and _importable(module):
             self._add(module)  # a full name says where it is
         path = names.resolve(name, users=list(self.users), built_in=list(self.built_in))

@@ -40,6 +40,12 @@ def test_a_target_gives_it_a_mesh_unless_the_user_has(tmp_path):
     assert (status, "needs 1 slice(s) of 1 device(s)" in said) == (2, True)
 
 
+def test_a_small_vocabulary_does_not_keep_it_from_being_planned(tmp_path):
+    file = written(tmp_path, CASES["llama"] | {"vocab_size": 8000})
+    status, said = invoke("plan", file, "--target=v6e-8")
+    assert status == 0, said
+
+
 def test_planning_it_takes_no_jax(tmp_path):
     written(tmp_path, {"model_type": "gemma2"})
     plan, is_heavy = look("plan", "config.json", "--target=v6e-8", cwd=tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -19,15 +20,20 @@ from exchanging import (
 )
 from helpers import TINY, invoke, make, train
 from hf_cases import IDS
+from paxml.checkpoint_types import CheckpointType
+from paxml.train_states import TrainState
+from praxis import trees
 from safetensors.numpy import load_file
 
 import paxml_exps
+from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import export_options, exporting, hf_config, hf_weights, tensor_files
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.params import smol
 from paxml_exps.storage import checkpoint_files
-from paxml_exps.training.checkpoints import piecewise
+from paxml_exps.training import pax_patches
+from paxml_exps.training.checkpoints import piecewise, restoring
 
 TENSORS = random_tensors(LLAMA, ml_dtypes.bfloat16)
 
@@ -45,7 +51,6 @@ def in_shards(folder):
 
 
 def test_a_model_goes_from_a_bucket_to_shards_in_a_bucket(bucket, tmp_path):
-    bucket.set(seconds_between_writes=0)
     model = bucket.upload(write_model(tmp_path / "model", LLAMA, TENSORS, shards=2), "model")
     run = paxml_exps.import_hf(model, bucket / "job")
     assert any("ocdbt.process_2/" in name for name in contents(bucket / "job"))
@@ -56,6 +61,28 @@ def test_a_model_goes_from_a_bucket_to_shards_in_a_bucket(bucket, tmp_path):
     assert all(sum(t.nbytes for t in shard.values()) <= 9000 for shard in shards)
     assert config_of(out)["torch_dtype"] == "bfloat16"
     assert not list(out.glob(".*"))
+
+
+def test_a_checkpoint_in_parts_is_read_on_a_mesh_and_by_stock_pax(tmp_path):
+    values = np.arange(2 * 3 * 100 * 20, dtype=np.float32).reshape(2, 3, 100, 20)
+    state = TrainState(np.zeros((), np.uint32), {"w": values}, [], ())
+    shapes, blocks = trees.get_shape_dtype(state), values.reshape(6, 100, 20)
+    checkpoint = storage.at(tmp_path) / "checkpoint_00000000"
+    note = checkpoint_files.CheckpointRecord(0, "", "", {})
+    assert piecewise.SaveInParts(shapes, [[state.step], blocks]).write(checkpoint, note)
+    mesh, split = jax.sharding.Mesh(jax.devices(), "all"), jax.sharding.PartitionSpec
+    specs = TrainState(split(), {"w": split(None, None, "all")}, [], ())
+    ours = restoring.read_state(restoring.Stored(checkpoint), shapes, mesh, specs, shapes)
+    stock = pax_patches.stock_restore(
+        shapes,
+        str(tmp_path),
+        mesh,
+        CheckpointType.GDA,
+        state_specs=specs,
+        tensorstore_use_ocdbt=True,
+    )
+    for found in (ours, stock):
+        np.testing.assert_array_equal(found.mdl_vars["w"], values)
 
 
 def test_a_bad_tensor_that_comes_late_leaves_nothing_in_a_bucket(bucket, tmp_path):

@@ -1,7 +1,6 @@
 """Import and export without PyTorch. test_with_transformers.py holds both to transformers."""
 
 import json
-import shlex
 import shutil
 
 import ml_dtypes
@@ -107,29 +106,9 @@ def test_a_run_from_an_import_on_a_stores_tokenizer_exports_its_special_ids(corp
     assert ids.items() <= config_of(out).items()
 
 
-def test_raw_data_is_refused_with_a_command_that_makes_its_store(gpt2, corpus, tmp_path):
-    (texts := tmp_path / "my texts").mkdir()
-    (texts / "notes.txt").write_text("".join(f"note {number}\n" for number in range(2000)))
-    job = f"--job-dir={tmp_path}/job"
-    for number, data in enumerate((texts, corpus.json, "demo")):
-        answers = [
-            invoke(*words, gpt2, "--data", data)
-            for words in (["check"], ["run", job], ["eval"], ["launch", "slurm", job, "--dry-run"])
-        ]
-        assert [status for status, _ in answers] == [1, 2, 2, 2]
-        [advice] = {said.split("`")[1] for _, said in answers}
-        words, store = shlex.split(advice), tmp_path / f"store{number}"
-        assert words[3:8] == [str(data), "--out", "STORE", "--tokenizer", f"{gpt2}/tokenizer.json"]
-        assert invoke(*words[1:5], store, *words[6:])[0] == 0
-        assert invoke_json("check", gpt2, "--data", store)["findings"] == []
-    assert not (tmp_path / "job").exists()
-
-
-def test_commands_that_read_no_data_ignore_raw_data_in_the_environment(gpt2, monkeypatch):
-    monkeypatch.setenv("PAXML_EXPS_DATA", "demo")
-    assert invoke("check", gpt2)[0] == 1
-    on_four = "--target=v4-8", "--set=ICI_MESH_SHAPE=[1,4,1]"
-    assert invoke("show", gpt2)[0] == invoke("plan", gpt2, *on_four)[0] == 0
+def test_an_imports_tokenizer_takes_raw_data(gpt2, corpus):
+    for data in (corpus.json, "demo"):
+        assert invoke_json("check", gpt2, "--data", data)["findings"] == []
 
 
 def test_a_chain_of_fine_tunes_keeps_its_context_and_its_stores_eos(corpus, tmp_path, caplog):

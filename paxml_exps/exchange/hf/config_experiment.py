@@ -1,14 +1,18 @@
 """A config.json as an experiment that starts from random weights. None of this needs JAX."""
 
+import dataclasses
 import json
 from typing import Any
 
-from paxml_exps import storage
+from paxml_exps import notes, storage
+from paxml_exps.catalog import index
+from paxml_exps.catalog.inputs import DEMO, PIECES
+from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import hf_config
 
-_FOR_LLAMA = "paxml_exps.params.today.Llama31_8B"
-_FOR_GPT2 = "paxml_exps.params.c4.C4SpmdGpt3L16AdamOrgHP"
+_FOR_LLAMA = "Llama31_8B"
+_FOR_GPT2 = "C4SpmdGpt3L16AdamOrgHP"
 _LONGEST_SEQUENCE = 8192
 _TO_TRAIN = {
     "FPROP_DTYPE": "bfloat16",
@@ -39,12 +43,19 @@ def config_at(name: str) -> Any:
         raise InputError(f"Cannot read {file} as JSON ({problem}). Get it again.") from None
 
 
-def experiment_for(config: Any, name: str) -> tuple[str, str, dict[str, Any]]:
-    """The built-in experiment that lends its recipe, a summary, and the attributes to set."""
+def experiment_for(config: Any, name: str) -> tuple[Spec, dict[str, Any]]:
+    """The built-in experiment that lends its recipe, and the overrides that give this model."""
     decoder = hf_config.read(config, name)
-    base = _FOR_LLAMA if decoder.is_llama else _FOR_GPT2
-    summary = (
-        f"A {config['model_type']} from random weights, on the recipe of {base.rpartition('.')[2]}."
-    )
-    length = min(decoder.positions, _LONGEST_SEQUENCE)
-    return base, summary, {**decoder.attributes(), **_TO_TRAIN, "MAX_SEQ_LEN": length}
+    recipe = _FOR_LLAMA if decoder.is_llama else _FOR_GPT2
+    base = next(spec for spec in index.built_in() if spec.name == recipe)
+    wanted = decoder.attributes() | _TO_TRAIN
+    wanted["MAX_SEQ_LEN"] = min(decoder.positions, _LONGEST_SEQUENCE)
+    if PIECES[DEMO] <= decoder.vocabulary < PIECES[default := base.values.DEFAULT_TOKENIZER]:
+        wanted["TOKENIZER"] = DEMO
+        notes.note(
+            f"The vocabulary of {name} is too small for the {default} tokenizer, so {DEMO} stands "
+            "in unless you pass its own as --tokenizer."
+        )
+    summary = f"The {config['model_type']} of {name}, from random weights, on {recipe}'s recipe."
+    changes = {key: value for key, value in wanted.items() if base.attributes[key] != value}
+    return dataclasses.replace(base, summary=summary), changes
