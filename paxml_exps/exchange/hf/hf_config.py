@@ -131,7 +131,7 @@ class _Config:
             self.beyond.append(f"{said} with truncate = False")
         if kind == "yarn" and POSITIVE.accepts(given[rope.ORIGINAL]):
             factor = given.setdefault("factor", positions / given[rope.ORIGINAL])
-            gains = given.get("mscale"), given.get("mscale_all_dim")
+            gains = given.get("mscale", 0), given.get("mscale_all_dim", 0)
             if all(map(POSITIVE.accepts, (factor, *gains))):
                 above, below = (1 + 0.1 * gain * math.log(max(factor, 1)) for gain in gains)
                 given.setdefault("attention_factor", above / below)
@@ -193,7 +193,8 @@ class _Config:
             fields["balance_loss"] *= fields["experts_per_token"]
         if fields["activation"] not in ACTIVATIONS:
             self.beyond.append(f"{keys['activation']} = {fields['activation']!r}")
-        return Decoder(**fields | {"activation": ACTIVATIONS.get(fields["activation"], "")})
+        fields["activation"] = ACTIVATIONS.get(fields["activation"], "")
+        return Decoder(**fields)
 
 
 def read(values: Any, source: str) -> Decoder:
@@ -230,7 +231,8 @@ def write(decoder: Decoder, kind: str | None = None, dtype: str = "float32") -> 
     kind = kind or kind_for(decoder)
     family = FAMILIES[kind]
     names = (*family.defaults.values(), *ACTIVATIONS)
-    fields = {name: getattr(decoder, name) for name in _FIELDS} | {
+    fields: dict[str, Any] = {name: getattr(decoder, name) for name in _FIELDS}
+    fields |= {
         "activation": next(n for n in names if ACTIVATIONS.get(n) == decoder.activation),
         "stated_head_width": decoder.head_width,
         "query_scale_width": decoder.query_scale_width or decoder.head_width,
@@ -241,7 +243,8 @@ def write(decoder: Decoder, kind: str | None = None, dtype: str = "float32") -> 
     fields |= {name: float(fields[name]) for name in _FLOATS if fields[name] is not None}
     if fields["query_scale_width"] % 1 == 0:
         fields["query_scale_width"] = int(fields["query_scale_width"])
-    config = {"model_type": kind, "architectures": [family.architecture], "torch_dtype": dtype}
+    config: dict[str, Any] = {"model_type": kind, "architectures": [family.architecture]}
+    config["torch_dtype"] = dtype
     config |= {key: fields[name] for name, key in _keys(kind).items()} | _window_keys(decoder, kind)
     if decoder.rope_scaling:
         config["rope_scaling"] = {
