@@ -117,7 +117,7 @@ def _train(mini: Miniature) -> dict[str, Any]:
 
 
 def failed(entry: Entry, problem: ExpsError) -> Smoke:
-    return Smoke(name=entry.base.name, passed=False, error=str(problem))
+    return Smoke(name=entry.name, passed=False, error=str(problem))
 
 
 @with_notes
@@ -128,7 +128,7 @@ def smoke(
 ) -> Smoke:
     """`passed` remembers miniatures from call to call, so that equal ones are trained once."""
     require_pax()
-    passed, name = {} if passed is None else passed, entry.base.name
+    passed, name = {} if passed is None else passed, entry.name
     try:
         announce(mini := _shrink(entry))
         if twin := passed.get(mini.identity):
