@@ -47,14 +47,6 @@ def _with_rows(shapes: Any, rows: int) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), shapes)
 
 
-def _placed(shapes: Any, specs: Any, mesh: Any) -> Any:
-    def place(shape: Any, spec: Any) -> Any:
-        sharding = jax.sharding.NamedSharding(mesh, spec)
-        return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
-
-    return jax.tree.map(place, shapes, specs)
-
-
 def _bytes_on_one_device(placed: Any) -> int:
     leaves = jax.tree.leaves(placed)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
@@ -82,8 +74,8 @@ class _Run:
             inputs = _with_rows(self._shapes, batch)
             self._partitioner.setup(self._task, key, train_inputs_shape_dtype=inputs)
             self._metadata = metadata = self._partitioner.get_train_state_metadata()
-        self._key = _placed(key, jax.sharding.PartitionSpec(), self._mesh)
-        self.state = _placed(metadata.padded_global_shapes, metadata.partition_specs, self._mesh)
+        self._key = pax_adapter.placed(key, jax.sharding.PartitionSpec(), self._mesh)
+        self.state = pax_adapter.placed(metadata.padded_global_shapes, metadata.partition_specs, self._mesh)
         self.splits_axes = not device_mesh.pax_can_arrange(self._task.model, devices)
 
     def lower(self, program: Program) -> Any:
@@ -100,7 +92,7 @@ class _Run:
         inputs = _with_rows(shapes, fed_rows(batch, self._target))
         step, input_specs = partition(inputs)
         static = trainer_lib.BaseStepFnStaticArgs(unpadded_global_batch_size=batch)
-        return step.lower(state, self._key, _placed(inputs, input_specs, self._mesh), static)
+        return step.lower(state, self._key, pax_adapter.placed(inputs, input_specs, self._mesh), static)
 
     def _without_data(self, program: Any) -> Any:
         return pax_adapter.step_without_data(program, self._task, self._partitioner)

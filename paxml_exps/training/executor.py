@@ -200,14 +200,23 @@ class Executor(pax_adapter.Executor):
             self._controls.host_timeout_seconds, lambda: self._recorder.finish(RunState.FAILED)
         )
         self._cleanup.callback(watchdog.close)
-        for program in self.eval_programs:
-            if isinstance(program, ValidationProgram):
-                program.report, program.progress = self._recorder.validation, watchdog.progress
+        for each in self.eval_programs:
+            if isinstance(each, ValidationProgram):
+                each.report, each.progress = self._recorder.validation, watchdog.progress
         for hook in self._hooks:
             hook.setup(self.task, self.partitioner, watchdog.progress)
         self._evaluations = EvaluationSchedule(
             self._hooks, self.task.train.num_train_steps, self._evaluate
         )
+        program = self.train_program
+
+        def before_first(state: Any, step: int) -> None:
+            is_plain = type(program) is programs.SingleTaskTrainProgram
+            compiles = is_plain and self.partitioner.global_mesh is not None
+            if compiles and self._position.begin_first_batch():
+                pax_adapter.compile_train_step(program, state)
+            self._validate_initial_weights(state, step)
+
         self.train_program = GuardedProgram(
             self.train_program,
             last_step=total,
@@ -215,7 +224,7 @@ class Executor(pax_adapter.Executor):
             checkpointer=self.checkpointer,
             agreement=StepAgreement(self._request, self._controls),
             watchdog=watchdog,
-            before_first=self._validate_initial_weights,
+            before_first=before_first,
             after_step=self._evaluations.after_step,
             job_dir=self._claim.folder,
         )

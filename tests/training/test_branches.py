@@ -68,6 +68,12 @@ def test_a_branch_has_its_parents_losses(parent, mixture, tmp_path):
     assert not any("branch changes" in each["text"] for each in run_record(tmp_path)["notices"])
 
 
+def test_a_run_from_the_weights_alone_warns_that_it_sees_the_same_text(parent, mixture, tmp_path):
+    settings = {**SMALL, "NUM_TRAIN_STEPS": 1, "EVAL_INTERVAL_STEPS": 0}
+    train(make(c4.C4SpmdGpt3Tiny, **settings, **mixture, INITIAL_WEIGHTS=at(parent, 4)), tmp_path)
+    assert "TRAINING_NUM_BATCHES_TO_SKIP=4 goes on" in str(run_record(tmp_path)["notices"])
+
+
 def test_a_branch_without_data_takes_its_parents(parent, mixture):
     entry = with_parents_data(px.find("C4SpmdGpt3Tiny", BRANCH_FROM=parent).entry)
     assert list(entry.overrides["DATA"].values()) == mixture["DATA"]

@@ -60,6 +60,15 @@ def test_after_sigterm_the_run_goes_on_bit_for_bit(base):
     assert [start["step"] for start in run_record(job)["starts"]] == [0, 8]
 
 
+def test_the_step_that_is_compiled_while_a_stream_fills_is_the_one_that_runs(base, tmp_path, caplog):
+    import jax
+
+    with jax.log_compiles(), caplog.at_level("INFO"):
+        job = train(make(base[1], NUM_TRAIN_STEPS=2, EVAL_INTERVAL_STEPS=0), tmp_path)
+    said = [text for text in caplog.messages if "XLA compilation of jit(_wrapped_step_fn" in text]
+    assert len(said) == 1 and losses(job) == losses(base[2])[:2]
+
+
 def test_damaged_checkpoints_are_set_aside_down_to_the_last_good_one(base, copy):
     def arrays(step):
         return largest_file(copy / f"checkpoints/checkpoint_{step:08}/state/ocdbt.process_0")

@@ -1,5 +1,6 @@
 """The place that a run has reached in its training data."""
 
+from paxml_exps.data.c4_input import C4Input
 import concurrent.futures
 import logging
 import os
@@ -88,6 +89,13 @@ class DataPosition:
     def start_reading(self) -> None:
         """Call it once the input is at its place."""
         self._reader = input_state.read_ahead(self.pipeline)
+
+    def begin_first_batch(self) -> bool:
+        """In the background. False unless that is slow, and the batch's shapes are known."""
+        is_ours = isinstance(self.pipeline, C4Input) and not self.pipeline.batch_padding_size
+        if is_ours and self._reader:
+            self._reader.begin()
+        return is_ours and bool(self._reader)
 
     def _failed(self, problem: Exception) -> None:
         said = " ".join(str(problem).split())[:160] or type(problem).__name__

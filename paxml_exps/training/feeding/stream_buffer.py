@@ -21,6 +21,11 @@ class StreamBuffer:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "StreamBuffer")
         self._ahead = collections.deque(self._thread.submit(lambda b=b: b) for b in first)
 
+    def begin(self) -> None:
+        """Has the first batch made, which takes longest, while the caller does something else."""
+        if not self._ahead:
+            self._ahead.append(self._thread.submit(next, self.iterator))
+
     def __iter__(self) -> "StreamBuffer":
         return self
 
