@@ -2,7 +2,8 @@
 
     python benchmarks/optimizers.py --data STORE --out runs/optimizers --plot docs/optimizers.png
 
-Finished runs in --out are kept, so an interrupted sweep goes on. docs/measurements.md has the method.
+Finished runs in --out are kept, so an interrupted sweep goes on.
+docs/measurements.md has the method.
 """
 
 import dataclasses

@@ -5,8 +5,8 @@ from unittest import mock
 import numpy as np
 from corpora import hugging_face_tokenizer, write_json_lines
 
-from paxml_exps.data.store import store_writer
 from paxml_exps.data.store.prepare import Request, prepare
+from paxml_exps.data.store.writing import store_writer
 
 LETTERS = {"web": "abc", "code": "xyz", "books": "mno"}
 

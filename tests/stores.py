@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from paxml_exps.data.store import store_folder, store_writer
+from paxml_exps.data.store.writing import store_folder, store_writer
 from paxml_exps.storage import manifest
 
 EOS = 256

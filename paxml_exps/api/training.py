@@ -10,6 +10,7 @@ from typing import Any
 from paxml_exps import notes, storage
 from paxml_exps.api.session import logged
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError, StoppedError
 from paxml_exps.lookup import paths
@@ -94,6 +95,11 @@ def job_folder_for(entry: Entry, given: str | None) -> str:
 
 def refuse_early(entry: Entry) -> None:
     """What formulas tell at once, before the slow import."""
+    if entry.config and not source_of_weights(entry.spec.attributes):
+        notes.note(
+            f"{entry.config} gives only the model's shape, so the run starts from random weights. "
+            "To start from the published ones, use `paxml-exps hf import` first."
+        )
     if not entry.base.has(Trait.CUSTOM):
         checks.require_no_errors(checks.check_structure(entry.spec))
         paths.require_inputs(entry.spec)

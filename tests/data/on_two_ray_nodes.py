@@ -17,7 +17,7 @@ os.environ.update(
 from ray import cluster_utils, get_runtime_context
 
 from paxml_exps.cli.app import main
-from paxml_exps.data.store import pools
+from paxml_exps.data.store.writing import pools
 
 real = pools._elsewhere
 

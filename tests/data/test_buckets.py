@@ -20,8 +20,8 @@ from stores import random_store
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data.store import prepare as preparation
-from paxml_exps.data.store import store_folder, store_writer
 from paxml_exps.data.store.reading import TokenStore
+from paxml_exps.data.store.writing import store_folder, store_writer
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.store_source import StoreSource
 from paxml_exps.errors import InputError

@@ -19,9 +19,10 @@ from helpers import invoke, invoke_json, look
 from paxml_exps.data.readers import token_files
 from paxml_exps.data.readers.discovery import find_corpus
 from paxml_exps.data.readers.selection import Source
-from paxml_exps.data.store import encoders, store_folder, store_writer
+from paxml_exps.data.store import encoders
 from paxml_exps.data.store import prepare as preparation
 from paxml_exps.data.store.reading import TokenStore
+from paxml_exps.data.store.writing import store_folder, store_writer
 from paxml_exps.errors import InputError
 
 

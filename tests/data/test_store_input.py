@@ -15,9 +15,9 @@ from praxis import base_hyperparams, base_layer
 from paxml_exps.data import c4_tasks
 from paxml_exps.data.protocols import HasOrigin, Seekable
 from paxml_exps.data.readers.demo import train_tokenizer
-from paxml_exps.data.store import store_writer
 from paxml_exps.data.store.prepare import Request, prepare
 from paxml_exps.data.store.reading import TokenStore
+from paxml_exps.data.store.writing import store_writer
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.store_source import StoreSource
 from paxml_exps.errors import InputError

@@ -14,8 +14,8 @@ from bucket import contents
 from corpora import documents, write_json_lines, write_parquet
 from helpers import invoke, python
 
-from paxml_exps.data.store import pools, scheduling, store_writer, tokenizing
 from paxml_exps.data.store import prepare as preparation
+from paxml_exps.data.store.writing import pools, scheduling, store_writer, tokenizing
 from paxml_exps.errors import ExpsError, InputError
 
 

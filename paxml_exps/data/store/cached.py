@@ -12,8 +12,9 @@ from paxml_exps.catalog import inputs
 from paxml_exps.data import tokenizers
 from paxml_exps.data.readers import discovery, documents, hub, sampling
 from paxml_exps.data.readers.corpus import FileSplit, name_of
-from paxml_exps.data.store import encoders, framing, prepare, scheduling
+from paxml_exps.data.store import encoders, framing, prepare
 from paxml_exps.data.store.reading import TokenStore
+from paxml_exps.data.store.writing import scheduling
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.storage import manifest
 

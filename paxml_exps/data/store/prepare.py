@@ -20,13 +20,14 @@ from paxml_exps.data import tokenizers
 from paxml_exps.data.readers import discovery, documents, hub, selection
 from paxml_exps.data.readers.corpus import is_of_c4, name_of
 from paxml_exps.data.readers.selection import Source
-from paxml_exps.data.store import encoders, framing, pools, scheduling, tokenizing
-from paxml_exps.data.store.appending import Appender
+from paxml_exps.data.store import encoders, framing
 from paxml_exps.data.store.reading import TokenStore
-from paxml_exps.data.store.scheduling import digest
-from paxml_exps.data.store.store_folder import Mark, StoreFolder, claimed
-from paxml_exps.data.store.store_writer import Written
-from paxml_exps.data.store.tokenizing import Job
+from paxml_exps.data.store.writing import pools, scheduling, tokenizing
+from paxml_exps.data.store.writing.appending import Appender
+from paxml_exps.data.store.writing.scheduling import digest
+from paxml_exps.data.store.writing.store_folder import Mark, StoreFolder, claimed
+from paxml_exps.data.store.writing.store_writer import Written
+from paxml_exps.data.store.writing.tokenizing import Job
 from paxml_exps.errors import InputError
 from paxml_exps.storage import manifest
 from paxml_exps.storage.manifest import TRAIN, VALIDATION

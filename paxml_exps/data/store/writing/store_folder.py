@@ -11,8 +11,8 @@ from pathlib import Path
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
-from paxml_exps.data.store import store_output, tokenizing
-from paxml_exps.data.store.store_writer import Written, shard_files
+from paxml_exps.data.store.writing import store_output, tokenizing
+from paxml_exps.data.store.writing.store_writer import Written, shard_files
 from paxml_exps.errors import InputError
 from paxml_exps.storage import disk, lock, manifest
 from paxml_exps.storage.manifest import MANIFEST, PROGRESS, TRAIN, VALIDATION

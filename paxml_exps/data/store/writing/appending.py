@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from paxml_exps import storage
-from paxml_exps.data.store import tokenizing
-from paxml_exps.data.store.scheduling import Step
-from paxml_exps.data.store.store_folder import Mark, StoreFolder
-from paxml_exps.data.store.store_writer import SplitWriter
-from paxml_exps.data.store.tokenizing import Job
+from paxml_exps.data.store.writing import tokenizing
+from paxml_exps.data.store.writing.scheduling import Step
+from paxml_exps.data.store.writing.store_folder import Mark, StoreFolder
+from paxml_exps.data.store.writing.store_writer import SplitWriter
+from paxml_exps.data.store.writing.tokenizing import Job
 from paxml_exps.errors import ExpsError
 from paxml_exps.storage.manifest import VALIDATION
 

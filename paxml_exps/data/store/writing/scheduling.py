@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from paxml_exps.data.readers import discovery, documents
 from paxml_exps.data.readers.selection import Source
-from paxml_exps.data.store import pools, tokenizing
-from paxml_exps.data.store.tokenizing import Job, Task
+from paxml_exps.data.store.writing import pools, tokenizing
+from paxml_exps.data.store.writing.tokenizing import Job, Task
 from paxml_exps.errors import ExpsError
 
 _log = logging.getLogger(__name__)

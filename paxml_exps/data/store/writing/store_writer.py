@@ -9,7 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from paxml_exps import storage
-from paxml_exps.data.store import store_file, store_output
+from paxml_exps.data.store import store_file
+from paxml_exps.data.store.writing import store_output
 from paxml_exps.storage.manifest import INDEX, INDEX_BYTES, TOKENS, Shard
 
 SHARD_LENGTH = 1 << 28  # a shard ends with the document that takes it past so many ids

@@ -16,8 +16,8 @@ from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from paxml_exps.data.store import tokenizing
-from paxml_exps.data.store.tokenizing import Job, Task
+from paxml_exps.data.store.writing import tokenizing
+from paxml_exps.data.store.writing.tokenizing import Job, Task
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.workers import without_main_module
 

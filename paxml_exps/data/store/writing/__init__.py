@@ -1,0 +1,1 @@
+"""The driver and the workers of `data prepare`, and the files that they write."""
