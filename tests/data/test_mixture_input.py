@@ -79,16 +79,19 @@ def test_every_end_of_a_document_is_found_also_across_shards(stores, monkeypatch
 
 
 def one_by_one(batch):
-    """Each piece of a document in a row of its own, as a plain input would give it."""
-    pieces = [
-        ids[segments == number]
-        for ids, segments in zip(batch.ids, batch.segment_ids, strict=True)
+    """Each piece of a document in a row of its own, with its labels, and without segments."""
+    places = [
+        (row, segments == number)
+        for row, segments in enumerate(batch.segment_ids)
         for number in range(1, segments.max() + 1)
     ]
-    sizes, length = np.array([*map(len, pieces)]), batch.ids.shape[1]
-    ids = np.array([np.pad(piece, (0, length - len(piece))) for piece in pieces])
-    masks = boundaries.masks(sizes, np.zeros_like(ids))
-    return py_utils.NestedMap(ids=ids, labels=np.roll(ids, -1, 1), **masks)
+    sizes, length = np.array([mask.sum() for _, mask in places]), batch.ids.shape[1]
+    moved = {
+        key: np.array([np.pad(batch[key][row, at], (0, length - at.sum())) for row, at in places])
+        for key in ("ids", "labels", "weights")
+    }
+    masks = boundaries.masks(sizes, np.zeros_like(moved["ids"]))
+    return py_utils.NestedMap(masks | moved | {"paddings": 1 - moved["weights"]})
 
 
 @pytest.mark.parametrize(
@@ -103,11 +106,11 @@ def test_packed_documents_cost_what_they_cost_one_by_one(stores, cls, attention)
     packed, glued = (
         pipeline(stores[0], 1, RESET_AT_DOCUMENTS=on).get_next() for on in (True, False)
     )
-    assert packed.segment_ids.max() > 1
+    assert packed.segment_ids.max() > 1 and np.array_equal(packed.weights, glued.weights)
 
     def run():
         weights = jax.tree.map(lambda w: 20 * w, model.init(jax.random.PRNGKey(0), packed))
-        batches = packed, one_by_one(packed), py_utils.NestedMap(glued, weights=packed.weights)
+        batches = packed, one_by_one(packed), glued
         return [model.apply(weights, batch)[0]["log_pplx"] for batch in batches]
 
     with base_layer.JaxContext.new_context():

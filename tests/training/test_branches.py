@@ -58,7 +58,7 @@ def test_each_corpus_is_validated_whole_under_its_name_with_the_targets_first(pa
     for row, store in zip(rows, reversed(mixture["DATA"]), strict=True):
         tokens = TokenStore(store).split("validation")
         windows = len(tokens.windows_in_order(16))
-        assert 0 <= row["eval_tokens"] - (tokens.length - tokens.documents - windows) <= windows
+        assert row["eval_tokens"] == tokens.length - windows
 
 
 def test_a_branch_has_its_parents_losses(parent, mixture, tmp_path):

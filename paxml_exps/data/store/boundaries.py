@@ -52,11 +52,12 @@ class Boundaries:
 def masks(sizes: np.ndarray, is_last: np.ndarray) -> dict[str, np.ndarray]:
     """All of a batch but its ids, for rows of these sizes whose segments end where `is_last` says.
 
-    The last token of a window or of a segment has nothing to predict.
+    The last token of a window has nothing to predict. That of a segment predicts the next one's
+    first, so the same tokens are scored with and without segments.
     """
     positions = np.arange(is_last.shape[1], dtype=np.int32)
     is_real = (positions < sizes[:, None]).astype(np.int32)
-    weights = ((positions < sizes[:, None] - 1) & (is_last == 0)).astype(np.float32)
+    weights = (positions < sizes[:, None] - 1).astype(np.float32)
     is_first = np.pad(is_last[:, :-1], [(0, 0), (1, 0)], constant_values=1)
     return {
         "weights": weights,

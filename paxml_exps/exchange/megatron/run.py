@@ -80,7 +80,7 @@ def add_data(t: Translation) -> None:
     _add_tokenizer(t)
     t.covered("DEFAULT_TOKENIZER")
     if t.read("RESET_AT_DOCUMENTS"):
-        t.flags.update(reset_position_ids=True, reset_attention_mask=True, eod_mask_loss=True)
+        t.flags.update(reset_position_ids=True, reset_attention_mask=True)
     name = "DATA" if t.spec.has(Trait.C4) else None
     tokenizer = "the same tokenizer"
     if name and not choices.vocab_file:
