@@ -56,9 +56,9 @@ def step_without_data(program: Any, task: Any, partitioner: Any) -> Callable[[An
     return program._get_eval_step if is_eval else program._get_train_step
 
 
-def compile_train_step(program: Any, state: Any) -> None:
-    """From the shapes of a batch. JAX keeps the result for the step's first call."""
-    shapes, mesh = program._partitioner.train_inputs_shape_dtype, program._partitioner.global_mesh
+def compile_train_step(program: Any, state: Any, shapes: Any) -> None:
+    """From the shapes of a global batch. JAX keeps the result for the step's first call."""
+    mesh = program._partitioner.global_mesh
     step, specs = program._get_train_step(shapes)
     static = trainer_lib.BaseStepFnStaticArgs(program.train_unpadded_global_batch_size)
     step.lower(state, program._train_prng_seed, placed(shapes, specs, mesh), static).compile()

@@ -9,7 +9,10 @@ from helpers import SPECS, invoke
 
 from paxml_exps.catalog.spec import Trait
 
-TRANSFORMERS = [name for name, spec in SPECS.items() if spec.has(Trait.TRANSFORMER)]
+REFUSED = [name for name, spec in SPECS.items() if ".today." in spec.path]
+TRANSFORMERS = [
+    name for name, spec in SPECS.items() if spec.has(Trait.TRANSFORMER) and name not in REFUSED
+]
 _TORCHRUN = f"""#!{sys.executable} -IS
 import json, os, sys
 print(json.dumps({{"command": ["torchrun", *sys.argv[1:]], "environment": dict(os.environ)}}))

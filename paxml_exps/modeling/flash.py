@@ -95,7 +95,7 @@ def _splash(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) -
     native = jnp.float32 if query.dtype == jnp.float16 else query.dtype
     operands = (array.swapaxes(1, 2).astype(native) for array in (query, key, value))
     is_whole = query.shape[1] == key.shape[1]
-    own = sight.segments if is_whole else sight.segments[:, sight.places]
+    own = sight.segments if is_whole else sight.jnp.take(segments, sight.places, 1)
     output = jax.vmap(sight.splash)(*operands, SegmentIds(own, sight.segments))
     return output.swapaxes(1, 2).astype(query.dtype)
 
@@ -135,7 +135,10 @@ def _blockwise(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight
 
     grouped = query.reshape(batch, length, key.shape[2], -1, width)
     blocks = tuple(
-        map(in_blocks, (grouped, segments[:, sight.places], jnp.tile(sight.places, (batch, 1))))
+        map(
+            in_blocks,
+            (grouped, jnp.take(segments, sight.places, 1), jnp.tile(sight.places, (batch, 1))),
+        )
     )
     output = jax.lax.map(jax.checkpoint(attend), blocks).swapaxes(0, 1)
     return checkpoint_name(output.reshape(batch, -1, heads, width)[:, :length], _SAVED_AS)

@@ -213,8 +213,8 @@ class Executor(pax_adapter.Executor):
         def before_first(state: Any, step: int) -> None:
             is_plain = type(program) is programs.SingleTaskTrainProgram
             compiles = is_plain and self.partitioner.global_mesh is not None
-            if compiles and self._position.begin_first_batch():
-                pax_adapter.compile_train_step(program, state)
+            if compiles and (shapes := self._position.begin_first_batch()):
+                pax_adapter.compile_train_step(program, state, shapes)
             self._validate_initial_weights(state, step)
 
         self.train_program = GuardedProgram(

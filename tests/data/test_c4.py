@@ -233,10 +233,11 @@ class TestMistakes:
         (tmp_path / "x.json").write_text("{}")
         self.refused("as a SentencePiece model", **data, TOKENIZER=str(tmp_path / "x.json"))
 
-    def test_a_hugging_face_tokenizer_needs_a_store(self, corpus, tmp_path):
+    def test_a_hugging_face_tokenizer_gets_a_store(self, corpus, tmp_path):
         tokenizer = str(hugging_face_tokenizer(tmp_path / "tokenizer.json"))
         settings = {"DATA": str(corpus.json), "TOKENIZER": tokenizer, "VOCAB_SIZE": 384}
-        self.refused("works through a token store: `paxml-exps data prepare", **settings)
+        (made := experiment(**settings)).validate()
+        assert [each.cls.__name__ for each in made.datasets()] == ["StoreInput"] * 2
 
     def test_tokenizer_larger_than_the_vocabulary(self, corpus):
         self.refused("VOCAB_SIZE is 199.*200 pieces", **corpus.settings(), VOCAB_SIZE=199)

@@ -20,6 +20,11 @@ def tokenizer(tmp_path):
     return str(hugging_face_tokenizer(tmp_path / "t.json"))
 
 
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PAXML_EXPS_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 def first_document(folder):
     return TokenStore(folder).split("train").document(0).tolist()
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import subprocess
 
 import pytest
 from helpers import SPECS, invoke, look
-from megatron_scripts import CASES, exported, script, sets, started_by
+from megatron_scripts import CASES, REFUSED, exported, script, sets, started_by
 
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Setting, Trait
@@ -127,11 +128,17 @@ def with_settings(name, *traits, **values):
     return dataclasses.replace(spec, settings=settings, traits=spec.traits | set(traits))
 
 
+@pytest.mark.parametrize("name", REFUSED)
+def test_todays_models_are_refused_by_what_it_cannot_express(name):
+    status, said = invoke("export", "megatron", name)
+    assert status == 2 and re.search("cannot express .*(ROPE_SCALING|QK_NORM|NUM_EXPERTS)=", said)
+
+
 def test_an_attribute_that_it_has_never_heard_of_is_not_expressed():
-    spec = with_settings(TINY, NUM_EXPERTS=8, NOTE="one\nrm -r two")
+    spec = with_settings(TINY, NUM_MEMORIES=8, NOTE="one\nrm -r two")
     result = megatron.export(CheckedExperiment.by_formula(spec), Choices())
-    assert result.not_expressed["NUM_EXPERTS"] == 8
-    assert "NUM_EXPERTS=8" in result.script
+    assert result.not_expressed["NUM_MEMORIES"] == 8
+    assert "NUM_MEMORIES=8" in result.script
     assert all(line.startswith("#") for line in result.script.partition("\n\n")[0].splitlines())
 
 

@@ -1,6 +1,7 @@
 """MLPerf's Llama benchmark: its rules in `check`, and its log against the official checker."""
 
 import re
+import time
 
 import pytest
 from helpers import SPECS, invoke, invoke_json, make, metrics, train
@@ -12,6 +13,12 @@ from paxml_exps.training.tracking.trackers import RunState, Validation
 NAME = "C4Llama31_8BMLPerf"
 # The values that a miniature changes.
 CHANGED = {"max_sequence_length", "opt_learning_rate_decay_steps", "max_steps", "eval_samples"}
+
+
+@pytest.fixture(autouse=True)
+def just_started(monkeypatch):
+    """The checker limits the time from the start of the process to the first step."""
+    monkeypatch.setattr("paxml_exps.training.tracking.mlperf_log._LOADED_AT", time.time())
 
 
 def objections(file):

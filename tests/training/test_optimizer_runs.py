@@ -120,7 +120,7 @@ def test_every_large_array_of_the_state_is_split_over_the_mesh(optimizer):
     shapes = jax.tree.leaves(task.create_train_state_unpadded_shapes(weights).opt_states)
     specs = jax.tree.leaves(task.create_train_state_partition_specs(weights).opt_states)
     large = [spec for shape, spec in zip(shapes, specs, strict=True) if shape.size > 40_000]
-    assert len(large) >= 24
+    assert len(large) >= (17 if optimizer == "muon" else 24)  # which keeps one moment, not two
     assert all(set(jax.tree.leaves(tuple(spec))) == {"data", "mdl"} for spec in large)
 
 

@@ -7,6 +7,7 @@ import pytest
 from helpers import TINY, make, train
 from jax import numpy as jnp
 
+from paxml_exps import notes
 from paxml_exps.data.store.prepare import Request, prepare
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import find_run
@@ -128,14 +129,15 @@ def test_what_code_builds_is_held_against_paxs_own_record(job, store, caplog):
     assert "Only the attributes of Own were compared" in caplog.text
 
 
-def test_a_named_class_wins_over_the_record(job, store, monkeypatch, capfd):
+def test_a_named_class_wins_over_the_record(job, store, monkeypatch):
     (job.parent / "named_other.py").write_text(MODULE)
     monkeypatch.chdir(job.parent)
     edit(job, EVAL_MIXTURE="old", EVAL_SPLIT="test", ROPE_THETA=77)
-    a = found(job, "Other", modules=["named_other"]).entry.spec.values
+    with notes.listening((said := []).append):
+        a = found(job, "Other", modules=["named_other"]).entry.spec.values
     assert (a.EVAL_MIXTURE, a.EVAL_SPLIT, a.MAX_SEQ_LEN) == ("new", "validation", 8)
     assert (SmolTiny.ROPE_THETA, 1, store) == (a.ROPE_THETA, a.NUM_LAYERS, a.DATA)
-    assert "These come from run.json, not from Other: " in capfd.readouterr().err
+    assert "These come from run.json, not from Other: " in "".join(said)
     assert found(job).entry.spec.values.EVAL_MIXTURE == "old"
 
 

@@ -13,8 +13,10 @@ from paxml_exps.catalog.spec import Spec, Trait
 def overrides_for(spec: Spec, mesh: Mesh, devices: int) -> dict[str, Any]:
     """Settings that run the same model, data parallel, on one slice of `devices`."""
     a = spec.values
+    # Experts' weights are not padded.
+    axis = "replica" if spec.attributes.get("NUM_EXPERTS") and a.MODEL_DIMS % devices else "data"
     changes: dict[str, Any] = {
-        mesh_attribute(a): mesh.written([devices if axis == "data" else 1 for axis in mesh.axes])
+        mesh_attribute(a): mesh.written([devices if each == axis else 1 for each in mesh.axes])
     }
     if math.prod(mesh.dcn) > 1:
         changes["DCN_MESH_SHAPE"] = mesh.written([1] * len(mesh.axes))

@@ -70,7 +70,8 @@ def controls(spec: Spec) -> Iterator[Finding]:
             f"{STEPS} ({get(STEPS)}) has no effect: NUM_TRAIN_EPOCHS sets the run's length. "
             "Remove one of them.",
         )
-    if get("EVAL_STEPS", -1) > 0 and get("TARGET_LOG_PPLX") is not None:
+    is_cut = get("EVAL_STEPS", -1) > 0 and not spec.has(Trait.MLPERF_LLAMA)  # which asks for it
+    if is_cut and get("TARGET_LOG_PPLX") is not None:
         yield warning(
             "EVAL_STEPS",
             f"TARGET_LOG_PPLX ({get('TARGET_LOG_PPLX')}) is tested on only the first EVAL_STEPS "

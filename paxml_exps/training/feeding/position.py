@@ -90,12 +90,12 @@ class DataPosition:
         """Call it once the input is at its place."""
         self._reader = input_state.read_ahead(self.pipeline)
 
-    def begin_first_batch(self) -> bool:
-        """In the background. False unless that is slow, and the batch's shapes are known."""
-        is_ours = isinstance(self.pipeline, C4Input) and not self.pipeline.batch_padding_size
-        if is_ours and self._reader:
-            self._reader.begin()
-        return is_ours and bool(self._reader)
+    def begin_first_batch(self) -> Any:
+        """In the background. Returns the shapes of a global batch, for a stream of raw files."""
+        if not (self._reader and isinstance(self.pipeline, C4Input)):
+            return None
+        rows = self.pipeline.batch_size + self.pipeline.batch_padding_size
+        return self._reader.begin(rows * hosts.count())
 
     def _failed(self, problem: Exception) -> None:
         said = " ".join(str(problem).split())[:160] or type(problem).__name__

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from paxml_exps.pax_adapter import tensor_iterator
+
 _MOST_BATCHES = 32
 _MOST_BYTES = 64 << 20
 
@@ -21,10 +23,16 @@ class StreamBuffer:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "StreamBuffer")
         self._ahead = collections.deque(self._thread.submit(lambda b=b: b) for b in first)
 
-    def begin(self) -> None:
-        """Has the first batch made, which takes longest, while the caller does something else."""
+    def begin(self, rows: int) -> Any:
+        """Starts on the first batch, which takes longest. Returns its shapes, with these rows."""
         if not self._ahead:
             self._ahead.append(self._thread.submit(next, self.iterator))
+
+        def shape(spec: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(spec.dtype.as_numpy_dtype)
+            return jax.ShapeDtypeStruct((rows, *spec.shape[1:]), dtype)
+
+        return jax.tree.map(shape, tensor_iterator(self.iterator).element_spec)
 
     def __iter__(self) -> "StreamBuffer":
         return self
