@@ -95,7 +95,7 @@ def _splash(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) -
     native = jnp.float32 if query.dtype == jnp.float16 else query.dtype
     operands = (array.swapaxes(1, 2).astype(native) for array in (query, key, value))
     is_whole = query.shape[1] == key.shape[1]
-    own = sight.segments if is_whole else sight.jnp.take(segments, sight.places, 1)
+    own = sight.segments if is_whole else sight.segments[:, sight.places]
     output = jax.vmap(sight.splash)(*operands, SegmentIds(own, sight.segments))
     return output.swapaxes(1, 2).astype(query.dtype)
 
