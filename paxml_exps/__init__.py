@@ -16,6 +16,7 @@ _API = {
     "api.checking": ["Findings"],
     "api.compiling": ["Compilation"],
     "api.experiments": ["FoundExperiment", "experiments", "find"],
+    "api.generating": ["Generation", "TaskScores"],
     "api.planning": ["Plan"],
     "api.runs": ["Run", "import_hf", "open_run", "report"],
     "api.searching": ["Search"],
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from paxml_exps.api.experiments import FoundExperiment as FoundExperiment
     from paxml_exps.api.experiments import experiments as experiments
     from paxml_exps.api.experiments import find as find
+    from paxml_exps.api.generating import Generation as Generation
+    from paxml_exps.api.generating import TaskScores as TaskScores
     from paxml_exps.api.planning import Plan as Plan
     from paxml_exps.api.runs import Run as Run
     from paxml_exps.api.runs import import_hf as import_hf

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from paxml_exps import storage
-from paxml_exps.api import stored
+from paxml_exps.api import generating, stored
 from paxml_exps.api.results import with_notes
 from paxml_exps.catalog.overrides import Data, Path, as_sets
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import StoredRun, find_run
 from paxml_exps.storage import checkpoint_files, job_folder
 from paxml_exps.training import environment
+from paxml_exps.training.evaluation.sampling import Prompt, Sampling
 from paxml_exps.training.tracking.trackers import RunState
 
 if TYPE_CHECKING:
@@ -101,6 +102,38 @@ class Run:
     ) -> stored.HellaSwagScore:
         named = None if file is None else os.fspath(file)
         return stored.hellaswag(self._at(step, tokenizer), named, items)
+
+    @with_notes
+    def evaluate_tasks(
+        self,
+        *tasks: Path,
+        step: int | None = None,
+        items: int | None = None,
+        fewshot: int | None = None,
+        include_path: Path | None = None,
+        tokenizer: Path | None = None,
+    ) -> generating.TaskScores:
+        """Scores tasks of lm-evaluation-harness, each a name or a YAML file."""
+        run = self._at(step, tokenizer)
+        return generating.evaluate_tasks(run, tasks, items, fewshot, include_path)
+
+    @with_notes
+    def generate(
+        self,
+        *prompts: Prompt,
+        step: int | None = None,
+        max_tokens: int = Sampling.max_tokens,
+        temperature: float = Sampling.temperature,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = Sampling.seed,
+        stop: str | Sequence[str] = (),
+        tokenizer: Path | None = None,
+    ) -> generating.Generation:
+        """Continues each prompt, which is a text or a list of ids. Temperature 0 is greedy."""
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stops)
+        return generating.generate(self._at(step, tokenizer), prompts, sampling)
 
     @with_notes
     def export_hf(

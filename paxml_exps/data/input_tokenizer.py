@@ -23,6 +23,12 @@ def _own_vocabulary(input_p: Any) -> Any:
     return getattr(task.output_features.get("targets"), "vocabulary", None)
 
 
+def own_text_vocabulary(experiment: Any) -> Any:
+    """That of the user's own task, unless its input is ids already."""
+    vocabulary = _own_vocabulary(experiment.train_datasets()[0])
+    return None if isinstance(vocabulary, seqio.PassThroughVocabulary) else vocabulary
+
+
 def tokenizer_file(experiment: Any) -> str | None:
     """None for synthetic data. An input of the user's own may name its tokenizer in TOKENIZER."""
     input_p = experiment.train_datasets()[0]
@@ -52,8 +58,7 @@ def encode_function(
     experiment: Any, vocab_size: int, digest: str | None
 ) -> Callable[[list[str]], Sequence[Any]] | None:
     """From texts to their ids, as in training. None where the input has no tokenizer."""
-    vocabulary = _own_vocabulary(experiment.train_datasets()[0])
-    if vocabulary is not None and not isinstance(vocabulary, seqio.PassThroughVocabulary):
+    if (vocabulary := own_text_vocabulary(experiment)) is not None:
         return lambda texts: [vocabulary.encode(text) for text in texts]
     if (file := tokenizer_file(experiment)) is None:
         return None

@@ -17,9 +17,9 @@ from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
 from paxml_exps.errors import InputError
 from paxml_exps.storage import job_folder
-from paxml_exps.training import compilation_cache, failures, pax_patches
+from paxml_exps.training import compilation_cache, failures, pax_flags, pax_patches
 from paxml_exps.training.claiming import FolderClaim, admit
-from paxml_exps.training.evaluation import hellaswag
+from paxml_exps.training.evaluation import hellaswag, samples
 from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.evaluation.validation import Limits, ValidationProgram
 from paxml_exps.training.executor import Executor
@@ -98,6 +98,8 @@ class Experiment(base_experiment.BaseExperiment):
                 if count := self.spec().epochs:
                     self._epoch_steps = epochs.steps_for(count, self.train_datasets()[0])
                     epochs.check_schedule(self.spec(), self.task())
+            elif self.writes_samples():
+                self.decode_programs()  # which refuses what it cannot do
             if folder and _flag("mode") == "train":
                 self.claim(folder)
             elif folder:
@@ -166,7 +168,29 @@ class Experiment(base_experiment.BaseExperiment):
     def evaluations(self) -> list[Evaluation]:
         """What is scored during training, beside validation. Extend it to add your own."""
         every, rows = self.HELLASWAG_INTERVAL_STEPS, self.hellaswag_rows()
-        return [hellaswag.HellaSwagEvaluation(every, self, rows)] if every and rows else []
+        hooks = list[Evaluation]()
+        if every and rows:
+            hooks.append(hellaswag.HellaSwagEvaluation(every, self, rows))
+        if every := self.spec().values.SAMPLE_INTERVAL_STEPS:
+            hooks.append(samples.SampleEvaluation(every, self))
+        return hooks
+
+    def writes_samples(self) -> bool:
+        """Whether Pax is in a decoding mode, with no input of the user's own to decode."""
+        hooks = ("decode_datasets", "decoder_datasets", "decode_programs")
+        return pax_flags.is_decoding() and all(
+            getattr(type(self), hook) is getattr(Experiment, hook) for hook in hooks
+        )
+
+    def decode_datasets(self) -> list[Any]:
+        if self.writes_samples():  # which read no input, but Pax lays out the model by one
+            return (self.eval_datasets() or self.train_datasets())[:1]
+        return super().decode_datasets()
+
+    def decode_programs(self) -> list[Any]:
+        if self.writes_samples():
+            return [samples.SampleProgram(self, self._earlier_input.get("tokenizer"))]
+        return super().decode_programs()
 
     def validates_before(self, first_step: int) -> bool:
         """Whether a run that has taken this many steps first scores the weights that it has."""

@@ -9,10 +9,12 @@ from jax.experimental import pjit
 from paxml import tuning_lib
 
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.data import seqio_tasks
 from paxml_exps.errors import InputError
 from paxml_exps.storage.checkpoint_files import find_checkpoint
+from paxml_exps.training import config_parts
 from paxml_exps.training.subclasses import derived
 
 _log = logging.getLogger(__name__)
@@ -48,6 +50,10 @@ _OF_TUNING = (
 
 def value(name: str) -> Any:
     return flags.FLAGS[name].value if name in flags.FLAGS else None
+
+
+def is_decoding() -> bool:
+    return value("mode") in _DECODING
 
 
 def _given(*names: str) -> list[str]:
@@ -98,10 +104,26 @@ def _weights_for(mode: str) -> Iterator[Finding]:
                 yield warning(None, f"{folder} has no checkpoint yet. --mode={mode} waits for one.")
 
 
+def _beyond_praxis(task_p: Any) -> Iterator[Finding]:
+    """Of decoding with the model as it trains, which a user's own decode_datasets() does."""
+    if config_parts.stack_of(task_p)[0] is not None:
+        yield error(None, "Praxis cannot decode with a pipeline. Use `paxml-exps generate`.")
+    positions = getattr(getattr(task_p.model, "lm_tpl", None), "position_emb_tpl", None)
+    if getattr(positions, "lookup_style", None) == "matmul":
+        yield error(
+            None,
+            "Praxis loses the learned positions when it decodes with a matmul lookup. Use "
+            "EMBEDDING_LOOKUP_STYLE='index', which has the same weights.",
+        )
+
+
 def _work_of(mode: str, experiment: Any) -> Iterator[Finding]:
     name, task_p = type(experiment).__name__, experiment.task()
     decodes, scores = bool(experiment.decode_datasets()), bool(experiment.eval_datasets())
     nothing = f"{name} has nothing to decode, since its decode_datasets() is empty"
+    is_wanted = mode in _DECODING or (mode == "train" and value("decode_during_train"))
+    if decodes and is_wanted and not experiment.writes_samples():
+        yield from _beyond_praxis(task_p)
     if mode == "train":
         validates = scores and task_p.train.eval_interval_steps
         if _given("eval_on_test") and value("eval_on_test") and not validates:
@@ -165,3 +187,9 @@ def require_effect(experiment: Any) -> None:
     checks.require_no_errors(findings)
     for finding in findings:
         _log.warning("%s", finding.message)
+
+
+def applies(finding: Finding) -> bool:
+    """A decoding mode reads the settings of samples even without their interval."""
+    row = ATTRIBUTES.get(finding.attribute or "")
+    return not (is_decoding() and row and row.needs == ("SAMPLE_INTERVAL_STEPS",))

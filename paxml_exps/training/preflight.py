@@ -116,5 +116,5 @@ def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     _warn_of_generator()
     if reads_data:
         findings += _mixture_findings(spec, experiment)
-    for finding in findings:
+    for finding in filter(pax_flags.applies, findings):
         _log.warning("%s", finding.message)

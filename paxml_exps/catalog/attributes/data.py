@@ -50,7 +50,7 @@ class Data:
     PERCORE_EVAL_BATCH_SIZE: float | None = row(
         _BATCH.or_none(),
         "The same in validation. None: equal.",
-        needs="EVAL_INTERVAL_STEPS HELLASWAG_INTERVAL_STEPS",
+        needs="EVAL_INTERVAL_STEPS HELLASWAG_INTERVAL_STEPS SAMPLE_INTERVAL_STEPS",
     )
     MAX_SEQ_LEN: int = row(SIZE, "Tokens a sequence.")
     DATA: str | list[str] | dict[str, str] | None = row(

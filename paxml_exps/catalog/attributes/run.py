@@ -1,6 +1,6 @@
 """The attributes that control a run."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from paxml_exps.catalog.attributes.rows import Fact, row
 from paxml_exps.catalog.attributes.value_types import (
@@ -24,6 +24,19 @@ _COUNT_OR_ALL = Type(
 )
 _SPAN = POSITIVE.up_to(1e9)
 _SEED = Type("a whole number from 0 to 2147483647", lambda v: WHOLE.accepts(v) and v < 2**31)
+_PROMPTS = Type(
+    "text, or a list of texts",
+    lambda value: all(
+        isinstance(each, str) for each in (value if isinstance(value, list) and value else [value])
+    ),
+    is_text=True,
+)
+
+
+def _of_samples(type_: Type, meaning: str, default: object) -> Any:
+    """Pax's decoding modes read them too."""
+    needs, family = "SAMPLE_INTERVAL_STEPS", Trait.PROTECTED
+    return row(type_, meaning, Fact.SAME_SCORES, needs=needs, family=family, default=default)
 
 
 class Run:
@@ -54,7 +67,7 @@ class Run:
     EVAL_AT_START: bool = row(
         BOOL,
         "Also validate the initial weights.",
-        needs="EVAL_INTERVAL_STEPS HELLASWAG_INTERVAL_STEPS",
+        needs="EVAL_INTERVAL_STEPS HELLASWAG_INTERVAL_STEPS SAMPLE_INTERVAL_STEPS",
     )
     EVAL_STEPS: int = row(
         _COUNT_OR_ALL, "Batches a validation; negative: the whole set.", needs="EVAL_INTERVAL_STEPS"
@@ -75,6 +88,18 @@ class Run:
         Fact.REAL_RUN,
         needs="HELLASWAG_INTERVAL_STEPS",
     )
+    SAMPLE_INTERVAL_STEPS: int | None = row(
+        STEPS.or_none(),
+        "Steps between samples of text; 0: none.",
+        Fact.REAL_RUN,
+        Fact.SAME_SCORES,
+        family=Trait.PROTECTED,
+    )
+    SAMPLE_PROMPTS: str | list[str] | None = _of_samples(
+        _PROMPTS.or_none(), "The texts that they continue. None: the start of a document.", None
+    )
+    SAMPLE_MAX_TOKENS: int = _of_samples(COUNT, "The most new tokens of a sample.", 64)
+    SAMPLE_TEMPERATURE: float = _of_samples(NON_NEGATIVE, "Their temperature; 0: greedy.", 1.0)
 
 
 class Checkpoints:

@@ -54,12 +54,16 @@ def controls(spec: Spec) -> Iterator[Finding]:
             "Set INITIAL_CHECKPOINT too, or remove it.",
         )
     is_synthetic = spec.has(Trait.SYNTHETIC) and not spec.has(Trait.OWN_INPUT)
-    if get("HELLASWAG_INTERVAL_STEPS") and (is_synthetic or spec.has(Trait.MLP)):
-        yield error(
-            "HELLASWAG_INTERVAL_STEPS",
-            "HellaSwag needs a transformer that trains on text, with a tokenizer. "
-            "Use HELLASWAG_INTERVAL_STEPS=None.",
-        )
+    for name, what in (
+        ("HELLASWAG_INTERVAL_STEPS", "HellaSwag"),
+        ("SAMPLE_INTERVAL_STEPS", "Sampling"),
+    ):
+        if get(name) and (is_synthetic or spec.has(Trait.MLP)):
+            yield error(
+                name,
+                f"{what} needs a transformer that trains on text, with a tokenizer. "
+                f"Use {name}=None.",
+            )
     if get("NUM_TRAIN_EPOCHS") and is_synthetic:
         yield error(
             "NUM_TRAIN_EPOCHS", f"Synthetic data has no end. Use {STEPS}, not NUM_TRAIN_EPOCHS."

@@ -1,24 +1,33 @@
-"""Scoring one checkpoint on the validation sets or HellaSwag, without writing to its job folder."""
+"""Scoring one checkpoint, or generating from it, without writing to its job folder."""
 
 import contextlib
 import dataclasses
+import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 from jax import numpy as jnp
 from paxml import checkpoint_types, partitioning, programs, trainer_lib
 from praxis import base_hyperparams
 
+from paxml_exps.catalog import checks
 from paxml_exps.errors import InputError
+from paxml_exps.storage import job_folder
+from paxml_exps.training import environment, hosts
 from paxml_exps.training.checkpoints import fit, restoring
 from paxml_exps.training.claiming import input_facts
-from paxml_exps.training.evaluation import hellaswag
+from paxml_exps.training.config_facts import real_mesh
+from paxml_exps.training.evaluation import codec, generation, hellaswag
+from paxml_exps.training.evaluation.sampling import Prompt, Sample, Sampling
 from paxml_exps.training.evaluation.validation import ValidationProgram
-from paxml_exps.training.preflight import preflight
+from paxml_exps.training.preflight import preflight, set_precision
 from paxml_exps.training.tracking.trackers import HellaSwag, Validation
+
+_log = logging.getLogger(__name__)
 
 
 def _partitioner(experiment: Any, task: Any) -> Any:
@@ -29,6 +38,16 @@ def _partitioner(experiment: Any, task: Any) -> Any:
         checkpoint_type=checkpoint_types.retrieve_checkpoint_type(False, task),
         input_p=experiment.train_datasets()[0],
         enable_auto_sharding=False,
+    )
+
+
+def on_one_device(_: Any, task: Any) -> Any:
+    """With the axes of the declared mesh, so that any machine can read a pod's checkpoint."""
+    if task.model.ici_mesh_shape is None:
+        return partitioning.PmapPartitioner(init_is_eval=False)
+    mesh = np.reshape(jax.local_devices()[:1], [1] * len(task.model.ici_mesh_shape))
+    return partitioning.PjitPartitioner(
+        init_is_eval=False, reshard_inputs=True, task=task, device_mesh=mesh
     )
 
 
@@ -99,3 +118,43 @@ def evaluate_hellaswag(
     rows = hellaswag.prepare_rows(experiment, file, digest=tokenizer, most_items=most_items)
     with restored(experiment, step, checkpoint) as run:
         return hellaswag.Scorer(experiment, rows, run.partitioner).score(run.state, step)
+
+
+def _for_generating(experiment: Any) -> Any:
+    """The declared mesh where these devices make it up, and otherwise one of them."""
+    mesh = real_mesh(experiment.task().model)
+    if mesh is None or mesh.devices == jax.device_count() or hosts.several():
+        preflight(experiment, reads_data=False)
+        return _partitioner
+    checks.require_no_errors(checks.check_structure(spec := experiment.spec()))
+    environment.allow_credentials_for(*spec.attributes.values())
+    set_precision(experiment.ALLOW_TF32)
+    if mesh.devices > 1:
+        _log.info(
+            "The run's mesh has %d devices and this machine has %d, so one holds the whole model.",
+            *(mesh.devices, jax.device_count()),
+        )
+    return on_one_device
+
+
+def generate(
+    experiment: Any,
+    step: int,
+    checkpoint: epath.Path,
+    tokenizer: str | None,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+) -> list[Sample]:
+    """Needs the run's tokenizer, but none of its data."""
+    partitioner_for = _for_generating(experiment)
+    record = job_folder.read_record(checkpoint.parent.parent)
+    generator = generation.Generator(experiment, codec.of(experiment, record, tokenizer))
+    encoded = generator.encode(prompts)
+    with restored(experiment, step, checkpoint, partitioner_for) as run:
+        samples = generator.generate(run.partitioner, run.state, encoded, sampling)
+    if cut := sum(sample.ended_by == "context" for sample in samples):
+        _log.warning(
+            "%d of %d texts end early, because with their prompt they fill MAX_SEQ_LEN (%d).",
+            *(cut, len(samples), generator.context),
+        )
+    return samples

@@ -1,4 +1,4 @@
-"""What run.json keeps for an export, by when the initial weights and the data may be gone."""
+"""What run.json keeps for an export or for generating, by when weights and data may be gone."""
 
 import os
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from paxml_exps.storage import imported, job_folder, manifest
 from paxml_exps.storage.checkpoint_files import find_checkpoint
 
 INITIAL_POSITIONS, EOS_ID = "initial_positions", "eos_id"
+BOS_ID = "bos_id"  # before each document of the token store; absent if the data was no store
 
 
 def _positions_at(initial: str, working_directory: str = "") -> int | None:
@@ -49,11 +50,19 @@ def separator(data: str | None) -> int | None:
     return stored.tokenizer.eos_id if stored and stored.eos_after_documents else None
 
 
+def opener(data: str | None) -> dict[str, int | None]:
+    if (store := inputs.whole_store(data)) is None:
+        return {}
+    return {BOS_ID: store.tokenizer.bos_id if store.bos_before_documents else None}
+
+
 def to_record(earlier: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
     """`earlier` is the run's record, if it resumes."""
     positions = earlier.get(INITIAL_POSITIONS) if earlier else initial_positions({}, attributes)
-    eos_id = separator(inputs.main_corpus(attributes.get("DATA")))
+    data = inputs.main_corpus(attributes.get("DATA"))
+    eos_id = separator(data)
     return {
+        **opener(data),
         INITIAL_POSITIONS: positions or None,
         EOS_ID: earlier.get(EOS_ID) if eos_id is None else eos_id,
     }

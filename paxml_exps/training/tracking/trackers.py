@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from typing import Any
 
 
 class RunState(str, enum.Enum):
@@ -52,7 +53,7 @@ class Scores:
     def _figures(self) -> dict[str, float]:
         return {key: value for key, value in vars(self).items() if key != "step"}
 
-    def row(self) -> dict[str, float]:
+    def row(self) -> dict[str, Any]:
         """For metrics.jsonl, with names that stand apart from a run's other figures."""
         prefix = type(self).__name__.lower()
         return {"step": self.step} | {f"{prefix}_{k}": v for k, v in self._figures().items()}

@@ -1,0 +1,59 @@
+"""`paxml-exps generate`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from paxml_exps.api import generating
+from paxml_exps.cli import options, output
+from paxml_exps.cli.progress import Display
+from paxml_exps.errors import InputError
+from paxml_exps.lookup.stored_run import find_run
+from paxml_exps.training.evaluation.sampling import Sampling
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(number) for number in text.split(",")]
+    except ValueError:
+        raise InputError(f"--ids takes whole numbers, such as 5,17,9, not {text!r}.") from None
+
+
+@click.command("generate", context_settings={"show_default": True})
+@options.choice_of_run
+@click.option("--prompt", "prompts", multiple=True, metavar="TEXT", help="Repeatable.")
+@click.option("--ids", multiple=True, metavar="A,B", help="A prompt as token ids. Repeatable.")
+@click.option("--max-tokens", default=Sampling.max_tokens, metavar="N", help="The most new tokens.")
+@click.option("--temperature", default=Sampling.temperature, metavar="T", help="0 is greedy.")
+@click.option("--top-k", type=int, metavar="K", help="Draw only from the K likeliest tokens.")
+@click.option(
+    "--top-p", type=float, metavar="P", help="Draw only from the likeliest that add up to P."
+)
+@click.option("--seed", default=Sampling.seed, metavar="N", help="Another gives other samples.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable.")
+@options.as_json
+def command(
+    prompts: Sequence[str],
+    ids: Sequence[str],
+    max_tokens: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+    seed: int,
+    stop: tuple[str, ...],
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Continue prompts with a checkpoint. Without a prompt, it begins a document."""
+    sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+    given = [*prompts, *map(_ids, ids)]
+    with Display(quiet=True):
+        result = generating.generate(find_run(**chosen), given, sampling)
+    if as_json:
+        output.print_json(result.to_json())
+        return
+    for number, sample in enumerate(result.samples, 1):
+        if len(result.samples) > 1:
+            click.echo(f"--- {number} ---")
+        click.echo(sample.prompt + sample.text)

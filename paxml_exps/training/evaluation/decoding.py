@@ -1,0 +1,82 @@
+"""Praxis's decoding loop with its key-value cache, as a step for a batch of prompts."""
+
+import math
+from typing import Any
+
+import jax
+from jax import numpy as jnp
+from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils
+
+from paxml_exps.modeling.sampler import Sampler
+from paxml_exps.training import config_parts
+from paxml_exps.training.evaluation.sampling import Sampling
+
+_NO_ID = -1
+
+
+class Decoding:
+    """A model that computes what the task's does, in a form that Praxis can decode with."""
+
+    def __init__(self, task_p: Any) -> None:
+        task_p = task_p.clone()
+        lm, (pipeline, scan, stack) = task_p.model.lm_tpl, config_parts.stack_of(task_p)
+        if config_parts.is_a(lm.position_emb_tpl, layers.TrainablePositionalEmbedding):
+            # In a step, Praxis's matmul lookup gives zeros for every position but the first.
+            lm.position_emb_tpl.lookup_style = "index"
+        self._path: list[str] = []  # to the blocks of a pipeline, below the transformer
+        self._stacked_axes = 0
+        if pipeline is not None:  # which has no cache. Its blocks become one scan
+            counts = [pipeline.circular_repeat] * (pipeline.circular_repeat > 1)
+            counts += [pipeline.num_pipeline_stages] + ([] if scan is None else [scan.x_times])
+            inside = [] if scan is None else [scan.repeat_layer_name, scan.sublayer_name]
+            self._path, self._stacked_axes = ["pipeline", "body", *inside], len(counts)
+            lm.stacked_transformer_tpl = pax_fiddle.Config(
+                layers.StackedTransformerRepeated, block=stack, x_times=math.prod(counts)
+            )
+        task_p.model.fprop_dtype = jnp.dtype(task_p.model.fprop_dtype)
+        self._model = base_layer.instantiate(task_p.model)
+
+    def _without_stages(self, collection: Any) -> Any:
+        if not (self._path and (blocks := collection.get("lm", {}).get("transformer"))):
+            return collection
+        for name in self._path:
+            blocks = blocks.get(name, {})
+        scanned = jax.tree.map(lambda x: x.reshape(-1, *x.shape[self._stacked_axes :]), blocks)
+        transformer = {"repeat": {"sub": scanned}}
+        return {**collection, "lm": {**collection["lm"], "transformer": transformer}}
+
+    def decode(
+        self,
+        sampling: Sampling,
+        eos_ids: tuple[int, ...],
+        variables: Any,
+        batch: py_utils.NestedMap,
+        keys: dict[str, jax.Array],
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The new ids and their log-probabilities, as [batch, max_tokens], and how many count.
+
+        The batch has `ids`, `prefix_lengths`, `per_example_max_decode_steps` and `prompt_numbers`.
+        """
+        width = batch.ids.shape[1]
+        settings = decoder_hparams.SampleDecoderHParams(
+            seqlen=width + sampling.max_tokens,
+            max_decode_steps=sampling.max_tokens,
+            fprop_for_prefix=True,
+            eos_id=[*eos_ids] or [_NO_ID],
+            temperature=sampling.temperature,
+            next_token_sampler_tpl=pax_fiddle.Config(
+                Sampler, top_k=sampling.top_k, top_p=sampling.top_p, seed=sampling.seed
+            ),
+            override_next_token_sampler_params=False,
+        )
+        (_, state, _), _ = self._model.apply(
+            {name: self._without_stages(collection) for name, collection in variables.items()},
+            settings,
+            batch,
+            return_result_for_suffix_score=True,  # in which all prompts end in the same column
+            method=self._model.decode_with_params,
+            mutable=[base_layer.DECODE_CACHE],
+            rngs=keys,
+        )
+        counts = state.decode_lengths - batch.prefix_lengths
+        return state.output_ids[:, width:], state.logprobs[:, width:], counts

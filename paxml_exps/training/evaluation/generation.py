@@ -1,0 +1,131 @@
+"""From prompts to samples: batching them, and ending each text where it should end."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from paxml_exps.errors import InputError
+from paxml_exps.training.config_facts import real_mesh
+from paxml_exps.training.evaluation import batches
+from paxml_exps.training.evaluation.codec import Codec
+from paxml_exps.training.evaluation.decoding import Decoding
+from paxml_exps.training.evaluation.sampling import Prompt, Sample, Sampling
+from paxml_exps.training.tracking.recorder import DivergedError
+
+_MOST_ROWS = 8  # for each device, which holds their caches
+_LEAST_WIDTH = 16
+_FIRST_LOOK = 32  # tokens after which the host looks for stops, since most answers are short
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    text: str
+    ids: list[int]
+
+
+class Generator:
+    """Every host calls it alike. It keeps its compiled programs between calls."""
+
+    def __init__(self, experiment: Any, codec: Codec) -> None:
+        task_p = experiment.task()
+        self.codec, self.context = codec, batches.context_length(experiment)
+        self.progress: Callable[[], None] = lambda: None
+        self._decoding, self._vocab_size = Decoding(task_p), task_p.model.lm_tpl.vocab_size
+        self._most_rows = batches.validation_batch(experiment)
+        parts = mesh.sizes.get("sequence", 1) if (mesh := real_mesh(task_p.model)) else 1
+        self._least_width = math.lcm(_LEAST_WIDTH, parts)
+        self._steps: dict[tuple[Sampling, int], batches.BatchedStep] = {}
+
+    def _encoded(self, prompt: Prompt) -> Encoded:
+        if isinstance(prompt, str):
+            return Encoded(prompt, self.codec.encode(prompt) or [self.codec.start_id])
+        try:
+            ids = [operator.index(number) for number in prompt]
+        except TypeError:
+            raise InputError(
+                "A prompt is a text or a list of ids. Pass several as separate arguments."
+            ) from None
+        if not ids or not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise InputError(f"A prompt needs at least one id, from 0 to {self._vocab_size - 1}.")
+        return Encoded(self.codec.decode(ids), ids)
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Encoded]:
+        encoded = [self._encoded(prompt) for prompt in prompts]
+        for number, prompt in enumerate(encoded, 1):
+            if len(prompt.ids) > self.context:
+                raise InputError(
+                    f"Prompt {number} has {len(prompt.ids):,} tokens, but MAX_SEQ_LEN is "
+                    f"{self.context:,}. Shorten it."
+                )
+        return encoded
+
+    def _room(self, ids: Sequence[int]) -> int:
+        """For new tokens. The last of them needs no position."""
+        return self.context + 1 - len(ids)
+
+    def _step(self, partitioner: Any, sampling: Sampling, size: int) -> batches.BatchedStep:
+        def compute(_: Any, *arguments: Any) -> Any:
+            return self._decoding.decode(sampling, self.codec.eos_ids, *arguments)
+
+        if (sampling, size) not in self._steps:
+            self._steps[sampling, size] = batches.BatchedStep(partitioner, compute, size)
+        return self._steps[sampling, size]
+
+    def _extend(self, step: batches.BatchedStep, state: Any, texts: dict[int, list[int]]) -> None:
+        """Adds to each of a batch's texts. Widths double, so that few programs are compiled."""
+        lengths = np.array([len(ids) for ids in texts.values()], np.int32)
+        width = self._least_width << int((lengths.max() - 1) // self._least_width).bit_length()
+        width = min(width, self.context)
+        rows = {
+            "ids": np.array([ids + [0] * (width - len(ids)) for ids in texts.values()], np.int32),
+            "prefix_lengths": lengths,
+            "per_example_max_decode_steps": np.array([*map(self._room, texts.values())], np.int32),
+            "prompt_numbers": np.array([*texts], np.int32),
+        }
+        [found], numbers = step.over(state, rows), [*texts]
+        for row, ids, log_probs, count in zip(*found, strict=True):
+            if not np.isfinite(log_probs[:count]).all():  # argmax would choose the NaN
+                raise DivergedError("The model's logits are not finite, so it can write nothing.")
+            texts[numbers[row]] += ids[:count].tolist()
+        self.progress()
+
+    def _sample(self, prompt: Encoded, whole: list[int], sampling: Sampling) -> Sample:
+        ids = whole[len(prompt.ids) :]
+        has_ended = ids[-1] in self.codec.eos_ids
+
+        def text_of(count: int) -> str:
+            return self.codec.continuation(prompt.ids, ids[:count])
+
+        def stops_in(text: str) -> list[int]:
+            return [text.index(stop) for stop in sampling.stop if stop in text]
+
+        text = text_of(len(ids) - has_ended)
+        if stops := stops_in(text):
+            count = next(n for n in range(1, len(ids) + 1) if stops_in(text_of(n)))
+            return Sample(prompt.text, text[: min(stops)], ids[:count], "stop")
+        if has_ended:
+            return Sample(prompt.text, text, ids, "eos")
+        is_cut = len(ids) < sampling.max_tokens and not self._room(whole)
+        return Sample(prompt.text, text, ids, "context" if is_cut else "max_tokens")
+
+    def generate(
+        self, partitioner: Any, state: Any, prompts: Sequence[Encoded], sampling: Sampling
+    ) -> list[Sample]:
+        """`state` is one for evaluation."""
+        texts = {number: [*prompt.ids] for number, prompt in enumerate(prompts)}
+        batches.require_same_on_hosts([texts, vars(sampling)], "other prompts or settings")
+        size = min(len(prompts), self._most_rows, _MOST_ROWS * batches.device_count(partitioner))
+        most = min(sampling.max_tokens, max(map(self._room, texts.values())))
+        first = min(most, _FIRST_LOOK) if sampling.stop else most
+        samples, waiting = dict[int, Sample](), sorted(texts, key=lambda n: -len(texts[n]))
+        for count in filter(None, (first, most - first)):
+            step = self._step(partitioner, dataclasses.replace(sampling, max_tokens=count), size)
+            for start in range(0, len(waiting), size):
+                self._extend(step, state, {n: texts[n] for n in waiting[start : start + size]})
+            samples |= {n: self._sample(prompts[n], texts[n], sampling) for n in waiting}
+            waiting = [n for n in waiting if samples[n].ended_by == "max_tokens"]
+        return [samples[number] for number in texts]

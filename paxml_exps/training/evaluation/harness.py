@@ -1,0 +1,113 @@
+"""A checkpoint as a model of lm-evaluation-harness. Only this module imports that."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import lm_eval
+from etils import epath
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
+
+from paxml_exps.catalog.names import did_you_mean
+from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.storage import job_folder
+from paxml_exps.training.evaluation import codec, likelihood, scoring, task_scores
+from paxml_exps.training.evaluation.generation import Generator
+from paxml_exps.training.evaluation.harness_requests import PURPOSE, Answers
+from paxml_exps.training.preflight import preflight
+
+_log = logging.getLogger(__name__)
+
+VERSION: str = lm_eval.__version__
+_RESAMPLES = 1000  # for the standard error of a metric that is no mean
+
+
+class _Model(TemplateLM):
+    """It reads the weights at the first request, so that a mistake in a task shows before that."""
+
+    def __init__(self, text_codec: codec.Codec, load: Callable[[], Answers]) -> None:
+        super().__init__()
+        self._codec, self._load, self.is_asked = text_codec, load, False
+
+    @functools.cached_property
+    def answers(self) -> Answers:
+        self.is_asked = True
+        return self._load()
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._codec.start_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        return (self._codec.tokenize if add_special_tokens is False else self._codec.encode)(string)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        return self.answers.likelihoods([request[1:] for request in requests])
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        return self.answers.rolling_likelihoods([request.args[0] for request in requests])
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        asked = [(each.args[0], normalize_gen_kwargs(each.args[1])) for each in requests]
+        return self.answers.generations(asked)
+
+
+def _names(choice: task_scores.TaskChoice, manager: TaskManager) -> list[str]:
+    names = []
+    for task in choice.tasks:
+        if not (found := [task] if task_scores.is_file(task) else manager.match_tasks([task])):
+            hint = did_you_mean(task, manager.all_tasks) or " `lm-eval ls tasks` lists them."
+            raise InputError(f"The harness has no task {task!r}.{hint}")
+        names += found
+    return [*dict.fromkeys(names)]
+
+
+def evaluate(
+    experiment: Any,
+    step: int,
+    checkpoint: epath.Path,
+    tokenizer: str | None,
+    choice: task_scores.TaskChoice,
+) -> tuple[dict[str, task_scores.TaskScore], int]:
+    """The scores, and the number of requests that were longer than the model's context."""
+    preflight(experiment, reads_data=False)
+    likelihood.require_scorable(experiment, PURPOSE)
+    text_codec = codec.of(experiment, job_folder.read_record(checkpoint.parent.parent), tokenizer)
+    text_codec.tokenize("")  # which fails without a tokenizer
+    generator = Generator(experiment, text_codec)
+    manager = TaskManager(include_path=choice.include_path)
+    with contextlib.ExitStack() as stack:
+
+        def load() -> Answers:
+            run = stack.enter_context(scoring.restored(experiment, step, checkpoint))
+            return Answers(experiment, generator, run.partitioner, run.state)
+
+        model = _Model(text_codec, load)
+        try:
+            results = lm_eval.simple_evaluate(
+                model,
+                tasks=_names(choice, manager),
+                task_manager=manager,
+                num_fewshot=choice.fewshot,
+                limit=choice.items,
+                bootstrap_iters=_RESAMPLES,
+                log_samples=False,
+                torch_random_seed=None,
+            )
+        except Exception as problem:  # a task's own code may raise anything
+            if model.is_asked or isinstance(problem, ExpsError):
+                raise
+            raise InputError(
+                f"The harness cannot load these tasks. {type(problem).__name__}: {problem}\n"
+                "Check their files. A public task downloads its data from Hugging Face."
+            ) from None
+        if shortened := model.answers.shortened:
+            _log.warning(
+                "%s requests do not fit in MAX_SEQ_LEN (%d), and lost the start of their context.",
+                *(f"{shortened:,}", generator.context),
+            )
+    return task_scores.read(results), shortened

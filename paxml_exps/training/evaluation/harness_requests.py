@@ -1,0 +1,96 @@
+"""Answers to the three kinds of request of lm-evaluation-harness. It does not import that."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from paxml_exps.data import scored_rows
+from paxml_exps.errors import InputError
+from paxml_exps.training.evaluation import batches
+from paxml_exps.training.evaluation.generation import Encoded, Generator
+from paxml_exps.training.evaluation.likelihood import TokenScorer
+from paxml_exps.training.evaluation.sampling import Sampling
+from paxml_exps.training.tracking.recorder import DivergedError
+
+PURPOSE = "The harness"
+_KNOWN = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "presence_penalty": 0}
+
+
+def sampling_of(settings: Mapping[str, Any]) -> Sampling:
+    """From a task's `generation_kwargs`, once the harness has normalized them."""
+    unknown = [k for k, v in settings.items() if k not in _KNOWN and v != _NEUTRAL.get(k)]
+    if unknown:
+        raise InputError(
+            f"The task's generation_kwargs have {unknown[0]}, which this model cannot honour. "
+            "Use a copy of the task without it."
+        )
+    return Sampling(
+        settings["max_gen_toks"],
+        settings.get("temperature", 1.0) if settings["do_sample"] else 0.0,
+        max(settings.get("top_k") or 0, 0) or None,
+        settings.get("top_p"),
+        stop=tuple(filter(None, settings["until"])),
+    )
+
+
+class Answers:
+    def __init__(self, experiment: Any, generator: Generator, partitioner: Any, state: Any) -> None:
+        self._generator, self._partitioner, self._state = generator, partitioner, state
+        self._scorer = TokenScorer(experiment, partitioner, PURPOSE)
+        self._may_pack = experiment.task().model.lm_tpl.packed_input
+        self.shortened = 0  # requests that lost the start of their context
+
+    def _scores(self, texts: Sequence[scored_rows.Text]) -> tuple[np.ndarray, np.ndarray]:
+        rows = scored_rows.pack(texts, max_length=self._generator.context, may_pack=self._may_pack)
+        batches.require_same_on_hosts(rows.labels, "other items")
+        losses, is_best = self._scorer.token_scores(self._state, rows)
+        if not np.isfinite(sums := rows.sums(losses, len(texts))).all():
+            raise DivergedError("The model's losses are not finite, so it cannot be scored.")
+        return -sums, rows.sums(~is_best, len(texts)) == 0
+
+    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        """Of each continuation after its context, and whether greedy decoding would give it."""
+        texts = []
+        for context, continuation in pairs:
+            context = context or [self._generator.codec.start_id]  # it was only white space
+            texts.append((context + continuation, len(context)))
+        self.shortened += sum(len(ids) - 1 > self._generator.context for ids, _ in texts)
+        return [
+            (float(x), bool(is_greedy)) for x, is_greedy in zip(*self._scores(texts), strict=True)
+        ]
+
+    def rolling_likelihoods(self, documents: Sequence[str]) -> list[float]:
+        """Each token is scored once, in windows that each fill the context, the last too."""
+        codec, length = self._generator.codec, self._generator.context
+        texts, owners = list[scored_rows.Text](), list[int]()
+        for number, document in enumerate(documents):
+            ids = [codec.start_id] * (codec.bos_id is None) + codec.encode(document)
+            for first in range(1, len(ids), length):
+                start = max(first - length, 0)
+                texts.append((ids[start : first + length], first - start))
+                owners.append(number)
+        return np.bincount(np.int64(owners), self._scores(texts)[0], len(documents)).tolist()
+
+    def generations(self, requests: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
+        generator, texts = self._generator, dict[int, str]()
+        groups = collections.defaultdict[Sampling, dict[int, Encoded]](dict)
+        for number, (context, settings) in enumerate(requests):
+            sampling = sampling_of(settings)
+            if (room := generator.context - sampling.max_tokens) < 1:
+                raise InputError(
+                    f"The task asks for {sampling.max_tokens} new tokens, which leaves no room for "
+                    f"its prompts in MAX_SEQ_LEN ({generator.context}). Use a copy of the task "
+                    "with a lower max_gen_toks."
+                )
+            ids = generator.codec.encode(context) or [generator.codec.start_id]
+            self.shortened += len(ids) > room
+            groups[sampling][number] = Encoded(context, ids[-room:])
+        for sampling, prompts in groups.items():
+            samples = generator.generate(
+                self._partitioner, self._state, [*prompts.values()], sampling
+            )
+            texts.update(zip(prompts, (sample.text for sample in samples), strict=True))
+        return [texts[number] for number in range(len(requests))]

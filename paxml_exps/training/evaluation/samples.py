@@ -1,0 +1,66 @@
+"""Samples of text as the SAMPLE_ attributes ask: during training, and in Pax's decoding modes."""
+
+import json
+import logging
+import types
+from collections.abc import Callable
+from typing import Any
+
+from paxml import decode_programs, programs
+
+from paxml_exps import storage
+from paxml_exps.training import hosts
+from paxml_exps.training.evaluation import codec
+from paxml_exps.training.evaluation.generation import Generator
+from paxml_exps.training.evaluation.hooks import Evaluation
+from paxml_exps.training.evaluation.sampling import Samples, Sampling
+
+_log = logging.getLogger(__name__)
+
+_NAME = "samples"
+
+
+class SampleEvaluation(Evaluation):
+    """Making one raises InputError for anything that would stop it."""
+
+    def __init__(self, every: int, experiment: Any, digest: str | None = None) -> None:
+        super().__init__(every)
+        a = experiment.spec().values
+        prompts = a.SAMPLE_PROMPTS or ""
+        self._generator = Generator(experiment, codec.of(experiment, {}, digest))
+        self._prompts = self._generator.encode([prompts] if isinstance(prompts, str) else prompts)
+        self._sampling = Sampling(a.SAMPLE_MAX_TOKENS, a.SAMPLE_TEMPERATURE)
+
+    def setup(self, task: Any, partitioner: Any, progress: Callable[[], None]) -> None:
+        self._partitioner, self._generator.progress = partitioner, progress
+
+    def run(self, state: Any, step: int) -> Samples:
+        found = self._generator.generate(self._partitioner, state, self._prompts, self._sampling)
+        return Samples(step, found)
+
+
+class SampleProgram(programs.Program):
+    """In place of Pax's decode program, and with its names for the files."""
+
+    decode_input = types.SimpleNamespace(name=_NAME)
+
+    def __init__(self, experiment: Any, digest: str | None) -> None:
+        self._samples = SampleEvaluation(1, experiment, digest)
+
+    def setup(self, task: Any, partitioner: Any, job_log_dir: Any, *_: Any, **__: Any) -> None:
+        self._samples.setup(task, partitioner, lambda: None)
+        self._folder = storage.at(job_log_dir) / "decoder_out" / _NAME
+
+    def should_run(self, state: Any, train_step: int) -> bool:
+        return True
+
+    def run(self, state: Any, train_step: int) -> decode_programs.DecodeProgramOutput:
+        found = self._samples.run(state.to_eval_state(), train_step)
+        if hosts.is_first():
+            file = self._folder / f"{programs.get_filename(train_step, 'decoder')}.jsonl"
+            file.write("".join(f"{json.dumps(vars(each))}\n" for each in found.samples).encode())
+            _log.info("Wrote %s, with step %d's %s", file, train_step, found.describe())
+        return decode_programs.DecodeProgramOutput(state, num_decode_steps=1)
+
+    def shutdown(self) -> None:
+        pass
