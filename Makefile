@@ -63,6 +63,17 @@ test-hf: install
 	TRANSFORMERS_PYTHON=$(abspath $(VENV))/transformers/bin/python HELLASWAG="$(HELLASWAG)" \
 		$(BIN)/pytest -m hf -rsP --show-capture=stdout tests/exchange
 
+# lm-eval is in no lock, so Pax gets a second environment with it. The comparison is as above.
+.PHONY: test-harness
+test-harness: install
+	$(MAKE) install VENV=$(VENV)/harness
+	$(VENV)/harness/bin/python -m pip install --quiet --disable-pip-version-check lm-eval==0.4.13
+	test -x $(VENV)/transformers/bin/pip || $(BIN)/python -m venv $(VENV)/transformers
+	$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check \
+		torch==2.13.0 transformers==5.27.1 'lm-eval[hf]==0.4.13'
+	TRANSFORMERS_PYTHON=$(abspath $(VENV))/transformers/bin/python HELLASWAG="$(HELLASWAG)" \
+		$(VENV)/harness/bin/pytest -m harness -rsP --show-capture=stdout tests/exchange
+
 # make bench DATA=c4-as-tfds TOKENIZER=c4_en_301_5Mexp2_spm.model
 bench: install
 	@test -n "$(DATA)" -a -n "$(TOKENIZER)" || { echo "Give DATA= (C4 as TFDS) and TOKENIZER=." >&2; exit 2; }

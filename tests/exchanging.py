@@ -15,6 +15,11 @@ from paxml_exps.storage.checkpoint_files import find_checkpoint
 from paxml_exps.training import trainer
 from paxml_exps.training.evaluation import scoring
 
+TEXT = (
+    "The lighthouse keeper counted 1,204 steps on his way up, as he had every night since 1987. "
+    "At the top he wound the clockwork, trimmed the wick, and wrote one line in the log: "
+    "wind north-east, sea calm, no ships."
+)
 GPT2 = {
     "model_type": "gpt2",
     "n_layer": 2,

@@ -14,6 +14,7 @@ from paxml_exps.errors import ExpsError
 
 ROOT = Path(__file__).parents[1]
 SPECS = {spec.name: spec for spec in index.built_in()}
+ONLINE = {"HF_HUB_OFFLINE": "0", "XLA_FLAGS": ""}
 TINY = {
     "NUM_LAYERS": 2,
     "MODEL_DIMS": 16,

@@ -2,17 +2,17 @@
 
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from corpora import hugging_face_tokenizer
-from exchanging import GPT2, LLAMA, config_of, exported, imported, logits, write_case
-from helpers import TINY, command, make, train
+from exchanging import GPT2, LLAMA, TEXT, config_of, exported, imported, logits, write_case
+from helpers import ONLINE, TINY, command, make, train
 from hf_cases import CASES, KEPT, LOGITS
 from hf_cases import IDS as LONG_IDS
 
+import paxml_exps as px
 from paxml_exps.data.store import encoders
 from paxml_exps.params import c4, smol
 from paxml_exps.recipes.architectures import Pipelined
@@ -20,26 +20,6 @@ from paxml_exps.recipes.architectures import Pipelined
 pytestmark = pytest.mark.hf
 
 IDS = np.random.default_rng(1).integers(0, 200, (4, 16))
-ONLINE = {"HF_HUB_OFFLINE": "0", "XLA_FLAGS": ""}
-TEXT = (
-    "The lighthouse keeper counted 1,204 steps on his way up, as he had every night since 1987. "
-    "At the top he wound the clockwork, trimmed the wick, and wrote one line in the log: "
-    "wind north-east, sea calm, no ships."
-)
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    """Calls a function of transformers_side.py."""
-    side = [os.environ["TRANSFORMERS_PYTHON"], Path(__file__).with_name("transformers_side.py")]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(side, env=os.environ | ONLINE, **pipes) as process:
-
-        def call(name, *arguments):
-            print(json.dumps([name, arguments], default=str), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        yield call
 
 
 @pytest.fixture
@@ -145,19 +125,6 @@ def test_a_model_trained_here_is_exported(transformers, assert_same, corpus, tmp
     assert answer == {"ids": corpus.encode(corpus.validation), "texts": corpus.validation, "eos": 1}
 
 
-@pytest.fixture(scope="module")
-def from_the_hub(tmp_path_factory):
-    root = tmp_path_factory.mktemp("hub")
-
-    def job_of(model):
-        if not (root / model).exists():
-            result = command("hf", "import", model, "--out", root / model, cwd=root, **ONLINE)
-            assert result.returncode == 0, result.stderr
-        return root / model
-
-    return job_of
-
-
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_a_published_model_gives_its_logits(
     transformers, assert_same, from_the_hub, tmp_path, model
@@ -169,6 +136,33 @@ def test_a_published_model_gives_its_logits(
     assert assert_same(ours, out, [ids]) == []
     assert transformers("tokenize", out, [TEXT]) == transformers("tokenize", model, [TEXT])
     assert transformers("tokenize", out, [TEXT])["ids"] == [ids.tolist()]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_family_gives_transformers_greedy_ids_past_its_window(transformers, tmp_path, name):
+    job = imported(model := write_case(tmp_path / "model", name), tmp_path / "job")
+    prompts = [LONG_IDS[0, :3].tolist(), LONG_IDS[1, :11].tolist()]
+    ours = [
+        each.ids
+        for each in px.open_run(job).generate(*prompts, max_tokens=30, temperature=0).samples
+    ]
+    theirs = transformers("greedy", model, prompts, 30, 256)
+    print(f"{name}: {[*map(len, ours)]} ids, {len({*ours[0], *ours[1]})} of them different")
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_a_published_model_gives_transformers_greedy_ids(
+    transformers, from_the_hub, tmp_path, model
+):
+    prompts = [TEXT, "def fibonacci(n):"]
+    options = *(f"--prompt={text}" for text in prompts), "--max-tokens=50", "--temperature=0"
+    result = command("generate", from_the_hub(model), *options, "--json", cwd=tmp_path, **ONLINE)
+    assert result.returncode == 0, result.stderr
+    print(samples := json.loads(result.stdout)["samples"])
+    encoded = transformers("tokenize", model, prompts)
+    theirs = transformers("greedy", model, encoded["ids"], 50, encoded["eos"])
+    assert [each["ids"] for each in samples] == theirs
 
 
 @pytest.mark.skipif(not os.environ.get("HELLASWAG"), reason="HELLASWAG names no file")

@@ -31,6 +31,29 @@ def logits(model, ids, out, attention=None):
     return sorted(str(key) for keys in report.values() for key in keys)
 
 
+def greedy(model, prompts, count, eos):
+    """The new ids of each prompt. Only eager attention caps Gemma's logits."""
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    )
+    settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": eos}
+    new = (
+        loaded.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, ids.shape[1] :]
+        for ids in (torch.tensor([prompt]) for prompt in prompts)
+    )
+    return [ids.tolist() for ids in new]
+
+
+def harness(model, tasks, folder, items):
+    import lm_eval.tasks
+
+    manager = lm_eval.tasks.TaskManager(include_path=folder, include_defaults=False)
+    arguments = {"pretrained": model, "dtype": "float32"}
+    return lm_eval.simple_evaluate(
+        "hf", arguments, tasks, device="cpu", limit=items, task_manager=manager, bootstrap_iters=0
+    )["results"]
+
+
 def tokenize(model, texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     ids = tokenizer(texts)["input_ids"]

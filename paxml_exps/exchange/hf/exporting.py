@@ -8,10 +8,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from etils import epath
-from paxml import partitioning, programs, trainer_lib
+from paxml import programs, trainer_lib
 from praxis import base_hyperparams, base_layer, py_utils
 
 from paxml_exps import storage
@@ -40,21 +39,12 @@ from paxml_exps.training.checkpoints.arrays import UnreadableError
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.piecewise import StoredInSlabs
 from paxml_exps.training.evaluation import scoring
+from paxml_exps.training.evaluation.scoring import on_one_device
 from paxml_exps.training.tracking import export_facts
 
 _log = logging.getLogger(__name__)
 
 _MOST_ANCESTORS = 20  # a folder may have been replaced by a run that started from it
-
-
-def on_one_device(_: Any, task: Any) -> Any:
-    """With the axes of the declared mesh, so that any machine can read a pod's checkpoint."""
-    if task.model.ici_mesh_shape is None:
-        return partitioning.PmapPartitioner(init_is_eval=False)
-    mesh = np.reshape(jax.local_devices()[:1], [1] * len(task.model.ici_mesh_shape))
-    return partitioning.PjitPartitioner(
-        init_is_eval=False, reshard_inputs=True, task=task, device_mesh=mesh
-    )
 
 
 def read_weights(experiment: Any, step: int, checkpoint: epath.Path) -> hf_weights.Weights:
