@@ -9,7 +9,7 @@ import pytest
 from helpers import ONLINE, command
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def transformers():
     """Calls a function of transformers_side.py."""
     side = [os.environ["TRANSFORMERS_PYTHON"], Path(__file__).with_name("transformers_side.py")]
@@ -23,7 +23,7 @@ def transformers():
         yield call
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def from_the_hub(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
 

@@ -212,7 +212,8 @@ def test_the_harness_gets_likelihoods_of_endings_and_of_long_documents(loaded):
 def test_the_harness_gets_generations_in_the_order_that_it_asked(loaded):
     answers = harness_requests.Answers(*loaded)
     greedy = {"until": ["", "gh"], "max_gen_toks": 8, "do_sample": False, "num_beams": 1}
-    asked = [(context, greedy) for context in ("ab", "x" * 50 + "abcd", "abcdefg")]
+    long = f"{TEXT}<|endoftext|>!" * 4 + "abcd"
+    asked = [(context, greedy) for context in ("ab", long, "abcdefg")]
     assert (answers.generations(asked), answers.shortened) == (["cdef", "ef", "hij"], 1)
     for change, said in (({"num_beams": 4}, "num_beams"), ({"max_gen_toks": 40}, "no room")):
         with pytest.raises(InputError, match=said):

@@ -42,7 +42,8 @@ class SampleEvaluation(Evaluation):
 class SampleProgram(programs.Program):
     """In place of Pax's decode program, and with its names for the files."""
 
-    decode_input = types.SimpleNamespace(name=_NAME)
+    # Pax reads only the name of a program's input.
+    decode_input = types.SimpleNamespace(name=_NAME, hparams=types.SimpleNamespace(name=_NAME))
 
     def __init__(self, experiment: Any, digest: str | None) -> None:
         self._samples = SampleEvaluation(1, experiment, digest)
