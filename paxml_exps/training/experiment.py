@@ -178,9 +178,8 @@ class Experiment(base_experiment.BaseExperiment):
     def writes_samples(self) -> bool:
         """Whether Pax is in a decoding mode, with no input of the user's own to decode."""
         hooks = ("decode_datasets", "decoder_datasets", "decode_programs")
-        return pax_flags.is_decoding() and all(
-            getattr(type(self), hook) is getattr(Experiment, hook) for hook in hooks
-        )
+        is_ours = all(getattr(type(self), hook) is getattr(Experiment, hook) for hook in hooks)
+        return pax_flags.is_decoding() and is_ours and samples.can_write(self)
 
     def decode_datasets(self) -> list[Any]:
         if self.writes_samples():  # which read no input, but Pax lays out the model by one

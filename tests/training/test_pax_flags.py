@@ -35,7 +35,8 @@ def given(tmp_path):
         ([EXP, "--fdl.NUM_LAYERS=3"], f"ignores --fdl.NAME=VALUE. .* pass {CONFIG}"),
         ([EXP, "--fiddler=a.b"], "ignores --fiddler"),
         ([EXP, CONFIG], "takes --exp, and ignores --fdl_config"),
-        (["--mode=decode_once"], "holds no checkpoint"),
+        (["--mode=decode"], "nothing to decode"),
+        (["--mode=decode_once"], "nothing to decode"),
         (["--mode=infer"], "nothing to decode"),
         (["--mode=decode_once", "--eval_during_decode"], "holds no checkpoint"),
         (["--mode=eval", "--restore_checkpoint_dir=a"], "it is for --mode=decode or"),
@@ -50,7 +51,7 @@ def test_a_flag_that_would_mislead_is_refused(given, arguments, said):
         preflight.preflight(make(LmCloudSpmdTest, **MESH))
 
 
-def test_decoding_is_refused_without_text_and_where_praxis_would_lose_the_positions(given):
+def test_decoding_is_refused_where_praxis_would_lose_the_positions(given):
     class Own(LmCloudSpmdTest):
         TRAINABLE_POSITION_EMB = True
 
@@ -58,8 +59,6 @@ def test_decoding_is_refused_without_text_and_where_praxis_would_lose_the_positi
             return self.eval_datasets()
 
     given("--mode=decode")
-    with pytest.raises(InputError, match="has no tokenizer"):
-        make(LmCloudSpmdTest, **MESH).decode_programs()
     with pytest.raises(InputError, match="loses the learned positions"):
         preflight.preflight(make(Own, **MESH))
     preflight.preflight(make(Own, **MESH, EMBEDDING_LOOKUP_STYLE="index"))

@@ -20,16 +20,21 @@ _NO_ROW = -1
 Compute = Callable[[Any, Any, py_utils.NestedMap, dict[str, jax.Array]], tuple[jax.Array, ...]]
 
 
-def require_causal(experiment: Any, purpose: str) -> None:
+def is_causal(experiment: Any) -> bool:
     model_p = experiment.task().model
     is_lm = issubclass(model_p.cls, layers.LanguageModel)
-    if not is_lm or model_p.model_type != layers.LanguageModelType.CAUSAL:
+    return is_lm and model_p.model_type == layers.LanguageModelType.CAUSAL
+
+
+def require_causal(experiment: Any, purpose: str) -> None:
+    if not is_causal(experiment):
         name = type(experiment).__name__
         raise InputError(f"{purpose} needs a causal language model, and {name} is none.")
 
 
 def require_same_on_hosts(value: object, what: str) -> None:
-    mine = zlib.crc32(json.dumps(value, default=np.ndarray.tolist).encode())
+    text = json.dumps(value, default=lambda array: zlib.crc32(array.tobytes()))
+    mine = zlib.crc32(text.encode())
     if others := hosts.those_where(hosts.from_first(lambda: mine) != mine):
         raise InputError(f"Host {others[0]} has {what} than host 0. Give all hosts the same.")
 

@@ -9,8 +9,9 @@ from typing import Any
 from paxml import decode_programs, programs
 
 from paxml_exps import storage
+from paxml_exps.data import input_tokenizer
 from paxml_exps.training import hosts
-from paxml_exps.training.evaluation import codec
+from paxml_exps.training.evaluation import batches, codec
 from paxml_exps.training.evaluation.generation import Generator
 from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.evaluation.sampling import Samples, Sampling
@@ -18,6 +19,14 @@ from paxml_exps.training.evaluation.sampling import Samples, Sampling
 _log = logging.getLogger(__name__)
 
 _NAME = "samples"
+
+
+def can_write(experiment: Any) -> bool:
+    """Whether it is a causal language model with a tokenizer."""
+    return batches.is_causal(experiment) and (
+        input_tokenizer.own_text_vocabulary(experiment) is not None
+        or input_tokenizer.tokenizer_file(experiment) is not None
+    )
 
 
 class SampleEvaluation(Evaluation):
