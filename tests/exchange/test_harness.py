@@ -5,7 +5,7 @@ import os
 
 import pytest
 from exchanging import TEXT
-from helpers import command, invoke
+from helpers import command
 
 pytestmark = pytest.mark.harness
 
@@ -81,5 +81,5 @@ def test_200_hellaswag_items_score_as_with_transformers(compare, tmp_path):
 def test_a_mistake_in_a_task_is_a_short_error(from_the_hub, tmp_path):
     write_task(tmp_path, "lost", tmp_path / "absent.json", ["acc"])
     for task, said in (("hellaswog", "Did you mean hellaswag"), (tmp_path / "lost.yaml", "absent")):
-        status, text = invoke("eval", from_the_hub(MODEL), "--tasks", task)
-        assert status == 2 and said in text
+        result = command("eval", from_the_hub(MODEL), "--tasks", task, cwd=tmp_path)
+        assert result.returncode == 2 and said in result.stderr, result.stderr
