@@ -58,7 +58,7 @@ def test_each_corpus_is_validated_whole_under_its_name_with_the_targets_first(pa
     for row, store in zip(rows, reversed(mixture["DATA"]), strict=True):
         tokens = TokenStore(store).split("validation")
         windows = len(tokens.windows_in_order(16))
-        assert 0 <= row["eval_tokens"] - (tokens.length - tokens.documents - windows) <= windows
+        assert row["eval_tokens"] == tokens.length - windows
 
 
 def test_a_branch_has_its_parents_losses(parent, mixture, tmp_path):
@@ -66,6 +66,12 @@ def test_a_branch_has_its_parents_losses(parent, mixture, tmp_path):
     assert losses(tmp_path) == losses(parent)[4:]
     assert validations(tmp_path) == validations(parent)
     assert not any("branch changes" in each["text"] for each in run_record(tmp_path)["notices"])
+
+
+def test_a_run_from_the_weights_alone_warns_that_it_sees_the_same_text(parent, mixture, tmp_path):
+    settings = {**SMALL, "NUM_TRAIN_STEPS": 1, "EVAL_INTERVAL_STEPS": 0}
+    train(make(c4.C4SpmdGpt3Tiny, **settings, **mixture, INITIAL_WEIGHTS=at(parent, 4)), tmp_path)
+    assert "TRAINING_NUM_BATCHES_TO_SKIP=4 goes on" in str(run_record(tmp_path)["notices"])
 
 
 def test_a_branch_without_data_takes_its_parents(parent, mixture):
