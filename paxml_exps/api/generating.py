@@ -52,7 +52,7 @@ def evaluate_tasks(
     include_path: Path | None,
 ) -> TaskScores:
     folder = None if include_path is None else os.fspath(include_path)
-    choice = TaskChoice([*map(os.fspath, tasks)], items, fewshot, folder)
+    choice = TaskChoice([os.fspath(task) for task in tasks], items, fewshot, folder)
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError(
             "--tasks needs lm-evaluation-harness: pip install 'paxml_exps[harness]'. "

@@ -10,7 +10,7 @@ from paxml_exps.cli import options, output
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import find_run
-from paxml_exps.training.evaluation.sampling import Sampling
+from paxml_exps.training.evaluation.sampling import Prompt, Sampling
 
 
 def _ids(text: str) -> list[int]:
@@ -47,7 +47,7 @@ def command(
 ) -> None:
     """Continue prompts with a checkpoint. Without a prompt, it begins a document."""
     sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stop)
-    given = [*prompts, *map(_ids, ids)]
+    given: list[Prompt] = [*prompts, *map(_ids, ids)]
     with Display(quiet=True):
         result = generating.generate(find_run(**chosen), given, sampling)
     if as_json:

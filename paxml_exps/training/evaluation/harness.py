@@ -57,7 +57,7 @@ class _Model(TemplateLM):
 
 
 def _names(choice: task_scores.TaskChoice, manager: TaskManager) -> list[str]:
-    names = []
+    names = list[str]()
     for task in choice.tasks:
         if not (found := [task] if task_scores.is_file(task) else manager.match_tasks([task])):
             hint = did_you_mean(task, manager.all_tasks) or " `lm-eval ls tasks` lists them."

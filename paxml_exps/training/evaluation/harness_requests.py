@@ -72,7 +72,7 @@ class Answers:
                 start = max(first - length, 0)
                 texts.append((ids[start : first + length], first - start))
                 owners.append(number)
-        return np.bincount(np.int64(owners), self._scores(texts)[0], len(documents)).tolist()
+        return np.bincount(np.array(owners, int), self._scores(texts)[0], len(documents)).tolist()
 
     def generations(self, requests: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
         generator, texts = self._generator, dict[int, str]()

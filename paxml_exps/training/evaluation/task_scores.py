@@ -30,13 +30,12 @@ class TaskChoice:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-        paths = {task: os.path.isfile for task in self.tasks if is_file(task)}
-        paths |= {} if self.include_path is None else {self.include_path: os.path.isdir}
-        for path, is_there in paths.items():
+        kinds = {task: "file" for task in self.tasks if is_file(task)}
+        kinds |= {} if self.include_path is None else {self.include_path: "folder"}
+        for path, kind in kinds.items():
             if "://" in path:
                 raise InputError(f"The harness reads only local tasks. Copy {path} to this disk.")
-            if not is_there(path):
-                kind = "file" if is_file(path) else "folder"
+            if not (os.path.isfile(path) if kind == "file" else os.path.isdir(path)):
                 raise InputError(f"There is no {kind} {path}. Check the path.")
 
 
