@@ -51,6 +51,19 @@ def test_a_flag_that_would_mislead_is_refused(given, arguments, said):
         preflight.preflight(make(LmCloudSpmdTest, **MESH))
 
 
+def test_decoding_is_refused_where_praxis_would_lose_the_positions(given):
+    class Own(LmCloudSpmdTest):
+        TRAINABLE_POSITION_EMB = True
+
+        def decode_datasets(self):
+            return self.eval_datasets()
+
+    given("--mode=decode")
+    with pytest.raises(InputError, match="loses the learned positions"):
+        preflight.preflight(make(Own, **MESH))
+    preflight.preflight(make(Own, **MESH, EMBEDDING_LOOKUP_STYLE="index"))
+
+
 def test_a_flag_that_is_merely_idle_gets_a_warning(given, caplog):
     idle = [
         *("noeval_on_test", "decode_during_train", "eval_during_decode", "decode_output_pickle"),
