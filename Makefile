@@ -42,8 +42,14 @@ test-compiler: install
 	$(BIN)/pytest -m compiler; status=$$?; $(BIN)/python -m pip uninstall --quiet --yes libtpu; exit $$status
 
 test-gcloud: install
-	scripts/with-gcloud "$(VENV)/gcloud" $(BIN)/pytest -m gcloud tests/launch
+	scripts/with-gcloud $(BIN)/pytest -m gcloud tests/launch
 	$(BIN)/pytest -m downloads tests/launch
+
+# make test-gke CRD=jobset.x-k8s.io_jobsets.yaml
+GKE_TOOLS ?= $(VENV)/gke
+.PHONY: test-gke
+test-gke: install
+	scripts/with-kubernetes "$(GKE_TOOLS)" "$(CRD)" $(BIN)/pytest -m gke tests/launch/test_real_kubernetes.py
 
 test-slurm: install
 	scripts/with-slurm $(BIN)/pytest -m slurm tests/launch

@@ -20,6 +20,7 @@ _API = {
     "api.runs": ["Run", "import_hf", "open_run", "report"],
     "api.searching": ["Search"],
     "api.smoking": ["Smoke"],
+    "api.status": ["Status"],
     "api.stored": ["Evaluation"],
     "api.training": ["Peers"],
     "catalog.checks": ["Finding"],
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from paxml_exps.api.runs import report as report
     from paxml_exps.api.searching import Search as Search
     from paxml_exps.api.smoking import Smoke as Smoke
+    from paxml_exps.api.status import Status as Status
     from paxml_exps.api.stored import Evaluation as Evaluation
     from paxml_exps.api.training import Peers as Peers
     from paxml_exps.catalog.checks import Finding as Finding

@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from paxml_exps import notes, storage
+from paxml_exps.api import targets
 from paxml_exps.api.checking import report
 from paxml_exps.api.training import job_folder_for
 from paxml_exps.catalog import inputs, source
@@ -18,11 +20,19 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.launch import shipping
 from paxml_exps.launch.job import Job
+from paxml_exps.launch.tpu import bundle
 from paxml_exps.lookup import memo, paths
 from paxml_exps.lookup.entries import Catalog, Entry
 from paxml_exps.lookup.paths import data_findings
 from paxml_exps.lookup.stored_run import with_parents_data
+from paxml_exps.planning import advice
+from paxml_exps.planning.hardware import Target
+from paxml_exps.stack.state import require_pax
 
+if TYPE_CHECKING:
+    from etils import epath
+
+_MEMORY = "PERCORE_BATCH_SIZE"  # the attribute that findings about memory name
 _OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
 # The scripts' own variables, and those that bash does not pass on as they are set.
 _OF_THE_SHELL = r"_[a-z]*|E?UID|PPID|GROUPS|IFS|LINENO|S?RANDOM|SECONDS|SHELLOPTS|BASH(OPTS|PID)"
@@ -102,7 +112,7 @@ class Launch:
             raise InputError(message)
         notes.note(f"{message} Only this machine's own files were looked at.")
 
-    def check_local_files(self) -> None:
+    def check_local_files(self, *, fresh: bool = False) -> None:
         """For a run that sees the files of this machine."""
         self.check_data()
         self.check_tokenizer(sees_our_files=True)
@@ -120,6 +130,106 @@ class Launch:
         storage.at(self.job.job_dir)  # which refuses other kinds of URL
         if not self.dry_run:
             report(paths.url_findings("JOB_DIR", self.job.job_dir, writes=True))
+        self._check_conditions(lambda path: storage.at(path).exists(), fresh=fresh)
+
+    def check_for_tpus(
+        self, name: str, slices: int | None, mounts: Sequence[str], *, it_fits: bool = False
+    ) -> Target:
+        """For a run on rented machines, which see buckets, `mounts` and what is shipped."""
+        target = targets.chosen(name, slices, self.job.figures)
+        findings = advice.findings(self.examined, target)
+        report(found for found in findings if not (it_fits and found.attribute == _MEMORY))
+
+        def sees(path: str) -> bool:
+            if "://" not in path:
+                return os.path.isfile(path) and not bundle.mount_of(path, mounts)  # so, shipped
+            with contextlib.suppress(InputError):  # the launcher itself refuses a bad address
+                return storage.at(path).is_remote
+            return False
+
+        if bundle.mount_of(self.job.main_corpus or "", mounts):
+            self.check_tokenizer(sees_our_files=False)
+        else:
+            self.check_data(with_our_rights=False)
+        self._refuse_tokenizing(mounts)
+        self._check_conditions(sees)
+        return target
+
+    def check_buckets(self) -> None:
+        """Refuses what is surely absent from a bucket. The run may have more rights than we."""
+        if (self.job.main_corpus or "").startswith("gs://"):
+            self.check_tokenizer(sees_our_files=False)
+        places = [(self.job.job_dir, True), *((path, False) for _, path in self.job.named_paths())]
+        for path, writes in (place for place in places if place[0].startswith("gs://")):
+            try:
+                storage.at(path).require_usable(writes=writes)
+            except (storage.MissingError, storage.NoBucketError):
+                raise
+            except storage.StorageError as problem:
+                notes.note(f"{path} was not checked from this machine. {problem}")
+
+    def _misfits(self, checkpoint: "epath.Path") -> list[str]:
+        try:
+            require_pax()
+        except InputError as reason:
+            notes.note(f"The weights in {checkpoint} were not held against the model. {reason}")
+            return []
+        with self.entry.inspected() as experiment:
+            from paxml_exps.training.checkpoints import fit
+
+            return fit.misfits(experiment, checkpoint)
+
+    def _check_conditions(self, sees: Callable[[str], bool], *, fresh: bool = False) -> None:
+        """Those of `run` itself. Its machines may be allowed into a bucket that we are not."""
+        from paxml_exps.training import conditions
+
+        asked = conditions.of_a_run(
+            self.entry.spec,
+            self.job.job_dir,
+            global_batch=self.job.figures.global_batch,
+            misfits=self._misfits,
+            sees=sees,
+            fresh=fresh,
+        )
+        for subject, condition in asked.items():
+            try:
+                condition()
+            except storage.StorageError as problem:
+                notes.note(f"{subject} was not checked from this machine. {problem}")
+
+    def _refuse_tokenizing(self, mounts: Sequence[str]) -> None:
+        """`run` would make a store on every host. Only shipped data is small enough for that."""
+        spec = self.entry.spec
+        if not spec.reads_data:
+            return
+        corpora = list(inputs.chosen_corpora(spec.values, spec.overrides).values())
+        large = [path for path in corpora if "://" in path or bundle.mount_of(path, mounts)]
+        if all(map(inputs.store_of, large)):
+            return
+        from paxml_exps.data.readers.corpus import prepare_command
+        from paxml_exps.data.store import cached
+        from paxml_exps.storage import job_folder
+
+        tokenizer, earlier = inputs.chosen_inputs(spec.values, spec.overrides).tokenizer, {}
+        with contextlib.suppress(ExpsError):  # which the conditions report
+            earlier = job_folder.read_record(self.job.job_dir).get("input", {})
+        resets, streamed = spec.values.RESET_AT_DOCUMENTS, cached.streamed_data(earlier)
+        for path in cached.to_prepare(corpora, tokenizer, resets, streamed):
+            if path not in large:
+                continue
+            is_unseen = inputs.problem_in_bucket(path) or not (
+                "://" in path or os.path.exists(path)
+            )
+            if is_unseen and not tokenizer.endswith(".json"):
+                notes.note(f"{path} should be a token store, or every host will first tokenize it.")
+                continue
+            raise InputError(
+                f"This run needs {path} as a token store. Every host would tokenize all of it "
+                "while the TPUs are billed, and again after each preemption. Do that once, with a "
+                f"STORE in a bucket: `{prepare_command(path, tokenizer)}`, then --data STORE."
+                + " If it is a store already, leave out --tokenizer."
+                * bool(is_unseen)
+            )
 
 
 def _assignments(request: Request, base: Spec) -> list[str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from paxml_exps import storage
 from paxml_exps.api import stored
 from paxml_exps.api.results import with_notes
+from paxml_exps.api.status import Status, status
 from paxml_exps.catalog.overrides import Data, Path, as_sets
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import StoredRun, find_run
@@ -72,6 +73,10 @@ class Run:
     def checkpoints(self) -> list[int]:
         """Their steps, oldest first."""
         return list(checkpoint_files.CheckpointFiles(self.job_dir).steps())
+
+    def status(self, target: str | None = None, slices: int | None = None) -> Status:
+        """Its progress, speed and lost time. `target` is for a run that recorded no plan."""
+        return status(self.job_dir, target, slices, self._modules)
 
     def _at(
         self, step: int | None, tokenizer: Path | None = None, data: Data | None = None

@@ -14,7 +14,7 @@ from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError, StoppedError
 from paxml_exps.lookup import paths
 from paxml_exps.lookup.entries import Entry
-from paxml_exps.training.tracking import log_capture
+from paxml_exps.training.tracking import clock, log_capture
 from paxml_exps.training.tracking.trackers import RunState, Tracker
 
 
@@ -116,6 +116,7 @@ def train(
     trackers: Sequence[Tracker] = (),
 ) -> tuple[RunState, int] | None:
     """Returns the final state and step, on the host that records them."""
+    clock.begin()
     outcome = _Outcome()
     before = _on_sigterm(signal.default_int_handler)  # until the executor takes over
     try:

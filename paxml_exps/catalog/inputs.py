@@ -22,6 +22,8 @@ PIECES = {T5: 32_000, MLPERF: 50_257, DEMO: 1024}
 MLPERF_FILE = "c4_en_301_5Mexp2_spm.model"
 MLPERF_SHA256 = "c7322204df14896c3bfecf35ddaf3e55a81944ea78b47b5f64427273330c0219"
 NO_EOS = -1  # as SentencePiece says it. No token matches it
+# Beside a tokenizer, these say what goes round each document. The later one wins.
+TOKENIZER_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
 VARIABLES = {"DATA": "PAXML_EXPS_DATA", "TOKENIZER": "PAXML_EXPS_TOKENIZER"}
 _SECONDS_TO_REMEMBER = 30  # that a bucket has no whole store
 

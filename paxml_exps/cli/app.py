@@ -15,7 +15,7 @@ from paxml_exps.training.environment import collect_garbage_seldom
 
 _COMMANDS = (
     *("setup", "doctor", "list", "show", "diff", "check", "smoke", "golden", "plan", "compile"),
-    *("data", "run", "eval", "report", "hf", "launch", "export"),
+    *("data", "run", "status", "eval", "report", "hf", "launch", "export"),
 )
 _MODULES = {"list": "listing"}
 

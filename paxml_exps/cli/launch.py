@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from paxml_exps.cli import launch_local, launch_slurm, launch_tpu
+from paxml_exps.cli import launch_gke, launch_local, launch_slurm, launch_tpu
 
-_LAUNCHERS = (launch_tpu.command, launch_slurm.command, launch_local.command)
+_LAUNCHERS = (launch_tpu.command, launch_gke.command, launch_slurm.command, launch_local.command)
 _CONTROLS = (launch_tpu.status, launch_tpu.logs, launch_tpu.stop)
+_OF_GKE = (launch_gke.status, launch_gke.logs, launch_gke.stop)
 
 
 class _Launchers(click.Group):
@@ -15,13 +16,15 @@ class _Launchers(click.Group):
         return list(self.commands)
 
     def resolve_command(self, context: click.Context, words: list[str]) -> Any:
-        """`launch tpu stop` is `launch stop`."""
+        """`launch tpu stop` is `launch stop`. `gke stop` is one command, of two words."""
+        if (both := " ".join(words[:2])) in self.commands:
+            return super().resolve_command(context, [both, *words[2:]])
         is_control = words[:2] in [["tpu", control.name] for control in _CONTROLS]
         return super().resolve_command(context, words[1:] if is_control else words)
 
 
 command = _Launchers(
     "launch",
-    [*_LAUNCHERS, *_CONTROLS],
-    help="Check an experiment, then start it on TPUs, Slurm or several local processes.",
+    [*_LAUNCHERS, *_CONTROLS, *_OF_GKE],
+    help="Check an experiment, then start it on TPU VMs, GKE, Slurm or several local processes.",
 )

@@ -12,16 +12,18 @@ from paxml_exps.api.launching import Launch, Request, prepare
 from paxml_exps.cli import buckets, options
 from paxml_exps.launch import shell
 
-dry_run = click.option("--dry-run", is_flag=True, help="Print the script, and run nothing.")
+dry_run = click.option("--dry-run", is_flag=True, help="Print what would run, and run nothing.")
 includes = click.option(
     "--include", "includes", multiple=True, metavar="PATH", help="Also ship this. Repeatable."
 )
+it_fits = click.option("--it-fits", is_flag=True, help="Overrule the estimate of its memory.")
+now = click.option("--now", is_flag=True, help="Kill the run, without a new checkpoint.")
 _OPTIONS = (
     click.argument("name"),
     click.option(
         "--job-dir",
         metavar="DIR",
-        help="For checkpoints, metrics and log. Default: JOB_DIR, or except on a TPU, runs/NAME.",
+        help="For checkpoints, metrics and log. Default: JOB_DIR, or except on TPUs, runs/NAME.",
     ),
     click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop at step N."),
     options.data,
@@ -38,6 +40,18 @@ _OPTIONS = (
     ),
     dry_run,
 )
+
+
+def choice_of_log(command: Callable[..., None]) -> Callable[..., None]:
+    index, lines = click.IntRange(min=0), click.IntRange(min=1)
+    for option in (
+        click.option("--worker", type=index, metavar="I", help="Of that slice, from 0."),
+        click.option("--slice", "index", type=index, metavar="I", help="From 0."),
+        click.option("--follow", is_flag=True, help="Keep printing new lines."),
+        click.option("--lines", type=lines, default=50, show_default=True, metavar="N"),
+    ):
+        command = option(command)
+    return command
 
 
 def start(launch: Launch, script: str) -> None:

@@ -22,6 +22,6 @@ from paxml_exps.stack.state import require_pax
 @click.option("--fresh", is_flag=True, help="Move an earlier run in DIR aside.")
 def command(launch: Launch, processes: int, gpus: bool, fresh: bool) -> None:
     """Train in several processes on this machine, as the hosts of a pod would."""
-    launch.check_local_files()
+    launch.check_local_files(fresh=fresh)
     require_pax()
     start(launch, local.script(launch.job, processes, gpus=gpus, fresh=fresh))

@@ -7,28 +7,33 @@ from typing import Any
 
 import click
 
-from paxml_exps.api.checking import report
 from paxml_exps.api.launching import Launch
-from paxml_exps.api.targets import chosen
-from paxml_exps.cli import output, targets
+from paxml_exps.cli import launch_job, output, targets
 from paxml_exps.cli.launch_job import dry_run, finite, includes, launcher, run_or_print, start
 from paxml_exps.launch import tpu
-from paxml_exps.launch.tpu import bundle
-from paxml_exps.planning import advice
-
-_MEMORY = "PERCORE_BATCH_SIZE"  # the attribute that findings about memory name
 
 _yes = click.option("--yes", is_flag=True, help="Create and delete without asking.")
 
 
 def _place(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
+        click.option(
+            "--tunnel-through-iap",
+            "--iap",
+            "iap",
+            is_flag=True,
+            help="For a TPU with no public address.",
+        ),
         click.option("--internal-ip", is_flag=True, help="Connect from within the TPU's network."),
         click.option("--project", metavar="ID", help="Default: that of gcloud's configuration."),
         click.option("--zone", required=True, envvar="CLOUDSDK_COMPUTE_ZONE", metavar="ZONE"),
     ):
         command = option(command)
     return command
+
+
+def _named(name: str, flags: dict[str, Any]) -> tpu.Place:
+    return tpu.Place(name, flags["zone"], flags["project"], flags["internal_ip"], flags["iap"])
 
 
 @click.command("tpu")
@@ -43,6 +48,11 @@ def _place(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option("--spot", is_flag=True, help="Create it from spot capacity.")
 @click.option("--reserved", is_flag=True, help="Create it from your reservation.")
+@click.option(
+    "--flex-start",
+    metavar="DURATION",
+    help="Create it from flex-start capacity, for so long: 6h, 7d.",
+)
 @click.option("--runtime-version", metavar="NAME", help="Default: Google's for the generation.")
 @click.option(
     "--create-flag",
@@ -60,8 +70,8 @@ def _place(command: Callable[..., None]) -> Callable[..., None]:
     "--mount",
     "mounts",
     multiple=True,
-    metavar="DIR",
-    help="A shared file system that all workers have mounted. Repeatable.",
+    metavar="DIR[=HOST:/EXPORT]",
+    help="A file system that all workers have mounted, or an NFS export to mount. Repeatable.",
 )
 @click.option("--watch", is_flag=True, help="Stay until the run ends; resubmit after a preemption.")
 @click.option(
@@ -80,32 +90,34 @@ def _place(command: Callable[..., None]) -> Callable[..., None]:
     callback=finite,
     help="Between looks at the TPU.",
 )
-@click.option("--it-fits", is_flag=True, help="Overrule the estimate of its memory.")
+@launch_job.it_fits
 @_yes
 def command(launch: Launch, **flags: Any) -> None:
     """Start a run on a Cloud TPU, which is created if it is not there.
 
     The run goes on without this terminal. The same command resumes it.
     """
-    job, examined = launch.job, launch.examined
-    target = chosen(flags["target"], flags["slices"], job.figures)
-    findings = advice.findings(examined, target)
-    report(found for found in findings if not (flags["it_fits"] and found.attribute == _MEMORY))
-    if bundle.mount_of(job.main_corpus or "", flags["mounts"]):
-        launch.check_tokenizer(sees_our_files=False)
-    else:
-        launch.check_data(with_our_rights=False)
+    job = launch.job
+    software = tpu.Software(flags["image"], flags["packages"], flags["mounts"])
+    target = launch.check_for_tpus(
+        flags["target"], flags["slices"], software.folders, it_fits=flags["it_fits"]
+    )
     name = flags["tpu_name"] or tpu.default_name(job.job_dir)
     resubmits = flags["resubmits"]
     watch = flags["watch"] or flags["delete_after"] or resubmits is not None
     script = tpu.launch_script(
         job,
         launch.users_files(flags["includes"], shares_python=False),
-        place=tpu.Place(name, flags["zone"], flags["project"], flags["internal_ip"]),
+        place=_named(name, flags),
         order=tpu.Order(
-            target, flags["spot"], flags["reserved"], flags["runtime_version"], flags["flags"]
+            target,
+            spot=flags["spot"],
+            reserved=flags["reserved"],
+            runtime_version=flags["runtime_version"],
+            flags=flags["flags"],
+            flex_start=flags["flex_start"],
         ),
-        software=tpu.Software(flags["image"], flags["packages"], flags["mounts"]),
+        software=software,
         conduct=tpu.Conduct(
             yes=flags["yes"],
             watch=watch,
@@ -114,13 +126,13 @@ def command(launch: Launch, **flags: Any) -> None:
             poll_seconds=flags["poll"],
         ),
     )
-    if flags["spot"] and not watch:
+    if (flags["spot"] or flags["flex_start"]) and not watch:
         output.note("Without --watch, nothing submits the run again after a preemption.")
     start(launch, script)
 
 
 def _control(verb: str, flags: dict[str, Any], **values: Any) -> None:
-    place = tpu.Place(flags["tpu"], flags["zone"], flags["project"], flags["internal_ip"])
+    place = _named(flags["tpu"], flags)
     run_or_print(tpu.control_script(verb, place, **values), flags["dry_run"], os.environ)
 
 
@@ -136,10 +148,7 @@ def status(**flags: Any) -> None:
 @click.command("logs")
 @click.argument("tpu")
 @_place
-@click.option("--lines", type=click.IntRange(min=1), default=50, show_default=True, metavar="N")
-@click.option("--follow", is_flag=True, help="Keep printing new lines.")
-@click.option("--slice", "index", type=click.IntRange(min=0), metavar="I", help="From 0.")
-@click.option("--worker", type=click.IntRange(min=0), metavar="I", help="Of that slice, from 0.")
+@launch_job.choice_of_log
 @dry_run
 def logs(lines: int, follow: bool, index: int | None, worker: int | None, **flags: Any) -> None:
     """Print what the run on a TPU has said; by default, on the worker that reports its steps."""
@@ -156,7 +165,7 @@ def logs(lines: int, follow: bool, index: int | None, worker: int | None, **flag
 @click.command("stop")
 @click.argument("tpu")
 @_place
-@click.option("--now", is_flag=True, help="Kill the run, without a new checkpoint.")
+@launch_job.now
 @click.option("--delete", is_flag=True, help="Then delete the TPU, which ends its billing.")
 @_yes
 @dry_run

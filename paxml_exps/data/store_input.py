@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from praxis import base_input, py_utils
 
-from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.corpora.drawing import drawing_for
 from paxml_exps.data import tokenizers
@@ -19,31 +18,11 @@ from paxml_exps.data.store import boundaries, encoders, order, read_ahead, store
 from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.data.store.rows import TrainingRows
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
 from paxml_exps.storage.manifest import TRAIN
 
 _log = logging.getLogger(__name__)
 
 _ROWS_PLANNED = 4096  # NumPy finds their places in about the time of one
-
-
-def _check_tokenizer(store: TokenStore, chosen: inputs.Inputs) -> None:
-    stored = store.manifest.tokenizer
-    if said := inputs.other_than_the_stores(chosen):
-        raise InputError(said)
-    # The store has all that it needs, so nothing is fetched for the name that it was made with.
-    named = (inputs.MLPERF, stored.name) if chosen.tokenizer in inputs.PIECES else ()
-    if chosen.tokenizer not in (*named, str(store.tokenizer_file)):
-        if chosen.tokenizer not in inputs.PIECES and not storage.at(chosen.tokenizer).stat():
-            raise InputError(
-                f"The tokenizer {chosen.tokenizer} does not exist, or is a folder. The token store "
-                f"has its own: give none, or pass --tokenizer {store.tokenizer_file}"
-            )
-        if manifest.sha256_of(tokenizers.locate(chosen)) != stored.sha256:
-            raise InputError(inputs.wrong_for_store(chosen, stored))
-    if chosen.vocab_size and stored.pieces > chosen.vocab_size:
-        file = str(store.tokenizer_file)
-        raise InputError(inputs.too_small(chosen.vocab_size, stored.pieces, file))
 
 
 @functools.cache  # once, however often the store is opened
@@ -67,7 +46,8 @@ def _say_unverified(store: TokenStore, split: str, size: int) -> None:
 def _open(config: Any, data: str | None = None) -> TokenStore:
     store = TokenStore(data or config.data)
     given = config.tokenizer or str(store.tokenizer_file)
-    _check_tokenizer(store, inputs.Inputs(str(store.folder), given, config.vocab_size))
+    chosen = inputs.Inputs(str(store.folder), given, config.vocab_size)
+    tokenizers.check_against_store(store, chosen)
     split = store.manifest.split(config.split_name)
     if not split.tokens:
         raise no_validation(store.folder)

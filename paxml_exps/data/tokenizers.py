@@ -11,7 +11,9 @@ from paxml_exps.catalog import inputs
 from paxml_exps.data.readers import discovery
 from paxml_exps.data.readers.corpus import prepare_command
 from paxml_exps.data.readers.demo import demo_folder
+from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import InputError
+from paxml_exps.storage import manifest
 from paxml_exps.storage.manifest import HUGGING_FACE_FILE, SENTENCEPIECE_FILE
 
 _log = logging.getLogger(__name__)
@@ -92,6 +94,25 @@ def locate(chosen: inputs.Inputs) -> str:
     names.sort(key=lambda name: not name.endswith(".model"))
     example = f", such as {os.path.join(path, names[0])}" if names else ""
     raise InputError(f"{path} is a folder. Pass a file as --tokenizer{example}.")
+
+
+def check_against_store(store: TokenStore, chosen: inputs.Inputs) -> None:
+    stored = store.manifest.tokenizer
+    if said := inputs.other_than_the_stores(chosen):
+        raise InputError(said)
+    # The store has all that it needs, so nothing is fetched for the name that it was made with.
+    named = (inputs.MLPERF, stored.name) if chosen.tokenizer in inputs.PIECES else ()
+    if chosen.tokenizer not in (*named, str(store.tokenizer_file)):
+        if chosen.tokenizer not in inputs.PIECES and not storage.at(chosen.tokenizer).stat():
+            raise InputError(
+                f"The tokenizer {chosen.tokenizer} does not exist, or is a folder. The token store "
+                f"has its own: give none, or pass --tokenizer {store.tokenizer_file}"
+            )
+        if manifest.sha256_of(locate(chosen)) != stored.sha256:
+            raise InputError(inputs.wrong_for_store(chosen, stored))
+    if chosen.vocab_size and stored.pieces > chosen.vocab_size:
+        file = str(store.tokenizer_file)
+        raise InputError(inputs.too_small(chosen.vocab_size, stored.pieces, file))
 
 
 def _has_validation(data: str) -> bool:

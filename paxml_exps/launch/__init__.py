@@ -1,1 +1,1 @@
-"""Starting an experiment elsewhere: on TPU VMs, under Slurm, or as Megatron would run it."""
+"""Starting an experiment elsewhere: on TPU VMs, on GKE, under Slurm, or in local processes."""

@@ -157,6 +157,14 @@ def find_run(
     return StoredRun(entry, step, checkpoint, digest)
 
 
+def entry_as_run(record: dict[str, Any], modules: Sequence[str]) -> Entry:
+    """The experiment of a run's latest start, without its files."""
+    entry = _entry(record, None, modules, "")
+    of_files = (*names_with(Fact.PATH), "DATA_WEIGHTS", "TARGET_CORPUS")
+    attributes = {k: v for k, v in record["attributes"].items() if k not in of_files}
+    return dataclasses.replace(entry, overrides=_from_record(entry.base, attributes, False))
+
+
 def with_parents_data(entry: Entry) -> Entry:
     """A branch that is given no data reads that of its parent."""
     spec = entry.spec

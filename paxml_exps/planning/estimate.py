@@ -75,6 +75,10 @@ class Estimate:
     def chip_hours(self) -> float:
         return 24 * self.days * self.target.chips
 
+    def speed(self) -> dict[str, float]:
+        """What a run records, to be held against its own speed."""
+        return {"mfu": self.mfu, "tokens_per_second": self.tokens_per_second}
+
     def flat(self) -> dict[str, Any]:
         """The figures under their keys in `--json` output."""
         return {key: getattr(self, key) for key in _KEYS}

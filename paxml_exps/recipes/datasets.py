@@ -110,15 +110,11 @@ class C4UnsupervisedDataset(Experiment):
         if not self._earlier_input and (parent := self.BRANCH_FROM):
             with contextlib.suppress(InputError):  # a branch that has started needs it no more
                 self.follow(find_checkpoint(parent)[1].parent.parent)
-        chosen, raw = self._inputs(), [p for p in self.corpora().values() if not inputs.store_of(p)]
-        must = (
-            len(self.corpora()) > 1 or self.RESET_AT_DOCUMENTS or chosen.tokenizer.endswith(".json")
-        )
-        streamed = None if self._earlier_input.get("is_stored") else self._earlier_input.get("data")
-        for path in raw:
-            if must or cached.needs_store(path, inputs.T5 if streamed else chosen.tokenizer):
-                self._prepared = {**self._prepared, path: cached.store_for(path, chosen.tokenizer)}
-        if streamed and raw and not self._prepared:
+        corpora, tokenizer = list(self.corpora().values()), self._inputs().tokenizer
+        streamed = cached.streamed_data(self._earlier_input)
+        for path in cached.to_prepare(corpora, tokenizer, self.RESET_AT_DOCUMENTS, streamed):
+            self._prepared = {**self._prepared, path: cached.store_for(path, tokenizer)}
+        if streamed and not self._prepared and not all(map(inputs.store_of, corpora)):
             self._stream_as_before(streamed)
 
     def _stream_as_before(self, digest: str) -> None:

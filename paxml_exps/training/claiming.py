@@ -3,41 +3,40 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 import uuid
 from typing import Any
 
+import jax
 from etils import epath
 
 from paxml_exps import storage
-from paxml_exps.catalog import weights_meaning
-from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.spec import Spec
 from paxml_exps.data.protocols import Counted, HasOrigin
 from paxml_exps.errors import InputError
-from paxml_exps.storage import imported, job_folder, metrics_file
-from paxml_exps.storage.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint
+from paxml_exps.storage import job_folder
+from paxml_exps.storage.checkpoint_files import CheckpointFiles
 from paxml_exps.storage.lock import LEASE_FILE, FolderLock
 from paxml_exps.storage.mirror import Mirror
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import fit, other_model
+from paxml_exps.training.conditions import folder as folder_conditions
 from paxml_exps.training.controls import Controls
 from paxml_exps.training.feeding import branching
-from paxml_exps.training.tracking import export_facts
+from paxml_exps.training.tracking import export_facts, hardware_facts
 from paxml_exps.training.tracking.recorder import noting_warnings
 
 _log = logging.getLogger(__name__)
 
 _SECONDS_TO_SEE_A_FILE = 70  # NFS may remember for a minute that a file is absent
-_NAMES = {"global_batch": "the global batch", "seq_len": "the sequence length"}
-_LEAVE_WEIGHTS_ALONE = ("Run", "Checkpoints", "Hosts", "Reporting", "Schedule", "Optimizer")
 
 
 @dataclasses.dataclass(frozen=True)
 class FolderClaim:
     folder: epath.Path
-    facts: dict[str, Any]  # for run.json: `run_id`, `input`, `validation`, and export_facts'
+    facts: dict[str, Any]  # for run.json: `run_id`, `input`, `validation`, and those of *_facts.py
     earlier: dict[str, Any]  # how the run last ended, if it resumes: `state`, `step`, `first_step`
     lock: FolderLock | None  # on the first host
     mirror: Mirror  # where the folder's small files are written
@@ -81,82 +80,21 @@ def _warn_of_other_validation(earlier: dict[str, Any], now: dict[str, str]) -> N
         )
 
 
-def _differences(earlier: dict[str, Any], spec: Spec, facts: dict[str, Any]) -> list[str]:
-    lines = []
-    if earlier.get("experiment", spec.path) != spec.path:
-        lines.append(f"  the experiment: {earlier['experiment']} there, {spec.path} here")
-    for key, was in earlier.get("input", {}).items():
-        if key in ("data", "is_stored") or not was or facts.get(key) in (was, None):
-            continue
-        if key == "tokenizer":
-            there, here = (a.get("TOKENIZER") for a in (earlier["attributes"], spec.attributes))
-            lines.append(f"  the tokenizer: {there} there, and {here} here is another")
-        else:
-            lines.append(f"  {_NAMES[key]}: {was} there, {facts[key]} here")
-    return lines
-
-
-def _refuse_another_run(
-    experiment: Any, spec: Spec, facts: dict[str, Any], earlier: dict[str, Any], newest: epath.Path
-) -> dict[str, list[Any]]:
-    """Returns the attributes that differ, where the run can go on with them."""
-    before = earlier.get("attributes", {})
-    changed = job_folder.changed_attributes(before, spec.attributes)
-    lines = _differences(earlier, spec, facts)
-    if other_state := before and weights_meaning.state_changes(before, spec.attributes):
-        changed |= other_state
-        lines.append("  the optimizer's state is of another kind; INITIAL_WEIGHTS leaves it out")
-    groups = {ATTRIBUTES[name].group if name in ATTRIBUTES else None for name in changed}
-    may_misfit = not earlier or spec.has(Trait.CUSTOM) or groups - set(_LEAVE_WEIGHTS_ALONE)
-    if not lines and may_misfit:
-        lines = fit.misfits(experiment, newest)
-    if not lines:
-        other_model.warn(experiment, newest)
-        return changed
-    if earlier.get("experiment") == spec.path:
-        lines = [f"  {name}: {a} there, {b} here" for name, (a, b) in changed.items()] + lines
-    raise InputError(
-        "\n".join([f"{newest.parent.parent} holds a different run:", *lines])
-        + "\nUse the same settings or another job folder, or move that run aside (--fresh). "
-        "INITIAL_CHECKPOINT starts a new run from an old one's weights."
-    )
-
-
 def _inspect(experiment: Any, spec: Spec, found: dict[str, Any], folder: storage.Location) -> Any:
     """Changes the folder only once nothing can be refused any more."""
-    files, earlier = CheckpointFiles(folder), job_folder.read_record(folder)
-    if imported.KEY in earlier:
-        raise InputError(
-            f"{folder} holds imported weights, and stays as it is. Train on them in another job "
-            f"folder: {imported.how_to_train(folder)}"
-        )
-    ours = [name for name in (NOTES, job_folder.METRICS_FILE) if (folder / name).exists()]
-    if ours and not job_folder.has_run_files(folder):
-        raise InputError(
-            f"{folder} holds no run, and a run would replace its {ours[0]}. Use a new folder."
-        )
-    steps = files.steps()
-    has_losses = sum("loss" in row for row in metrics_file.rows_in(folder)) > 0
-    verdicts = storage.in_parallel(lambda step: files.has_bad_metadata(step, steps[step]), steps)
-    bad = [step for step, is_bad in zip(steps, verdicts, strict=True) if is_bad]
-    good = [path for step, path in steps.items() if step not in bad]
-    never_saved = earlier.get(job_folder.SAVED_STEP, 0) is None
-    if not good and (bad or (has_losses and not never_saved)):
-        raise InputError(
-            f"{folder} holds a run, but no checkpoint that it could go on from. "
-            "Use another job folder, or move that run aside (--fresh)."
-        )
-    if not good:  # it never got as far as its first checkpoint
-        earlier = {}
-    elif changed := _refuse_another_run(experiment, spec, found["input"], earlier, good[-1]):
-        changes = ", ".join(f"{name} from {a} to {b}" for name, (a, b) in changed.items())
-        _log.info("This start changes %s.", changes)
+    files, there = CheckpointFiles(folder), folder_conditions.survey(folder)
+    earlier, misfits = there.record, functools.partial(fit.misfits, experiment)
+    if there.good:
+        changed = folder_conditions.require_same_run(spec, found["input"], there, misfits)
+        other_model.warn(experiment, there.good[max(there.good)])
+        if changes := ", ".join(f"{name} from {a} to {b}" for name, (a, b) in changed.items()):
+            _log.info("This start changes %s.", changes)
     _warn_of_other_validation(earlier, found["validation"])
     files.drop_unfinished()
-    for step in bad:
+    for step in there.bad:
         aside = files.set_aside(step)
         _log.warning("The checkpoint of step %d has damaged metadata. It is now %s.", step, aside)
-    files.drop_unused_notes(above=max(set(steps) - set(bad), default=-1))
+    files.drop_unused_notes(above=max(there.good, default=-1))
     ended: dict[str, Any] = {key: earlier[key] for key in ("state", "step") if key in earlier}
     if earlier.get("starts"):
         ended["first_step"] = earlier["starts"][0]["step"]
@@ -165,14 +103,16 @@ def _inspect(experiment: Any, spec: Spec, found: dict[str, Any], folder: storage
 
 
 def _require_initial(
-    experiment: Any, initial: str | None, tokenizer: str | None, folder: epath.Path, fresh: bool
+    experiment: Any, spec: Spec, batches: dict[str, Any], moved_aside: epath.Path | None
 ) -> None:
-    if initial is None:
+    misfits = functools.partial(fit.misfits, experiment)
+    checkpoint = folder_conditions.require_initial(spec, batches, misfits, moved_aside)
+    if checkpoint is None:
         return
-    _, checkpoint = find_checkpoint(initial)
-    if fresh and folder in checkpoint.parents:
-        raise InputError(f"--fresh would move {initial} aside. Use another job folder.")
-    fit.require_fit(experiment, checkpoint)
+    if spec.values.BRANCH_FROM:
+        branching.announce_changes(spec)
+    other_model.warn(experiment, checkpoint)
+    initial, tokenizer = Controls.of(spec).initial, batches["tokenizer"]
     with contextlib.suppress(InputError):  # the weights are of use without their record
         theirs = job_folder.read_record(checkpoint.parent.parent).get("input", {}).get("tokenizer")
         if theirs and tokenizer not in (theirs, None):
@@ -221,10 +161,7 @@ def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = Fals
 
     def take() -> Any:
         if fresh or not CheckpointFiles(place).steps():
-            initial, tokenizer = Controls.of(spec).initial, found["input"]["tokenizer"]
-            if spec.values.BRANCH_FROM:
-                branching.require_parent(spec, found["input"])
-            _require_initial(experiment, initial, tokenizer, folder, fresh)
+            _require_initial(experiment, spec, found["input"], folder if fresh else None)
         _take(place, locks, fresh=fresh)
         return *_inspect(experiment, spec, found, place), uuid.uuid4().hex[:12]
 
@@ -242,7 +179,7 @@ def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = Fals
         mirror = job_folder.mirror_of(place, lock.require_held if lock else lambda: None)
         cleanup.callback(mirror.close)
         cleanup.enter_context(pax_patches.writing_locally(folder, mirror.path))
-        facts = {**of_run, **found}
+        facts = {**of_run, **found, **hardware_facts.to_record(spec, jax.devices())}
         return FolderClaim(
             folder, facts, earlier, lock, mirror, start_id, warnings, cleanup.pop_all()
         )

@@ -128,6 +128,7 @@ class Executor(pax_adapter.Executor):
             after_copy=self._save_position,
             after_commit=self._note_checkpoint,
             before_pruning=lambda: self._position.wait(),
+            stood_still=self._note_save_time,
         )
         ours = Checkpointer(unbuilt, self._files, self._controls, self._before_save, hooks)
         self._cleanup.callback(ours.close, wait=False)
@@ -188,6 +189,10 @@ class Executor(pax_adapter.Executor):
     def _note_checkpoint(self, step: int | None) -> None:
         if self._record:
             self._record.has_checkpoint(step)
+
+    def _note_save_time(self, seconds: float) -> None:
+        if self._record:
+            self._record.stood_still_to_save(seconds)
 
     def _announce_resume(self, step: int, earlier: dict[str, Any]) -> None:
         if earlier.get("state") in (RunState.RUNNING, RunState.FAILED):

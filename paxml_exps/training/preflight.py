@@ -21,6 +21,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.planning import compiler_flags
 from paxml_exps.training import environment, pax_flags
 from paxml_exps.training.built_attributes import in_effect
+from paxml_exps.training.conditions import tokenizer
 from paxml_exps.training.config_facts import config_findings, real_mesh, real_vocab_size
 
 _log = logging.getLogger(__name__)
@@ -103,6 +104,7 @@ def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     findings = checks.check(spec := in_effect(spec, experiment))
     checks.require_no_errors(findings)
     if reads_data:
+        tokenizer.require_usable(spec)
         experiment.prepare_data()
     task_p, datasets = experiment.task(), experiment.datasets()
     findings = list(dict.fromkeys([*findings, *config_findings(spec, task_p, datasets)]))

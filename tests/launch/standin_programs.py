@@ -13,6 +13,7 @@ import sys
 import time
 
 CLOUD = os.environ["CLOUD"]
+ONLY_IN_ALPHA = {"autocheckpoint-enabled", "provisioning-model", "batch-size", "tunnel-through-iap"}
 
 
 def load(name):
@@ -39,6 +40,8 @@ def field(resource, key):
     for part in re.findall(r"\w+(?:\(\))?", key):
         if part == "basename()":
             resource = resource.rpartition("/")[2]
+        elif part == "len()":
+            resource = str(len(resource))
         else:
             resource = resource[int(part)] if part.isdigit() else resource.get(part, "")
         if resource == "":
@@ -57,6 +60,7 @@ def make_node(name, accelerator, owner=None):
     workers = load("settings")["workers"]
     for worker in range(workers):
         os.makedirs(f"{CLOUD}/vms/{name}/{worker}")
+    listed = load("settings").get("listed_workers", workers)  # a large pod, of which few are real
     parent = "projects/p/locations/us-east5-a"
     return {
         "name": f"{parent}/nodes/{name}",
@@ -64,7 +68,7 @@ def make_node(name, accelerator, owner=None):
         "state": "READY",
         "apiVersion": "V2",
         "acceleratorType": accelerator,
-        "networkEndpoints": [{"ipAddress": f"127.0.{number}.{w + 1}"} for w in range(workers)],
+        "networkEndpoints": [{"ipAddress": f"127.0.{number}.{w + 1}"} for w in range(listed)],
     }
 
 
@@ -120,6 +124,16 @@ def queued_resources(verb, words, flags):
     remove_nodes(state, owned_by(state, name))
 
 
+def lacks_key_in_agent():
+    import subprocess
+
+    if "SSH_AUTH_SOCK" not in os.environ:
+        return False
+    held = subprocess.run(["ssh-add", "-L"], capture_output=True, text=True)
+    with open(os.path.expanduser("~/.ssh/google_compute_engine.pub")) as file:
+        return held.returncode == 0 and file.read().split()[1] not in held.stdout
+
+
 def tpu_vm(verb, words, flags):
     import shutil
     import subprocess
@@ -133,7 +147,9 @@ def tpu_vm(verb, words, flags):
         return remove_nodes(state, [name])
     if not node or node["state"] != "READY":
         sys.exit(f"ERROR: {name} is not there, or not ready")
-    count = len(node["networkEndpoints"])
+    count = len(os.listdir(f"{CLOUD}/vms/{name}"))
+    if verb == "scp" and count > 1 and lacks_key_in_agent():
+        sys.exit("ERROR: SSH Key is not present in the SSH agent.")
     running = []
     for worker in range(count) if flags["worker"] == "all" else [int(flags["worker"])]:
         home = f"{CLOUD}/vms/{name}/{worker}"
@@ -157,6 +173,8 @@ def storage(verb, words, flags):
         absent = f"{words[0]} not found: 404." if "buckets" in flags else "URLs matched no objects."
         sys.exit(f"ERROR: (gcloud.storage.{verb}) {absent}")
     if verb == "cat":
+        if load("settings").get("records") == "at every read":
+            toy_record(os.path.dirname(path))
         with open(path) as file:
             print(file.read())
 
@@ -164,7 +182,9 @@ def storage(verb, words, flags):
 def gcloud(arguments):
     note("gcloud", arguments)
     flags = dict(a[2:].partition("=")[::2] for a in arguments if a.startswith("--"))
-    words = [a for a in arguments if not a.startswith("--") and a != "compute"]
+    words = [a for a in arguments if not a.startswith("--") and a not in ("alpha", "compute")]
+    if arguments[0] != "alpha" and (late := ONLY_IN_ALPHA & set(flags)):
+        sys.exit(f"ERROR: unrecognized arguments: {late}")
     if words[0] == "storage":
         storage(words[1], words[2:], flags)
     elif words[0] != "auth":
@@ -205,12 +225,22 @@ def host_number():
     return int(index) * count + worker, int(slices or 1) * count
 
 
+def toy_record(folder):
+    start = {"step": 0, "steps": 100, "reached": 7, "loss": 1.0, "seconds": {"total": time.time()}}
+    os.makedirs(folder, exist_ok=True)
+    with open(f"{folder}/partial", "w") as file:
+        json.dump({"state": "running", "starts": [start]}, file, indent=2)
+    os.replace(f"{folder}/partial", f"{folder}/run.json")
+
+
 def toy_run(arguments):
     """Runs until SIGTERM, or until the test writes an exit status to $CLOUD/exit."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
     host, hosts = host_number()
     if host == hosts - 1:
         print("step 7/100  loss 1.0", flush=True)
+        if load("settings").get("records"):
+            toy_record(in_bucket(arguments[2].removeprefix("--job-dir=")))
     note("runs", {"arguments": arguments, "variables": dict(os.environ), "folder": os.getcwd()})
     while not os.path.exists(f"{CLOUD}/exit.json"):
         time.sleep(0.05)
@@ -249,7 +279,12 @@ def test(arguments):
 
 
 def sudo(arguments):
-    {"docker": docker, "gcloud": gcloud}[arguments[0]](arguments[1:])
+    if arguments[0] == "mkdir":
+        os.makedirs(arguments[-1], exist_ok=True)
+    elif arguments[0] in ("apt-get", "mount"):
+        note("sudo", arguments)
+    else:
+        {"docker": docker, "gcloud": gcloud}[arguments[0]](arguments[1:])
 
 
 if __name__ == "__main__":

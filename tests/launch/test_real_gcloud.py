@@ -88,8 +88,10 @@ def test_every_command_of_every_flow_gets_through_to_the_api(tmp_path, api, real
             ("tpu", "C4SpmdGpt3Tiny", "--target=v5e-1", *JOB, "--data=gs://bucket/c4"),
             (*ONE, "--target=v6e-4", "--it-fits", "--reserved", "--create-flag=--network=a"),
             (*ONE, "--target=v4-4x4x20", mesh([1, 320, 1]), "--image=us-docker.pkg.dev/a/b/c"),
+            (*ONE, "--target=v5p-4x4x20", mesh([1, 320, 1]), "--flex-start=2d12h", "--iap"),
         ):
             cloud.launch(*arguments, "--delete-after").ends_with(0)
+        cloud.change(listed_workers=128)
         cloud.event("add", "pod", "v5p-8")
         cloud.launch(*ONE).ends_with(0)
         for verb, *flags in (["status"], ["logs", "--worker=0"], ["stop", "--delete", "--yes"]):
@@ -102,21 +104,29 @@ def test_every_command_of_every_flow_gets_through_to_the_api(tmp_path, api, real
     calls = list({form(call): call for call in cloud.noted("gcloud")}.values())
     verbs = {word for call in calls for word in call}
     assert {"create", "delete", "list", "ssh", "scp", "ls", "cat", "configure-docker"} <= verbs
-    specs = []
+    assert {"--batch-size=100", "--tunnel-through-iap"} <= verbs
+    specs, bodies = [], []
     for call in calls:
         result = real(call)
         assert result.returncode == 0 or (result.returncode == 1 and api.requests), (call, result)
         if "create" in call:
             [(_, _, body)] = api.requests
             specs.append(body["tpu"]["nodeSpec"][0] | {"spot": "spot" in body})
+            bodies.append(body)
         if "ls" in call:  # the words by which the script tells what is absent
             assert "not found: 404" in result.stderr or "matched no objects" in result.stderr
     assert specs[0]["multisliceParams"] == {"nodeCount": 2, "nodeIdPrefix": "pod"}
-    assert [spec["spot"] for spec in specs] == [True] + [False] * 3
+    assert [spec["spot"] for spec in specs] == [True] + [False] * 4
     assert [spec["node"].get("acceleratorType") for spec in specs[:3]] == [
         *("v5p-8", "v5litepod-1", "v6e-4")
     ]
     assert specs[3]["node"]["acceleratorConfig"] == {"type": "V4", "topology": "4x4x20"}
+    assert specs[4]["node"]["acceleratorConfig"] == {"type": "V5P", "topology": "4x4x20"}
+    assert all(spec["node"]["autocheckpointEnabled"] for spec in specs)
+    models = [body["provisioningModel"] for body in bodies]
+    assert models == ["SPOT", "STANDARD", "STANDARD", "STANDARD", "FLEX_START"]
+    assert bodies[2]["guaranteed"] == {"reserved": True}
+    assert bodies[4]["runDuration"] == {"maxRunDuration": "216000s"}
     assert real([*calls[1], "--no-such-flag"]).returncode == 2 and not api.requests
     print(f"{len(calls)} forms of command")
 

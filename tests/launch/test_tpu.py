@@ -2,9 +2,12 @@
 
 import os
 import pty
+import shutil
 import signal
+import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,10 +31,12 @@ def cloud(tmp_path):
 
 
 def test_two_slices_are_created_preempted_resumed_stopped_and_deleted(cloud):
+    cloud.change(records=True)
     watcher = cloud.launch(*TWO, "--spot", "--watch", "--yes", LIBTPU_INIT_ARGS="--a=1 --b")
     runs = cloud.wait_for_runs(4, watcher)
     [create] = cloud.calls("create")
     assert {"--node-count=2", "--spot", "--runtime-version=v2-alpha-tpuv5"} <= set(create)
+    assert "--autocheckpoint-enabled" in create
     for run in runs:
         variables = run["variables"]
         assert f"/pod-{variables['MEGASCALE_SLICE_ID']}/" in run["folder"]
@@ -205,7 +210,7 @@ def test_only_an_interruption_is_submitted_again(cloud, ends, status, starts, wo
 @pytest.mark.parametrize(("by", "words"), [("SERVICE", "diverged"), ("USER", "was deleted")])
 def test_no_new_tpu_for_a_run_that_diverged_or_a_tpu_that_someone_deleted(cloud, by, words):
     watcher = cloud.launch(*ONE, "--watch", "--yes")
-    wait_for(lambda: "step 7/100" in watcher.said(), [watcher])
+    wait_for(lambda: "Started on pod" in watcher.said(), [watcher])
     (cloud.folder / "buckets/bucket/job").mkdir()
     (cloud.folder / "buckets/bucket/job/run.json").write_text('{\n  "state": "diverged"\n}')
     cloud.event("preempt", "pod", by)
@@ -277,6 +282,12 @@ def test_an_image_is_pulled_run_and_signalled(cloud):
         ((*ONE, "--tpu=My_TPU"), "cannot name a TPU"),
         ((*ONE, "--zone=us-east5"), "is no zone"),
         ((*ONE, "--spot", "--reserved"), "either"),
+        ((*ONE, "--spot", "--flex-start=1h"), "either"),
+        ((*ONE, "--flex-start=8d"), "up to 7 days"),
+        ((*ONE, "--flex-start=soon"), "such as 90m"),
+        ((*ONE, "--iap", "--internal-ip"), "either"),
+        ((*ONE, "--mount=/a=-o:/b"), "NFS export"),
+        ((*ONE, "--create-flag=--provisioning-model=spot"), "Use --spot or --flex-start"),
         ((*ONE, "--image=a", "--pip=b"), "adds nothing"),
         ((*ONE, "--env=A B=1"), "KEY=VALUE"),
         ((*ONE, "--env=NOT_SET_ANYWHERE"), "not set here"),
@@ -298,14 +309,62 @@ def test_mistakes_are_refused_before_gcloud_is_called(arguments, words):
     assert words in refusal(*arguments)
 
 
-@pytest.mark.parametrize(
-    ("target", "devices", "words"),
-    [("tpu7x-8", 8, "--runtime-version"), ("v5p-4x4x20", 320, "gcloud alpha")],
-)
-def test_a_slice_that_gcloud_cannot_create_must_be_there(cloud, target, devices, words):
-    flags = (f"--target={target}", f"--set=ICI_MESH_SHAPE=[1,{devices},1]", "--yes")
-    assert words in cloud.launch(*ONE, *flags).ends_with(2)
+def test_what_cannot_be_created_as_the_run_needs_it_must_be_there(cloud):
+    flags = ("--target=tpu7x-8", "--set=ICI_MESH_SHAPE=[1,8,1]", "--yes")
+    assert "launch gke" in cloud.launch(*ONE, *flags).ends_with(2)
+    assert "nothing mounted on /nfs" in cloud.launch(*ONE, "--mount=/nfs", "--yes").ends_with(2)
     assert not cloud.calls("create")
+    script = dry_run(*ONE, "--mount=/nfs", "--create-flag=--metadata-from-file=startup-script=a")
+    assert "queued-resources create" in script
+
+
+def test_each_new_tpu_mounts_the_export_again_also_from_flex_start_and_through_iap(cloud):
+    cloud.change(workers=1, records=True)
+    mount = cloud.root / "a b"
+    flags = (f"--mount={mount}=10.0.0.2:/c d", f"--job-dir={mount}/job", "--flex-start=2d12h")
+    watcher = cloud.launch(*ONE, *flags, "--iap", "--watch", "--yes")
+    wait_for(lambda: "step 7/100  loss 1.0" in watcher.said(), [watcher])
+    cloud.event("preempt", "pod", "SERVICE")  # as at the end of its time
+    cloud.wait_for_runs(2, watcher)
+    mounts = [call for call in cloud.noted("sudo") if call[0] == "mount"]
+    assert mounts == [["mount", "-t", "nfs", "10.0.0.2:/c d", str(mount)]] * 2
+    asked = {"--provisioning-model=flex-start", "--max-run-duration=2d12h"}
+    assert [asked <= set(call) for call in cloud.calls("create")] == [True] * 2
+    assert all("--tunnel-through-iap" in call for call in cloud.calls("ssh") + cloud.calls("scp"))
+
+
+def test_a_large_pod_is_reached_in_batches_and_watched_through_its_job_folder(cloud):
+    cloud.change(workers=1, listed_workers=64, records="at every read")
+    watcher = cloud.launch(*TWO, "--watch", "--yes")
+    wait_for(lambda: "step 7/100" in watcher.said(), [watcher])
+    assert all("--batch-size=50" in call for call in cloud.calls("--worker=all"))
+    begun, reads = len(cloud.connections()), len(cloud.calls("cat"))
+    wait_for(lambda: len(cloud.calls("cat")) >= reads + 3, [watcher])
+    assert len(cloud.connections()) == begun
+    cloud.change(records=False)  # as while it compiles
+    wait_for(lambda: len(cloud.connections()) >= begun + 2, [watcher])
+    assert set(cloud.connections()[begun:]) == {"--worker=0"}
+
+
+@pytest.mark.skipif(not shutil.which("ssh-agent"), reason="OpenSSH is not installed")
+def test_an_agent_with_other_keys_is_no_obstacle_and_a_locked_key_is_refused_in_time(cloud):
+    key, other = cloud.root / ".ssh/google_compute_engine", cloud.root / "other"
+    key.parent.mkdir()
+    for file in (key, other):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", file], check=True)
+    with tempfile.TemporaryDirectory() as short:  # a socket's path has at most 108 bytes
+        agent = cloud.start("ssh-agent", "-D", "-a", socket := f"{short}/agent")
+        wait_for(lambda: os.path.exists(socket), [agent])
+        cloud.environment["SSH_AUTH_SOCK"] = socket
+        cloud.start("ssh-add", other).ends_with(0)
+        assert "Started on pod" in cloud.launch(*ONE, "--yes").ends_with(0)
+
+        shutil.copy(key, unlocked := cloud.root / "unlocked")
+        cloud.start("ssh-keygen", "-p", "-a1", "-P", "", "-N", "a secret", "-f", key).ends_with(0)
+        assert f"ssh-add {key}" in cloud.launch(*ONE, "--tpu=new", "--yes").ends_with(2)
+        assert len(cloud.calls("create")) == 1
+        cloud.start("ssh-add", unlocked).ends_with(0)
+        assert "already under way" in cloud.launch(*ONE).ends_with(0)
 
 
 def test_large_data_is_not_shipped(tmp_path, corpus):
@@ -346,7 +405,7 @@ def test_the_same_inputs_give_the_same_bundle_and_name():
     [
         ONE,
         (*TWO, "--delete-after", f"--job-dir=gs://bucket/{AWKWARD}", f"--env=A={AWKWARD}"),
-        (*ONE, "--watch", "--image=a-docker.pkg.dev/b", "--mount=/a b", "--job-dir=/a b/$c"),
+        (*ONE, "--watch", "--image=a-docker.pkg.dev/b", "--mount=/a b=h:/c d", "--job-dir=/a b/$c"),
         (*ONE, "--target=tpu7x-8", "--set=ICI_MESH_SHAPE=[1,8,1]", "--watch"),
         TINY,
         (*TINY, "--data=gs://bucket/c4"),
@@ -375,7 +434,7 @@ def test_pax_trains_on_two_slices_through_a_preemption_and_a_stop(tmp_path, corp
     arguments = ("tpu", "Own", "--module=team.own", *JOB, "--target=v5e-1", "--spot", "--watch")
     job = tmp_path / "nfs/job"
     job.parent.mkdir()
-    arguments += (f"--mount={job.parent}", f"--job-dir={job}", "--env=JAX_PLATFORMS=cpu")
+    arguments += (f"--mount={job.parent}=nfs:/a", f"--job-dir={job}", "--env=JAX_PLATFORMS=cpu")
     arguments += ("--yes", "--poll=2")
 
     with Cloud(tmp_path, workers=1, trains=True) as cloud:
@@ -408,7 +467,7 @@ def test_a_worker_installs_everything_from_nothing_and_trains(tmp_path):
         variables["PATH"] += f":{sys.base_prefix}/bin"
         cloud.change(variables={k: v for k, v in variables.items() if k != "HOME"})
         flags = ("--data=demo", "--steps=2", "--set=VOCAB_SIZE=1024", "--set=EVAL_INTERVAL_STEPS=0")
-        flags += (f"--mount={job.parent}", f"--job-dir={job}", "--env=JAX_PLATFORMS=cpu")
+        flags += (f"--mount={job.parent}=nfs:/a", f"--job-dir={job}", "--env=JAX_PLATFORMS=cpu")
         cloud.launch(*TINY, *flags, "--watch", "--poll=2", "--yes").ends_with(0, seconds=1800)
     record = run_record(job)
     assert (record["state"], record["step"]) == ("finished", 2) and "libtpu" in record["versions"]

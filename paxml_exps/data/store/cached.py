@@ -3,6 +3,8 @@
 import logging
 import re
 import time
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import filelock
 
@@ -55,6 +57,20 @@ def needs_store(data: str, tokenizer: str) -> bool:
         )
     except ExpsError:
         return False
+
+
+def streamed_data(earlier_input: Mapping[str, Any]) -> str | None:
+    """From the `input` of run.json: the digest of the data, if that run streamed it."""
+    return None if earlier_input.get("is_stored") else earlier_input.get("data")
+
+
+def to_prepare(
+    corpora: Sequence[str], tokenizer: str, resets_at_documents: bool, streamed: str | None
+) -> list[str]:
+    """Those of which a run makes a store. One that has `streamed` its data goes on doing so."""
+    must = len(corpora) > 1 or resets_at_documents or tokenizer.endswith(".json")
+    raw = (path for path in corpora if not inputs.store_of(path))
+    return [path for path in raw if must or needs_store(path, inputs.T5 if streamed else tokenizer)]
 
 
 def _is_whole(folder: str) -> bool:

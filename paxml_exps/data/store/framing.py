@@ -10,7 +10,6 @@ from paxml_exps.catalog import inputs
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import InputError
 
-_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
 _PLACES = {"bos": "begins", "eos": "ends"}
 
 
@@ -40,7 +39,7 @@ def _settings(file: str | None, encoder: encoders.Encoder) -> dict[str, Any]:
     path, found = storage.at(file or "."), dict[str, Any]()
     if not file or (isinstance(encoder, encoders.SentencePiece) and path.name != encoder.file_name):
         return found
-    for name in _SETTINGS:
+    for name in inputs.TOKENIZER_SETTINGS:
         try:
             record = json.loads((path.parent / name).read_if_present() or b"{}")
             found |= {key: value for key, value in record.items() if value is not None}

@@ -11,7 +11,6 @@ from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping
 from paxml_exps.launch.job import Job
 from paxml_exps.launch.tpu import bundle as tpu_bundle
-from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.planning.hardware import Target
 from paxml_exps.storage import manifest
 
@@ -23,12 +22,18 @@ RUNTIMES = {
 }
 _IN_GCLOUD = {"v5e": "v5litepod"}
 _NAME = r"[a-z]([a-z0-9-]{0,55}[a-z0-9])?"
+_MOUNT = r"(?P<folder>/[^:]*[^:/]/*)(=(?P<export>[A-Za-z0-9][\w.-]*:/.*))?"
+_DURATION = r"(?=.)([0-9]+d)?([0-9]+h)?([0-9]+m)?"
+_MOST_FLEX_START_MINUTES = 7 * 24 * 60
 _BUCKET = r"gs://[^/]+"
 # The flags that say what is created and where, which the prompt states, and ours for each.
 _OURS = {
     **dict.fromkeys(("--accelerator-type", "--type", "--topology"), "--target"),
     **dict.fromkeys(("--node-id", "--node-prefix"), "--tpu"),
     "--node-count": "--slices",
+    "--provisioning-model": "--spot or --flex-start",
+    "--best-effort": "--spot",
+    "--max-run-duration": "--flex-start",
     **{flag: flag for flag in ("--spot", "--reserved", "--runtime-version", "--zone", "--project")},
 }
 
@@ -41,8 +46,11 @@ class Place:
     zone: str
     project: str | None = None
     internal_ip: bool = False
+    iap: bool = False
 
     def __post_init__(self) -> None:
+        if self.internal_ip and self.iap:
+            raise InputError("A connection is either by --internal-ip or --tunnel-through-iap.")
         if not re.fullmatch(_NAME, self.name):
             raise InputError(
                 f"{self.name!r} cannot name a TPU. Use lower-case letters, digits and hyphens, "
@@ -60,13 +68,17 @@ class Place:
         return [f"--zone={self.zone}", *self.project_flags]
 
     @property
+    def _route(self) -> list[str]:
+        return [*["--internal-ip"] * self.internal_ip, *["--tunnel-through-iap"] * self.iap]
+
+    @property
     def connection_flags(self) -> list[str]:
-        return [*["--internal-ip"] * self.internal_ip, "--quiet"]
+        return [*self._route, "--quiet"]
 
     def command(self, verb: str) -> str:
         """What the user types to act on it."""
         words = ["paxml-exps", "launch", verb, self.name, *self.flags]
-        return " ".join(map(shell.quote, [*words, *["--internal-ip"] * self.internal_ip]))
+        return " ".join(map(shell.quote, [*words, *self._route]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,13 +90,33 @@ class Order:
     reserved: bool
     runtime_version: str | None
     flags: tuple[str, ...]  # more of gcloud's
+    flex_start: str | None = None  # for how long
 
 
 @dataclasses.dataclass(frozen=True)
 class Software:
     image: str | None
     packages: tuple[str, ...]
-    mounts: tuple[str, ...]
+    mounts: tuple[str, ...]  # as DIR, or DIR=HOST:/EXPORT
+
+    def __post_init__(self) -> None:
+        for mount in self.mounts:
+            if not re.fullmatch(_MOUNT, mount):
+                raise InputError(
+                    "--mount takes a full path with no colon, and may add an NFS export to mount "
+                    f"there, such as /mnt/nfs=10.0.0.2:/share: {mount}"
+                )
+
+    def _parsed(self) -> list[re.Match[str]]:
+        return [found for mount in self.mounts if (found := re.fullmatch(_MOUNT, mount))]
+
+    @property
+    def folders(self) -> list[str]:
+        return [mount["folder"] for mount in self._parsed()]
+
+    @property
+    def exports(self) -> dict[str, str]:
+        return {mount["folder"]: mount["export"] for mount in self._parsed() if mount["export"]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,17 +140,19 @@ def accelerator_type(target: Target) -> str:
     return f"{_IN_GCLOUD.get(chip.name, chip.name)}-{math.prod(target.shape) * chip.cores}"
 
 
-def _why_not_created(order: Order) -> str | None:
-    target, chip = order.target, order.target.chip
+def _why_not_created(order: Order, software: Software) -> str | None:
+    chip = order.target.chip
     if not (order.runtime_version or chip.name in RUNTIMES):
         return (
-            f"Google offers {chip.name} through GKE and Compute Engine, not the Cloud TPU API that "
-            "this drives. If your project has it there, pass its --runtime-version."
+            f"Google offers {chip.name} through GKE, not the Cloud TPU API that this drives. Use "
+            "`launch gke`, or if your project has it in that API, pass its --runtime-version."
         )
-    if target.shape not in chip.shapes and chip.name != "v4":
+    has_startup_script = any("startup-script" in flag for flag in order.flags)
+    bare = [folder for folder in software.folders if folder not in software.exports]
+    if bare and not has_startup_script:
         return (
-            f"The released gcloud takes a topology for v4 alone. Create {target} yourself, with "
-            "`gcloud alpha`, and name it as --tpu."
+            f"A new TPU has nothing mounted on {bare[0]}. Say what to mount there, as --mount "
+            f"{bare[0]}=HOST:/EXPORT, or give a startup-script that does it as a --create-flag."
         )
     return None
 
@@ -138,15 +172,32 @@ def _require_extra(flag: str) -> None:
 
 def _described(order: Order) -> str:
     kind = "spot" if order.spot else "reserved" if order.reserved else "on demand"
+    kind = f"flex-start for {order.flex_start}" if order.flex_start else kind
     more = f", with {' '.join(map(shell.quote, order.flags))}" if order.flags else ""
     return f"{order.target}, {order.target.chips:,} chip(s), {kind}{more}"
 
 
+def _capacity_flags(order: Order) -> list[str]:
+    if order.spot + order.reserved + (order.flex_start is not None) > 1:
+        raise InputError("A TPU is either --spot, --reserved or --flex-start.")
+    if order.flex_start is None:
+        # With --spot alone, the alpha track also asks for the standard provisioning model.
+        return ["--spot", "--provisioning-model=spot"] * order.spot + [
+            "--reserved"
+        ] * order.reserved
+    found = re.fullmatch(_DURATION, order.flex_start)
+    days, hours, minutes = (int(n[:-1] or 0) for n in found.groups("")) if found else (0, 0, 0)
+    if not 0 < (days * 24 + hours) * 60 + minutes <= _MOST_FLEX_START_MINUTES:
+        raise InputError(
+            f"--flex-start takes up to 7 days, such as 90m, 6h or 2d12h, not {order.flex_start!r}."
+        )
+    return ["--provisioning-model=flex-start", f"--max-run-duration={order.flex_start}"]
+
+
 def _create_command(place: Place, order: Order) -> list[str]:
+    """On the alpha track, which alone can ask that maintenance first send the run a SIGTERM."""
     target, chip = order.target, order.target.chip
     runtime = order.runtime_version or RUNTIMES.get(chip.name)
-    if order.spot and order.reserved:
-        raise InputError("A TPU is either --spot or --reserved.")
     for flag in order.flags:
         _require_extra(flag)
     size = [f"--accelerator-type={accelerator_type(target)}"]
@@ -156,31 +207,17 @@ def _create_command(place: Place, order: Order) -> list[str]:
     if target.slices > 1:
         nodes = [f"--node-count={target.slices}", f"--node-prefix={place.name}"]
     return [
-        *("gcloud", "compute", "tpus", "queued-resources", "create", place.name),
+        *("gcloud", "alpha", "compute", "tpus", "queued-resources", "create", place.name),
         *(*place.flags, *nodes, *size, f"--runtime-version={runtime}"),
-        *["--spot"] * order.spot,
-        *["--reserved"] * order.reserved,
+        *(*_capacity_flags(order), "--autocheckpoint-enabled"),
         *(*order.flags, "--quiet"),
     ]
-
-
-def _require_shared(job_dir: str, software: Software) -> None:
-    for mount in software.mounts:
-        if not re.fullmatch(r"/[^:]*[^:/]/*", mount):
-            raise InputError(f"--mount takes a full path with no colon, such as /mnt/nfs: {mount}")
-    in_bucket = re.match(rf"{_BUCKET}/[^/]", job_dir)
-    if not (in_bucket or tpu_bundle.mount_of(job_dir, software.mounts)):
-        raise InputError(
-            f"The job folder {job_dir} is not one that the workers share, and each writes a part "
-            "of every checkpoint. Use gs://BUCKET/FOLDER, or name a file system that all of them "
-            "mount with --mount."
-        )
 
 
 def _tokenizer_places(job: Job) -> list[str]:
     """In a bucket that we may not read, the data may be a store, which has its own."""
     places = [path for path in job.tokenizer_places() if path.startswith("gs://")]
-    return places and [*places, f"{job.spec.attributes['DATA'].rstrip('/')}/{manifest.MANIFEST}"]
+    return places and [*places, f"{str(job.main_corpus).rstrip('/')}/{manifest.MANIFEST}"]
 
 
 def _registry(image: str | None) -> str | None:
@@ -193,21 +230,19 @@ def _worker_script(
     placed: tpu_bundle.Inputs, bundle: tpu_bundle.Bundle, target: Target, software: Software
 ) -> shell.Code:
     job = placed.job
-    # Flags that `compile` saw must also hold for the run.
-    libtpu = libtpu_variables({**os.environ, **job.variables})
-    variables = {"JAX_PLATFORMS": "tpu,cpu", "PYTHONUNBUFFERED": "1", **job.variables, **libtpu}
     return shell.render(
         "tpu_worker",
         arguments=job.arguments,
-        variables=shell.assignments(variables),
+        variables=shell.assignments(tpu_bundle.variables_on_a_tpu(job)),
         slices=target.slices,
         bundle=bundle,
         image=software.image,
         registry=_registry(software.image),
-        volumes=[f"--volume={mount}:{mount}" for mount in software.mounts],
-        needed=[*software.mounts, *placed.mounted],
+        volumes=[f"--volume={mount}:{mount}" for mount in software.folders],
+        exports=software.exports,
+        needed=[*software.folders, *placed.mounted],
         job_dir=job.job_dir,
-        shared_mount=tpu_bundle.mount_of(job.job_dir, software.mounts),
+        shared_mount=tpu_bundle.mount_of(job.job_dir, software.folders),
     )
 
 
@@ -220,11 +255,11 @@ def launch_script(
     software: Software,
     conduct: Conduct,
 ) -> str:
-    _require_shared(job.job_dir, software)
+    tpu_bundle.require_shared(job.job_dir, software.folders)
     if software.image and software.packages:
         raise InputError("--pip adds nothing to an --image. Build the packages into it.")
     create, target = _create_command(place, order), order.target
-    placed = tpu_bundle.place_inputs(job, software.mounts)
+    placed = tpu_bundle.place_inputs(job, software.folders)
     bundle = tpu_bundle.build(placed, users, software.packages)
     worker = _worker_script(placed, bundle, target, software)
     bucket = re.match(_BUCKET, job.job_dir)
@@ -236,7 +271,7 @@ def launch_script(
         poll_seconds=f"{conduct.poll_seconds:g}",
         conduct=conduct,
         create=create,
-        cannot_create=_why_not_created(order),
+        cannot_create=_why_not_created(order, software),
         described=_described(order),
         accelerator=accelerator_type(target),
         topology=target.topology,

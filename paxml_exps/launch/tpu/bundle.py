@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +14,9 @@ from paxml_exps.catalog import inputs
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shell, shipping
 from paxml_exps.launch.job import Job
+from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.stack import support
+from paxml_exps.storage import manifest
 
 _MOST_MIB = 100
 _OWN = ".launch"  # the bundle's folder for all that is not code
@@ -43,6 +46,31 @@ class Bundle:
 def mount_of(path: str, mounts: Sequence[str]) -> str | None:
     below = PurePosixPath(os.path.normpath(path)).is_relative_to
     return next((mount for mount in mounts if below(mount)), None)
+
+
+def require_shared(job_dir: str, mounts: Sequence[str]) -> None:
+    if not (re.match(r"gs://[^/]+/[^/]", job_dir) or mount_of(job_dir, mounts)):
+        raise InputError(
+            f"The job folder {job_dir} is not one that the workers share, and each writes a part "
+            "of every checkpoint. Use gs://BUCKET/FOLDER, or name a file system that all of them "
+            "mount with --mount."
+        )
+
+
+def variables_on_a_tpu(job: Job) -> dict[str, str]:
+    # Flags that `compile` saw must also hold for the run.
+    libtpu = libtpu_variables({**os.environ, **job.variables})
+    return {"JAX_PLATFORMS": "tpu,cpu", "PYTHONUNBUFFERED": "1", **job.variables, **libtpu}
+
+
+def package_files() -> shipping.Files:
+    return dict(shipping.files_in(_PACKAGE, "paxml_exps"))
+
+
+def _beside(tokenizer: Path, there: str) -> shipping.Files:
+    """The files that say which tokens go round a document. Without them, the batches differ."""
+    files = (tokenizer.with_name(name) for name in (*inputs.TOKENIZER_SETTINGS, manifest.MANIFEST))
+    return {f"{there.rpartition('/')[0]}/{file.name}": file for file in files if file.is_file()}
 
 
 def _shippable(job: Job, name: str, value: str) -> Path:
@@ -78,6 +106,7 @@ def place_inputs(job: Job, mounts: Sequence[str]) -> Inputs:
                 paths[name] = corpora = {k: there if v == value else v for k, v in corpora.items()}
             files = shipping.files_in(path, there)
             shipped |= shipping.require_small(files, _MOST_MIB, _ELSEWHERE)
+            shipped |= _beside(path, there) if name == "TOKENIZER" else {}
     return Inputs(job.with_paths(paths), shipped, in_buckets, mounted)
 
 
@@ -109,7 +138,7 @@ def build(placed: Inputs, users: shipping.Files, packages: Sequence[str]) -> Bun
     content = shipping.archive(
         {
             **shipping.require_small(users.items(), _MOST_MIB, _ELSEWHERE),
-            **dict(shipping.files_in(_PACKAGE, "paxml_exps")),
+            **package_files(),
             **placed.shipped,
             f"{_OWN}/requirements.txt": requirements,
             f"{_OWN}/constraints.txt": constraints,

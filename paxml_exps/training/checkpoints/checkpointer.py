@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,7 @@ class Hooks:
     after_copy: Callable[[int, bool], None] = lambda *_: None  # with a step, and if it is the last
     after_commit: Callable[[int], None] = lambda _: None  # in the background
     before_pruning: Callable[[], None] = lambda: None  # in the background
+    stood_still: Callable[[float], None] = lambda _: None  # with the seconds that a save took
 
 
 class Checkpointer:
@@ -169,18 +171,22 @@ class Checkpointer:
     def _save(self, step: int, state: Any, shapes: Any, *, is_last: bool) -> None:
         if not self._pax.saves or (self._newest is not None and self._newest >= step):
             return
+        began = time.monotonic()
         self.wait_until_finished()  # a host's memory holds one copy of the state
+        waited = time.monotonic() - began
         note = dataclasses.replace(
             self._before_save(step),
             run_id=self._hooks.run_id,
             is_milestone=self._keeping.is_milestone(step),
         )
+        began = time.monotonic()  # until here, the devices were finishing their steps
         self._writing = self._writer.submit(self._write, Save(state, shapes, self._how), step, note)
         self.saved_step = self._newest = step
         self._on_trial[step] = self._writing
         if is_last:  # the weights come before all else
             self.wait_until_finished()
         self._hooks.after_copy(step, is_last)
+        self._hooks.stood_still(waited + time.monotonic() - began)
 
     def wait_until_finished(self) -> None:
         """Every host calls this at the same point, and all raise what any has run into."""

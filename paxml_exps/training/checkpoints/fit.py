@@ -13,6 +13,7 @@ from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.storage.checkpoint_files import saved_weights
 from paxml_exps.training.checkpoints import other_model
+from paxml_exps.training.conditions import folder
 
 _SHOWN = 3
 
@@ -61,7 +62,5 @@ def misfits(experiment: Any, checkpoint: epath.Path) -> list[str]:
 
 def require_fit(experiment: Any, checkpoint: epath.Path) -> None:
     """Refuses weights of other shapes, and warns of those that were trained as another model."""
-    if lines := misfits(experiment, checkpoint):
-        head = f"The weights in {checkpoint} do not fit {type(experiment).__name__}:"
-        raise InputError("\n".join([head, *lines, "Use the attributes that it was trained with."]))
+    folder.require_fit(type(experiment).__name__, checkpoint, lambda it: misfits(experiment, it))
     other_model.warn(experiment, checkpoint)

@@ -8,28 +8,15 @@ from paxml_exps import storage
 from paxml_exps.catalog import weights_meaning
 from paxml_exps.catalog.attributes import SOURCES_OF_WEIGHTS
 from paxml_exps.catalog.spec import Spec
-from paxml_exps.errors import InputError
-from paxml_exps.storage import imported, job_folder
+from paxml_exps.storage import job_folder
 from paxml_exps.storage.checkpoint_files import CheckpointFiles, CheckpointRecord, find_checkpoint
 
 _log = logging.getLogger(__name__)
 
 
-def require_parent(spec: Spec, batches: dict[str, Any]) -> None:
-    """Says what the branch changes. `batches` are its `input_facts`."""
-    step, checkpoint = find_checkpoint(parent := str(spec.values.BRANCH_FROM))
-    record = job_folder.read_record(checkpoint.parent.parent)
-    if imported.KEY in record:
-        raise InputError(f"{parent} holds no run to go on with. {imported.how_to_train(parent)}")
-    before = weights_meaning.attributes_at(record, step)
-    other = list(weights_meaning.state_changes(before, spec.attributes)) if before else []
-    if record.get("input", {}).get("tokenizer") not in (None, batches["tokenizer"]):
-        other.append("the tokenizer")
-    if other:
-        raise InputError(
-            f"A branch cannot change {' or '.join(other)} of {parent}. Use its settings, or start "
-            "a new run from its weights with INITIAL_WEIGHTS."
-        )
+def announce_changes(spec: Spec) -> None:
+    step, checkpoint = find_checkpoint(str(spec.values.BRANCH_FROM))
+    before = weights_meaning.attributes_at(job_folder.read_record(checkpoint.parent.parent), step)
     changed = job_folder.changed_attributes(before, spec.attributes)
     if said := [
         f"{n} from {a} to {b}" for n, (a, b) in changed.items() if n not in SOURCES_OF_WEIGHTS

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import datetime
 import json
+import math
 import os
+import socket
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -23,9 +25,11 @@ from paxml_exps.storage.job_folder import (
 )
 from paxml_exps.storage.metrics_file import MetricsFile
 from paxml_exps.storage.mirror import Mirror
+from paxml_exps.training.tracking import clock
 from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
 
 _SECONDS_BETWEEN_SAVES = 5
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 30  # where rows are further apart
 _MOST_NOTICES = 1000
 
 
@@ -52,13 +56,16 @@ class JobFolder(Tracker):
             "attributes": spec.attributes,
             "versions": {"paxml_exps": paxml_exps.__version__, **versions()},
         }
-        self._saved_at = 0.0
+        self._saved_at, self._recorded_step = 0.0, 0
+        self._clock = clock.StartClock()
+        self._this_start: dict[str, Any] = {}  # its entry in `starts`
         self.unsent_before: Mapping[str, Any] | None = None  # from the checkpoint that it resumes
 
     def _save(self, state: RunState, step: int) -> None:
         record = {"format_version": FORMAT_VERSION, "state": state.value, "step": step}
+        self._this_start["seconds"] = self._clock.seconds()
         text = json.dumps(record | self._facts, indent=2) + "\n"
-        self._saved_at = time.monotonic()
+        self._saved_at, self._recorded_step = time.monotonic(), step
         storage.at(self._mirror.path / RUN_FILE).write(text.encode())
 
     def _save_running(self, step: int) -> None:
@@ -67,6 +74,7 @@ class JobFolder(Tracker):
 
     def _append(self, row: dict[str, Any]) -> None:
         self._metrics.add(row)
+        self._recorded_step = row["step"]
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self._save_running(row["step"])
 
@@ -80,7 +88,9 @@ class JobFolder(Tracker):
             now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
             after = earlier and {"state": earlier["state"], "step": earlier["step"]}
             start = {"time": now, "step": step, "after": after or None, "changed": changed}
+            start |= {"host": socket.gethostname(), "steps": total, "reached": step, "loss": None}
             facts["starts"].append(start)
+            self._this_start = start
 
     def start(self, step: int, total: int) -> None:
         self._add_start(step, total)
@@ -93,6 +103,15 @@ class JobFolder(Tracker):
         self._metrics.go_back_to(step - is_first, self.unsent_before)
         self._save(RunState.RUNNING, step)
         self._mirror.hurry()
+
+    def step(self, step: int, loss: float, tokens_per_second: float) -> None:
+        self._clock.stepped()
+        self._this_start.update(reached=step, loss=loss if math.isfinite(loss) else None)
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SIGNS_OF_LIFE:
+            self._save_running(self._recorded_step)
+
+    def stood_still_to_save(self, seconds: float) -> None:
+        self._clock.saved(seconds)
 
     def unsent_metrics(self) -> dict[str, Any] | None:
         return self._metrics.unsent()
@@ -122,5 +141,6 @@ class JobFolder(Tracker):
         try:
             self._save(state, step)
         finally:
+            clock.begin()  # for the next run in this process
             if self._mirror is not self._shared_mirror:
                 self._mirror.close()

@@ -1,0 +1,1 @@
+"""A run on Google Kubernetes Engine: its manifest, and the cluster that takes it."""
