@@ -13,7 +13,7 @@ from paxml_exps.training.tracking import clock, hardware_facts, job_tracker
 from paxml_exps.training.tracking.trackers import RunState, Summary, Validation
 
 NAME = "C4Spmd16BAdam32Replicas"
-TOKENS = 1024 * 1024  # of a step
+TOKENS = 512 * 1024  # of a step
 
 
 def devices(kind, shape, slices=1, cores=1):
@@ -30,13 +30,13 @@ def devices(kind, shape, slices=1, cores=1):
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    """Of 100 steps of 20 s. It saves at 20, is killed after 35, and is at 60 in its second start."""
+    """Of 100 steps of 20 s. It saves at 20, is killed after 35, resumes, and is now at 60."""
     now = types.SimpleNamespace(seconds=0.0)
     for module in (clock, job_tracker):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now.seconds))
     monkeypatch.setattr(clock, "_began", 0.0)
     spec = SPECS[NAME].overridden({"NUM_TRAIN_STEPS": 100})
-    facts = {"run_id": "a", "input": {"global_batch": 1024, "seq_len": 1024}}
+    facts = {"run_id": "a", "input": {"global_batch": 512, "seq_len": 1024}}
     facts |= hardware_facts.to_record(spec, devices("TPU v4", (2, 4, 4)))
     for first, last in ((0, 35), (20, 60)):
         now.seconds += 5000  # without machines

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from helpers import invoke
 from jobs import wait_for
-from launching import AWKWARD, GKE, dry_run, jobset_in, on_gke, pod_of
+from launching import AWKWARD, dry_run, jobset_in, on_gke, pod_of
 
 from paxml_exps.launch.gke.manifest import as_yaml
 
@@ -185,7 +185,8 @@ def test_a_run_is_submitted_joined_followed_replaced_and_stopped(bucket, monkeyp
     assert "failed (It failed), after 3 of" in shown and "exited 1: The last words" in shown
 
     assert "Submitted run" in said(0, *run, "--steps=5")
-    assert (second := get("jobset", "run"))["metadata"]["uid"] != first["metadata"]["uid"]
+    second = get("jobset", "run")
+    assert second["metadata"]["uid"] != first["metadata"]["uid"]
     kubectl("create", "-f", "-", given=job_of(second, "run-slice-0"))
     pods_of("run-slice-0", 2)
     said(0, "gke", "stop", "run")
@@ -199,7 +200,7 @@ def test_a_run_is_submitted_joined_followed_replaced_and_stopped(bucket, monkeyp
 def test_a_jobset_of_someone_else_is_left_alone(bucket):
     jobset = jobset_in(dry_run(*on_gke("v6e-4"), "--jobset=theirs"))
     kubectl("create", "-f", "-", given=as_yaml([jobset | {"metadata": {"name": "theirs"}}]))
-    again = (*GKE, "LmCloudSpmdTest", "--target=v6e-4", f"--job-dir={bucket / 'job'}")
+    again = (*on_gke("v6e-4"), f"--job-dir={bucket / 'job'}")
     for words in (("gke", "stop", "theirs"), (*again, "--jobset=theirs")):
         status, said = invoke("launch", *words)
         assert status == 2 and "not made by paxml-exps" in said

@@ -12,6 +12,7 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.storage import job_folder
+from paxml_exps.storage.location import MOVING
 from paxml_exps.training.conditions import folder, tokenizer
 
 Condition = Callable[[], object]  # raises InputError
@@ -48,6 +49,8 @@ def of_a_run(
         nonlocal goes_on
         if not sees(job_dir):
             goes_on = True  # for all that we know
+        elif (storage.at(job_dir) / MOVING).stat():
+            return  # the run first finishes an earlier --fresh, which leaves the folder empty
         elif fresh:
             job_folder.holds_run(job_dir)
         elif (found := folder.survey(storage.at(job_dir))).good:
