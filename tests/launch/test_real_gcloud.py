@@ -115,7 +115,7 @@ def test_every_command_of_every_flow_gets_through_to_the_api(tmp_path, api, real
             bodies.append(body)
         if "ls" in call:  # the words by which the script tells what is absent
             assert "not found: 404" in result.stderr or "matched no objects" in result.stderr
-    assert specs[0]["multisliceParams"] == {"nodeCount": 2, "nodeIdPrefix": "pod"}
+    assert specs[0]["multiNodeParams"] == {"nodeCount": 2, "nodeIdPrefix": "pod"}
     assert [spec["spot"] for spec in specs] == [True] + [False] * 4
     assert [spec["node"].get("acceleratorType") for spec in specs[:3]] == [
         *("v5p-8", "v5litepod-1", "v6e-4")
