@@ -74,6 +74,8 @@ def _note_secret(secret: manifest.Object) -> None:
     metavar="N",
     help="At most so many, after preemptions.",
 )
+@click.option("--watch", is_flag=True, help="Stay until the run ends. Restarts do not need it.")
+@launch_job.poll
 @launch_job.it_fits
 def command(launch: Launch, **flags: Any) -> None:
     """Start a run as a JobSet on a GKE cluster, which restarts it after a preemption.
@@ -99,7 +101,10 @@ def command(launch: Launch, **flags: Any) -> None:
     launch.check_buckets()
     run = OnCluster(workload.name, flags["context"], flags["namespace"], launch.environment)
     print(f"Submitted {run.name}." if run.submit(made) else f"{run.name} is already under way.")
-    print(f"To follow it: {run.command('status')}, or logs --follow")
+    print(f"To follow it: {run.command('status')}, or logs --follow", flush=True)
+    if flags["watch"]:
+        run.watch(flags["poll"])
+        print("The run has finished.")
 
 
 @click.command("gke status")

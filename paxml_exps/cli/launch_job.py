@@ -72,6 +72,17 @@ def finite(context: click.Context, option: click.Parameter, value: float | None)
     return value
 
 
+poll = click.option(
+    "--poll",
+    type=click.FloatRange(0.1, 3600),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    callback=finite,
+    help="Between looks at the run.",
+)
+
+
 def launcher(command: Callable[..., None], *, runs_here: bool = True) -> Callable[..., None]:
     """Adds the shared options, and calls `command` with a Launch that has passed `check`.
 

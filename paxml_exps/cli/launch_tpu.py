@@ -9,7 +9,7 @@ import click
 
 from paxml_exps.api.launching import Launch
 from paxml_exps.cli import launch_job, output, targets
-from paxml_exps.cli.launch_job import dry_run, finite, includes, launcher, run_or_print, start
+from paxml_exps.cli.launch_job import dry_run, includes, launcher, run_or_print, start
 from paxml_exps.launch import tpu
 
 _yes = click.option("--yes", is_flag=True, help="Create and delete without asking.")
@@ -81,15 +81,7 @@ def _named(name: str, flags: dict[str, Any]) -> tpu.Place:
     help="At most so many; 10 by default. Implies --watch.",
 )
 @click.option("--delete-after", is_flag=True, help="Delete the TPU at the end. Implies --watch.")
-@click.option(
-    "--poll",
-    type=click.FloatRange(0.1, 3600),
-    default=60,
-    show_default=True,
-    metavar="SECONDS",
-    callback=finite,
-    help="Between looks at the TPU.",
-)
+@launch_job.poll
 @launch_job.it_fits
 @_yes
 def command(launch: Launch, **flags: Any) -> None:

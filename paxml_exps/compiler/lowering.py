@@ -75,7 +75,9 @@ class _Run:
             self._partitioner.setup(self._task, key, train_inputs_shape_dtype=inputs)
             self._metadata = metadata = self._partitioner.get_train_state_metadata()
         self._key = pax_adapter.placed(key, jax.sharding.PartitionSpec(), self._mesh)
-        self.state = pax_adapter.placed(metadata.padded_global_shapes, metadata.partition_specs, self._mesh)
+        self.state = pax_adapter.placed(
+            metadata.padded_global_shapes, metadata.partition_specs, self._mesh
+        )
         self.splits_axes = not device_mesh.pax_can_arrange(self._task.model, devices)
 
     def lower(self, program: Program) -> Any:
@@ -92,7 +94,9 @@ class _Run:
         inputs = _with_rows(shapes, fed_rows(batch, self._target))
         step, input_specs = partition(inputs)
         static = trainer_lib.BaseStepFnStaticArgs(unpadded_global_batch_size=batch)
-        return step.lower(state, self._key, pax_adapter.placed(inputs, input_specs, self._mesh), static)
+        return step.lower(
+            state, self._key, pax_adapter.placed(inputs, input_specs, self._mesh), static
+        )
 
     def _without_data(self, program: Any) -> Any:
         return pax_adapter.step_without_data(program, self._task, self._partitioner)

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from helpers import invoke
 from jobs import wait_for
-from launching import AWKWARD, dry_run, jobset_in, on_gke, pod_of
+from launching import AWKWARD, Pods, dry_run, jobset_in, on_gke, pod_of
 
 from paxml_exps.launch.gke.manifest import as_yaml
 
@@ -65,6 +65,11 @@ def pods_of(name, count):
 def set_status(kind, name, **status):
     patch = json.dumps({"status": status})
     kubectl("patch", kind, name, "--subresource=status", "--type=merge", f"--patch={patch}")
+
+
+def condition(kind, reason):
+    said = {"reason": reason, "message": "Its words", "lastTransitionTime": "2000-01-01T00:00:00Z"}
+    return {"type": kind, "status": "True", **said}
 
 
 def end_pod(name, status, **more):
@@ -178,11 +183,9 @@ def test_a_run_is_submitted_joined_followed_replaced_and_stopped(bucket, monkeyp
     said(0, "gke", "logs", "run", "--worker=1")
     assert "no such pod" in said(2, "gke", "logs", "run", "--worker=2")
     end_pod(pods[0], 1)
-    failed = {"type": "Failed", "status": "True", "reason": "Rule", "message": "It failed"}
-    failed["lastTransitionTime"] = "2000-01-01T00:00:00Z"
-    set_status("jobset", "run", restarts=3, conditions=[failed])
+    set_status("jobset", "run", restarts=3, conditions=[condition("Failed", "Rule")])
     shown = said(0, "gke", "status", "run")
-    assert "failed (It failed), after 3 of" in shown and "exited 1: The last words" in shown
+    assert "failed (Its words), after 3 of" in shown and "exited 1: The last words" in shown
 
     assert "Submitted run" in said(0, *run, "--steps=5")
     second = get("jobset", "run")
@@ -195,6 +198,27 @@ def test_a_run_is_submitted_joined_followed_replaced_and_stopped(bucket, monkeyp
     kubectl("apply", "-f", "-", given=dry_run(*run))
     said(0, "gke", "stop", "run", "--now")
     assert not ours()
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason", "status"),
+    [
+        ("Completed", "AllJobsCompleted", 0),
+        ("Failed", "FailJobSetFailurePolicyAction", 1),
+        ("Failed", "ReachedMaxRestarts", 75),
+        (None, None, 75),
+    ],
+)
+def test_a_watcher_ends_as_the_jobset_does(kind, reason, status, bucket, tmp_path):
+    flags = (f"--job-dir={bucket / 'job'}", "--jobset=watched", "--watch", "--poll=0.2")
+    with Pods(tmp_path) as processes:
+        watcher = processes.launch(*on_gke("v6e-4"), *flags)
+        wait_for(lambda: "watched: active" in watcher.said(), [watcher])
+        if kind:
+            set_status("jobset", "watched", conditions=[condition(kind, reason)])
+        else:
+            invoke("launch", "gke", "stop", "watched")
+        watcher.ends_with(status)
 
 
 def test_a_jobset_of_someone_else_is_left_alone(bucket):

@@ -60,7 +60,9 @@ def test_after_sigterm_the_run_goes_on_bit_for_bit(base):
     assert [start["step"] for start in run_record(job)["starts"]] == [0, 8]
 
 
-def test_the_step_that_is_compiled_while_a_stream_fills_is_the_one_that_runs(base, tmp_path, caplog):
+def test_the_step_that_is_compiled_while_a_stream_fills_is_the_one_that_runs(
+    base, tmp_path, caplog
+):
     import jax
 
     with jax.log_compiles(), caplog.at_level("INFO"):

@@ -5,10 +5,11 @@ import contextlib
 import dataclasses
 import json
 import subprocess
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from paxml_exps import notes
-from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.errors import ExpsError, InputError, StoppedError
 from paxml_exps.launch import shell
 from paxml_exps.launch.gke.manifest import (
     CONTAINER,
@@ -24,6 +25,8 @@ from paxml_exps.launch.gke.manifest import (
 _JOBSETS = "jobsets.jobset.x-k8s.io"
 _SLICE, _WORKER = "jobset.sigs.k8s.io/job-index", "batch.kubernetes.io/job-completion-index"
 _ENDS = ("Completed", "Failed")
+_NO_RESTART = "ReachedMaxRestarts"  # the reason of such a failure
+_MOST_MISSES = 20  # looks in a row that the cluster does not answer
 
 
 def _condition(of: Object, kinds: Sequence[str], status: str = "True") -> Object | None:
@@ -175,6 +178,29 @@ class OnCluster:
                     self._delete()
             raise
         return True
+
+    def watch(self, poll_seconds: float) -> None:
+        """Returns once the run has finished, and raises if it ends in any other way."""
+        misses, shown = 0, list[str]()
+        while True:
+            try:
+                jobset = self.jobset()
+                lines, misses = list(self.describe(jobset)) if jobset else [], 0
+            except ExpsError:
+                if (misses := misses + 1) == _MOST_MISSES:
+                    raise
+            else:
+                if lines != shown:
+                    notes.progress("\n".join(shown := lines))
+                if not jobset:
+                    raise StoppedError("The run was stopped. The same command resumes it.")
+                if _condition(jobset, ["Completed"]):
+                    return
+                if (failed := _condition(jobset, ["Failed"])) and failed["reason"] == _NO_RESTART:
+                    raise StoppedError("No restart is left. The same command resumes the run.")
+                if failed:
+                    raise ExpsError(f"The run failed. For its output: {self.command('logs')}")
+            time.sleep(poll_seconds)
 
     def stop(self, *, now: bool = False) -> None:
         """Kueue would take a suspended JobSet up again, so it is deleted."""

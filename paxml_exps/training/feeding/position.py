@@ -1,6 +1,5 @@
 """The place that a run has reached in its training data."""
 
-from paxml_exps.data.c4_input import C4Input
 import concurrent.futures
 import logging
 import os
@@ -16,6 +15,7 @@ import tensorflow as tf
 from praxis import base_hyperparams
 
 from paxml_exps import storage
+from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import Drawn, Seekable
 from paxml_exps.training.feeding import input_state
 from paxml_exps.training.feeding.stream_buffer import StreamBuffer
