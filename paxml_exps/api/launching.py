@@ -147,18 +147,17 @@ class Launch:
                 return storage.at(path).is_remote
             return False
 
-        if bundle.mount_of(self.job.main_corpus or "", mounts):
-            self.check_tokenizer(sees_our_files=False)
-        else:
+        corpus = self.job.main_corpus or ""
+        if not (is_mounted := bundle.mount_of(corpus, mounts)):
             self.check_data(with_our_rights=False)
         self._refuse_tokenizing(mounts)
+        if is_mounted or corpus.startswith("gs://"):
+            self.check_tokenizer(sees_our_files=False)
         self._check_conditions(sees)
         return target
 
     def check_buckets(self) -> None:
         """Refuses what is surely absent from a bucket. The run may have more rights than we."""
-        if (self.job.main_corpus or "").startswith("gs://"):
-            self.check_tokenizer(sees_our_files=False)
         places = [(self.job.job_dir, True), *((path, False) for _, path in self.job.named_paths())]
         for path, writes in (place for place in places if place[0].startswith("gs://")):
             try:

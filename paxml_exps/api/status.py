@@ -178,8 +178,10 @@ def status(
     metrics, latest = _read_metrics(folder, starts), starts[-1] if starts else {"step": 0}
 
     step = max(record["step"], latest.get("reached", 0), metrics.last.get("step", 0))
-    is_newer = latest.get("loss") is not None and latest["reached"] > metrics.last.get("step", 0)
-    steps = latest.get("steps") if attributes.get("NUM_TRAIN_EPOCHS") else attributes.get(STEPS)
+    is_newer = latest.get("reached", 0) > max(metrics.last.get("step", 0), latest["step"])
+    steps = None if attributes.get("NUM_TRAIN_EPOCHS") else attributes.get(STEPS)
+    if state is RunState.RUNNING or step > latest["step"]:  # else it may have ended before it knew
+        steps = latest.get("steps", steps)
     shape = record.get("input", {})
     tokens = (shape.get("global_batch") or 0) * (shape.get("seq_len") or 0)
     by_the_rows = tokens / metrics.speed if tokens and metrics.speed else None

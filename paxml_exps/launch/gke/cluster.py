@@ -37,7 +37,7 @@ def _condition(of: Object, kinds: Sequence[str], status: str = "True") -> Object
 def _standing(pod: Object) -> str:
     """Its phase, with why it waits or how it ended."""
     status = pod.get("status", {})
-    state = next((each["state"] for each in status.get("containerStatuses") or ()), {})
+    state: Object = next((each["state"] for each in status.get("containerStatuses") or ()), {})
     if ended := state.get("terminated"):
         last = "".join(ended.get("message", "").strip().splitlines()[-1:])
         return f"exited {ended['exitCode']}" + (f": {last}" if last else "")
