@@ -12,7 +12,7 @@ from paxml_exps import storage
 from paxml_exps.api.launching import Launch
 from paxml_exps.cli import launch_job, output, targets
 from paxml_exps.errors import ExpsError
-from paxml_exps.launch import shell, tpu
+from paxml_exps.launch import tpu
 from paxml_exps.launch.gke import manifest
 from paxml_exps.launch.gke.cluster import OnCluster, job_dir_of
 
@@ -24,12 +24,13 @@ def _cluster(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _note_secret(secret: manifest.Object) -> None:
-    name, namespace = map(secret["metadata"].get, ("name", "namespace"))
-    words = ["kubectl", "create", "secret", "generic", name, *["-n", namespace] * bool(namespace)]
-    pairs = (f'--from-literal={key}="${key}"' for key in secret["data"])
+    about = secret["metadata"]
+    name = about["name"] + (f" -n {about['namespace']}" if "namespace" in about else "")
+    values = " ".join(f'--from-literal={key}="${key}"' for key in secret["data"])
+    labels = " ".join(f"{key}={value}" for key, value in about["labels"].items())
     output.note(
-        f"The pods need the Secret {name}, which is not printed. Before you apply this, run: "
-        + " ".join([*map(shell.quote, words), *pairs])
+        "The pods need a Secret, which is not printed. Before you apply this, run: "
+        f"kubectl create secret generic {name} {values} && kubectl label secret {name} {labels}"
     )
 
 
