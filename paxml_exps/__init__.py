@@ -21,6 +21,7 @@ _API = {
     "api.searching": ["Search"],
     "api.smoking": ["Smoke"],
     "api.stored": ["Evaluation"],
+    "api.sweeping": ["Ladder", "Sweep", "Trial"],
     "api.training": ["Peers"],
     "catalog.checks": ["Finding"],
     "errors": ["ExpsError", "InputError", "StoppedError"],
@@ -41,6 +42,9 @@ if TYPE_CHECKING:
     from paxml_exps.api.searching import Search as Search
     from paxml_exps.api.smoking import Smoke as Smoke
     from paxml_exps.api.stored import Evaluation as Evaluation
+    from paxml_exps.api.sweeping import Ladder as Ladder
+    from paxml_exps.api.sweeping import Sweep as Sweep
+    from paxml_exps.api.sweeping import Trial as Trial
     from paxml_exps.api.training import Peers as Peers
     from paxml_exps.catalog.checks import Finding as Finding
     from paxml_exps.errors import ExpsError as ExpsError

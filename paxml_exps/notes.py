@@ -29,3 +29,22 @@ def listening(to_notes: Listener, to_progress: Listener = lambda _: None) -> Ite
     finally:
         _for_notes.pop()
         _for_progress.pop()
+
+
+@contextlib.contextmanager
+def withheld() -> Iterator[list[str]]:
+    """Within this, notes go into the list and nowhere else."""
+    listeners, noted = list(_for_notes), list[str]()
+    _for_notes[:] = [noted.append]
+    try:
+        yield noted
+    finally:
+        _for_notes[:] = listeners
+
+
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    with withheld() as noted:
+        yield
+    for text in dict.fromkeys(noted):
+        note(text)

@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from paxml_exps.api.runs import Run
     from paxml_exps.api.searching import Search
     from paxml_exps.api.smoking import Smoke
+    from paxml_exps.api.sweeping import Ladder, Sweep
     from paxml_exps.api.training import Peers
     from paxml_exps.inspection.measure import Weight
+    from paxml_exps.sweeps.space import Over
     from paxml_exps.training.tracking.trackers import Tracker
 
 
@@ -125,17 +127,19 @@ class FoundExperiment(FlatFigures):
 
         return checking.check(self.entry, target, slices)
 
-    def plan(self, target: str, *, slices: int | None = None) -> "Plan":
+    def plan(self, target: str, *, slices: int | None = None, price: float | None = None) -> "Plan":
         """Estimates of its memory, speed and cost on a TPU slice."""
         from paxml_exps.api import planning
 
-        return planning.plan(self.entry, target, slices)
+        return planning.plan(self.entry, target, slices, price)
 
-    def search(self, target: str, *, slices: int | None = None, verify: int = 0) -> "Search":
+    def search(
+        self, target: str, *, slices: int | None = None, verify: int = 0, price: float | None = None
+    ) -> "Search":
         """Ranks other layouts at the same global batch, and compiles the best `verify`."""
         from paxml_exps.api import searching
 
-        return searching.search(self.entry, target, slices, verify)
+        return searching.search(self.entry, target, slices, verify, price)
 
     def compile(
         self,
@@ -180,6 +184,45 @@ class FoundExperiment(FlatFigures):
         if isinstance(entry, ClassEntry):
             return runs.Run(folder, experiment=entry.cls)
         return runs.Run(folder)
+
+    def sweep(
+        self,
+        job_dir: Path | None = None,
+        *,
+        over: "Over | None" = None,
+        trials: int | None = None,
+        seed: int = 0,
+        halve_at: Sequence[int] = (),
+        data: Data | None = None,
+        tokenizer: Path | None = None,
+        steps: int | None = None,
+        **conduct: Any,
+    ) -> "Sweep":
+        """Checks, trains and ranks a trial for each point. `conduct`: see sweeping.Conduct."""
+        from paxml_exps.api import sweeping
+
+        entry = self.entry.with_options((), data, tokenizer, steps)
+        how = sweeping.Conduct(job_dir=job_dir, **conduct)
+        return sweeping.sweep(entry, over, how, trials=trials, seed=seed, halve_at=halve_at)
+
+    def ladder(
+        self,
+        job_dir: Path | None = None,
+        *,
+        rungs: int | None = None,
+        smallest: float | None = None,
+        largest: float | None = None,
+        data: Data | None = None,
+        tokenizer: Path | None = None,
+        steps: int | None = None,
+        **conduct: Any,
+    ) -> "Ladder":
+        """Trains smaller versions of it as `sweep` does, and forecasts its loss from theirs."""
+        from paxml_exps.api import sweeping
+
+        entry = self.entry.with_options((), data, tokenizer, steps)
+        how = sweeping.Conduct(job_dir=job_dir, **conduct)
+        return sweeping.ladder(entry, how, rungs=rungs, smallest=smallest, largest=largest)
 
 
 def experiments(pattern: str = "*", *, modules: Sequence[str] = ()) -> list[FoundExperiment]:

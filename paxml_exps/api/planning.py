@@ -1,6 +1,7 @@
 """Estimating memory, speed and cost on a TPU slice."""
 
 import dataclasses
+import math
 
 from paxml_exps import notes
 from paxml_exps.api import targets
@@ -8,6 +9,7 @@ from paxml_exps.api.results import BESIDE_JSON, Result, with_notes
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.catalog.spec import Trait
+from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.planning import advice
 from paxml_exps.planning.estimate import basis_of, estimate
@@ -35,8 +37,28 @@ class Plan(Estimated, targets.OnTarget):
     capacity_bytes: int
     verdict: str
     basis: str
+    cost: float | None  # at the price of a chip-hour, if one was given
     steps: int = dataclasses.field(metadata=BESIDE_JSON)
     schedule: Schedule | None = dataclasses.field(repr=False, metadata=BESIDE_JSON)
+
+
+def require_price(price: float | None) -> None:
+    if price is not None and not (isinstance(price, int | float) and 0 < price < math.inf):
+        raise InputError(f"The price of a chip-hour is a number above 0, not {price!r}.")
+
+
+def cost_of(chip_hours: float, price: float | None) -> float | None:
+    return None if price is None else chip_hours * price
+
+
+def amount(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def bill(chip_hours: float, cost: float | None) -> str:
+    """The cost is in the price's own currency."""
+    money = "" if cost is None else f" (which cost {cost:,.2f})"
+    return f"{amount(chip_hours)} chip-hours{money}"
 
 
 def for_estimates(entry: Entry) -> CheckedExperiment:
@@ -56,7 +78,8 @@ def for_estimates(entry: Entry) -> CheckedExperiment:
 
 
 @with_notes
-def plan(entry: Entry, target: str, slices: int | None = None) -> Plan:
+def plan(entry: Entry, target: str, slices: int | None = None, price: float | None = None) -> Plan:
+    require_price(price)
     checked = for_estimates(entry)
     spec, figures = checked.spec, checked.require_figures()
     targets.require_match(checked, where := targets.chosen(target, slices, figures))
@@ -72,6 +95,7 @@ def plan(entry: Entry, target: str, slices: int | None = None) -> Plan:
         capacity_bytes=where.chip.usable_bytes,
         verdict=verdict,
         basis=basis_of(found.work),
+        cost=cost_of(found.chip_hours, price),
         steps=figures.steps,
         schedule=figures.schedule,
     )

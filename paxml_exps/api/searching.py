@@ -5,7 +5,7 @@ from typing import Any
 
 from paxml_exps import notes
 from paxml_exps.api import targets
-from paxml_exps.api.planning import Estimated, for_estimates
+from paxml_exps.api.planning import Estimated, cost_of, for_estimates, require_price
 from paxml_exps.api.results import BESIDE_JSON, with_notes
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.checked import CheckedExperiment
@@ -41,6 +41,7 @@ class Search(Layout, targets.OnTarget):
 
     capacity_bytes: int
     basis: str
+    cost: float | None
     subclass: str | None  # the source of a class with the best layout
     candidates: list[Layout] = dataclasses.field(repr=False)
     problem: str | None = dataclasses.field(metadata=BESIDE_JSON)
@@ -158,7 +159,14 @@ def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[R
 
 
 @with_notes
-def search(entry: Entry, target: str, slices: int | None = None, verify: int = 0) -> Search:
+def search(
+    entry: Entry,
+    target: str,
+    slices: int | None = None,
+    verify: int = 0,
+    price: float | None = None,
+) -> Search:
+    require_price(price)
     if not 0 <= verify <= SHORTLIST:
         raise InputError(f"A search verifies up to {SHORTLIST} layouts, not {verify}.")
     checked = for_estimates(entry)
@@ -180,6 +188,7 @@ def search(entry: Entry, target: str, slices: int | None = None, verify: int = 0
         **dict[str, Any](best.record(), fits=has_winner),
         capacity_bytes=where.chip.usable_bytes,
         basis=basis_of(work),
+        cost=cost_of(best.candidate.estimate.chip_hours, price),
         subclass=source,
         candidates=[Layout(**each.record()) for each in ranking],
         problem=None if has_winner else _no_winner(best, where, verify),

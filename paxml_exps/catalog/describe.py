@@ -11,7 +11,7 @@ from typing import Any
 
 from paxml_exps.catalog import source
 from paxml_exps.catalog.attributes import ACTIVATIONS, ATTRIBUTES, MODELS, REMAT_POLICIES
-from paxml_exps.catalog.spec import OVERRIDE, STEPS, Setting, Spec, Trait
+from paxml_exps.catalog.spec import OVERRIDE, STEPS, SWEEP, Setting, Spec, Trait
 
 # Pax's own base classes, by name. Ours declare their `_traits`.
 _UPSTREAM_TRAITS = {
@@ -131,6 +131,7 @@ def describe(experiment: Any) -> Spec:
             by_user=overridden or not _is_library(owners[0]),
             declared=(declared and name != _UPSTREAM_TYPO)
             or name in getattr(experiment, "_read_if_set", ())
+            or name == SWEEP
             or (overridden and name == STEPS),
             read_by_user=name in read,
             computed_from=() if overridden else source.computed_from(owners[0]).get(name, ()),

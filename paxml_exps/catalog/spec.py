@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 OVERRIDE = "--set"
 CODE = "task()"  # the origin of a value that a class's own code put in place of its attribute's
 STEPS = "NUM_TRAIN_STEPS"  # an override of it works on any experiment, even one that lacks it
+SWEEP = "SWEEP"  # any class may have it, and only `sweep` reads it
 
 
 class Trait(str, enum.Enum):

@@ -16,6 +16,7 @@ from paxml_exps.training.environment import collect_garbage_seldom
 _COMMANDS = (
     *("setup", "doctor", "list", "show", "diff", "check", "smoke", "golden", "plan", "compile"),
     *("data", "run", "eval", "report", "hf", "launch", "export"),
+    *("sweep", "ladder"),
 )
 _MODULES = {"list": "listing"}
 
@@ -43,7 +44,7 @@ class _Commands(click.Group):
 def app(context: click.Context) -> None:
     """Define, prove and run language-model experiments on Pax."""
     context.with_resource(notes.listening(output.note, output.progress))
-    if context.invoked_subcommand not in ("run", "eval", "doctor"):
+    if context.invoked_subcommand not in ("run", "eval", "doctor", "sweep", "ladder"):
         os.environ["JAX_PLATFORMS"] = "cpu"  # so as not to take a running job's chips
     if context.invoked_subcommand in ("list", "show", "diff", "check", "plan"):
         from paxml_exps.cli import buckets

@@ -3,6 +3,7 @@
 import click
 
 from paxml_exps.api import planning, searching
+from paxml_exps.api.planning import amount, bill
 from paxml_exps.catalog.attributes import FLAT
 from paxml_exps.cli import options, output, targets
 from paxml_exps.errors import ExpsError
@@ -12,10 +13,6 @@ from paxml_exps.planning.search import SHORTLIST
 
 _LABELS = {"recompute": "recomputation", "ici": "ICI", "dcn": "DCN"}
 _SHOWN = 10
-
-
-def _amount(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 def _print_plan(found: planning.Plan) -> None:
@@ -30,15 +27,15 @@ def _print_plan(found: planning.Plan) -> None:
     print(
         f"\nMFU {found.mfu:.1%} ({found.mfu_palm:.1%} as PaLM counts attention), "
         f"{output.count(round(found.tokens_per_second))} tokens/s.\n"
-        f"Its {found.steps:,} steps take {_amount(found.days)} days and "
-        f"{_amount(found.chip_hours)} chip-hours."
+        f"Its {found.steps:,} steps take {amount(found.days)} days and "
+        f"{bill(found.chip_hours, found.cost)}."
     )
     if (schedule := found.schedule) and schedule.kind != FLAT and schedule.decay_end < found.steps:
         share = schedule.decay_end / found.steps
-        days, hours = _amount(share * found.days), _amount(share * found.chip_hours)
+        part = bill(share * found.chip_hours, found.cost and share * found.cost)
         print(
             f"The {schedule.decay_end:,.0f} to the end of its decay take "
-            f"{days} days and {hours} chip-hours."
+            f"{amount(share * found.days)} days and {part}."
         )
     print(f"{found.basis}\n\n{found.verdict}")
 
@@ -69,15 +66,26 @@ def _print_search(found: searching.Search, verify: int) -> None:
     header += ["MFU", "Compiler" if verify else ""]
     rows = map(_row, found.candidates[: max(_SHOWN, verify)])
     output.print_table(header, rows, right=(2, 5, 6, 7, 8))
+    if found.cost is not None:
+        print(
+            f"\nThe first takes {amount(found.days)} days and {bill(found.chip_hours, found.cost)}."
+        )
     print(f"\n{found.basis}")
     if found.subclass:
         print(f"\nThe best, as --emit prints it:\n\n{found.subclass}")
 
 
 def search_and_print(
-    entry: Entry, target: str, slices: int | None, *, verify: int, emit: bool, as_json: bool
+    entry: Entry,
+    target: str,
+    slices: int | None,
+    *,
+    verify: int,
+    emit: bool,
+    as_json: bool,
+    price: float | None = None,
 ) -> None:
-    found = searching.search(entry, target, slices, verify)
+    found = searching.search(entry, target, slices, verify, price)
     if as_json:
         output.print_json(found.to_json())
     elif not emit:
@@ -91,6 +99,7 @@ def search_and_print(
 @click.command("plan")
 @click.argument("name")
 @targets.options(required=True)
+@targets.price
 @click.option("--search", is_flag=True, help="Rank other layouts, at the same global batch.")
 @click.option(
     "--verify",
@@ -106,6 +115,7 @@ def command(
     name: str,
     target: str,
     slices: int | None,
+    price: float | None,
     search: bool,
     verify: int | None,
     emit: bool,
@@ -116,8 +126,10 @@ def command(
     """Estimate memory, speed and cost on a TPU slice, at once. A search exits 1 if nothing fits."""
     entry = Catalog(modules).find(name, sets)
     if search or verify or emit:
-        search_and_print(entry, target, slices, verify=verify or 0, emit=emit, as_json=as_json)
+        search_and_print(
+            entry, target, slices, verify=verify or 0, emit=emit, as_json=as_json, price=price
+        )
     elif as_json:
-        output.print_json(planning.plan(entry, target, slices).to_json())
+        output.print_json(planning.plan(entry, target, slices, price).to_json())
     else:
-        _print_plan(planning.plan(entry, target, slices))
+        _print_plan(planning.plan(entry, target, slices, price))

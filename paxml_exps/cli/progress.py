@@ -61,7 +61,9 @@ class Display(Tracker, logging.Handler):
             self.say(record.getMessage())
 
     def start(self, step: int, total: int) -> None:
-        self._total = total
+        self._total, self._first = total, None
+        for earlier in self._bar.task_ids:  # of a sweep's trial before
+            self._bar.remove_task(earlier)
         if step and step >= total:
             self.say(f"The run is already at its end, step {step:,}. There is nothing to train.")
         elif self._bar.disable:

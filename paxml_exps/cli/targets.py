@@ -9,6 +9,10 @@ from paxml_exps.api.targets import MOST_SLICES, OnTarget
 from paxml_exps.cli import output
 from paxml_exps.planning import advice
 
+price = click.option(
+    "--price", type=float, metavar="AMOUNT", help="Of a chip-hour, in any currency. Adds the cost."
+)
+
 
 def options(*, required: bool) -> Callable[[Any], Any]:
     target = click.option(

@@ -8,7 +8,7 @@ from typing import Any
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, is_left_alone, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.figures import Figures
-from paxml_exps.catalog.spec import STEPS, Spec, Trait
+from paxml_exps.catalog.spec import STEPS, SWEEP, Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.megatron import model, optimizer, run
 from paxml_exps.exchange.megatron.layout import Cluster, add_layout
@@ -17,7 +17,7 @@ from paxml_exps.launch import shell
 
 VERSION = "0.21"  # of megatron-core
 # Each of our own sequences is a single segment, so PACKED_INPUT changes nothing either.
-_PAX_ONLY = (*names_with(Fact.ARRANGEMENT), "PACKED_INPUT")
+_PAX_ONLY = (*names_with(Fact.ARRANGEMENT), "PACKED_INPUT", SWEEP)
 _WIDTH = 100
 
 

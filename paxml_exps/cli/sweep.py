@@ -1,0 +1,67 @@
+"""`paxml-exps sweep`."""
+
+import click
+
+from paxml_exps.api import sweeping
+from paxml_exps.cli import options, output, trials
+from paxml_exps.errors import ExpsError
+from paxml_exps.lookup.entries import Entry
+from paxml_exps.planning.advice import as_flags
+from paxml_exps.sweeps import space
+
+
+def _steps(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
+    try:
+        return [] if text is None else [int(step) for step in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"it takes steps, such as 100,300, not {text!r}.") from None
+
+
+@click.command("sweep")
+@click.option(
+    "--over",
+    multiple=True,
+    metavar="KEY=VALUES",
+    help="V1,V2, or a range: LOW..HIGH or LOW..HIGH:log. Repeatable. Default: the class's SWEEP.",
+)
+@click.option(
+    "--trials", "count", type=int, metavar="N", help="Draw N at random. Default: the whole grid."
+)
+@click.option("--seed", default=0, show_default=True, metavar="N", help="Of those draws.")
+@click.option(
+    "--halve-at",
+    metavar="STEP,STEP",
+    callback=_steps,
+    help="At each of these steps, stop the worse half of the trials.",
+)
+@options.branch
+@trials.of_an_experiment
+def command(
+    entry: Entry,
+    conduct: sweeping.Conduct,
+    over: tuple[str, ...],
+    count: int | None,
+    seed: int,
+    halve_at: list[int],
+    as_json: bool,
+) -> None:
+    """Check a trial for each combination of values, train them all, and rank them.
+
+    The same command resumes it. It exits 1 if a trial failed, or if all diverged.
+    """
+    axes = space.from_flags(over)
+    found = trials.shown(
+        lambda how: sweeping.sweep(entry, axes, how, trials=count, seed=seed, halve_at=halve_at),
+        conduct,
+        as_json,
+    )
+    if as_json:
+        output.print_json(found.to_json())
+    else:
+        trials.print_table(found, ranked=True)
+        if best := found.best:
+            so_far = "" if found.is_complete else " so far"
+            print(f"\nThe best{so_far} is {best.job_dir}: {as_flags(best.overrides)}")
+    trials.require_no_failures(found)
+    if found.is_complete and not any(each.rank for each in found.runs):
+        raise ExpsError("No trial has a validation loss, so there is no best one.")

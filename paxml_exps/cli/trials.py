@@ -1,0 +1,106 @@
+"""The options and the printing that `sweep` and `ladder` share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from paxml_exps.api.planning import amount
+from paxml_exps.api.sweeping import Conduct, Trial, Trials
+from paxml_exps.cli import options, output, targets
+from paxml_exps.cli.progress import Display
+from paxml_exps.errors import ExpsError
+from paxml_exps.lookup.entries import Catalog
+
+_Trials = TypeVar("_Trials", bound=Trials)
+
+_OPTIONS = (
+    click.argument("name"),
+    click.option(
+        "--job-dir", metavar="DIR", help="For sweep.json, and a job folder for each trial."
+    ),
+    click.option(
+        "--steps", type=click.IntRange(min=1), metavar="N", help="The experiment's length."
+    ),
+    options.data,
+    options.tokenizer,
+    options.sets,
+    options.modules,
+    targets.options(required=False),
+    targets.price,
+    click.option(
+        "--launch",
+        metavar="'LAUNCHER FLAGS'",
+        help="Start each trial with `paxml-exps launch` and these words. Default: in this process.",
+    ),
+    click.option(
+        "--at-once",
+        type=click.IntRange(min=1),
+        default=1,
+        show_default=True,
+        metavar="N",
+        help="With --launch, the trials that run at the same time.",
+    ),
+    click.option("--dry-run", is_flag=True, help="Check, list and price the trials; train none."),
+    options.as_json,
+)
+
+
+def of_an_experiment(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the shared options, and calls `command` with an Entry and a Conduct."""
+
+    @functools.wraps(command)
+    def found(*, name: str, modules: Sequence[str], **values: Any) -> None:
+        chosen = map(values.pop, ("sets", "data", "tokenizer", "steps"))
+        entry = Catalog(modules).find(name).with_options(*chosen)
+        names = (field.name for field in dataclasses.fields(Conduct) if field.name in values)
+        command(entry, Conduct(**{name: values.pop(name) for name in names}), **values)
+
+    result: Callable[..., None] = found
+    for option in reversed(_OPTIONS):
+        result = option(result)
+    return result
+
+
+def shown(work: Callable[[Conduct], _Trials], conduct: Conduct, as_json: bool) -> _Trials:
+    """With the progress of the trials that train here."""
+    if conduct.dry_run or conduct.launch is not None:
+        return work(conduct)
+    with Display(quiet=as_json) as display:
+        return work(dataclasses.replace(conduct, trackers=[display]))
+
+
+def print_table(found: Trials, *, ranked: bool) -> None:
+    """Leaves out the columns that no trial has."""
+    has_groups = any((each.group or 1) > 1 for each in found.runs)
+    has_begun = any(each.step for each in found.runs)
+    swept = dict.fromkeys(name for each in found.runs for name in each.overrides)
+
+    def cells(each: Trial) -> dict[str, object]:
+        loss = each.eval_log_pplx
+        return {
+            "Group": has_groups and each.group,
+            "Rank": ranked and each.rank,
+            "Trial": each.job_dir and each.job_dir.rpartition("/")[2],
+            **{name: str(each.overrides.get(name, "-")) for name in swept},
+            "Params": not ranked and output.count(each.params),
+            "FLOPs": not ranked and f"{each.flops:.3g}",
+            "Chip-hours": each.chip_hours and amount(each.chip_hours),
+            "State": each.job_dir and each.state.replace("_", " "),
+            "Step": has_begun and f"{each.step:,}",
+            "Validation": loss is not None and f"{loss:.4f}",
+        }
+
+    rows = [cells(each) for each in found.runs]
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    output.print_table(header, ([str(row[name] or "-") for name in header] for row in rows))
+
+
+def require_no_failures(found: Trials) -> None:
+    if failed := [each for each in found.runs if each.error]:
+        raise ExpsError(
+            f"{len(failed)} of the trials failed, and the same command tries them again. "
+            f"{failed[0].job_dir}: {failed[0].error}"
+        )

@@ -1,0 +1,100 @@
+"""What a report knows of each run, read from job folders and from the folders of sweeps."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from paxml_exps import storage
+from paxml_exps.errors import InputError
+from paxml_exps.reporting.thinning import is_figure, thinned
+from paxml_exps.storage import job_folder, metrics_file
+from paxml_exps.storage.checkpoint_files import require_unmoved
+from paxml_exps.sweeps.outcomes import Outcome, outcome_of
+from paxml_exps.sweeps.record import SweepRecord
+
+CURVES = {
+    "loss": "Training loss",
+    "eval_log_pplx": "Validation log-perplexity",
+    "learning_rate": "Learning rate",
+    "tokens_per_second": "Tokens a second",
+}
+CURVES_IF_NONZERO = {"grad_norm": "Gradient norm", "skipped_updates": "Skipped updates"}
+CURVES_IF_SCORED = {"hellaswag_acc_norm": "HellaSwag acc_norm", "hellaswag_acc": "HellaSwag acc"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    record: dict[str, Any]
+    rows: list[dict[str, Any]]  # of a long run, those that shape its curves
+    colour: str = ""
+    dash: str = "solid"
+    speed: float | None = None  # the median over all its rows
+    as_trial: Outcome | None = None
+    sweep: SweepRecord | None = None
+
+    @functools.cached_property
+    def outcome(self) -> Outcome:
+        return self.as_trial or outcome_of(self.name, self.record, self.rows)
+
+    def series(self, key: str, dataset: str | None = None) -> list[dict[str, Any]]:
+        rows = (row for row in self.rows if dataset in (None, row.get("dataset", "")))
+        return [row for row in rows if is_figure(row.get(key))]
+
+    def last(self, key: str, dataset: str | None = None) -> dict[str, Any] | None:
+        rows = (row for row in reversed(self.rows) if dataset in (None, row.get("dataset", "")))
+        return next((row for row in rows if key in row), None)
+
+    @property
+    def datasets(self) -> list[str]:
+        return list(dict.fromkeys(row.get("dataset", "") for row in self.series("eval_log_pplx")))
+
+    @property
+    def restarts(self) -> list[dict[str, Any]]:
+        """Without the starts that only take a trial on from a halving."""
+        pauses = (
+            [{"state": "finished", "step": s} for s in self.sweep.halve_at] if self.sweep else []
+        )
+        return [
+            start for start in self.record.get("starts", [])[1:] if start.get("after") not in pauses
+        ]
+
+
+def _run(name: str, path: storage.Location) -> Run | None:
+    require_unmoved(path)
+    if not (record := job_folder.read_record(path)):
+        return None
+    keys = [*CURVES, *CURVES_IF_NONZERO, *CURVES_IF_SCORED]
+    rows, speed = thinned(metrics_file.rows_in(path), keys)
+    return Run(name, record, rows, speed=speed)
+
+
+def _trials(path: storage.Location, sweep: SweepRecord, prefix: str) -> Iterator[Run]:
+    for trial in sweep.trials:
+        if run := _run(prefix + trial.folder, path / trial.folder):
+            yield dataclasses.replace(run, as_trial=run.outcome.as_trial(trial, sweep), sweep=sweep)
+
+
+def _no_run(folder: str, path: storage.Location) -> InputError:
+    inside = (path / name for name, size in sorted(path.children().items()) if size is None)
+    run = next((each for each in inside if (each / job_folder.RUN_FILE).stat()), None)
+    hint = f", such as {run}" if run else ""
+    why = f"has no {job_folder.RUN_FILE}" if path.exists() else "does not exist"
+    return InputError(f"{folder} {why}. Name the job folder of a run{hint}.")
+
+
+def read_runs(folders: Sequence[str]) -> list[Run]:
+    """A sweep's folder stands for those of its trials that have started."""
+    runs: dict[str, Run] = {}
+    for folder in (folders := list(dict.fromkeys(folders))):
+        if run := _run(folder, path := storage.at(folder)):
+            runs.setdefault(folder, run)
+        elif sweep := SweepRecord.read(path):
+            prefix = f"{folder.rstrip('/')}/" * (len(folders) > 1)
+            if not (trials := {run.name: run for run in _trials(path, sweep, prefix)}):
+                raise InputError(f"No trial of the sweep in {folder} has started yet.")
+            runs |= trials
+        else:
+            raise _no_run(folder, path)
+    return list(runs.values())

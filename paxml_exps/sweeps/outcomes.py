@@ -1,0 +1,118 @@
+"""How far a run has come, and what it scored on which measure."""
+
+import dataclasses
+import math
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+from paxml_exps import storage
+from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.shape import Shape
+from paxml_exps.catalog.spec import STEPS
+from paxml_exps.storage import job_folder, metrics_file
+from paxml_exps.sweeps.record import SweepRecord, Trial
+from paxml_exps.training.tracking.trackers import RunState
+
+# The states of a trial, beside those of a run.
+PENDING, PAUSED, STOPPED_EARLY = "pending", "paused", "stopped_early"
+TRAINED = (RunState.FINISHED.value, RunState.TARGET_REACHED.value)
+ENDED = (*TRAINED, RunState.DIVERGED.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """Two losses can be compared only if these are equal."""
+
+    tokenizer: str
+    data: str
+    part: int | None  # the tokens scored, where they are not the whole set
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    name: str
+    state: str = PENDING
+    step: int = 0
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    loss: float | None = None  # of the last validation, on its first set. None after divergence
+    scored_step: int = 0
+    dataset: str = ""
+    measure: Measure | None = None
+    tokens_per_step: int | None = None
+    flops_per_token: int | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        """Those trained on before `loss` was measured."""
+        return self.tokens_per_step and self.tokens_per_step * self.scored_step
+
+    @property
+    def flops(self) -> float | None:
+        return self.tokens and self.flops_per_token and float(self.tokens * self.flops_per_token)
+
+    def as_trial(self, trial: Trial, sweep: SweepRecord) -> "Outcome":
+        """A run that ends at a halving calls itself finished, and that step its length."""
+        state, attributes = self.state, self.attributes
+        if attributes.get(STEPS) in sweep.halve_at:
+            attributes = {**attributes, STEPS: trial.steps}
+        if state == RunState.FINISHED and self.step in sweep.halve_at and self.step < trial.steps:
+            state = STOPPED_EARLY if trial.stopped_at == self.step else PAUSED
+        flops = trial.flops_per_token or self.flops_per_token
+        return dataclasses.replace(self, state=state, attributes=attributes, flops_per_token=flops)
+
+
+def _last_validation(rows: Iterable[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+    last = None
+    for row in rows:
+        if "eval_log_pplx" in row and (last is None or row["step"] != last["step"]):
+            last = row
+    return last
+
+
+def _measure(record: Mapping[str, Any], row: Mapping[str, Any]) -> Measure:
+    """By digests. An input that has none is known by its attributes."""
+    told, get = record.get("input", {}), record["attributes"].get
+    tokenizer = told.get("tokenizer") or repr([get("TOKENIZER"), get("VOCAB_SIZE")])
+    named = repr([row.get("dataset"), *map(get, ("DATA", "EVAL_MIXTURE", "EVAL_SPLIT"))])
+    data = next(iter(record.get("validation", {}).values()), named)
+    return Measure(tokenizer, data, None if row.get("complete", True) else row.get("eval_tokens"))
+
+
+def _flops_per_token(attributes: Mapping[str, Any]) -> int | None:
+    """None for anything but a transformer."""
+    try:
+        shape = Shape.of(cast(Attributes, types.SimpleNamespace(**attributes)))
+        return shape.flops_per_token(attributes["MAX_SEQ_LEN"])
+    except (TypeError, KeyError, ZeroDivisionError):
+        return None
+
+
+def outcome_of(name: str, record: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]) -> Outcome:
+    """From run.json, and the rows of metrics.jsonl as they stream by."""
+    batch, length = map(record.get("input", {}).get, ("global_batch", "seq_len"))
+    found = Outcome(
+        name,
+        record["state"],
+        record["step"],
+        record["attributes"],
+        tokens_per_step=batch and length and batch * length,
+        flops_per_token=_flops_per_token(record["attributes"]),
+    )
+    if (row := _last_validation(rows)) is None:
+        return found
+    loss = row["eval_log_pplx"]
+    counts = isinstance(loss, int | float) and math.isfinite(loss)
+    return dataclasses.replace(
+        found,
+        loss=loss if counts and found.state != RunState.DIVERGED else None,
+        scored_step=row["step"],
+        dataset=str(row.get("dataset", "")),
+        measure=_measure(record, row),
+    )
+
+
+def read_trial(folder: storage.Location, trial: Trial, sweep: SweepRecord) -> Outcome:
+    if not (record := job_folder.read_record(place := folder / trial.folder)):
+        return Outcome(trial.folder)
+    return outcome_of(trial.folder, record, metrics_file.rows_in(place)).as_trial(trial, sweep)
