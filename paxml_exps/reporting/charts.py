@@ -50,7 +50,7 @@ def log_ticks(low: float, high: float) -> list[float]:
         values = (float(f"{step}e{power}") for power in powers for step in steps)
         if len(ticks := [value for value in values if low <= value <= high]) >= 4:
             return ticks[:: math.ceil(len(ticks) / _MOST_LABELS)]
-    even = ticker.MaxNLocator(7, min_n_ticks=4).tick_values(low, high)
+    even = ticker.MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], min_n_ticks=4).tick_values(low, high)
     return [value for value in even if low <= value <= high]
 
 
@@ -90,12 +90,12 @@ def _draw(axes: Axes, run: Run, key: str) -> None:
         axes.axvline(restart["step"], color=run.colour, linewidth=0.8, linestyle=":", alpha=0.7)
 
 
-def _leave_out_blow_ups(axes: Axes, runs: Sequence[Run], key: str) -> None:
+def _leave_out_blow_ups(axes: Axes, runs: Sequence[Run]) -> None:
     """One run whose loss explodes must not flatten the curves of the others."""
-    curves = [[row[key] for row in rows] for run in runs if (rows := run.series(key))]
+    low, high = axes.dataLim.intervaly
     firsts = [rows[0]["loss"] for run in runs if (rows := run.series("loss"))]
     top = _BLOWN_UP * float(np.median(firsts)) if len(firsts) > 1 else math.inf
-    if (low := min(map(min, curves))) < top < max(map(max, curves)):
+    if low < top < high:
         axes.set_ylim(low - 0.05 * (top - low), top)
 
 
@@ -109,7 +109,7 @@ def against_steps(runs: Sequence[Run], key: str) -> markupsafe.Markup | None:
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     if key in ("loss", "eval_log_pplx"):
-        _leave_out_blow_ups(axes, runs, key)
+        _leave_out_blow_ups(axes, runs)
     if key in ("learning_rate", "tokens_per_second"):
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter(ticker.EngFormatter() if key[0] == "t" else "{x:.3g}")
@@ -138,7 +138,7 @@ def _validations(
             _line(axes, run, xs, [row["eval_log_pplx"] for row in rows], "o")
     if not axes.lines:
         return None
-    _leave_out_blow_ups(axes, runs, "eval_log_pplx")
+    _leave_out_blow_ups(axes, runs)
     return axes
 
 
@@ -172,7 +172,8 @@ def against_value(runs: Sequence[Run], name: str, texts: Sequence[str]) -> marku
     for run, place in reversed(list(zip(runs, places, strict=True))):
         _mark_loss(axes, run, place)
     axes.plot(places[0], runs[0].outcome.loss or 0, "*", color=runs[0].colour, markersize=16)
-    _leave_out_blow_ups(axes, runs, "eval_log_pplx")
+    if is_spread_by_factors([run.outcome.loss for run in runs if run.outcome.loss is not None]):
+        _make_logarithmic(axes, "y")
     if labels:
         cut = [t if len(t) <= _LONGEST_LABEL else f"…{t[1 - _LONGEST_LABEL :]}" for t in labels]
         slant = {"rotation": 30, "ha": "right"} if sum(map(len, cut)) > 50 else {}

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.resources
 import json
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -67,7 +68,7 @@ def _swept(runs: Sequence[Run], differing: dict[str, dict[str, str]]) -> list[st
 
 
 def _coloured(runs: Sequence[Run], ranking: Ranking) -> dict[str, Run]:
-    """In the order of the ranking. The best of each group get the colours, and the rest are grey."""
+    """In the order of the ranking. The best of each group get colours, and the rest are grey."""
     places = {each.name: place for group in ranking.groups for place, each in enumerate(group)}
     leading = sorted(ranking.in_order, key=lambda each: places.get(each.name, len(runs)))
     colours = dict(zip((each.name for each in leading), _COLOURS, strict=False))
@@ -115,6 +116,12 @@ def _unstarted(runs: Sequence[Run]) -> Iterator[str]:
         yield f"{count} more trial(s) have not started."
 
 
+def _shared_folder(runs: Sequence[Run]) -> str:
+    """With its last slash. Not `commonpath`, which would take one from gs://."""
+    start = os.path.commonprefix([run.name.rstrip("/") for run in runs])  # noqa: RUF071
+    return start[: start.rfind("/") + 1]
+
+
 def _warnings(runs: Sequence[Run]) -> list[tuple[Run, dict[str, Any]]]:
     return [(run, notice) for run in runs for notice in run.record.get("notices", [])]
 
@@ -139,6 +146,7 @@ def render(runs: Sequence[Run]) -> str:
         groups = [_group(group, ranking, by_name, swept) for group in ranking.groups]
     else:
         groups, curves = [], curves | _against_compute(runs)
+    is_crowded = len(runs) > len(_COLOURS)
     source = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         runs=runs,
@@ -150,7 +158,8 @@ def render(runs: Sequence[Run]) -> str:
         charts=curves,
         has_hellaswag=any(run.series("hellaswag_acc") for run in runs),
         warnings=_warnings(runs),
-        is_crowded=len(runs) > len(_COLOURS),
+        is_crowded=is_crowded,
+        parent=_shared_folder(runs) if is_crowded else "",
         fit_side_by_side=len(runs) <= _MOST_COLUMNS,
         differing=differing,
         shared={

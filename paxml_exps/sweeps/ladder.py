@@ -51,7 +51,7 @@ def _size(spec: Spec, full: Figures, heads: int, head_width: int) -> Point:
     size = {
         "NUM_LAYERS": _near(shape.layers * share, math.lcm(stages, pattern)),
         "MODEL_DIMS": _near(shape.width * share, 2),
-        "HIDDEN_DIMS": _near(shape.hidden * share, math.gcd(shape.hidden, head_width * 8, 128)),
+        "HIDDEN_DIMS": _near(shape.hidden * share, math.gcd(shape.hidden, 2 * head_width, 128)),
         "NUM_HEADS": heads,
         "NUM_KV_HEADS": min(groups or [heads], key=lambda n: abs(n - wanted_groups)),
         "DIMS_PER_HEAD": head_width,

@@ -120,6 +120,8 @@ class Launcher:
                         continue
                     running.pop(each).close()
                     said = " ".join(each.last_lines) or f"The launcher exited with {status}."
+                    if status == 1 and self.words[0] == "slurm":  # sbatch tells neither apart
+                        said = "Slurm refused the job, or it failed. See its output, and train.log."
                     if status == StoppedError.exit_status:
                         raise StoppedError(f"{each.leg.name}: {said}")
                     yield each.leg, said if status else None

@@ -1,9 +1,13 @@
 import html.parser
 import json
+import math
+import re
 
 import pytest
+import sweeping
 from helpers import SPECS, invoke
 
+from paxml_exps.reporting.charts import log_ticks
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Validation
 
@@ -81,3 +85,50 @@ def test_hellaswag_is_drawn_where_a_run_has_it(tmp_path):
     page = Page(tmp_path / "page.html")
     assert page.tags.count("svg") == 6
     assert {"0.2955", "of 10,042 at step 1"} <= set(page.texts)
+
+
+def page_of(tmp_path, folders):
+    assert invoke("report", *folders, "--out", tmp_path / "page.html")[0] == 0
+    return Page(tmp_path / "page.html")
+
+
+def test_fifty_runs_are_ranked_and_plotted_in_a_narrow_table(tmp_path):
+    folders = [
+        sweeping.write_run(
+            tmp_path / f"run{n}",
+            lambda step, n=n: 9 - n / 10 if n else math.nan,
+            LEARNING_RATE=1.2**-n,
+            TRAIN_SPLIT=HOSTILE * (n % 2) + "$",
+        )
+        for n in range(50)
+    ]
+    page = page_of(tmp_path, folders)
+    names = [text for text in page.texts if re.fullmatch(r"run\d+", text)]
+    assert names[:50] == [f"run{n}" for n in reversed(range(50))]
+    said = "\n".join(page.texts)
+    assert f"The best is {tmp_path}/run49, with a validation loss of 4.1000" in said
+    assert "lies at the low edge" in said and said.count("★") == 1
+    plotted = {text.split()[-1] for text in page.texts if text.startswith("Loss against")}
+    assert plotted == {"LEARNING_RATE", "TRAIN_SPLIT", "tokens", "FLOPs"}
+    rows = " ".join(page.tags).split(" tr ")
+    assert max(len(re.findall(r"\bt[dh]\b", row)) for row in rows) <= 9
+    assert "script" not in page.tags
+
+
+@pytest.mark.parametrize(
+    ("other", "said"), [({"tokenizer": "u"}, "the tokenizer."), ({"data": "w"}, "validation data.")]
+)
+def test_losses_that_cannot_be_compared_are_ranked_apart(tmp_path, other, said):
+    folders = [
+        sweeping.write_run(tmp_path / str(loss), lambda step, loss=loss: loss, **facts)
+        for loss, facts in [(1, other), (3, {}), (2, {})]
+    ]
+    text = "\n".join(page_of(tmp_path, folders).texts)
+    assert said in text and "ranked in 2 separate groups" in text
+    assert re.findall(r"The best.* is (\S+),", text) == [str(tmp_path / "2")]
+
+
+@pytest.mark.parametrize("span", [(0.98, 1.03), (0.4, 1.1), (0.3, 9), (0.02, 300), (1e-3, 1e20)])
+def test_a_logarithmic_axis_has_enough_labels(span):
+    ticks = log_ticks(*span)
+    assert 4 <= len(ticks) <= 8 and span[0] <= ticks[0] < ticks[-1] <= span[1]

@@ -1,0 +1,67 @@
+"""Trials through a launcher. The real one checks them, and a script stands in for their start."""
+
+import json
+import sys
+
+import pytest
+from helpers import ROOT
+
+import paxml_exps as px
+from paxml_exps.sweeps.launcher import Launcher
+
+SCRIPT = f"""
+import ast, json, math, sys
+sys.path.insert(0, {str(ROOT / "tests")!r})
+from sweeping import write_run
+
+words = sys.argv[1:]
+with open("commands", "a") as file:
+    print(json.dumps(words), file=file)
+sets = [word.split("=", 2)[1:] for word in words if word.startswith("--set=")]
+settings = {{name: ast.literal_eval(text) for name, text in sets}}
+folder = next(word.partition("=")[2] for word in words if word.startswith("--job-dir="))
+if (rate := settings["LEARNING_RATE"]) in (2, 75):
+    print("Error: No quota.")
+    sys.exit(rate)
+write_run(folder, lambda step: math.nan if rate == 1 else rate, **settings)
+sys.exit(rate == 1)
+"""
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    real = Launcher.train
+
+    def train(self, legs):
+        command = Launcher.command
+        with monkeypatch.context() as patch:
+            stand_in = [sys.executable, "-c", SCRIPT]
+            patch.setattr(Launcher, "command", lambda *given: stand_in + command(*given)[3:])
+            yield from real(self, legs)
+
+    monkeypatch.setattr(Launcher, "train", train)
+    monkeypatch.chdir(tmp_path)
+    return lambda *rates, **options: px.find("C4SpmdGpt3Tiny").sweep(
+        "sweep",
+        over={"LEARNING_RATE": rates},
+        data="demo",
+        launch="slurm --gpus-per-node 0",
+        **options,
+    )
+
+
+def test_a_launcher_waits_for_each_trial_and_its_failures_are_told_apart(sweep, tmp_path):
+    found = sweep(0.1, 1, 2, at_once=2)
+    assert [(run.state, run.error) for run in found.runs] == [
+        ("finished", None),
+        ("diverged", None),
+        ("failed", "Error: No quota."),
+    ]
+    words = json.loads((tmp_path / "commands").read_text().splitlines()[0])
+    assert words[:5] == ["launch", "slurm", "--gpus-per-node", "0", "--sbatch=--wait"]
+
+
+def test_a_trial_that_is_stopped_stops_the_sweep(sweep, tmp_path):
+    with pytest.raises(px.StoppedError, match="trial-001"):
+        sweep(75, 0.1)
+    assert len((tmp_path / "commands").read_text().splitlines()) == 1
