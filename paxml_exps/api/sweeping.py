@@ -266,6 +266,8 @@ def _conduct(
         train = _trainer(course, conduct, launcher)
         if not conduct.dry_run:
             course.run(train)
+            if course.is_waiting:
+                notes.note("Trials are still under way. The same command takes the sweep further.")
         outcomes, errors = course.outcomes, course.errors
         for caveat in course.caveats():
             notes.note(caveat)
@@ -325,7 +327,7 @@ def sweep(
             notes.note(str(caveat))
     by_name = dict(zip((each.name for each in done.outcomes), done.runs, strict=True))
     runs = [by_name[each.name] for each in ranking.in_order]
-    return Sweep(**done.shared() | {"runs": runs}, edges=edges)
+    return Sweep(**dataclasses.replace(done, runs=runs).shared(), edges=edges)
 
 
 @with_notes

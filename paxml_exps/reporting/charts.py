@@ -145,13 +145,13 @@ def _validations(
 def against_tokens(runs: Sequence[Run]) -> markupsafe.Markup | None:
     if axes := _validations(runs, lambda found: found.tokens_per_step or 0, "Tokens"):
         _make_logarithmic(axes, "x", ticker.EngFormatter())
-    return axes and _svg(axes)
+    return _svg(axes) if axes else None
 
 
 def against_flops(runs: Sequence[Run]) -> markupsafe.Markup | None:
     if axes := _validations(runs, lambda o: (o.flops or 0) / max(o.scored_step, 1), "FLOPs"):
         _make_logarithmic(axes, "x")
-    return axes and _svg(axes)
+    return _svg(axes) if axes else None
 
 
 def _mark_loss(axes: Axes, run: Run, x: float) -> None:
@@ -176,7 +176,7 @@ def against_value(runs: Sequence[Run], name: str, texts: Sequence[str]) -> marku
         _make_logarithmic(axes, "y")
     if labels:
         cut = [t if len(t) <= _LONGEST_LABEL else f"…{t[1 - _LONGEST_LABEL :]}" for t in labels]
-        slant = {"rotation": 30, "ha": "right"} if sum(map(len, cut)) > 50 else {}
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, cut)) > 50 else {}
         axes.set_xticks(range(len(labels)), cut, parse_math=False, **slant)
         axes.set_xlim(-0.5, len(labels) - 0.5)
     elif is_spread_by_factors(values):

@@ -71,6 +71,7 @@ class Course:
         """It only reads the folder."""
         self._folder, self._new, self.candidates = folder, new, candidates
         self.errors: dict[str, str] = {}
+        self.is_waiting = False  # for a launcher that only submits
         self._read()
 
     def _read(self) -> None:
@@ -128,6 +129,8 @@ class Course:
                 if error and not self._has_reached(due[leg.name], step):
                     self.errors[leg.name] = error
                     notes.progress(f"{leg.name} failed, and the sweep goes on. {error}")
+                elif not self._has_reached(due[leg.name], step):
+                    self.is_waiting = True
                 elif found.state == RunState.DIVERGED:
                     notes.progress(f"{leg.name} diverged at step {found.step:,}.")
                 check()

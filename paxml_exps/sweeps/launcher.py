@@ -20,7 +20,7 @@ from paxml_exps.training.tracking.trackers import RunState
 _WAITS_WITH = {"tpu": ["--watch"], "slurm": ["--sbatch=--wait"]}
 _OF_THE_SWEEP = (
     *("--job-dir", "--steps", "--data", "--weights", "--tokenizer", "--from", "--set"),
-    *("--module", "--dry-run", "--fresh", "--help", "-h"),
+    *("--module", "--dry-run", "--fresh", "--jobset", "--help", "-h"),
 )
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_TRIES = 0.2, 5
 _LAST_LINES = 3

@@ -23,6 +23,8 @@ folder = next(word.partition("=")[2] for word in words if word.startswith("--job
 if (rate := settings["LEARNING_RATE"]) in (2, 75):
     print("Error: No quota.")
     sys.exit(rate)
+if rate == 3:  # it is only queued
+    sys.exit()
 write_run(folder, lambda step: math.nan if rate == 1 else rate, **settings)
 sys.exit(rate == 1)
 """
@@ -59,6 +61,12 @@ def test_a_launcher_waits_for_each_trial_and_its_failures_are_told_apart(sweep, 
     ]
     words = json.loads((tmp_path / "commands").read_text().splitlines()[0])
     assert words[:5] == ["launch", "slurm", "--gpus-per-node", "0", "--sbatch=--wait"]
+
+
+def test_a_halving_waits_for_a_trial_that_was_only_submitted(sweep):
+    found = sweep(0.1, 3, halve_at=[10])
+    assert [run.state for run in found.runs] == ["paused", "pending"] and not found.is_complete
+    assert any("still under way" in note for note in found.notes)
 
 
 def test_a_trial_that_is_stopped_stops_the_sweep(sweep, tmp_path):
