@@ -80,7 +80,7 @@ def for_estimates(entry: Entry) -> CheckedExperiment:
 @with_notes
 def plan(entry: Entry, target: str, slices: int | None = None, price: float | None = None) -> Plan:
     require_price(price)
-    checked = for_estimates(entry)
+    checked = for_estimates(entry := targets.spread(entry, target, slices))
     spec, figures = checked.spec, checked.require_figures()
     targets.require_match(checked, where := targets.chosen(target, slices, figures))
     found = estimate(workload_of(spec, figures), where)

@@ -169,7 +169,7 @@ def search(
     require_price(price)
     if not 0 <= verify <= SHORTLIST:
         raise InputError(f"A search verifies up to {SHORTLIST} layouts, not {verify}.")
-    checked = for_estimates(entry)
+    checked = for_estimates(entry := targets.spread(entry, target, slices))
     where = targets.chosen(target, slices, None)  # the declared slices are up for change too
     work = workload_of(checked.spec, checked.figures)
     ranking = _ranking(entry, checked.spec, work, where)
