@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from paxml_exps import notes, storage
-from paxml_exps.api import checking, launching, planning, training
+from paxml_exps.api import checking, launching, planning, targets, training
 from paxml_exps.api.results import BESIDE_JSON, Result, with_notes
 from paxml_exps.api.session import prepared
 from paxml_exps.catalog import checks, inputs, source
@@ -220,6 +220,11 @@ def _chip_hours(plans: Sequence[planning.Plan], halve_at: Sequence[int]) -> floa
     return total
 
 
+def _placed(entry: Entry, conduct: Conduct) -> Entry:
+    """So that the trials train on the mesh that was priced."""
+    return targets.spread(entry, conduct.target, conduct.slices) if conduct.target else entry
+
+
 def _findings(conduct: Conduct, entry: Entry) -> list[checks.Finding]:
     found = checking.check(entry, conduct.target, conduct.slices)
     spec = entry.spec
@@ -298,7 +303,7 @@ def _conduct(
         ]
     ]
     return _Done(
-        name=entry.base.name,
+        name=entry.name,
         job_dir=job_dir and storage.absolute(job_dir),
         runs=runs,
         chip_hours=hours,
@@ -317,7 +322,7 @@ def sweep(
     seed: int = 0,
     halve_at: Sequence[int] = (),
 ) -> Sweep:
-    entry = with_parents_data(entry)
+    entry = _placed(with_parents_data(entry), conduct)
     axes = space.space_of(entry.spec, over, [n for n in entry.overrides if n not in entry.imported])
     done = _conduct(entry, space.points(axes, trials, seed), conduct, list(halve_at))
     ranking = Ranking.of(done.outcomes)
@@ -339,6 +344,7 @@ def ladder(
     smallest: float | None = None,
     largest: float | None = None,
 ) -> Ladder:
+    entry = _placed(entry, conduct)
     checks.require_no_errors((checked := entry.examine()).findings)
     points = rungs_of(checked, rungs, smallest, largest)
     for text in checked.notes:
