@@ -1,6 +1,6 @@
 """Times a six-trial sweep, killed midway and started again, against six separate runs.
 
-    python benchmarks/sweep_speed.py
+    python benchmarks/sweep_speed.py --data STORE
 
 Each side starts with an empty compilation cache. It exits 1 if any loss differs.
 """
@@ -49,7 +49,7 @@ def timed(times: list[float], cache: Path) -> Iterator[None]:
 def command(verb: str, folder: Path, steps: int, *more: str) -> list[str]:
     settings = SETTINGS | {"LR_COS_DECAY_END": steps, "CHECKPOINT_EVERY_N_STEPS": steps // 2}
     return [
-        *(sys.executable, "-m", "paxml_exps.cli", verb, "C4SpmdGpt3Tiny", "--data=demo"),
+        *(sys.executable, "-m", "paxml_exps.cli", verb, "C4SpmdGpt3Tiny"),
         *(f"--job-dir={folder}", f"--steps={steps}", *more),
         *(f"--set={name}={value}" for name, value in settings.items()),
     ]
@@ -71,20 +71,21 @@ def kill_midway(sweep: list[str], trial: Path, step: int) -> None:
 
 @click.command(help=__doc__)
 @click.option("--steps", default=100, show_default=True, help="Of each trial.")
-def main(steps: int) -> None:
+@click.option("--data", required=True, help="A token store of at most 1,024 pieces.")
+def main(steps: int, data: str) -> None:
     apart, together = list[float](), list[float]()
     with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
+        root, given = Path(name), f"--data={data}"
         with timed(apart, root / "cache-runs"):
             for rate in RATES:
-                run = command("run", root / str(rate), steps, f"--set=LEARNING_RATE={rate}")
-                subprocess.run(run, check=True, capture_output=True)
+                run = command("run", root / str(rate), steps, given, f"--set=LEARNING_RATE={rate}")
+                subprocess.run(run, check=True, stdout=subprocess.DEVNULL)
         over = f"--over=LEARNING_RATE={','.join(map(str, RATES))}"
-        sweep = command("sweep", root / "sweep", steps, over, "--json")
+        sweep = command("sweep", root / "sweep", steps, given, over, "--json")
         with timed(together, root / "cache-sweep"):
             kill_midway(sweep, root / "sweep" / KILLED, steps * 3 // 4)
             state = job_folder.read_record(root / "sweep" / KILLED)["state"]
-            result = subprocess.run(sweep, check=True, capture_output=True)
+            result = subprocess.run(sweep, check=True, stdout=subprocess.PIPE)
         start = job_folder.read_record(root / "sweep" / KILLED)["starts"][-1]["step"]
         print(f"The kill left {KILLED} {state}, and it went on from step {start}.")
         trials = {t["overrides"]["LEARNING_RATE"]: t for t in json.loads(result.stdout)["runs"]}
