@@ -23,6 +23,7 @@ _API = {
     "api.smoking": ["Smoke"],
     "api.status": ["Status"],
     "api.stored": ["Evaluation"],
+    "api.sweeping": ["Ladder", "Sweep", "Trial"],
     "api.training": ["Peers"],
     "catalog.checks": ["Finding"],
     "errors": ["ExpsError", "InputError", "StoppedError"],
@@ -46,6 +47,9 @@ if TYPE_CHECKING:
     from paxml_exps.api.smoking import Smoke as Smoke
     from paxml_exps.api.status import Status as Status
     from paxml_exps.api.stored import Evaluation as Evaluation
+    from paxml_exps.api.sweeping import Ladder as Ladder
+    from paxml_exps.api.sweeping import Sweep as Sweep
+    from paxml_exps.api.sweeping import Trial as Trial
     from paxml_exps.api.training import Peers as Peers
     from paxml_exps.catalog.checks import Finding as Finding
     from paxml_exps.errors import ExpsError as ExpsError
