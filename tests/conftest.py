@@ -29,6 +29,10 @@ def corpus(tmp_path_factory):
     """A small corpus in every layout, with its tokenizer."""
     import corpora
 
+    from paxml_exps.data import c4_tasks
+
+    # Saving 10,000 windows with each checkpoint would take most of a test's time.
+    c4_tasks._SHUFFLE_BUFFER = corpora.SHUFFLE_BUFFER
     return corpora.Corpus(tmp_path_factory.mktemp("corpus"))
 
 

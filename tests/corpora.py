@@ -14,6 +14,8 @@ from paxml_exps.data.readers.demo import train_tokenizer
 
 PIECES = 200
 
+SHUFFLE_BUFFER = 100
+
 
 def documents(count, seed):
     """Short ones, and every tenth far longer than a window."""

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from corpora import SHUFFLE_BUFFER
 from forks import Fork
 from helpers import TINY, child_environment, metrics
 
@@ -15,7 +16,10 @@ import os, pathlib, time
 
 import jax
 from paxml import experiment_registry, programs
+from paxml_exps.data import c4_tasks
 from paxml_exps.params import c4
+
+c4_tasks._SHUFFLE_BUFFER = SHUFFLE_BUFFER
 
 
 class Steered(programs.SingleTaskTrainProgram):
@@ -37,7 +41,7 @@ class Own(c4.C4SpmdGpt3Tiny):
     def train_programs(self):
         return [Steered()]
 
-"""
+""".replace("= SHUFFLE_BUFFER", f"= {SHUFFLE_BUFFER}")
 # Dropout, skipped batches, and validations that share their steps with checkpoints.
 SETTINGS = {
     **TINY,

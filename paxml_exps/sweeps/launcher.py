@@ -17,7 +17,7 @@ from paxml_exps.storage.lock import FolderLock
 from paxml_exps.sweeps.course import Leg
 from paxml_exps.training.tracking.trackers import RunState
 
-_WAITS_WITH = {"tpu": ["--watch"], "slurm": ["--sbatch=--wait"]}
+_WAITS_WITH = {"tpu": ["--watch"], "gke": ["--watch"], "slurm": ["--sbatch=--wait"]}
 _OF_THE_SWEEP = (
     *("--job-dir", "--steps", "--data", "--weights", "--tokenizer", "--from", "--set"),
     *("--module", "--dry-run", "--fresh", "--jobset", "--help", "-h"),

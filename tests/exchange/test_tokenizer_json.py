@@ -162,6 +162,25 @@ def through_import(tmp_path, files, given=None, separator=None):
     return special, (list(framed.ids[:start]), list(framed.ids[start + len(bare) :]))
 
 
+@pytest.mark.parametrize("is_json", [False, True])
+def test_an_export_adds_the_bos_that_the_runs_store_had(tmp_path, is_json):
+    import tokenizers
+
+    if is_json:
+        file, opener = hugging_face_tokenizer(tmp_path / "tokenizer.json"), 256
+    else:
+        file, opener = (
+            write(tmp_path / "job", {"tokenizer.model": trained()}) / "tokenizer.model",
+            1,
+        )
+    encoder, out = encoders.load_encoder(str(file)), write(tmp_path / "out", {})
+    special = tokenizer_files.give(encoder, str(file), None, out, opener=opener)
+    loaded = tokenizers.Tokenizer.from_file(str(out / "tokenizer.json"))
+    loaded = loaded.compile() if hasattr(loaded, "compile") else loaded
+    assert list(loaded.encode_batch(["abc de"])[0].ids) == [opener, *ids(encoder, ["abc de"])[0]]
+    assert special["bos_token_id"] == opener
+
+
 LLAMAS = {"config.json": {"bos_token_id": 1, "eos_token_id": [2, 69], "pad_token_id": -1}}
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from helpers import TINY, invoke, losses, make, run_record, train
-from jobs import Jobs, history, largest_file
+from jobs import SETTINGS, Jobs, history, largest_file
 
 from paxml_exps.data.readers.demo import train_tokenizer
 from paxml_exps.errors import ExpsError, InputError
@@ -60,13 +60,21 @@ def test_after_sigterm_the_run_goes_on_bit_for_bit(base):
     assert [start["step"] for start in run_record(job)["starts"]] == [0, 8]
 
 
-def test_the_step_compiled_while_a_stream_fills_is_the_one_that_runs(base, tmp_path, caplog):
+def test_the_step_compiled_while_a_stream_fills_is_the_one_that_runs(
+    base, corpus, tmp_path, caplog
+):
     import jax
 
-    with jax.log_compiles(), caplog.at_level("INFO"):
-        job = train(make(base[1], NUM_TRAIN_STEPS=2, EVAL_INTERVAL_STEPS=0), tmp_path)
+    from paxml_exps import pax_adapter
+
+    short = {"NUM_TRAIN_STEPS": 2, "EVAL_INTERVAL_STEPS": 0}
+    plain = make(c4.C4SpmdGpt3Tiny, **SETTINGS | corpus.settings() | MESH | short)
+    ahead = mock.Mock(wraps=pax_adapter.compile_train_step)
+    with jax.log_compiles(), mock.patch.object(pax_adapter, "compile_train_step", ahead):
+        job = train(plain, tmp_path)
     said = [text for text in caplog.messages if "XLA compilation of jit(_wrapped_step_fn" in text]
-    assert len(said) == 1 and losses(job) == losses(base[2])[:2]
+    assert ahead.call_count == len(said) == 1
+    assert losses(job) == losses(base[2])[:2]
 
 
 def test_damaged_checkpoints_are_set_aside_down_to_the_last_good_one(base, copy):

@@ -170,7 +170,8 @@ def export_model(
                 file = _in_the_import(ancestor, origin, encoder) or file
             data = inputs.main_corpus(spec.attributes.get("DATA"))
             separator = record.get(export_facts.EOS_ID, export_facts.separator(data))
-            ids.update(tokenizer_files.give(encoder, file, data, folder, separator))
+            opener = (export_facts.opener(data) | record).get(export_facts.BOS_ID)
+            ids.update(tokenizer_files.give(encoder, file, data, folder, separator, opener))
         else:
             _log.warning("The run's input has no tokenizer file, so the export has none.")
         with _weights_in(experiment, step, checkpoint) as weights:

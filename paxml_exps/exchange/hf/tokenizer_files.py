@@ -8,7 +8,7 @@ from typing import Any
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data import tokenizers
-from paxml_exps.data.store import encoders
+from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import hf_config, tokenizer_json
 from paxml_exps.exchange.hf.model_files import CONFIG, ModelFiles, read_json
@@ -193,8 +193,8 @@ def _add_framing(settings: dict[str, Any], encoder: encoders.Encoder, path: Path
         for role in ("bos", "eos")
     )
     if before or after:
-        framing = tokenizer_json.framing(before, after)
-        _write_json(path, {**read_json(path), "post_processor": framing})
+        processor = tokenizer_json.framing(before, after)
+        _write_json(path, {**read_json(path), "post_processor": processor})
 
 
 def give(
@@ -203,10 +203,11 @@ def give(
     data: str | None,
     folder: Path,
     separator: int | None = None,
+    opener: int | None = None,
 ) -> dict[str, Any]:
     """Writes the tokenizer that `file` holds. Returns the special ids, as config.json has them.
 
-    `separator` is the id that followed each document in training.
+    `separator` is the id that followed each document in training, and `opener` came before it.
     """
     (folder / encoder.file_name).write_bytes(encoder.content)
     _copy_companions(file, encoder, folder)
@@ -226,15 +227,18 @@ def give(
         _end_texts_with(separator, settings["eos_token"], folder)
     elif eos_id is not None and not settings.get("eos_token"):
         settings["eos_token"] = tokenizer_json.token_of(written, eos_id)
+    if opener is not None:
+        settings.update(bos_token=tokenizer_json.token_of(written, opener), add_bos_token=True)
     # A model's own class would put its own rules in place of those in the file.
     settings.update(tokenizer_class="PreTrainedTokenizerFast", clean_up_tokenization_spaces=False)
     settings.pop("auto_map", None)
     settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
     _write_json(folder / _SETTINGS, settings)
-    if isinstance(encoder, encoders.SentencePiece):
+    adds_it = opener is None or framing.chosen(encoder, None).bos.added == opener
+    if isinstance(encoder, encoders.SentencePiece) or not adds_it:
         _add_framing(settings, encoder, folder / manifest.HUGGING_FACE_FILE)
     ids = {f"{r}_token_id": n for r in _ROLES for n in _named(settings, r, encoder).values()}
     if (path := folder / _SPECIAL_IDS).exists():
         ids |= read_json(path)
         path.unlink()
-    return ids
+    return ids if opener is None else ids | {"bos_token_id": opener}
