@@ -95,7 +95,8 @@ class DataPosition:
         if not (self._reader and isinstance(self.pipeline, C4Input)):
             return None
         rows = self.pipeline.batch_size + self.pipeline.batch_padding_size
-        return self._reader.begin(rows * jax.process_count())
+        length = self.pipeline.task_feature_lengths["targets"]
+        return self._reader.begin((rows * jax.process_count(), length))
 
     def _failed(self, problem: Exception) -> None:
         said = " ".join(str(problem).split())[:160] or type(problem).__name__

@@ -23,14 +23,14 @@ class StreamBuffer:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "StreamBuffer")
         self._ahead = collections.deque(self._thread.submit(lambda b=b: b) for b in first)
 
-    def begin(self, rows: int) -> Any:
-        """Starts on the first batch, which takes longest. Returns its shapes, with these rows."""
+    def begin(self, ids: tuple[int, ...]) -> Any:
+        """Starts on the first batch, which takes longest. Returns its shapes, given that of ids."""
         if not self._ahead:
             self._ahead.append(self._thread.submit(next, self.iterator))
 
         def shape(spec: Any) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(spec.dtype.as_numpy_dtype)
-            return jax.ShapeDtypeStruct((rows, *spec.shape[1:]), dtype)
+            return jax.ShapeDtypeStruct(ids[: spec.shape.rank], dtype)
 
         return jax.tree.map(shape, tensor_iterator(self.iterator).element_spec)
 
