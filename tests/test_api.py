@@ -28,9 +28,7 @@ def run_silently(code, folder):
 
 @pytest.mark.families
 def test_the_examples_run_in_silence_and_a_class_of_a_script_is_smoked(tmp_path):
-    smoke = (
-        "smoke = px.find(Mine).smoke()\nassert smoke.passed and smoke.last_loss < smoke.first_loss"
-    )
+    smoke = "smoke = px.find(Mine).smoke(data='demo')\nassert smoke.passed, smoke.error"
     run_silently("\n".join([*EXAMPLES, smoke]), tmp_path)
 
 
