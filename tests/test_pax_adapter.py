@@ -64,3 +64,18 @@ def test_the_protected_methods_that_we_override_exist():
         assert hasattr(layers.DotProductAttention, name)
     for name in ("_get_state_internal", "_set_state_internal"):
         assert hasattr(base_input.BaseInput, name)
+
+
+def test_a_summary_writer_that_closes_during_a_trace_stays_out_of_the_graph(tmp_path):
+    import tensorflow as tf
+    from paxml import summary_utils
+
+    from paxml_exps.training import pax_patches  # noqa: F401
+
+    (abandoned := summary_utils.get_summary_writer(tmp_path)).__enter__()
+
+    @tf.function(autograph=False)
+    def traced():
+        abandoned.__exit__(None, None, None)
+
+    assert not traced.get_concrete_function().graph.get_operations()

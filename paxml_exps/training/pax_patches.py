@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
+import tensorflow as tf
 from absl import flags
 from etils import epath
-from paxml import checkpoint_types, checkpoints, train
+from paxml import checkpoint_types, checkpoints, summary_utils, train
 
 from paxml_exps import pax_adapter, storage
 from paxml_exps.errors import InputError
 from paxml_exps.storage import checkpoint_files as files
-from paxml_exps.training import failures
+from paxml_exps.training import failures, hosts
 from paxml_exps.training.checkpoints import fit, restoring
 
 reached_preemption = ocp.utils.reached_preemption
@@ -138,7 +139,24 @@ def verify_every_restore() -> None:
     checkpoints.restore_checkpoint = _restore
 
 
+@contextlib.contextmanager
+def _summary_writer(summary_dir: epath.Path, enable_summary_writer: bool = True) -> Iterator[Any]:
+    """The garbage collector may close a failed run's writer while a later run traces its input.
+
+    Pax's would then become a part of that input's graph, and break it.
+    """
+    writes = enable_summary_writer and hosts.is_first()
+    make = tf.summary.create_file_writer
+    writer = make(str(summary_dir)) if writes else tf.summary.create_noop_writer()
+    try:
+        yield writer
+    finally:
+        with tf.init_scope():
+            writer.close()
+
+
 # These change nothing for an experiment that is not ours.
 pax_adapter.replace_checkpointer(UnbuiltCheckpointer)
 train.write_hparams_file = _locally(train.write_hparams_file)
 train.write_experiment_class_vars_file = _locally(train.write_experiment_class_vars_file)
+summary_utils.get_summary_writer = _summary_writer

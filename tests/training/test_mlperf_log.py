@@ -12,7 +12,7 @@ from paxml_exps.training.tracking.trackers import RunState, Validation
 
 NAME = "C4Llama31_8BMLPerf"
 # The values that a miniature changes.
-CHANGED = {"max_sequence_length", "opt_learning_rate_decay_steps", "max_steps", "eval_samples"}
+CHANGED = {"max_sequence_length", "opt_learning_rate_decay_steps", "max_steps", "the target"}
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def objections(file):
     is_valid, *_ = mlp_compliance.main(str(file), "training_6.1.0/common.yaml", checker)
     said = [*checker.not_overwritable, *checker.overwritable.values()]
     assert is_valid != bool(said)
-    return {re.search(r"'(\w+)'", text)[1] for text in said}
+    return {"the target" if "<= 3.3" in text else re.search(r"'(\w+)'", text)[1] for text in said}
 
 
 def test_the_experiment_keeps_the_rules():
@@ -68,7 +68,7 @@ def test_the_log_of_a_miniature_passes_but_for_what_it_changes(corpus, tmp_path)
     small = miniature.shrink(SPECS[NAME].overridden(given)) | given
     small |= {"MLPERF_SUBMITTER": "us", "EVAL_INTERVAL_STEPS": 10, "TARGET_LOG_PPLX": 9.0}
     train(make(today.C4Llama31_8BMLPerf, **small), tmp_path)
-    assert objections(tmp_path / "mlperf.log") - {"eval_accuracy"} == CHANGED
+    assert objections(tmp_path / "mlperf.log") == CHANGED
     (row,) = metrics(tmp_path, "eval_log_pplx")
     text = (tmp_path / "mlperf.log").read_text()
     assert str(row["eval_log_pplx"]) in text and '"status": "success"' in text

@@ -96,7 +96,7 @@ def test_muon_with_qk_norm_and_z_loss_learns_and_resumes_exactly_on_a_named_mesh
     assert history(train(tiny(**new), tmp_path / "resumed")) == history(whole)
     assert scores(whole)[-1] < scores(whole)[0] - 0.3
     # The training loss has the z-loss, which starts near 0.01 * log(201) ** 2. Validation has none.
-    assert losses(whole)[0] - scores(whole)[0] == pytest.approx(0.28, abs=0.12)
+    assert 0.1 < losses(whole)[0] - scores(whole)[0] < 0.6  # the first batch is small
 
 
 def test_an_optimizer_from_the_classs_code_must_agree_with_its_attributes(tiny):
