@@ -16,6 +16,7 @@ from paxml_exps import storage
 from paxml_exps.data.readers import corpus, sampling
 from paxml_exps.data.readers.corpus import FileSplit, Split, TfdsSplit
 from paxml_exps.data.readers.documents import TEXT, Reading, format_by_name, read_texts, size_of
+from paxml_exps.data.readers.python_ops import in_python
 from paxml_exps.errors import InputError
 
 _OPEN_FILES = 16
@@ -163,7 +164,7 @@ class FileSource(_SplitSource):
 
         def documents(index: tf.Tensor) -> tf.data.Dataset:
             def chunk(number: tf.Tensor) -> tf.Tensor:
-                texts = tf.numpy_function(read, (index, number), tf.string, stateful=False)
+                texts = in_python(read, (index, number), tf.string)
                 return tf.ensure_shape(texts, [None])
 
             chunks = tf.data.Dataset.range(tf.int64.max).map(chunk)

@@ -9,17 +9,13 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
+from paxml_exps.data.readers.python_ops import in_python
 from paxml_exps.data.store import encoders, order
 from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.errors import InputError
 from paxml_exps.storage.manifest import TRAIN, VALIDATION
 
 _DOCUMENTS_A_CALL = 64  # each call from TensorFlow into Python is slow
-
-
-def _in_python(function: Any, arguments: list[Any], types: Any) -> Any:
-    """Stateless, so that tf.data can checkpoint what calls it."""
-    return tf.numpy_function(function, arguments, types, stateful=False)
 
 
 class _Vocabulary(seqio.Vocabulary):
@@ -68,14 +64,14 @@ class _Vocabulary(seqio.Vocabulary):
         def encode(texts: np.ndarray) -> np.ndarray:
             return np.array(self._encode(texts[0]), np.int32)
 
-        return tf.ensure_shape(_in_python(encode, [tf.reshape(s, [1])], tf.int32), [None])
+        return tf.ensure_shape(in_python(encode, [tf.reshape(s, [1])], tf.int32), [None])
 
     def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
         def decode(rows: np.ndarray) -> np.ndarray:
             texts = [self._decode(row).encode() for row in rows.reshape(-1, rows.shape[-1])]
             return np.array(texts, object).reshape(rows.shape[:-1])
 
-        return _in_python(decode, [ids], tf.string)
+        return in_python(decode, [ids], tf.string)
 
 
 class _SentencePieces(seqio.SentencePieceVocabulary):
@@ -155,7 +151,7 @@ class StoreSource(seqio.DataSource):
             return ids, np.array([len(document) for document in found], np.int64)
 
         def documents(first: tf.Tensor, key: tf.Tensor) -> tf.RaggedTensor:
-            ids, lengths = _in_python(read, [first, key], [tf.int32, tf.int64])
+            ids, lengths = in_python(read, [first, key], [tf.int32, tf.int64])
             flat = (tf.ensure_shape(part, [None]) for part in (ids, lengths))
             return tf.RaggedTensor.from_row_lengths(*flat, validate=False)
 

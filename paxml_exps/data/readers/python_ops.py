@@ -1,0 +1,32 @@
+"""Calling Python from a tf.data pipeline."""
+
+import atexit
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+def _end_iterators() -> None:
+    """An iterator reads ahead, and waits for those reads when it is freed.
+
+    A read that calls Python never returns once the interpreter is shutting down, so a process that
+    frees its iterators only then can hang for ever.
+    """
+    kinds = tf.data.Iterator.__subclasses__()
+    for each in gc.get_referrers(*kinds):
+        if type(each) in kinds:
+            vars(each).clear()
+
+
+@functools.cache
+def _end_iterators_at_exit() -> None:
+    atexit.register(_end_iterators)
+
+
+def in_python(function: Callable[..., Any], arguments: Sequence[Any], types: Any) -> Any:
+    """Stateless, so that tf.data can checkpoint what calls it."""
+    _end_iterators_at_exit()
+    return tf.numpy_function(function, arguments, types, stateful=False)
