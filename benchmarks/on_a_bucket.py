@@ -45,7 +45,7 @@ class Bench:
         subprocess.run(
             [python, "-m", "paxml_exps.cli", *map(str, arguments)],
             cwd=HERE,
-            env=os.environ | self._stand_in.variables | variables,
+            env=os.environ | variables,
             stdout=sys.stderr,
             check=True,
         )
@@ -102,9 +102,10 @@ class Bench:
 @click.option("--release", required=True, help="The commit to compare with.")
 def main(release: str) -> None:
     with StandIn() as stand_in, tempfile.TemporaryDirectory() as folder:
-        os.environ.update(stand_in.variables)
         bench = Bench(stand_in, Path(folder))
-        now, before = bench.saves(HERE.parent), bench.saves(bench.check_out(release))
+        released = bench.check_out(release)  # its setup downloads, so the proxy comes after it
+        os.environ.update(stand_in.variables)
+        now, before = bench.saves(HERE.parent), bench.saves(released)
         results = {
             "save": now,
             "save_of_the_release": before,

@@ -169,7 +169,7 @@ def print_table(runs: Mapping[str, Sequence[Sequence[Step]]]) -> None:
         ("Step", step_time, "store, warm", 0.6),
         ("Command to first loss, from a store, cold", first_loss, "store, cold", 0.5),
         ("Command to first loss, from a store, warm", first_loss, "store, warm", 0.3),
-        ("Command to first loss, from raw files, cold", first_loss, "raw, cold", 0.5),
+        ("Command to first loss, from raw files, cold", first_loss, "raw, cold", 0.45),
         ("Command to first loss, from raw files, warm", first_loss, "raw, warm", 0.3),
     ):
         sides = (runs[ours], runs["stock"])
