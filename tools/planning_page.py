@@ -51,10 +51,22 @@ The held-out cases:
 ## MFU against published runs
 
 Two constants were fitted to Pax's three rows. MaxText's rows had no part in that. Pax's models of
-the same size stand in for MaxText's, with flash attention and sequences of 2,048. Published
-figures count all of attention, as PaLM does, so the last column is `mfu_palm`.
+the same size stand in for MaxText's. Published figures count all of attention, as PaLM does, so the
+last column is `mfu_palm`. These rows are rough, because their settings are partly reconstructed.
 
 {mfu}
+
+## Step times against published runs
+
+These are MaxText's runs from the repository AI-Hypercomputer/tpu-recipes, at commit c8cfe2f: every
+one in bfloat16 whose model is registered here. None of them set a constant. `plan` gets the same
+model, batch and mesh, and the nearest `CHECKPOINT_POLICY`. Most of the runs also move activations
+to the host's memory, which `plan` does not model.
+
+{steps}
+
+{step_summary}
+MaxText's recipes set compiler options that ours do not, so a real step of ours may take much longer.
 """
 
 
@@ -139,6 +151,26 @@ def _mfu_rows() -> Iterator[list[str]]:
             yield [system, row.label, row.case.target, f"{row.mfu:.1%}", f"{plan.mfu_palm:.1%}"]
 
 
+def _step_row(run: published.Timed) -> list[str]:
+    return [
+        run.experiment,
+        f"{run.slices} x " * (run.slices > 1) + run.target,
+        f"{run.batch:g} x {run.length:,}",
+        f"{run.seconds:.2f} s",
+        f"{run.case.estimate().step_seconds:.2f} s",
+        f"{run.error():+.1%}",
+    ]
+
+
+def _step_summary() -> str:
+    errors = [run.error() for run in published.TIMED]
+    return (
+        f"The median error is {statistics.median(map(abs, errors)):.1%} and the worst is "
+        f"{max(errors, key=abs):+.1%}. `plan` is too hopeful in "
+        f"{sum(error < 0 for error in errors)} of the {len(errors)} runs."
+    )
+
+
 def planning_results(folder: Path) -> str:
     """`folder` is benchmarks/planning."""
     catalogue, calibration, held_out = (
@@ -169,4 +201,9 @@ def planning_results(folder: Path) -> str:
             map(_held_out_row, held_out),
         ),
         mfu=_table(("System", "Model", "Slice", "Published", "`plan`"), _mfu_rows()),
+        steps=_table(
+            ("Experiment", "Slice", "Tokens a device", "Published", "`plan`", "Error"),
+            map(_step_row, published.TIMED),
+        ),
+        step_summary=_step_summary(),
     )

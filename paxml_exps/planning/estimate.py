@@ -11,7 +11,8 @@ from paxml_exps.planning.workload import Workload
 HBM_TOLERANCE = 0.15  # within this of the capacity, only the compiler can tell
 BASIS = (
     "Times are estimates: FLOPs and bytes against the chip's published rates, with two constants "
-    "fitted to Pax's published runs on v4. Nothing here was timed on a TPU."
+    "fitted to Pax's published runs on v4. Nothing here was timed on a TPU, and a real step may be "
+    "much slower."
 )
 _KEYS = (
     *("hbm_bytes", "hbm_parts", "fits", "is_close", "splits_axes", "step_seconds", "step_parts"),
