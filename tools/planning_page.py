@@ -66,7 +66,7 @@ to the host's memory, which `plan` does not model.
 {steps}
 
 {step_summary}
-MaxText's recipes set compiler options that ours do not, so a real step of ours may take much longer.
+MaxText's recipes set compiler options that ours do not, so our real steps may take much longer.
 """
 
 
