@@ -178,7 +178,7 @@ class FoundExperiment(FlatFigures):
         from paxml_exps.api import runs, training
 
         sets = as_sets({"BRANCH_FROM": branch_from} if branch_from is not None else {})
-        entry = with_parents_data(self.entry.with_options(sets, data, tokenizer, steps))
+        entry = with_parents_data(self.entry.with_options(sets, data, tokenizer, steps), job_dir)
         given = None if job_dir is None else os.fspath(job_dir)
         folder = storage.absolute(training.job_folder_for(entry, given))
         training.refuse_early(entry)

@@ -28,6 +28,7 @@ from paxml_exps.lookup.stored_run import with_parents_data
 from paxml_exps.planning import advice
 from paxml_exps.planning.hardware import Target
 from paxml_exps.stack.state import require_pax
+from paxml_exps.training import conditions
 
 if TYPE_CHECKING:
     from etils import epath
@@ -130,7 +131,7 @@ class Launch:
         storage.at(self.job.job_dir)  # which refuses other kinds of URL
         if not self.dry_run:
             report(paths.url_findings("JOB_DIR", self.job.job_dir, writes=True))
-        self._check_conditions(lambda path: storage.at(path).exists(), fresh=fresh)
+        self._check_conditions(conditions.seen_here(self.job.job_dir), fresh=fresh)
 
     def check_for_tpus(
         self, name: str, slices: int | None, mounts: Sequence[str], *, it_fits: bool = False
@@ -167,6 +168,19 @@ class Launch:
             except storage.StorageError as problem:
                 notes.note(f"{path} was not checked from this machine. {problem}")
 
+    def folder_in_use(self) -> str | None:
+        """Why no new machines should be taken for the run. A dry run's script is for later."""
+        from paxml_exps.storage import lock
+
+        job_dir = self.job.job_dir
+        with contextlib.suppress(ExpsError), storage.briefly():  # which the conditions report
+            if not self.dry_run and job_dir.startswith("gs://") and lock.is_leased(job_dir):
+                return (
+                    f"Another run is using {job_dir}. Stop it first, or use another job folder. "
+                    "If it has just died, wait a minute."
+                )
+        return None
+
     def _misfits(self, checkpoint: "epath.Path") -> list[str]:
         try:
             require_pax()
@@ -180,8 +194,6 @@ class Launch:
 
     def _check_conditions(self, sees: Callable[[str], bool], *, fresh: bool = False) -> None:
         """Those of `run` itself. Its machines may be allowed into a bucket that we are not."""
-        from paxml_exps.training import conditions
-
         asked = conditions.of_a_run(
             self.entry.spec,
             self.job.job_dir,
@@ -274,7 +286,7 @@ def prepare(request: Request, *, runs_here: bool) -> Launch:
     assignments = [f"{name}={value!r}" for name, value in entry.overrides.items()]  # if imported
     assignments += _assignments(request, entry.base)
     asked = entry.with_assignments(assignments)
-    entry = with_parents_data(asked)
+    entry = with_parents_data(asked, request.job_dir)
     assignments += as_sets({k: v for k, v in entry.overrides.items() if k not in asked.overrides})
     spec = entry.spec
     job_dir = request.job_dir

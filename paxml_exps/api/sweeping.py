@@ -19,6 +19,7 @@ from paxml_exps.catalog import checks, inputs, source
 from paxml_exps.catalog.checks.data import from_environment
 from paxml_exps.catalog.corpora.supply import HEAVY_REPEATS
 from paxml_exps.catalog.overrides import Path, as_sets
+from paxml_exps.catalog.starting import first_step
 from paxml_exps.errors import ExpsError, InputError, StoppedError
 from paxml_exps.launch.job import Job
 from paxml_exps.lookup.entries import ClassEntry, Entry
@@ -162,13 +163,23 @@ def _preflight(course: Course) -> None:
             prepared(each.entry, job_dirs[id(each)], joins_hosts=True),
             _preflight_warnings() as warnings,
         ):
-            from paxml_exps.training import hosts
+            from paxml_exps.training import conditions, hosts
+            from paxml_exps.training.checkpoints import fit
 
             if hosts.several():
                 raise InputError("A sweep trains on one host. For several, use --launch.")
             experiment = each.entry.load()
             experiment.follow(job_dirs[id(each)])
             experiment.validate()
+            asked = conditions.of_a_run(
+                each.checked.spec,
+                job_dirs[id(each)],
+                global_batch=each.checked.require_figures().global_batch,
+                misfits=functools.partial(fit.misfits, experiment),
+                sees=conditions.seen_here(job_dirs[id(each)]),
+            )
+            for condition in asked.values():
+                condition()
         for text in warnings:
             if all(text != known.message for known in each.checked.findings):
                 notes.note(text)
@@ -210,13 +221,23 @@ def _trainer(course: Course, conduct: Conduct, launcher: Launcher | None) -> Tra
     )
 
 
-def _chip_hours(plans: Sequence[planning.Plan], halve_at: Sequence[int]) -> float:
-    """At the most: as if the dearest trials survived each halving."""
-    total, going = 0.0, len(plans)
-    for start, end in itertools.pairwise([0, *halve_at, math.inf]):
-        legs = (p.chip_hours * (min(end, p.steps) - start) / max(p.steps, 1) for p in plans)
-        total += sum(sorted(legs, reverse=True)[:going])
-        going = math.ceil(going / 2)
+def _chip_hours(
+    candidates: Sequence[Candidate], plans: Sequence[planning.Plan], halve_at: Sequence[int]
+) -> float:
+    """At the most: as if the dearest trials of each group survived each halving."""
+    groups: dict[str, list[tuple[int, planning.Plan]]] = {}
+    for each, plan in zip(candidates, plans, strict=True):
+        groups.setdefault(each.measure, []).append((first_step(each.checked.spec) or 0, plan))
+    total = 0.0
+    for group in groups.values():
+        going = len(group)
+        for start, end in itertools.pairwise([0, *halve_at, math.inf]):
+            legs = (
+                p.chip_hours * max(min(end, p.steps) - max(start, first), 0) / max(p.steps, 1)
+                for first, p in group
+            )
+            total += sum(sorted(legs, reverse=True)[:going])
+            going = math.ceil(going / 2)
     return total
 
 
@@ -242,6 +263,11 @@ def _conduct(
     full_flops: float | None = None,
 ) -> _Done:
     launcher = None if conduct.launch is None else Launcher.of(conduct.launch, conduct.at_once)
+    if launcher and conduct.target and launcher.target not in (None, conduct.target):
+        raise InputError(
+            f"The trials would be priced for {conduct.target}, and launched on {launcher.target}. "
+            "Give the same --target to both."
+        )
     given = None if conduct.job_dir is None else os.fspath(conduct.job_dir)
     needs_folder = launcher or not conduct.dry_run or given is not None
     job_dir = training.job_folder_for(entry, given) if needs_folder else None
@@ -255,7 +281,7 @@ def _conduct(
         for text in dict.fromkeys(noted):
             if noted.count(text) >= len(plans):  # the others only say what is swept
                 notes.note(text)
-        cost = planning.cost_of(hours := _chip_hours(plans, halve_at), conduct.price)
+        cost = planning.cost_of(hours := _chip_hours(candidates, plans, halve_at), conduct.price)
         notes.progress(
             f"By the estimates of `plan`, the {len(plans)} trials take "
             f"{'at most ' * bool(halve_at)}{planning.bill(hours, cost)} on {plans[0].hardware}."
@@ -270,6 +296,9 @@ def _conduct(
             folder.require_usable(writes=True)
         train = _trainer(course, conduct, launcher)
         if not conduct.dry_run:
+            if launcher:
+                begun = (found.name for found in course.outcomes if found.state != PENDING)
+                launcher.note_unwatched([storage.absolute(str(folder / name)) for name in begun])
             course.run(train)
             if course.is_waiting:
                 notes.note("Trials are still under way. The same command takes the sweep further.")

@@ -31,6 +31,7 @@ def start_step(batch: int) -> int:
 # Llama 3.1 8B, in round 6.1. Its batch, rate and warm-up are free.
 LLAMA_STEPS = 1_200_000
 LLAMA_EVAL_SEQUENCES = 1024
+LLAMA_PIECES = 128_256
 LLAMA_DOCUMENTS = range(256 * 356_317, 256 * 356_318 + 1)  # in C4's shards 768 to 1,023
 LLAMA_RULES = {
     "MAX_SEQ_LEN": 8192,

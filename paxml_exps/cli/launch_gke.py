@@ -101,7 +101,8 @@ def command(launch: Launch, **flags: Any) -> None:
         return
     launch.check_buckets()
     run = OnCluster(workload.name, flags["context"], flags["namespace"], launch.environment)
-    print(f"Submitted {run.name}." if run.submit(made) else f"{run.name} is already under way.")
+    is_new = run.submit(made, launch.folder_in_use())
+    print(f"Submitted {run.name}." if is_new else f"{run.name} is already under way.")
     print(f"To follow it: {run.command('status')}, or logs --follow", flush=True)
     if flags["watch"]:
         run.watch(flags["poll"])

@@ -117,6 +117,7 @@ def command(launch: Launch, **flags: Any) -> None:
             delete_after=flags["delete_after"],
             poll_seconds=flags["poll"],
         ),
+        in_use=launch.folder_in_use(),
     )
     if (flags["spot"] or flags["flex_start"]) and not watch:
         output.note("Without --watch, nothing submits the run again after a preemption.")

@@ -43,7 +43,7 @@ def command(
     """Train an experiment with Pax's trainer, or resume it."""
     peers = training.Peers(coordinator, hosts, host)
     entry = Catalog(modules).find(name).with_options(sets, data, tokenizer, steps)
-    entry = with_parents_data(entry)
+    entry = with_parents_data(entry, job_dir)
     job_dir = training.job_folder_for(entry, job_dir)
     training.refuse_early(entry)
     folder = storage.absolute(job_dir)

@@ -165,17 +165,27 @@ def entry_as_run(record: dict[str, Any], modules: Sequence[str]) -> Entry:
     return dataclasses.replace(entry, overrides=_from_record(entry.base, attributes, False))
 
 
-def with_parents_data(entry: Entry) -> Entry:
+def _of_parent(parent: str, job_dir: Path | None) -> dict[str, Any]:
+    """Once the parent's checkpoint has been pruned, the branch's own record knows what it read."""
+    from paxml_exps.storage import job_folder
+    from paxml_exps.storage.checkpoint_files import find_checkpoint
+
+    try:
+        step, checkpoint = find_checkpoint(parent)
+    except InputError:
+        if not (job_dir and (own := job_folder.read_record(os.fspath(job_dir)))):
+            raise
+        return _as_trained(own, own["step"])
+    return _as_trained(job_folder.read_record(checkpoint.parent.parent), step)
+
+
+def with_parents_data(entry: Entry, job_dir: Path | None = None) -> Entry:
     """A branch that is given no data reads that of its parent."""
     spec = entry.spec
     parent = spec.attributes.get("BRANCH_FROM")
     if not (parent and spec.reads_data) or inputs.chosen_corpora(spec.values, spec.overrides):
         return entry
-    from paxml_exps.storage import job_folder
-    from paxml_exps.storage.checkpoint_files import find_checkpoint
-
-    step, checkpoint = find_checkpoint(parent)
-    trained = _as_trained(job_folder.read_record(checkpoint.parent.parent), step)
+    trained = _of_parent(parent, job_dir or spec.attributes.get("JOB_DIR"))
     if not trained.get("DATA"):
         return entry
     names = ["DATA", "DATA_WEIGHTS", "TARGET_CORPUS"]

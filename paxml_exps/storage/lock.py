@@ -31,6 +31,12 @@ def _died_on_this_machine(lease: bytes) -> bool:
     return table == _process_table() and not os.path.exists(f"/proc/{process}")
 
 
+def is_leased(folder: storage.Address) -> bool:
+    """Whether a holder has renewed its lease so lately that it counts as alive."""
+    found = (storage.at(folder) / LEASE_FILE).stat()
+    return found is not None and found.age < _MISSED_RENEWALS * LEASE_SECONDS
+
+
 class FolderLock:
     """A lock that a killed process does not leave behind.
 

@@ -22,6 +22,7 @@ RUNGS, SPAN = 6, 100  # by default
 LARGEST = (0.05, 0.15, 0.5)  # by default the first; a tiny model has no shapes so far below it
 _MOST_RUNGS = 50
 _FEWEST_STEPS = 10
+_LEAST_SHARE = 1e-15
 _OVERSHOOT = 1.5  # how much more than its share of the compute the largest rung may take
 
 
@@ -105,10 +106,11 @@ def _nearest(found: Iterable[_Rung], budgets: list[float]) -> list[_Rung]:
 
 
 def _between(spec: Spec, full: Figures, count: int, smallest: float, largest: float) -> list[_Rung]:
-    if not 0 < smallest < largest < 1:
+    if not _LEAST_SHARE <= smallest < largest < 1:
         raise InputError(
-            "--smallest and --largest are shares of the experiment's compute that rise from above "
-            f"0 to below 1, such as 0.0005 and 0.05, not {smallest:g} and {largest:g}."
+            "--smallest and --largest are shares of the experiment's compute that rise from "
+            f"{_LEAST_SHARE:g} to below 1, such as 0.0005 and 0.05, "
+            f"not {smallest:g} and {largest:g}."
         )
     shares = [smallest * (largest / smallest) ** (n / (count - 1)) for n in range(count)]
     budgets = [share * flops_of(full) for share in shares]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Generator, Sequence
 
 from paxml_exps import notes
 from paxml_exps.errors import InputError, StoppedError
+from paxml_exps.launch import tpu
 from paxml_exps.launch.job import Job
 from paxml_exps.storage import job_folder
 from paxml_exps.storage.lock import FolderLock
@@ -86,6 +88,21 @@ class Launcher:
     @property
     def runs_here(self) -> bool:
         return self.words[0] in ("local", "slurm")
+
+    @property
+    def target(self) -> str | None:
+        words = [part for word in self.words for part in word.split("=", 1)]
+        return next((b for a, b in itertools.pairwise(words) if a == "--target"), None)
+
+    def note_unwatched(self, job_dirs: Sequence[str]) -> None:
+        """Of trials that an earlier command began. Only its launcher deletes a trial's TPU."""
+        flags = {word.partition("=")[0] for word in self.words}
+        if job_dirs and "--delete-after" in flags and "--tpu" not in flags:
+            notes.note(
+                "If this sweep was stopped or killed, the TPUs of the trials then under way may "
+                "still be billed. `paxml-exps launch stop TPU --delete` deletes one. The trials' "
+                f"TPUs are {', '.join(map(tpu.default_name, job_dirs))}."
+            )
 
     def command(self, job: Job) -> list[str]:
         _, *of_the_run = job.arguments

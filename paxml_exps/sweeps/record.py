@@ -51,7 +51,7 @@ class SweepRecord:
             found = json.loads(text)
             if (version := found.pop("format_version")) <= FORMAT_VERSION:
                 trials = [Trial(**trial) for trial in found.pop("trials")]
-                return cls(**found, trials=trials)
+                return cls(**found | {"halve_at": list(found["halve_at"])}, trials=trials)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise damaged(path, "it is not the record of a sweep") from None
         raise InputError(
@@ -74,7 +74,9 @@ class SweepRecord:
             pairs["--halve-at"] = (self.halve_at or None, new.halve_at)
         if self.experiment == new.experiment:
             for name, values in changed_attributes(self.attributes, new.attributes).items():
-                if may_change_loss(name) and not all(name in t.overrides for t in self.trials):
+                # A ladder's rungs are derived from the values that they override.
+                is_swept = not self.full_flops and all(name in t.overrides for t in self.trials)
+                if may_change_loss(name) and not is_swept:
                     pairs[name] = values
         return [f"  {name}: {a} there, {b} here" for name, (a, b) in pairs.items() if a != b]
 

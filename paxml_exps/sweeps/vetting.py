@@ -8,6 +8,7 @@ from paxml_exps.catalog import checks, overrides
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks import Finding, effect
 from paxml_exps.catalog.spec import STEPS
+from paxml_exps.catalog.starting import first_step
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.sweeps.space import Point, identity
@@ -36,6 +37,15 @@ class Candidate:
         """Its entry, made to end at a halving."""
         ending = {} if step is None else {STEPS: step}
         return dataclasses.replace(self.entry, overrides={**self.entry.overrides, **ending})
+
+    @property
+    def measure(self) -> str:
+        """As far as attributes tell, equal for two trials if a halving compares their losses."""
+        get = self.checked.spec.attributes.get
+        names = ["DATA", "TOKENIZER", "EVAL_MIXTURE", "EVAL_SPLIT", "EVAL_STEPS"]
+        figures = self.checked.require_figures()
+        cut = [figures.global_batch, figures.seq_len, get("PERCORE_EVAL_BATCH_SIZE")]
+        return repr([*map(get, names), *(cut if get("EVAL_STEPS") else ())])
 
     def idle(self) -> dict[str, str]:
         """For each of its values that changes nothing, why."""
@@ -119,6 +129,8 @@ def require_halvable(candidates: Sequence[Candidate], steps: Sequence[int]) -> N
             raise InputError("--halve-at counts in steps, so give the run's length as --steps.")
         if steps[-1] >= whole.steps:
             raise InputError(f"It ends at step {whole.steps:,}, so halve before that.")
+        if steps[0] <= (first := first_step(each.checked.spec) or 0):
+            raise InputError(f"It starts at step {first:,}, so halve after that.")
         if each.until(steps[0]).examine().require_figures().schedule != whole.schedule:
             raise InputError(
                 f"Its code computes the schedule from {STEPS}, so a pause would change the rate. "

@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from paxml_exps.catalog import mlperf
 from paxml_exps.catalog.attributes import source_of_weights
-from paxml_exps.catalog.mesh import global_batch
-from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.starting import stated_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +24,10 @@ class Controls:
     @classmethod
     def of(cls, spec: Spec) -> "Controls":
         a = spec.values
-        step = a.INITIAL_STEP
-        if step is None and a.INITIAL_CHECKPOINT and spec.has(Trait.MLPERF):
-            step = (batch := global_batch(a)) and mlperf.start_step(batch)
         return cls(
             initial=source_of_weights(spec.attributes),
             initial_weights_only=not (a.INITIAL_CHECKPOINT or a.BRANCH_FROM),
-            initial_step=step,
+            initial_step=stated_step(spec),
             milestone_steps=a.CHECKPOINT_MILESTONE_STEPS and int(a.CHECKPOINT_MILESTONE_STEPS),
             target=spec.attributes.get("TARGET_LOG_PPLX"),
             slow_host_action=a.SLOW_HOST_ACTION,

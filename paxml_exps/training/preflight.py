@@ -10,7 +10,7 @@ import seqio
 from paxml import seqio_input
 
 from paxml_exps.catalog import checks, figures, inputs
-from paxml_exps.catalog.checks import devices
+from paxml_exps.catalog.checks import devices, mixture
 from paxml_exps.catalog.corpora import supply
 from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.mesh import Mesh
@@ -66,9 +66,9 @@ def _mixture_findings(spec: Spec, experiment: Any) -> list[checks.Finding]:
     """Says what each corpus supplies, and which of them the run is judged on."""
     if not getattr(experiment.train_datasets()[0], "mixture", None):
         return []
-    stores = {"DATA": experiment.corpora()}
+    stored = spec.overridden({"DATA": experiment.corpora()})  # raw files have a store by now
     is_ours = not spec.has(Trait.UPSTREAM) and spec.traits & {Trait.MLP, Trait.TRANSFORMER}
-    found = supply.supplies(spec.overridden(stores), figures.derive(spec)) if is_ours else []
+    found = supply.supplies(stored, figures.derive(spec)) if is_ours else []
     for each in found:
         _log.info("%s", each)
     first = next(iter(experiment.eval_datasets()), None)
@@ -76,7 +76,7 @@ def _mixture_findings(spec: Spec, experiment: Any) -> list[checks.Finding]:
         name := getattr(first, "corpus_name", None)
     ):
         _log.info("TARGET_LOG_PPLX is held against the validation loss of %s.", name)
-    return list(supply.heavy_repeats(found))
+    return [*supply.heavy_repeats(found), *mixture.stores(stored)]
 
 
 def _warn_of_generator() -> None:
@@ -118,5 +118,5 @@ def preflight(experiment: Any, *, reads_data: bool = True) -> None:
     _warn_of_generator()
     if reads_data:
         findings += _mixture_findings(spec, experiment)
-    for finding in filter(pax_flags.applies, findings):
+    for finding in filter(pax_flags.applies, dict.fromkeys(findings)):
         _log.warning("%s", finding.message)

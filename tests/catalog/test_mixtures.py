@@ -106,3 +106,15 @@ def test_a_launcher_passes_the_mixture_on(both, tmp_path):
     flags = ("--weights=3,1", "--job-dir", tmp_path, "--dry-run", "--processes=1")
     status, script = invoke("launch", "local", *TINY, *both, *flags)
     assert status == 0 and both[3] in script and "DATA_WEIGHTS=[3, 1]" in script
+
+
+def test_a_branch_is_supplied_from_its_parents_step_on(both, tmp_path):
+    (tmp_path / "checkpoint_00001000/state").mkdir(parents=True)
+    branch = (f"--set=BRANCH_FROM={tmp_path}", "--set=NUM_TRAIN_STEPS=1002")
+    shown = invoke_json("show", *TINY, *both, *branch, "--weights=1,1", "--weights=1000:3,1")
+    assert [each["tokens"] for each in shown["corpora"]] == [6 * 16, 2 * 16]
+
+
+def test_corpora_with_other_separators_get_a_warning(both, tmp_path):
+    ended = make_store(tmp_path, "books", eos=True)
+    assert "those of books have EOS" in invoke("check", *TINY, *both, "--data", ended)[1]

@@ -50,6 +50,14 @@ def test_it_is_made_once_by_callers_at_the_same_time(corpus, tokenizer, caplog):
     assert TokenStore(folder).manifest.validation.documents == len(corpus.validation)
 
 
+def test_one_shard_is_validated_on_the_files_beside_it(tokenizer, tmp_path):
+    shard = write_json_lines(tmp_path / "train-0.jsonl", ["a", "b"])
+    write_json_lines(tmp_path / "train-1.jsonl", ["c"])
+    write_json_lines(tmp_path / "val.jsonl", ["d"])
+    stored = TokenStore(store_for(str(shard), tokenizer)).manifest
+    assert (stored.train.documents, stored.validation.documents) == (2, 1)
+
+
 def test_a_change_gives_another_store_and_damage_is_mended(tokenizer, tmp_path):
     file = write_json_lines(tmp_path / "a.jsonl", ["!"])
     shard, before = Path(store_for(str(file), tokenizer), "train-00000.tokens"), file.stat()

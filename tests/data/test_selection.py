@@ -103,6 +103,12 @@ def test_two_forms_of_a_file_count_once_and_no_document_passes_for_a_config(chos
         "corpus.txt corpus_dev.txt corpus_test.txt",
         "my-test-train.csv my-test-val.csv my-test-test.csv my-test-dev.csv",
         "train/0.txt dev/0.txt test/0.txt",
+        "train.jsonl dev/0.jsonl test/0.jsonl",
+        "extra/0.jsonl val.jsonl test.jsonl",
+        "train/0.jsonl validation/0.jsonl dev/0.jsonl",
+        "train/wiki-train.jsonl train/wiki-valid.jsonl train/wiki-test.jsonl",
+        "part1.txt wiki.dev.txt wiki.test.txt",
+        "train_data/0.jsonl val_data/0.jsonl test_set/0.jsonl",
         "train/chunk1/x_train_0.jsonl val/chunk1/x_holdout_0.jsonl test/chunk1/x_holdout_0.jsonl",
         "train/data-0.arrow validation/data-0.arrow test/data-0.arrow "
         "train/cache-0123456789abcdef.arrow train/state.json dataset_dict.json",
@@ -114,7 +120,13 @@ def test_held_out_splits_are_known_by_their_names(chosen, path, names):
     assert chosen(files, [path]) == [files[:1], files[1:2]]
 
 
-@pytest.mark.parametrize("folder", ["dev", "test"])
+def test_training_on_what_is_named_as_held_out_is_never_silent(chosen, caplog):
+    assert chosen(["test/0.jsonl"], ["test"]) == [["test/0.jsonl"], []]
+    assert "though named as held out" in caplog.text
+    assert chosen(["train/0.jsonl"], ["train", "test/0.jsonl"]) == [["train/0.jsonl"], []]
+
+
+@pytest.mark.parametrize("folder", ["dev", "test", "test_data", "training_data"])
 def test_a_corpus_may_be_kept_in_a_folder_called_dev_or_test(chosen, tmp_path, folder):
     files = [f"{folder}/train.jsonl", f"{folder}/val.jsonl"]
     assert chosen(files) == chosen([], [folder]) == [files[:1], files[1:]]

@@ -30,6 +30,7 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
         (LLAMA, {"rope_parameters": {"rope_type": "longrope"}}),
         (LLAMA, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
         (LLAMA, {"rope_scaling": "linear"}),
+        (LLAMA, {"rope_scaling": {"factor": 4.0}}),
         (LLAMA, {"partial_rotary_factor": 0.5}),
         (LLAMA, {"mlp_bias": True}),
         (LLAMA, {"quantization_config": {"bits": 4}}),

@@ -181,6 +181,15 @@ def test_an_export_adds_the_bos_that_the_runs_store_had(tmp_path, is_json):
     assert special["bos_token_id"] == opener
 
 
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_a_bos_that_the_run_never_saw_gets_a_warning(tmp_path, caplog, adds_bos):
+    file = str(hugging_face_tokenizer(tmp_path / "tokenizer.json"))
+    settings = {"add_bos_token": adds_bos, "bos_token": "<|endoftext|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer_files.warn_of_unseen_bos(encoders.load_encoder(file), file)
+    assert ("documents had none" in caplog.text) == adds_bos
+
+
 LLAMAS = {"config.json": {"bos_token_id": 1, "eos_token_id": [2, 69], "pad_token_id": -1}}
 
 

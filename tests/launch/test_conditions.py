@@ -42,12 +42,14 @@ def test_a_job_folder_must_hold_this_run_or_none(launcher, earlier, bucket):
     assert "holds no run" in refusal(*same, f"--job-dir={bucket / 'other'}")
 
 
-def test_weights_must_fit_and_a_branch_is_carried(earlier, bucket):
+def test_weights_must_fit_and_a_branch_is_carried(earlier, bucket, tmp_path):
     job, flags = earlier
     run = (*GKE, "--target=v5p-8", *flags, "--steps=9")
     assert "holds a different run" in refusal(*run, f"--job-dir={job}", "--set=HIDDEN_DIMS=16")
     branch = (*run, f"--job-dir={bucket / 'branch'}", f"--from={job}")
     assert "do not fit LmCloudSpmdTest" in refusal(*branch, "--set=HIDDEN_DIMS=16")
+    here = ("local", *flags, "--steps=9", f"--job-dir={tmp_path / 'new'}", f"--from={job}")
+    assert "do not fit LmCloudSpmdTest" in refusal(*here, "--set=HIDDEN_DIMS=16")
     assert "does not exist" in refusal(*branch, f"--from={bucket / 'none'}")
     arguments = pod_of(jobset_in(dry_run(*branch)))["containers"][0]["args"]
     assert f"--set=BRANCH_FROM={job!r}" in arguments

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from launching import AWKWARD, ZONE, Cloud, dry_run, own_experiment, refusal, sh
 
 from paxml_exps.catalog import inputs, overrides
 from paxml_exps.lookup.entries import Catalog
+from paxml_exps.storage.lock import FolderLock
 
 JOB = ("--job-dir=gs://bucket/job", ZONE, "--tpu=pod", "--poll=0.1")
 ONE = ("tpu", "LmCloudSpmd2B", "--target=v5p-8", *JOB)
@@ -316,6 +318,22 @@ def test_what_cannot_be_created_as_the_run_needs_it_must_be_there(cloud):
     assert not cloud.calls("create")
     script = dry_run(*ONE, "--mount=/nfs", "--create-flag=--metadata-from-file=startup-script=a")
     assert "queued-resources create" in script
+
+
+def test_no_tpu_is_created_for_a_folder_that_a_run_holds(bucket, cloud):
+    (cloud.folder / "buckets" / str(bucket / "job").split("/")[2]).mkdir()
+    lock = FolderLock(bucket / "job")
+    try:
+        said = cloud.launch(*ONE, f"--job-dir={bucket / 'job'}", "--yes").ends_with(2)
+    finally:
+        lock.release()
+    assert "Another run is using" in said and not cloud.calls("create")
+
+
+def test_the_workers_get_the_library_for_mlperfs_log():
+    run = ("tpu", "C4Llama31_8BMLPerf", "--target=v5p-32", *JOB, "--set=MLPERF_SUBMITTER=us")
+    with tarfile.open(re.search(r"^bundle=(.*)", dry_run(*run), re.MULTILINE)[1]) as bundle:
+        assert b"mlperf-logging" in bundle.extractfile(".launch/requirements.txt").read()
 
 
 def test_each_new_tpu_mounts_the_export_again_also_from_flex_start_and_through_iap(cloud):

@@ -208,3 +208,12 @@ def test_a_ladder_forecasts_from_its_rungs_and_so_does_its_report(tmp_path, trai
     assert found.held_out.measured == found.runs[-1].eval_log_pplx
     page = Path(px.report(tmp_path / "ladder", out=tmp_path)).read_text()
     assert str(forecast) in page and "The best is" not in page
+    with pytest.raises(px.InputError, match="NUM_TRAIN_STEPS: 3000 there, 30000 here"):
+        full.ladder(tmp_path / "ladder", steps=30_000)
+
+
+def test_trials_that_no_halving_compares_are_priced_whole():
+    over = {"PERCORE_BATCH_SIZE": [8, 16]}
+    one = px.find("Smol125M", EVAL_STEPS=10)
+    found = one.sweep(over=over, halve_at=[1000], target="v4-8", dry_run=True)
+    assert found.chip_hours == pytest.approx(sum(run.chip_hours for run in found.runs))

@@ -7,6 +7,8 @@ import pytest
 from helpers import ROOT
 
 import paxml_exps as px
+from paxml_exps import notes
+from paxml_exps.launch import tpu
 from paxml_exps.sweeps.launcher import Launcher
 
 SCRIPT = f"""
@@ -73,3 +75,18 @@ def test_a_trial_that_is_stopped_stops_the_sweep(sweep, tmp_path):
     with pytest.raises(px.StoppedError, match="trial-001"):
         sweep(75, 0.1)
     assert len((tmp_path / "commands").read_text().splitlines()) == 1
+
+
+def test_trials_are_launched_on_the_target_that_they_are_priced_for(tmp_path):
+    with pytest.raises(px.InputError, match="priced for v4-8, and launched on v5p-8"):
+        px.find("Smol125M").sweep(
+            tmp_path, over={"WEIGHT_DECAY": [0, 1]}, target="v4-8", launch="gke --target=v5p-8"
+        )
+
+
+def test_a_resumed_sweep_names_the_tpus_that_may_still_be_billed():
+    with notes.withheld() as noted:
+        Launcher.of("tpu --delete-after", 1).note_unwatched(["gs://b/sweep/trial-001"])
+        Launcher.of("tpu --delete-after", 1).note_unwatched([])
+    [said] = noted
+    assert tpu.default_name("gs://b/sweep/trial-001") in said

@@ -80,6 +80,25 @@ def test_a_branch_without_data_takes_its_parents(parent, mixture):
     assert entry.overrides["DATA_WEIGHTS"] == mixture["DATA_WEIGHTS"]
 
 
+def test_a_branch_resumes_with_its_data_once_its_parent_is_gone(parent, mixture, tmp_path):
+    gone = px.find("C4SpmdGpt3Tiny", BRANCH_FROM=at(tmp_path, 4)).entry
+    assert list(with_parents_data(gone, parent).overrides["DATA"].values()) == mixture["DATA"]
+    with pytest.raises(px.InputError, match="does not exist"):
+        with_parents_data(gone, tmp_path / "new")
+
+
+def test_a_sweep_of_branches_is_checked_against_its_parent(parent, mixture, tmp_path):
+    branch = px.find("C4SpmdGpt3Tiny", **SMALL, BRANCH_FROM=at(parent, 4))
+    rates = {"over": {"LEARNING_RATE": [0.01, 0.1]}, "dry_run": True}
+    with pytest.raises(px.InputError, match="starts at step 4, so halve after that"):
+        branch.sweep(tmp_path, halve_at=[4], **rates)
+    left = 1 - 4 / SMALL["NUM_TRAIN_STEPS"]
+    priced = branch.sweep(tmp_path, target="v5e-4", **rates)
+    assert priced.chip_hours == pytest.approx(left * sum(run.chip_hours for run in priced.runs))
+    with pytest.raises(px.InputError, match="1 of the 2 trials would fail, so none was started"):
+        branch.sweep(tmp_path, over={"NUM_LAYERS": [SMALL["NUM_LAYERS"], 3]})
+
+
 def test_what_cannot_be_a_branch_is_refused(parent, mixture, tmp_path):
     other = make(c4.C4SpmdGpt3Tiny, **SMALL, **mixture, BRANCH_FROM=str(parent), OPTIMIZER="adamw")
     with pytest.raises(InputError, match="cannot change OPTIMIZER"):

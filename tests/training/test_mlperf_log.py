@@ -44,11 +44,18 @@ def test_the_experiment_keeps_the_rules():
         ("ADAM_EPSILON=1e-8", "ask for ADAM_EPSILON=1e-05"),
         ("RESET_AT_DOCUMENTS=True", "ask for RESET_AT_DOCUMENTS=False"),
         ("ROPE_SCALING=None", "ask for ROPE_SCALING={"),
+        ("TRAIN_MIXTURE=other", "data is something else"),
+        ("DATA=demo", "demo is no token store"),
         ("LR_COS_WARMUP=16", "ask for LR_COS_DECAY_START=16"),
     ],
 )
 def test_check_names_a_broken_rule(setting, said):
     assert said in invoke("check", NAME, "--set", setting)[1]
+
+
+def test_check_names_another_corpus_and_another_tokenizer(corpus):
+    said = invoke("check", NAME, "--data", corpus.store)[1]
+    assert "data is something else" in said and "tokenizer of 128,256 pieces" in said
 
 
 def test_the_log_of_the_real_settings_passes_whole(tmp_path):

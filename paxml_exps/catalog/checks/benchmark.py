@@ -39,10 +39,21 @@ def llama_rules(spec: Spec) -> Iterator[Finding]:
             f"EVAL_STEPS is {a.EVAL_STEPS}, with batches of {each}, but MLPerf validates on the "
             f"first {wanted:,} sequences. Use {fix}.",
         )
-    store = inputs.whole_store(inputs.chosen_inputs(a, spec.overrides).data)
-    if spec.is_mixture or (store and store.train.documents not in mlperf.LLAMA_DOCUMENTS):
+    yield from _data_rules(spec)
+
+
+def _data_rules(spec: Spec) -> Iterator[Finding]:
+    a, off_target = spec.values, "so its losses cannot be held against the target."
+    rule = "MLPerf trains on C4's shards 768 to 1,023 alone, which have 91.2M documents."
+    store = inputs.whole_store(data := inputs.chosen_inputs(a, spec.overrides).data)
+    is_other = store and store.train.documents not in mlperf.LLAMA_DOCUMENTS
+    if is_other or spec.is_mixture or a.TRAIN_MIXTURE or a.EVAL_MIXTURE:
+        yield warning("DATA", f"{rule} This run's data is something else, {off_target}")
+    elif data and not store:
+        yield warning("DATA", f"{rule} {data} is no token store within reach, so it is unchecked.")
+    if store and (pieces := store.tokenizer.pieces) != mlperf.LLAMA_PIECES:
         yield warning(
-            "DATA",
-            "MLPerf trains on C4's shards 768 to 1,023 alone, which have 91.2M documents. DATA "
-            "is something else, so its losses cannot be held against the target.",
+            "TOKENIZER",
+            f"MLPerf uses Llama 3.1's tokenizer of {mlperf.LLAMA_PIECES:,} pieces. This run's has "
+            f"{pieces:,}, {off_target}",
         )

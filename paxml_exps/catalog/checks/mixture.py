@@ -6,10 +6,16 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks.finding import Finding, either, error, warning
 from paxml_exps.catalog.corpora.drawing import phases_of
 from paxml_exps.catalog.spec import STEPS, Spec
+from paxml_exps.storage.manifest import Manifest
 
 
 def _corpora(spec: Spec) -> dict[str, str]:
     return inputs.chosen_corpora(spec.values, spec.overrides) if spec.is_mixture else {}
+
+
+def _separators(store: Manifest) -> str:
+    added = ["BOS"] * store.bos_before_documents + ["EOS"] * store.eos_after_documents
+    return " and ".join(added) or "no separator"
 
 
 def structure(spec: Spec) -> Iterator[Finding]:
@@ -48,6 +54,12 @@ def stores(spec: Spec) -> Iterator[Finding]:
             yield error("DATA", said)
         elif store.train.digest == model.train.digest:
             yield warning("DATA", f"{first} and {name} hold the same text, in the same order.")
+        elif (theirs := _separators(store)) != _separators(model):
+            yield warning(
+                "DATA",
+                f"The documents of {first} have {_separators(model)}, but those of {name} have "
+                f"{theirs}. Prepare both with the same --bos and --eos.",
+            )
     if not spec.attributes.get("EVAL_INTERVAL_STEPS"):
         return
     target = spec.values.TARGET_CORPUS or next(iter(corpora))

@@ -8,6 +8,7 @@ from paxml_exps.catalog.checks.finding import Finding, warning
 from paxml_exps.catalog.corpora.drawing import drawing_for
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.starting import first_step
 from paxml_exps.storage.manifest import Manifest
 
 HEAVY_REPEATS = 4  # epochs. Muennighoff et al. (2023) found later ones worth ever less
@@ -34,7 +35,10 @@ def training_ids(store: Manifest) -> int:
 
 
 def supplies(spec: Spec, figures: Figures) -> list[Supply]:
-    """Empty unless the batch is known, and every corpus is a whole token store within reach."""
+    """From the run's first step on, so a branch's leave out what its parent has read.
+
+    Empty unless the batch is known, and every corpus is a whole token store within reach.
+    """
     batch, length = figures.global_batch, figures.seq_len
     if not (spec.reads_data and batch and length and figures.steps):
         return []
@@ -44,10 +48,12 @@ def supplies(spec: Spec, figures: Figures) -> list[Supply]:
         return []
     weights = (len(sizes) > 1 and spec.values.DATA_WEIGHTS) or sizes
     skipped = spec.values.TRAINING_NUM_BATCHES_TO_SKIP or 0
-    drawing = drawing_for(weights, batch, skipped=skipped)
-    before, after = (drawing.counts((skipped + steps) * batch) for steps in (0, figures.steps))
+    if (first := first_step(spec)) is None or (steps := figures.steps - first) <= 0:
+        return []
+    drawing = drawing_for(weights, batch, first_step=first, skipped=skipped)
+    before, after = (drawing.counts((skipped + done) * batch) for done in (0, steps))
     return [
-        Supply(name, path, rows / batch / figures.steps, rows * length, rows * length / size)
+        Supply(name, path, rows / batch / steps, rows * length, rows * length / size)
         for (name, path), size, a, b in zip(corpora.items(), sizes, before, after, strict=True)
         for rows in [b - a]
     ]

@@ -82,14 +82,27 @@ def _splits_of(files: Sequence[epath.Path], root: object) -> dict[str, str | Non
 
 def _by_name(files: Sequence[epath.Path], root: object) -> list[Source]:
     """All are for training, but for those named for another split. Two forms count once."""
-    named, once = _splits_of(files, root), dict[str, Source]()
-    held_out = VALIDATION if VALIDATION in named.values() else splits.DEV
+    places, once = splits.places(files, root), dict[str, Source]()
     first = set(map(str, discovery.first_choices(files)))
-    for file in sorted(named, key=lambda file: file not in first):
-        if named[file] in (None, TRAIN, held_out):
-            source = Source(file, VALIDATION if named[file] == held_out else TRAIN)
-            once.setdefault(_FORM.sub("", documents.PACKED.sub("", file)), source)
+    for file in sorted(places, key=lambda file: file not in first):
+        source = Source(file, places[file].split or TRAIN)
+        once.setdefault(_FORM.sub("", documents.PACKED.sub("", file)), source)
     return list(once.values())
+
+
+def _settled(found: Sequence[Source]) -> list[Source]:
+    """Only training and validation files. If there is nothing else, "test" is just a name."""
+    kinds = {source.split for source in found}
+    roles = {TRAIN: TRAIN, VALIDATION if VALIDATION in kinds else splits.DEV: VALIDATION}
+    roles = {splits.TEST: TRAIN} if kinds == {splits.TEST} else roles
+    return [dataclasses.replace(s, split=roles[s.split]) for s in found if s.split in roles]
+
+
+def _settled_aloud(found: Sequence[Source]) -> list[Source]:
+    kept = _settled(found)
+    if left_out := sorted({s.path for s in found} - {s.path for s in kept}):
+        _log.warning("Left out, as a test or dev split: %s", discovery.listed(left_out))
+    return kept
 
 
 def _of_corpus(corpus: Corpus, takes_ids: bool) -> list[Source]:
@@ -112,7 +125,8 @@ def _in_folder(folder: epath.Path, files: Sequence[epath.Path], takes_ids: bool)
     if is_laid_out and (corpus := discovery.corpus_among(folder, files)):
         found = _of_corpus(corpus, takes_ids)
     else:
-        found = _by_name([f for f in data if str(f) in likeliest or named.get(str(f))], folder)
+        likely = [f for f in data if str(f) in likeliest or named.get(str(f))]
+        found = _settled(_by_name(likely, folder))
     if not found:
         held = f"It holds {discovery.listed([f.name for f in files])}" if files else "It is empty"
         raise InputError(
@@ -183,7 +197,7 @@ def _on_the_hub(address: str) -> list[Source]:
     files = [root / file for file in dataset.files if not file.endswith("dataset_info.json")]
     try:
         if glob.has_magic(dataset.part) or dataset.part in dataset.files:
-            found = _among_files(files)
+            found = _settled_aloud(_among_files(files))
         else:
             found = _in_folder(root / dataset.part, files, takes_ids=False)
     except InputError as problem:
@@ -194,31 +208,36 @@ def _on_the_hub(address: str) -> list[Source]:
     return [dataclasses.replace(s, path=path) for s, path in zip(found, paths, strict=False)]
 
 
-def _among_files(files: list[epath.Path], has_others: bool = False) -> list[Source]:
+def _among_files(files: list[epath.Path], folders: Sequence[epath.Path] = ()) -> list[Source]:
+    """The `folders` were given beside them."""
     data = [file for file in files if not discovery.is_incidental(file)]
-    if (data or has_others) and data != files:
+    if (data or folders) and data != files:
         if others := [file for file in sorted({*files} - {*data}) if file.suffix != ".idx"]:
             _log.warning("Left out, as not data: %s", discovery.listed(others))
         files = data
-    named = _by_name(files, _folder_of_all(files))
+    # Beside a folder, the name of the files' own folder may tell their split too.
+    root = max(_folder_of_all([*files, *folders]), os.path.dirname(_folder_of_all(files)), key=len)
+    named = _by_name(files, root)
     if left_out := sorted({*map(str, files)} - {source.path for source in named}):
-        _log.warning("Left out, as a test split or a second form: %s", discovery.listed(left_out))
+        _log.warning("Left out, as a second form: %s", discovery.listed(left_out))
     return named
 
 
 def _in_folders(folders: Sequence[epath.Path], takes_ids: bool) -> list[Source]:
-    """Folders that lie side by side, as `corpus/*` gives them, may be the splits of one corpus."""
+    """A folder that is named for a split is that split, unless it holds a corpus of its own."""
     roles = {folder: splits.of_folder(str(folder)) for folder in folders}
     corpora = {folder.parent for folder in folders if roles[folder] == TRAIN}
     found = []
-    for folder in folders:
-        role = roles[folder] if folder.parent in corpora else None
-        if role == splits.TEST:
+    for folder, role in roles.items():
+        if role == splits.TEST and folder.parent in corpora:
             _log.warning("Left out, as a test split: %s", folder)
             continue
         sources = _in_folder(folder, list(discovery.walk(folder, _DEPTH)), takes_ids)
-        is_held_out = role in (VALIDATION, splits.DEV)
-        found += [dataclasses.replace(s, split=VALIDATION) if is_held_out else s for s in sources]
+        parts = (part for s in sources for part in s.path.removeprefix(str(folder)).split("/"))
+        is_split = folder.parent in corpora or TRAIN not in map(splits.of_name, parts)
+        if role and role != TRAIN and is_split:
+            sources = [dataclasses.replace(source, split=role) for source in sources]
+        found += sources
     return found
 
 
@@ -244,7 +263,7 @@ def _named(given: Sequence[str], takes_ids: bool) -> list[Source]:
         raise InputError(f"{stores[0]} is a token store already. Pass it to `run` as --data.")
     if stores:
         _log.warning("Left out, as tokenized already: %s", discovery.listed(stores))
-    return [*found, *_among_files(files, bool(folders))]
+    return _settled_aloud([*found, *_among_files(files, folders)])
 
 
 def _once_each(sources: Iterable[Source]) -> dict[str, Source]:
@@ -275,4 +294,6 @@ def select(paths: Sequence[str], validation: Sequence[str], *, takes_ids: bool) 
             "Every training file is also given as --validation. Name others, or hold out a "
             "part with --validation-share 0.01."
         )
+    if doubtful := [source.path for source in kept if splits.seems_held_out(source.path)]:
+        _log.warning("Trained on, though named as held out: %s", discovery.listed(doubtful))
     return [*kept, *held_out.values()]

@@ -1,5 +1,6 @@
 """Which split a file is of, as its name and its folders say."""
 
+import collections
 import posixpath
 import re
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ _WORD = re.compile(
     re.IGNORECASE,
 )
 _OF_SHARDS = re.compile(r"(.*(chunk|shard|part|batch)[-_=]?)?\d+([-_]of[-_]\d+)?", re.IGNORECASE)
+_OF_DATA = re.compile(r"[-_ ](data|set|dataset|split)$", re.IGNORECASE)
 
 
 class Place(NamedTuple):
@@ -22,14 +24,21 @@ class Place(NamedTuple):
     corpus: str  # its folder
 
 
-def _of_name(name: str) -> str | None:
+def of_name(name: str) -> str | None:
     named = [word.lastgroup for word in _WORD.finditer(name)]
     return VALIDATION if VALIDATION in named else named[-1] if named else None
 
 
 def of_folder(folder: str) -> str | None:
-    word = _WORD.fullmatch(posixpath.basename(folder).removesuffix(".parquet"))
-    return word.lastgroup if word else None
+    name = posixpath.basename(folder).removesuffix(".parquet")
+    word = _WORD.fullmatch(bare := _OF_DATA.sub("", name))
+    split = word.lastgroup if word else None
+    return None if split == TRAIN and bare != name else split  # training_data holds all splits
+
+
+def seems_held_out(file: str) -> bool:
+    named = of_name(posixpath.basename(file)) or of_folder(posixpath.dirname(file))
+    return named not in (None, TRAIN)
 
 
 def _folders(file: str, root: str) -> list[str]:
@@ -46,11 +55,13 @@ def _family(file: str) -> str:
     return re.sub(r"-of-|[\W\d_]", "", _WORD.sub("", bare)).lower()
 
 
-def _place(file: str, split: str | None, root: str, has_train_folder: bool) -> Place:
+def _place(
+    file: str, split: str | None, root: str, has_train_folder: bool, has_train_sibling: bool
+) -> Place:
     folder, folders = posixpath.dirname(file), _folders(file, root)
     if (own := of_folder(folder)) in (TRAIN, VALIDATION):
-        is_held_out = own == TRAIN and split == TEST and not _family(file)
-        return Place(TEST if is_held_out else own, posixpath.dirname(folder))
+        goes_by_name = own == TRAIN and split and (has_train_sibling or not _family(file))
+        return Place(split if goes_by_name else own, posixpath.dirname(folder))
     # People also keep whole corpora in folders called dev and test.
     counts = has_train_folder or split not in (TRAIN, VALIDATION)
     named = {of_folder(above): above for above in reversed(folders)}
@@ -64,11 +75,18 @@ def _place(file: str, split: str | None, root: str, has_train_folder: bool) -> P
 
 def places(files: Iterable[object], root: object) -> dict[str, Place]:
     """Of each file below `root`. They are judged together, since a title may hold any word."""
-    named = {str(file): _of_name(posixpath.basename(str(file))) for file in files}
-    others = {_family(file) for file, split in named.items() if split not in (DEV, TEST)}
+    named = {str(file): of_name(posixpath.basename(str(file))) for file in files}
+    families: dict[str | None, set[str]] = collections.defaultdict(set)
+    for file, split in named.items():
+        families[split].add(_family(file))
+    others = families[None] | families[TRAIN] | families[VALIDATION]
+    others |= families[DEV] & families[TEST]
     for file, split in named.items():
         if split in (DEV, TEST) and documents.format_by_name(file) == documents.TEXT:
             is_a_title = others and _family(file) and _family(file) not in others
             named[file] = None if is_a_title else split
     has_train = any(of_folder(f) == TRAIN for file in named for f in _folders(file, str(root)))
-    return {file: _place(file, split, str(root), has_train) for file, split in named.items()}
+    return {
+        file: _place(file, split, str(root), has_train, _family(file) in families[TRAIN])
+        for file, split in named.items()
+    }

@@ -1,5 +1,6 @@
 """Token stores in the user's cache, for the raw data that a run cannot stream as it should."""
 
+import contextlib
 import logging
 import re
 import time
@@ -96,9 +97,20 @@ def _told() -> prepare.Progress:
     return tell
 
 
+def _validation_beside(data: str) -> list[str]:
+    """One training shard is validated on the files beside it, as it is when it is streamed."""
+    with contextlib.suppress(InputError):  # preparing takes files of any name
+        if documents.format_by_name(data) and not data.startswith(hub.SCHEME):
+            found = discovery.find_corpus(data).validation
+            return list(found.files) if isinstance(found, FileSplit) else []
+    return []
+
+
 def store_for(data: str, tokenizer: str) -> str:
     """The folder of a store that `data prepare` would make of these, which is made only once."""
-    preparation = prepare.Preparation(prepare.Request([data], tokenizer))
+    preparation = prepare.Preparation(
+        prepare.Request([data], tokenizer, validation=_validation_beside(data) or ())
+    )
     contents = sampling.digest_of_files([source.path for source in preparation.sources])
     home = cache_dir("stores") / scheduling.digest(preparation.digest, contents)[:16]
     # A validation set goes by the name of its store's folder.

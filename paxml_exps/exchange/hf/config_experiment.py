@@ -29,7 +29,7 @@ _TO_TRAIN = {
 def config_at(name: str) -> Any:
     """What a JSON file, or the config.json in a folder, holds. None for any other name."""
     file = storage.at(name)
-    if not name.endswith(".json") or file.is_folder():
+    if not name.lower().endswith(".json") or file.is_folder():
         file /= hf_config.CONFIG
         if not (name and file.stat()):
             return None

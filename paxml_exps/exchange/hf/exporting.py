@@ -170,7 +170,9 @@ def export_model(
                 file = _in_the_import(ancestor, origin, encoder) or file
             data = inputs.main_corpus(spec.attributes.get("DATA"))
             separator = record.get(export_facts.EOS_ID, export_facts.separator(data))
-            opener = (export_facts.opener(data) | record).get(export_facts.BOS_ID)
+            told = export_facts.opener(data) | record
+            if (opener := told.get(export_facts.BOS_ID)) is None and export_facts.BOS_ID in told:
+                tokenizer_files.warn_of_unseen_bos(encoder, file)
             ids.update(tokenizer_files.give(encoder, file, data, folder, separator, opener))
         else:
             _log.warning("The run's input has no tokenizer file, so the export has none.")

@@ -118,6 +118,8 @@ class _Config:
         kind, said = given.get("rope_type", given.get("type")), "rope_scaling, or rope_parameters,"
         if any(isinstance(value, dict) for value in given.values()):
             self.beyond.append(f"{said} for each type of layer")
+        if kind is None and "factor" in given:
+            self.beyond.append(f"{said} with a factor but no rope_type")
         if kind in (None, "default"):
             return None
         if str(kind) not in rope.KEYS:

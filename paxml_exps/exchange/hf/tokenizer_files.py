@@ -1,5 +1,6 @@
 """Taking a tokenizer into a job folder, and out of one in the form that transformers loads."""
 
+import contextlib
 import json
 import logging
 from pathlib import Path
@@ -195,6 +196,16 @@ def _add_framing(settings: dict[str, Any], encoder: encoders.Encoder, path: Path
     if before or after:
         processor = tokenizer_json.framing(before, after)
         _write_json(path, {**read_json(path), "post_processor": processor})
+
+
+def warn_of_unseen_bos(encoder: encoders.Encoder, file: str) -> None:
+    """For a run whose documents had none. The weights that it started from may still want it."""
+    with contextlib.suppress(InputError):
+        if framing.chosen(encoder, file, eos=False).bos.is_added:
+            _log.warning(
+                "The tokenizer puts BOS before each text, but this run's documents had none. To "
+                "encode as in training, pass add_special_tokens=False to it."
+            )
 
 
 def give(

@@ -15,6 +15,7 @@ from paxml_exps.launch.gke.manifest import (
     CONTAINER,
     DIGEST,
     JOB_DIR,
+    QUEUE,
     RUN_LABEL,
     Manifest,
     Object,
@@ -144,6 +145,7 @@ class OnCluster:
         claims = (volume.get("persistentVolumeClaim", {}) for volume in pod["volumes"])
         for kind, name in (
             ("serviceaccount", pod.get("serviceAccountName")),
+            ("localqueue", manifest.jobset["metadata"]["labels"].get(QUEUE)),
             ("priorityclass", pod.get("priorityClassName")),
             *(("persistentvolumeclaim", claim.get("claimName")) for claim in claims),
         ):
@@ -155,8 +157,11 @@ class OnCluster:
             if is_missing:
                 raise InputError(f"There is no {kind} {name} here. Create it, or name another.")
 
-    def submit(self, manifest: Manifest) -> bool:
-        """False if this very run is under way already. A JobSet that has ended is replaced."""
+    def submit(self, manifest: Manifest, in_use: str | None = None) -> bool:
+        """False if this very run is under way already. A JobSet that has ended is replaced.
+
+        `in_use` is what to say if a run holds the job folder, and it is not this JobSet's.
+        """
         there = self.jobset()
         if there and not (_condition(there, _ENDS) or "deletionTimestamp" in there["metadata"]):
             if self._is_same(there, manifest):
@@ -165,6 +170,8 @@ class OnCluster:
                 f"{self.name} is busy with another run, or with this one as it was before a "
                 f"change. End that first: {self.command('stop')}"
             )
+        if in_use and not there:
+            raise InputError(in_use)
         self._require_named_objects(manifest)
         self._delete()
         needs = [*manifest.code, *([manifest.secret] if manifest.secret else [])]

@@ -27,6 +27,7 @@ ACCELERATORS = {
     "tpu7x": "tpu7x",
 }
 RUN_LABEL = "paxml-exps/run"  # on every object and pod, with the run's name
+QUEUE = "kueue.x-k8s.io/queue-name"
 DIGEST, JOB_DIR = "paxml-exps/digest", "paxml-exps/job-dir"  # annotations of the JobSet
 CONTAINER = "run"
 _GKE = "cloud.google.com"
@@ -285,7 +286,7 @@ def _jobset(job: Job, workload: Workload, pod: Object) -> Object:
         ],
     }
     metadata = workload.metadata()
-    metadata["labels"] |= {"kueue.x-k8s.io/queue-name": workload.queue} if workload.queue else {}
+    metadata["labels"] |= {QUEUE: workload.queue} if workload.queue else {}
     metadata["annotations"] = {
         "alpha.jobset.sigs.k8s.io/exclusive-topology": f"{_GKE}/gke-nodepool",
         JOB_DIR: job.job_dir,

@@ -254,7 +254,9 @@ def launch_script(
     order: Order,
     software: Software,
     conduct: Conduct,
+    in_use: str | None = None,
 ) -> str:
+    """`in_use` is what to say if a run holds the job folder, and the TPU does not exist."""
     tpu_bundle.require_shared(job.job_dir, software.folders)
     if software.image and software.packages:
         raise InputError("--pip adds nothing to an --image. Build the packages into it.")
@@ -271,6 +273,7 @@ def launch_script(
         poll_seconds=f"{conduct.poll_seconds:g}",
         conduct=conduct,
         create=create,
+        in_use=in_use,
         cannot_create=_why_not_created(order, software),
         described=_described(order),
         accelerator=accelerator_type(target),

@@ -118,7 +118,8 @@ def _requirements(job: Job, packages: Sequence[str]) -> str:
             "paxml_exps is not installed. Run `pip install .` in its folder."
         ) from None
     lines = [line for line in declared if "extra ==" not in line]
-    lines += ["jax[tpu]", *(["wandb"] if job.spec.attributes.get("WANDB_PROJECT") else [])]
+    extras = {"WANDB_PROJECT": "wandb", "MLPERF_SUBMITTER": "mlperf-logging"}
+    lines += ["jax[tpu]", *(extras[name] for name in extras if job.spec.attributes.get(name))]
     return "".join(f"{line}\n" for line in (*lines, *packages))
 
 

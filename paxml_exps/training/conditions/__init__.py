@@ -18,6 +18,11 @@ from paxml_exps.training.conditions import folder, tokenizer
 Condition = Callable[[], object]  # raises InputError
 
 
+def seen_here(job_dir: str) -> Callable[[str], bool]:
+    """For a run that has this machine's files. Its job folder need not exist yet."""
+    return lambda path: path == job_dir or storage.at(path).exists()
+
+
 def of_a_run(
     spec: Spec,
     job_dir: str,
