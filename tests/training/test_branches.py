@@ -96,7 +96,7 @@ def test_a_sweep_of_branches_is_checked_against_its_parent(parent, mixture, tmp_
     priced = branch.sweep(tmp_path, target="v5e-4", **rates)
     assert priced.chip_hours == pytest.approx(left * sum(run.chip_hours for run in priced.runs))
     with pytest.raises(px.InputError, match="1 of the 2 trials would fail, so none was started"):
-        branch.sweep(tmp_path, over={"NUM_LAYERS": [SMALL["NUM_LAYERS"], 3]})
+        branch.sweep(tmp_path, over={"USE_GATED_ACTIVATION": [False, True]})
 
 
 def test_what_cannot_be_a_branch_is_refused(parent, mixture, tmp_path):
