@@ -129,7 +129,7 @@ def test_every_large_array_of_the_state_is_split_over_the_mesh(optimizer):
 @pytest.mark.parametrize("optimizer", ["adamw", "kron", "shampoo", "caspr", "muon"])
 def test_smol_tiny_learns_alike_on_one_device_and_on_a_mesh(corpus, tmp_path, optimizer, free):
     settings = {"OPTIMIZER": optimizer, "SCHEDULE_FREE": free, "NUM_TRAIN_STEPS": 30}
-    settings |= {**corpus.settings(), "VOCAB_SIZE": 256}
+    settings |= {**corpus.settings(corpus.store), "VOCAB_SIZE": 256}
     one, mesh = tmp_path / "one", tmp_path / "mesh"
     sets = [f"--set={name}={value}" for name, value in settings.items()]
     result = command("run", "SmolTiny", "--job-dir", one, *sets, cwd=tmp_path)
