@@ -87,6 +87,8 @@ def silently_idle(case, turn=None):
         return any(name in each.idle or built(each, **methods) != before for each in changes)
 
     for name, present in case.spec.attributes.items():
+        if present is None and name in case.changes:  # None may stand for the class's own value
+            present = SPECS[case.name].attributes.get(name)
         accepted = {
             kind: changes
             for kind, values in ({} if name in exempt else kinds(name, present)).items()
@@ -169,7 +171,9 @@ def failures(cases, store, folder):
         try:
             losses = losses_of(case, store, folder / str(number))
             assert len(losses) == miniature.STEPS
-            assert statistics.mean(losses[-3:]) < 0.99 * losses[0], losses
+            # A smaller scale shortens Kron's first steps, and a miniature takes no others.
+            fall = 0.01 * min(1, case.changes.get("KRON_INITIAL_SCALE", 1))
+            assert statistics.mean(losses[-3:]) < (1 - fall) * losses[0], losses
         except Exception as problem:
             yield f"{case.name} with {case.changes}: {problem!r}"
 
