@@ -75,8 +75,10 @@ class Bucket:
             add_faults=[fault | {"until": time.time() + seconds, "takes_effect": takes_effect}]
         )
 
-    def heal(self):
-        self.set(faults=[])
+    def heal(self, status=None):
+        """Ends every fault, or those with `status`. The others do not lapse for a moment."""
+        faults = [] if status is None else self.set(get="faults")
+        self.set(faults=[fault for fault in faults if fault["status"] != status])
 
     def requests(self, pattern=""):
         """All since `forget_requests`, or those whose text matches."""

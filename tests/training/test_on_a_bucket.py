@@ -77,22 +77,19 @@ def test_training_waits_for_no_write_and_loses_no_row_that_the_bucket_refused(
     """At first no checkpoint can be committed, and then none deleted. No row ever gets through."""
     expected, job, seen = stored("job-v2", tmp_path), bucket / "job", {}
 
-    def fail(pattern):
-        bucket.set(faults=[])
-        bucket.fail(403, "POST .*(metrics.jsonl|tfevents)")
-        bucket.fail(503, pattern)
-
     class Watcher(Tracker):
         def step(self, step, *_):
             seen[step] = storage.at(f"{job}/checkpoints").children().keys()
             if step == 2:
                 assert checkpoint_files.CheckpointFiles(job).steps() == {}
-                fail("DELETE .*checkpoint_00000002/commit")
+                bucket.heal(503)
+                bucket.fail(503, "DELETE .*checkpoint_00000002/commit")
             if step == 10:
-                fail("nothing")
+                bucket.heal(503)
 
     monkeypatch.setattr(mirror, "SECONDS_BETWEEN_ROUNDS", 0.5)
-    fail("POST .*commit_success")
+    bucket.fail(403, "POST .*(metrics.jsonl|tfevents)")
+    bucket.fail(503, "POST .*commit_success")
     every_two = {"CHECKPOINT_MAX_TO_KEEP": 1, "CHECKPOINT_EVERY_N_STEPS": 2}
     experiment = tiny(expected, **every_two, NUM_TRAIN_STEPS=10)
     trackers = experiment.trackers
