@@ -51,7 +51,7 @@ def test_a_model_that_does_not_learn_fails(tmp_path):
     assert "does not learn" in result.stdout
 
 
-@pytest.mark.families
+@pytest.mark.slow
 def test_the_commands_of_the_tutorial_work(tmp_path):
     page = (ROOT / "docs/first-experiment.md").read_text()
     (tmp_path / "my_experiments.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])

@@ -105,7 +105,7 @@ def test_an_export_of_other_weights_than_were_saved_leaves_nothing(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"model", "job"}
 
 
-@pytest.mark.families
+@pytest.mark.slow
 def test_slabs_of_a_padded_mesh_give_the_weights_that_the_trainer_reads(corpus, tmp_path):
     settings = {**TINY, **corpus.settings(), "NUM_KV_HEADS": None, "VOCAB_SIZE": 201}
     settings.update(ICI_MESH_SHAPE=[1, 2, 2], PERCORE_BATCH_SIZE=1, OPTIMIZER="adamw")
@@ -119,7 +119,7 @@ def test_slabs_of_a_padded_mesh_give_the_weights_that_the_trainer_reads(corpus, 
     np.testing.assert_allclose(again, logits(job, ids), atol=1e-5)
 
 
-@pytest.mark.families
+@pytest.mark.slow
 def test_a_qwen2_that_has_learnt_an_output_bias_keeps_it(corpus, tmp_path, caplog):
     base, store = (
         imported(write_case(tmp_path / "model", "qwen2"), tmp_path / "base"),

@@ -96,8 +96,14 @@ def test_positions_that_task_removes_and_an_optimizer_that_it_replaces():
     assert parts["hbm_parts"]["optimizer"] == pytest.approx(adams / 8, rel=0.1)
 
 
-@pytest.mark.families
-@pytest.mark.parametrize("module", COUNTS)
+@pytest.mark.parametrize(
+    "module",
+    [
+        pytest.param("nvidia", marks=pytest.mark.slow),
+        pytest.param("c4_multislice", marks=pytest.mark.slow),
+        pytest.param("optimal_scaling", marks=pytest.mark.families),
+    ],
+)
 def test_every_experiment_gets_true_figures_no_error_and_a_plan(module):
     paths = list(Catalog([full(module)]).given)
     assert len(paths) == COUNTS[module]

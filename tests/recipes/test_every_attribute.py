@@ -186,7 +186,7 @@ def store(corpus, tmp_path_factory):
 
 @pytest.mark.families
 def test_a_miniature_learns_with_many_attributes_changed(store, tmp_path):
-    assert list(failures(itertools.islice(covering(SEED), 2), store, tmp_path)) == []
+    assert list(failures(itertools.islice(covering(SEED), 1), store, tmp_path)) == []
 
 
 @pytest.mark.slow

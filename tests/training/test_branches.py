@@ -109,7 +109,7 @@ def test_what_cannot_be_a_branch_is_refused(parent, mixture, tmp_path):
     assert "so it trains nothing" in late
 
 
-@pytest.mark.families
+@pytest.mark.slow
 def test_a_branch_of_a_stream_has_its_parents_losses_also_after_a_resume(corpus, tmp_path):
     def run(name, **more):
         settings = {**SMALL, **corpus.settings(), "EVAL_INTERVAL_STEPS": 0, **more}

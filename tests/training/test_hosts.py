@@ -12,7 +12,14 @@ TWO = {"ICI_MESH_SHAPE": [1, 2, 1], "PERCORE_BATCH_SIZE": 2}
 WATCHED = {"EVAL_INTERVAL_STEPS": 0, "CHECKPOINT_EVERY_N_STEPS": 999, "SLOW_HOST_WINDOW_STEPS": 10}
 
 
-@pytest.mark.parametrize(("each", "in_validation"), [(0.25, 0.75), (0.75, 0.5), (1.5, 2)])
+@pytest.mark.parametrize(
+    ("each", "in_validation"),
+    [
+        (0.25, 0.75),
+        pytest.param(0.75, 0.5, marks=pytest.mark.slow),
+        pytest.param(1.5, 2, marks=pytest.mark.slow),
+    ],
+)
 def test_fractional_batches_validate_as_on_one_process(tmp_path, corpus, each, in_validation):
     devices = 4 if each == 1.5 else 8  # three sequences need hosts of four devices
     settings = {

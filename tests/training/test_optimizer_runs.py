@@ -87,7 +87,7 @@ def test_the_average_starts_at_the_initial_weights(tiny, whole, tmp_path, caplog
     assert "not the average that it validated" in caplog.text
 
 
-@pytest.mark.families
+@pytest.mark.slow
 def test_muon_with_qk_norm_and_z_loss_learns_and_resumes_exactly_on_a_named_mesh(tiny, tmp_path):
     new = {"OPTIMIZER": "muon", "QK_NORM": True, "Z_LOSS": 0.01, "USE_REPEATED_LAYER": True}
     new |= {"ICI_MESH_SHAPE": {"data": 2, "mdl": 2}, "NUM_TRAIN_STEPS": 8, "EVAL_AT_START": True}
