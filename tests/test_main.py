@@ -21,7 +21,6 @@ def test_a_short_name_means_ours(given, expected):
     assert with_full_name(given) == (expected or given)
 
 
-@pytest.mark.short
 def test_plain_paxml_main_trains_and_ours_evaluates(tmp_path, corpus):
     settings = {**TINY, **corpus.settings(), "NUM_TRAIN_STEPS": 3, "EVAL_AT_START": False}
     (tmp_path / "own.py").write_text(

@@ -65,20 +65,19 @@ def assert_same(found, wanted):
         np.testing.assert_allclose(ours, true, rtol=1e-5, atol=1e-5)
 
 
-def mesh_case(**axes):
-    is_quick = axes == {"expert": 2, "sequence": 2}
-    return pytest.param(axes, id=str(axes), marks=[] if is_quick else [pytest.mark.families])
+def mesh_case(*marks, **axes):
+    return pytest.param(axes, id=str(axes), marks=marks)
 
 
 @pytest.mark.parametrize(
     "axes",
     [
         mesh_case(expert=2, sequence=2),
-        mesh_case(expert=2),
-        mesh_case(expert=4),
-        mesh_case(sequence=2),
-        mesh_case(sequence=4),
-        mesh_case(data=2, mdl=2),
+        mesh_case(pytest.mark.slow, expert=2),
+        mesh_case(pytest.mark.families, expert=4),
+        mesh_case(pytest.mark.slow, sequence=2),
+        mesh_case(pytest.mark.families, sequence=4),
+        mesh_case(pytest.mark.families, data=2, mdl=2),
     ],
 )
 def test_losses_and_gradients_on_a_mesh_are_one_devices(axes):
