@@ -12,6 +12,7 @@ from paxml_exps.lookup.entries import Catalog
 from paxml_exps.planning.hardware import CHIPS, slice_with
 
 COUNTS = {"nvidia": 16, "c4_multislice": 18, "optimal_scaling": 11}
+IN_CI = "optimal_scaling"
 
 
 def full(module, name=""):
@@ -99,9 +100,8 @@ def test_positions_that_task_removes_and_an_optimizer_that_it_replaces():
 @pytest.mark.parametrize(
     "module",
     [
-        pytest.param("nvidia", marks=pytest.mark.slow),
-        pytest.param("c4_multislice", marks=pytest.mark.slow),
-        pytest.param("optimal_scaling", marks=pytest.mark.families),
+        pytest.param(name, marks=pytest.mark.families if name == IN_CI else pytest.mark.slow)
+        for name in COUNTS
     ],
 )
 def test_every_experiment_gets_true_figures_no_error_and_a_plan(module):
