@@ -19,8 +19,8 @@ from paxml_exps.api import training
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.optimizers import OPTIMIZERS
 from paxml_exps.errors import ExpsError
+from paxml_exps.formats import job_folder
 from paxml_exps.lookup.entries import Catalog
-from paxml_exps.storage import job_folder
 
 FIRST_RATE = 0.01
 STEPS, BATCH, SEQUENCE, SUMMARY = 300, 8, 128, 10

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import click
 
-from paxml_exps.storage import job_folder
+from paxml_exps.formats import job_folder
 
 RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)
 KILLED = "trial-004"

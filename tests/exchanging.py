@@ -10,8 +10,8 @@ from praxis import base_layer
 from safetensors.numpy import save_file
 
 from paxml_exps.exchange.hf import exporting, importing
+from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.lookup.stored_run import find_run
-from paxml_exps.storage.checkpoint_files import find_checkpoint
 from paxml_exps.training import trainer
 from paxml_exps.training.evaluation import scoring
 

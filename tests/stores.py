@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from paxml_exps.data.store.writing import store_folder, store_writer
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 EOS = 256
 _LONGEST = 400

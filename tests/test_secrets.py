@@ -20,10 +20,10 @@ from paxml_exps.api import launching
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Setting
 from paxml_exps.errors import InputError
+from paxml_exps.formats import job_folder
 from paxml_exps.launch import shipping
 from paxml_exps.provenance.comparison import changed_attributes
 from paxml_exps.secrecy import WITHHELD
-from paxml_exps.storage import job_folder
 from paxml_exps.sweeps.launcher import Launcher
 from paxml_exps.sweeps.space import space_of
 

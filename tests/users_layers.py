@@ -6,7 +6,7 @@ from jax import numpy as jnp
 from praxis import base_layer, layers
 
 from paxml_exps.modeling.grouped_attention import GroupedAttention
-from paxml_exps.training.config_parts import parts_of
+from paxml_exps.training.configs.config_parts import parts_of
 
 
 def earlier(inputs):

@@ -216,7 +216,7 @@ class Launch:
             return
         from paxml_exps.data.readers.corpus import prepare_command
         from paxml_exps.data.store import cached
-        from paxml_exps.storage import job_folder
+        from paxml_exps.formats import job_folder
 
         tokenizer, earlier = inputs.chosen_inputs(spec.values, spec.overrides).tokenizer, {}
         with contextlib.suppress(ExpsError):  # which the conditions report

@@ -11,8 +11,8 @@ from paxml_exps.api.status import Status, status
 from paxml_exps.catalog.overrides import Data, Path, as_sets
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import export_options
+from paxml_exps.formats import checkpoint_files, job_folder
 from paxml_exps.lookup.stored_run import StoredRun, find_run
-from paxml_exps.storage import checkpoint_files, job_folder
 from paxml_exps.training import environment
 from paxml_exps.training.evaluation.sampling import Prompt, Sampling
 from paxml_exps.training.tracking.trackers import RunState

@@ -13,7 +13,8 @@ from paxml_exps.errors import ExpsError, StoppedError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.stack.state import require_pax
-from paxml_exps.training import environment, failures
+from paxml_exps.training import environment
+from paxml_exps.training.steps import failures
 from paxml_exps.training.tracking import log_capture
 
 

@@ -13,8 +13,8 @@ from paxml_exps import notes, storage
 from paxml_exps.api.results import Result, with_notes
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.errors import InputError
-from paxml_exps.storage import imported, job_folder, metrics_file
-from paxml_exps.storage.checkpoint_files import require_unmoved
+from paxml_exps.formats import imported, job_folder, metrics_file
+from paxml_exps.formats.checkpoint_files import require_unmoved
 from paxml_exps.training import environment
 from paxml_exps.training.tracking.trackers import RunState
 

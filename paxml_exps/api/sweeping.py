@@ -19,13 +19,13 @@ from paxml_exps.catalog.checks.data import from_environment
 from paxml_exps.catalog.overrides import Path
 from paxml_exps.catalog.starting import first_step
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.formats import job_folder
+from paxml_exps.formats.checkpoint_files import find_checkpoint
+from paxml_exps.formats.record import Makeup
 from paxml_exps.lookup.continuing import continuing, with_defaults_of
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.lookup.stored_run import with_parents_data
 from paxml_exps.provenance import makeup
-from paxml_exps.storage import job_folder
-from paxml_exps.storage.checkpoint_files import find_checkpoint
-from paxml_exps.storage.runs.record import Makeup
 from paxml_exps.sweeps import law, record, space, vetting, widening
 from paxml_exps.sweeps.course import Course
 from paxml_exps.sweeps.ladder import flops_of, rungs_of

@@ -44,7 +44,7 @@ class _Outcome(Tracker):
 
 
 def _log_into(job_dir: str, host: int, capture: log_capture.LogCapture) -> None:
-    from paxml_exps.storage.job_folder import LOG_FILE
+    from paxml_exps.formats.job_folder import LOG_FILE
 
     name = LOG_FILE.replace(".", f".host{host}.") if host else LOG_FILE
     try:

@@ -13,11 +13,11 @@ from paxml_exps.catalog import source
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.overrides import as_sets
 from paxml_exps.errors import ExpsError, InputError, StoppedError
+from paxml_exps.formats.checkpoint_files import find_checkpoint
+from paxml_exps.formats.record import Makeup
 from paxml_exps.launch.job import Job
 from paxml_exps.lookup.entries import ClassEntry, Entry
 from paxml_exps.provenance import makeup
-from paxml_exps.storage.checkpoint_files import find_checkpoint
-from paxml_exps.storage.runs.record import Makeup
 from paxml_exps.sweeps import vetting
 from paxml_exps.sweeps.course import Course, Leg, Trainer
 from paxml_exps.sweeps.launcher import Launcher
@@ -34,8 +34,8 @@ def makeup_of(each: Candidate, job_dir: str, *, builds: bool) -> Makeup | None:
     found = expected.of(each.checked, conditions.seen_here(job_dir))
     if builds and found.input.data is None:
         with prepared(each.entry, job_dir, joins_hosts=True), _preflight_warnings():
-            from paxml_exps.training import claiming
             from paxml_exps.training.origins.data import KnownFiles
+            from paxml_exps.training.starting import claiming
 
             experiment = each.entry.load()
             experiment.follow(job_dir)
@@ -52,7 +52,7 @@ def makeup_of(each: Candidate, job_dir: str, *, builds: bool) -> Makeup | None:
 @contextlib.contextmanager
 def _preflight_warnings() -> Iterator[list[str]]:
     """Keeps them from the terminal. A run that pauses would warn that it ends before its decay."""
-    logger, warnings = logging.getLogger("paxml_exps.training.preflight"), list[str]()
+    logger, warnings = logging.getLogger("paxml_exps.training.starting.preflight"), list[str]()
 
     def passes(record: logging.LogRecord) -> bool:
         if record.levelno == logging.WARNING:

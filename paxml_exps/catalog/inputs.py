@@ -16,7 +16,7 @@ from paxml_exps.catalog.attributes.tokenizers import MLPERF as MLPERF
 from paxml_exps.catalog.attributes.tokenizers import PUBLISHED as PUBLISHED
 from paxml_exps.catalog.attributes.tokenizers import T5 as T5
 from paxml_exps.errors import ExpsError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 DEMO = "demo"
 NOT_GIVEN = "<not given>"  # stands for the tokenizer of a model that has none by default

@@ -23,7 +23,7 @@ def first_step(spec: Spec) -> int | None:
     if not (path := a.BRANCH_FROM or a.INITIAL_CHECKPOINT):
         return 0
     from paxml_exps import storage
-    from paxml_exps.storage.checkpoint_files import find_checkpoint
+    from paxml_exps.formats.checkpoint_files import find_checkpoint
 
     try:
         with storage.briefly():

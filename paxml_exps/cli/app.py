@@ -59,6 +59,6 @@ def main() -> None:
     try:
         app(prog_name="paxml-exps")
     except ExpsError as problem:
-        from paxml_exps.training import failures
+        from paxml_exps.training.steps import failures
 
         failures.exit_with(problem)

@@ -10,8 +10,8 @@ from paxml_exps.cli import options, output
 from paxml_exps.cli.progress import Display
 from paxml_exps.data.readers.corpus import prepare_command
 from paxml_exps.exchange.hf import export_options, new_folder
+from paxml_exps.formats import imported
 from paxml_exps.lookup.stored_run import find_run
-from paxml_exps.storage import imported
 
 _out = click.option(
     "--out", required=True, metavar="DIR", help="A new or empty folder, local or gs://."

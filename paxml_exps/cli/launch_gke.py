@@ -143,7 +143,7 @@ def logs(
     jobset: str, lines: int, follow: bool, index: int | None, worker: int | None, **flags: Any
 ) -> None:
     """Print what a JobSet's run has said; by default, in the pod that reports its steps."""
-    from paxml_exps.storage.job_folder import read_record
+    from paxml_exps.formats.job_folder import read_record
 
     run = OnCluster(jobset, **flags)
     job_dir = job_dir_of(run.require_jobset())

@@ -23,7 +23,7 @@ from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.placement import fed_rows
 from paxml_exps.training.experiment import Experiment
 from paxml_exps.training.hosts import device_mesh
-from paxml_exps.training.preflight import set_precision
+from paxml_exps.training.starting.preflight import set_precision
 
 Tree = Any  # of arrays, or of what stands for them
 

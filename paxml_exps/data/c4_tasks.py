@@ -18,7 +18,7 @@ from paxml_exps.data.sources import source_for
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.data.tokenizers import Tokenizer, load_tokenizer
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 _log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from paxml_exps.data.store import boundaries, encoders, order, read_ahead
 from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.data.store.rows import TrainingRows
 from paxml_exps.errors import InputError
-from paxml_exps.storage.manifest import TRAIN
+from paxml_exps.formats.manifest import TRAIN
 
 _log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from paxml_exps.data.readers.python_ops import in_python
 from paxml_exps.data.store import encoders, order
 from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.errors import InputError
-from paxml_exps.storage.manifest import TRAIN, VALIDATION
+from paxml_exps.formats.manifest import TRAIN, VALIDATION
 
 _DOCUMENTS_A_CALL = 64  # each call from TensorFlow into Python is slow
 

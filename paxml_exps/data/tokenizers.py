@@ -14,8 +14,8 @@ from paxml_exps.data.readers.corpus import prepare_command
 from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
-from paxml_exps.storage.manifest import HUGGING_FACE_FILE, SENTENCEPIECE_FILE
+from paxml_exps.formats import manifest
+from paxml_exps.formats.manifest import HUGGING_FACE_FILE, SENTENCEPIECE_FILE
 
 _log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from praxis import base_hyperparams, base_layer, layers, py_utils
 from paxml_exps.catalog import inputs, miniature, source
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.mlp import NextTokenMlp
-from paxml_exps.training import config_parts
+from paxml_exps.training.configs import config_parts
 from paxml_exps.training.evaluation import own_layers
 
 ROWS, LATER, DOCUMENTS = KINDS = "other_rows", "later_tokens", "other_documents"

@@ -14,9 +14,9 @@ from paxml_exps.catalog.mesh import accumulation_steps
 from paxml_exps.catalog.spec import Built
 from paxml_exps.inspection.real_transformer import RealTransformer
 from paxml_exps.modeling.optimizers.layerwise import Layerwise
-from paxml_exps.training.built_attributes import real_batch, real_seq_len
-from paxml_exps.training.config_facts import real_mesh, real_schedule
-from paxml_exps.training.config_parts import is_a, stack_of
+from paxml_exps.training.configs.built_attributes import real_batch, real_seq_len
+from paxml_exps.training.configs.config_facts import real_mesh, real_schedule
+from paxml_exps.training.configs.config_parts import is_a, stack_of
 
 
 @dataclasses.dataclass(frozen=True)

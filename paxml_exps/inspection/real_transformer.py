@@ -13,9 +13,9 @@ from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, ROLES
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.modeling.optimizers.stacks import stacks_of
-from paxml_exps.training.built_attributes import model_attributes
-from paxml_exps.training.config_facts import real_mesh
-from paxml_exps.training.config_parts import is_a, stack_of
+from paxml_exps.training.configs.built_attributes import model_attributes
+from paxml_exps.training.configs.config_facts import real_mesh
+from paxml_exps.training.configs.config_parts import is_a, stack_of
 
 _ATTENTIONS = (
     layers.DotProductAttention,

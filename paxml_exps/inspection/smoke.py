@@ -16,7 +16,7 @@ from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import ExpsError, LeakError
 from paxml_exps.inspection import leaks
 from paxml_exps.training import trainer
-from paxml_exps.training.config_facts import SCHEDULES
+from paxml_exps.training.configs.config_facts import SCHEDULES
 from paxml_exps.training.tracking.trackers import Summary, Tracker, Validation
 
 _VALIDATION_WINDOWS = 256

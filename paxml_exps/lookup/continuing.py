@@ -7,10 +7,10 @@ import os
 from paxml_exps import notes, storage
 from paxml_exps.catalog.overrides import Path
 from paxml_exps.errors import ExpsError
+from paxml_exps.formats.record import Makeup
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.lookup.stored_run import with_parents_data
 from paxml_exps.provenance import makeup
-from paxml_exps.storage.runs.record import Makeup
 from paxml_exps.training import environment
 
 

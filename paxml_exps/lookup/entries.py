@@ -17,8 +17,8 @@ from paxml_exps.catalog.checks.finding import warning
 from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
+from paxml_exps.formats import imported
 from paxml_exps.lookup import memo
-from paxml_exps.storage import imported
 
 if TYPE_CHECKING:
     from paxml_exps.training.experiment import Experiment

@@ -8,12 +8,12 @@ from typing import Any
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.finding import error
+from paxml_exps.formats import manifest
 from paxml_exps.inspection.measure import measure_built
 from paxml_exps.lookup import modules
 from paxml_exps.recipes.variants import variant
-from paxml_exps.storage import manifest
-from paxml_exps.training.built_attributes import in_effect
-from paxml_exps.training.config_facts import config_findings
+from paxml_exps.training.configs.built_attributes import in_effect
+from paxml_exps.training.configs.config_facts import config_findings
 from paxml_exps.training.origins import code
 
 

@@ -119,7 +119,7 @@ def _problems_at(name: str, path: str, examined: CheckedExperiment) -> Iterator[
         if not os.path.exists(os.path.expanduser(path)):
             raise InputError(f"{path} does not exist.")
         return
-    from paxml_exps.storage.checkpoint_files import find_checkpoint
+    from paxml_exps.formats.checkpoint_files import find_checkpoint
 
     spec, (step, _) = examined.spec, find_checkpoint(path)
     sets_step = spec.attributes.get("INITIAL_STEP") is not None or spec.has(Trait.MLPERF)

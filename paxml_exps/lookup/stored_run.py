@@ -12,13 +12,13 @@ from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
 from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.formats import imported, manifest
 from paxml_exps.lookup.entries import Catalog, Entry
-from paxml_exps.storage import imported, manifest
 
 if TYPE_CHECKING:
     from etils import epath
 
-    from paxml_exps.storage.runs.pins import Pinned
+    from paxml_exps.formats.pins import Pinned
 
 # The whole set is scored, whatever the run did, unless --set says otherwise.
 _WHOLE_SET = {"EVAL_STEPS": -1, "EVAL_TIMEOUT_SECONDS": None}
@@ -75,7 +75,7 @@ def _stores_form(entry: Entry, tokenizer: str | None) -> str | None:
 
 def _as_trained(record: dict[str, Any], step: int) -> dict[str, Any]:
     """The run's attributes, with the model as it was at the step, and paths that hold from here."""
-    from paxml_exps.storage.runs.record import RunRecord
+    from paxml_exps.formats.record import RunRecord
 
     then = RunRecord.of(record).at(step).attributes if record else {}
     trained = record.get("attributes", {}) | {
@@ -146,7 +146,7 @@ def _require_recorded_tokenizer(entry: Entry, given: str) -> None:
 
 def _kept_copy(job_dir: storage.Address, trained: dict[str, Any], digest: str | None) -> str | None:
     """The job folder's tokenizer, where it can stand in for the run's TOKENIZER."""
-    from paxml_exps.storage.runs import kept_tokenizer
+    from paxml_exps.formats import kept_tokenizer
 
     is_named = digest or trained.get("TOKENIZER") not in (None, *inputs.PIECES)
     if "TOKENIZER" not in trained or trained.get("TRAIN_MIXTURE") or not is_named:
@@ -163,7 +163,7 @@ def _is_copy(file: str | None, of: str) -> bool:
 
 def _own_tokenizer(kept: str | None, given: str | None) -> str | None:
     """One that the user gives wins, unless it is a bare copy of the one that the folder has."""
-    from paxml_exps.storage.runs import kept_tokenizer
+    from paxml_exps.formats import kept_tokenizer
 
     if kept and given and _is_copy(given, kept) and not kept_tokenizer.companions_of(given):
         return kept
@@ -195,8 +195,8 @@ def find_run(
     modules: Sequence[str],
     data: Data | None = None,
 ) -> StoredRun:
-    from paxml_exps.storage import job_folder
-    from paxml_exps.storage.runs.pins import Pinned
+    from paxml_exps.formats import job_folder
+    from paxml_exps.formats.pins import Pinned
     from paxml_exps.training import environment
 
     environment.keep_off_metadata_server(folder)
@@ -249,8 +249,8 @@ def entry_as_run(record: dict[str, Any], modules: Sequence[str]) -> Entry:
 
 def _record_of_begun(job_dir: Path | None) -> dict[str, Any]:
     """Empty unless the folder is within reach, and has a checkpoint to go on from."""
-    from paxml_exps.storage import job_folder
-    from paxml_exps.storage.checkpoint_files import CheckpointFiles
+    from paxml_exps.formats import job_folder
+    from paxml_exps.formats.checkpoint_files import CheckpointFiles
 
     with contextlib.suppress(ExpsError), storage.briefly():  # the run's conditions report it
         if job_dir and CheckpointFiles(folder := os.fspath(job_dir)).steps():
@@ -260,7 +260,7 @@ def _record_of_begun(job_dir: Path | None) -> dict[str, Any]:
 
 def _with_data_at(record: dict[str, Any], step: int) -> dict[str, Any]:
     """The record with the data that the run read then. The same data keeps its latest path."""
-    from paxml_exps.storage.runs.record import RunRecord
+    from paxml_exps.formats.record import RunRecord
 
     if not record:
         return record
@@ -276,8 +276,8 @@ def _of_parent(parent: str, job_dir: Path | None) -> tuple[dict[str, Any], str |
 
     A branch that has begun knows itself what it read, whatever has become of its parent.
     """
-    from paxml_exps.storage import job_folder
-    from paxml_exps.storage.checkpoint_files import find_checkpoint
+    from paxml_exps.formats import job_folder
+    from paxml_exps.formats.checkpoint_files import find_checkpoint
 
     if job_dir and (record := _record_of_begun(job_dir)):
         folder, step = os.fspath(job_dir), record["step"]

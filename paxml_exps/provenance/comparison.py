@@ -10,6 +10,7 @@ from paxml_exps import secrecy
 from paxml_exps.catalog import weights_meaning
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import CODE, SWEEP, Spec
+from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance.makeup import (
     OF_THE_BATCH,
     TASK,
@@ -17,7 +18,6 @@ from paxml_exps.provenance.makeup import (
     idle_among,
     without_own_code,
 )
-from paxml_exps.storage.runs.record import Makeup
 
 _UNSET = "as the recipe has it"
 _SHOWN_DIGITS = 8

@@ -9,8 +9,8 @@ from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, Fact
 from paxml_exps.catalog.checks import effect
 from paxml_exps.catalog.spec import ACCEPT, CODE, Spec, Trait
 from paxml_exps.errors import InputError
-from paxml_exps.storage import checkpoint_files, job_folder
-from paxml_exps.storage.runs.record import FirstWeights, Makeup
+from paxml_exps.formats import checkpoint_files, job_folder
+from paxml_exps.formats.record import FirstWeights, Makeup
 
 TASK, INPUT, PROGRAMS = "task", "input", "programs"  # the parts of a makeup's `code`
 OF_THE_START = (*SOURCES_OF_WEIGHTS, "INITIAL_STEP")  # they apply only before the first step

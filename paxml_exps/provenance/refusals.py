@@ -11,8 +11,8 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.overrides import as_flags
 from paxml_exps.catalog.spec import ACCEPT, Spec
 from paxml_exps.errors import InputError
+from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance.comparison import Difference, Kind
-from paxml_exps.storage.runs.record import Makeup
 
 _log = logging.getLogger(__name__)
 

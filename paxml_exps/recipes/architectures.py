@@ -14,7 +14,7 @@ from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.mlp import NextTokenMlp
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.model import Model
-from paxml_exps.training.config_parts import is_a
+from paxml_exps.training.configs.config_parts import is_a
 
 Remat = layers.AutodiffCheckpointType
 

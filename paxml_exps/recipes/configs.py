@@ -15,8 +15,8 @@ from paxml_exps.errors import InputError
 from paxml_exps.modeling import offload, precise
 from paxml_exps.modeling.attention import FlashAttention, FlashLm
 from paxml_exps.modeling.softmax import ChunkedSharedSoftmax, ChunkedSoftmax
-from paxml_exps.training import config_parts
-from paxml_exps.training.config_parts import is_a
+from paxml_exps.training.configs import config_parts
+from paxml_exps.training.configs.config_parts import is_a
 
 
 def layer_stack(task_p: Any) -> Any:

@@ -19,7 +19,7 @@ from paxml_exps.data.readers.corpus import C4_VALIDATION
 from paxml_exps.data.store import cached
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
-from paxml_exps.storage.checkpoint_files import find_checkpoint
+from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.training.experiment import Experiment
 
 _log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from paxml_exps.recipes.architectures import Remat, SpmdTransformer
 from paxml_exps.recipes.datasets import set_decoder_for_c4
 from paxml_exps.recipes.early_stopping import set_early_stopping
 from paxml_exps.recipes.model import ScheduledAdam
-from paxml_exps.training.config_facts import real_mesh
+from paxml_exps.training.configs.config_facts import real_mesh
 
 _INIT_STDDEV = 0.006
 

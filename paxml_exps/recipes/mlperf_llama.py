@@ -9,7 +9,7 @@ from paxml_exps.catalog.spec import Trait
 from paxml_exps.recipes import mlperf_reference
 from paxml_exps.recipes.datasets import C4UnsupervisedDataset
 from paxml_exps.recipes.llama import Llama
-from paxml_exps.training import failures
+from paxml_exps.training.steps import failures
 from paxml_exps.training.tracking import mlperf_log
 from paxml_exps.training.tracking.trackers import Tracker
 

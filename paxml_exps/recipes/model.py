@@ -12,7 +12,7 @@ from paxml_exps.modeling.balancing import BalancedGradient
 from paxml_exps.modeling.experts import Experts
 from paxml_exps.recipes import optimizer
 from paxml_exps.recipes.early_stopping import set_early_stopping
-from paxml_exps.training import config_parts
+from paxml_exps.training.configs import config_parts
 from paxml_exps.training.experiment import Experiment
 
 

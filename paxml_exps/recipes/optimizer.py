@@ -14,8 +14,8 @@ from paxml_exps.catalog.optimizers import (
 )
 from paxml_exps.catalog.schedule import Schedule, chosen_schedule, default_schedule
 from paxml_exps.errors import InputError
-from paxml_exps.training import config_parts
-from paxml_exps.training.config_facts import SCHEDULES
+from paxml_exps.training.configs import config_parts
+from paxml_exps.training.configs.config_facts import SCHEDULES
 
 
 def _or_default(value: float | None, default: float) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats import job_folder, metrics_file
+from paxml_exps.formats.checkpoint_files import require_unmoved
 from paxml_exps.reporting.thinning import is_figure, thinned
-from paxml_exps.storage import job_folder, metrics_file
-from paxml_exps.storage.checkpoint_files import require_unmoved
 from paxml_exps.sweeps.outcomes import Outcome, outcome_of
 from paxml_exps.sweeps.record import SweepRecord
 

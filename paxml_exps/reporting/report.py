@@ -13,12 +13,12 @@ import markupsafe
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS
 from paxml_exps.catalog.spec import STEPS, SWEEP
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.comparison import code_of, differences
 from paxml_exps.reporting import charts
 from paxml_exps.reporting.reading import CURVES, CURVES_IF_NONZERO, CURVES_IF_SCORED, Run
 from paxml_exps.storage.file_kind import FileKind
-from paxml_exps.storage.runs.record import RunRecord
 from paxml_exps.sweeps.law import verdict_on
 from paxml_exps.sweeps.outcomes import Outcome
 from paxml_exps.sweeps.ranking import Edge, Ranking

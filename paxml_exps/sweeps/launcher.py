@@ -13,9 +13,9 @@ from collections.abc import Generator, Mapping, Sequence
 
 from paxml_exps import notes, secrecy
 from paxml_exps.errors import InputError, StoppedError
+from paxml_exps.formats import job_folder
 from paxml_exps.launch import tpu
 from paxml_exps.launch.job import Job
-from paxml_exps.storage import job_folder
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.sweeps.course import Leg
 from paxml_exps.training.tracking.trackers import RunState

@@ -10,8 +10,8 @@ from paxml_exps import storage
 from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import STEPS
-from paxml_exps.storage import job_folder, metrics_file
-from paxml_exps.storage.runs.record import Makeup, RunRecord
+from paxml_exps.formats import job_folder, metrics_file
+from paxml_exps.formats.record import Makeup, RunRecord
 from paxml_exps.sweeps.record import SweepRecord, Trial
 from paxml_exps.training.tracking.trackers import RunState
 

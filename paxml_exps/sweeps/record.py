@@ -10,9 +10,9 @@ import msgspec
 from paxml_exps import json_input, secrecy, storage
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.errors import InputError
+from paxml_exps.formats.metrics_file import damaged
+from paxml_exps.formats.record import FirstWeights, Input, Makeup
 from paxml_exps.storage.lock import LEASE_FILE
-from paxml_exps.storage.metrics_file import damaged
-from paxml_exps.storage.runs.record import FirstWeights, Input, Makeup
 from paxml_exps.sweeps.space import Point
 
 FORMAT_VERSION = 2

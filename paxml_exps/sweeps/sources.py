@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import SOURCES_OF_WEIGHTS
 from paxml_exps.errors import InputError
+from paxml_exps.formats import imported, job_folder
+from paxml_exps.formats.checkpoint_files import CheckpointFiles, find_checkpoint, note_in
+from paxml_exps.formats.pins import Pinned
+from paxml_exps.formats.record import FirstWeights, RunRecord
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.provenance import makeup
-from paxml_exps.storage import imported, job_folder
-from paxml_exps.storage.checkpoint_files import CheckpointFiles, find_checkpoint, note_in
-from paxml_exps.storage.runs.pins import Pinned
-from paxml_exps.storage.runs.record import FirstWeights, RunRecord
 from paxml_exps.sweeps.record import SweepRecord
 
 

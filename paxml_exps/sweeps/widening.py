@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 from paxml_exps import storage
 from paxml_exps.catalog.spec import ACCEPT, STEPS, Spec
+from paxml_exps.formats import job_folder
+from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance import makeup, refusals
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, differences
-from paxml_exps.storage import job_folder
-from paxml_exps.storage.runs.record import Makeup
 from paxml_exps.sweeps.record import SweepRecord, Trial
 
 _OF_THE_LENGTH = (STEPS, "NUM_TRAIN_EPOCHS", "TARGET_LOG_PPLX")  # which one run may change freely

@@ -19,16 +19,19 @@ from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
 from paxml_exps.errors import InputError
 from paxml_exps.provenance import makeup
-from paxml_exps.training import compilation_cache, failures, pax_flags, pax_patches
-from paxml_exps.training.claiming import FolderClaim, admit
+from paxml_exps.training import pax_patches
+from paxml_exps.training.compiled import compilation_cache
 from paxml_exps.training.evaluation import hellaswag, samples
 from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.evaluation.validation import Limits, ValidationProgram
-from paxml_exps.training.executor import Executor
 from paxml_exps.training.feeding import epochs
 from paxml_exps.training.hosts import compiler_options
 from paxml_exps.training.hosts.device_mesh import fallback_partitioner
-from paxml_exps.training.preflight import preflight
+from paxml_exps.training.starting import pax_flags
+from paxml_exps.training.starting.claiming import FolderClaim, admit
+from paxml_exps.training.starting.preflight import preflight
+from paxml_exps.training.steps import failures
+from paxml_exps.training.steps.executor import Executor
 from paxml_exps.training.subclasses import derived, realize
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import Tracker

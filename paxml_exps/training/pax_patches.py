@@ -31,9 +31,10 @@ from praxis import base_hyperparams
 
 from paxml_exps import pax_adapter, secrecy, storage
 from paxml_exps.errors import InputError
-from paxml_exps.storage import checkpoint_files as files
-from paxml_exps.training import failures, hosts
+from paxml_exps.formats import checkpoint_files as files
+from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import fit, restoring
+from paxml_exps.training.steps import failures
 
 reached_preemption = ocp.utils.reached_preemption
 stock_restore = checkpoints.restore_checkpoint

@@ -7,7 +7,7 @@ from absl.testing import flagsaver
 from paxml import main as pax_main
 from paxml import setup_jax
 
-from paxml_exps.training import compilation_cache
+from paxml_exps.training.compiled import compilation_cache
 from paxml_exps.training.experiment import Experiment
 
 

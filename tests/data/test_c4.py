@@ -142,7 +142,7 @@ def test_hosts_get_disjoint_even_shares_even_of_fewer_files(corpus, layout, host
 
 
 def test_documents_are_joined_as_t5_joins_them(monkeypatch):
-    monkeypatch.setattr("paxml_exps.storage.manifest.DOCUMENTS_JOINED", 8)
+    monkeypatch.setattr("paxml_exps.formats.manifest.DOCUMENTS_JOINED", 8)
     short = tf.data.Dataset.range(12).map(
         lambda n: {"targets": tf.range(tf.cast(n % 5, tf.int32)) * 2}
     )

@@ -18,7 +18,7 @@ from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import HasContents
 from paxml_exps.data.store import file_digests
 from paxml_exps.data.store_source import StoreSource
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from paxml_exps.data.store.writing import store_writer
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.store_source import StoreSource
 from paxml_exps.errors import InputError
+from paxml_exps.formats import manifest
 from paxml_exps.params import c4
-from paxml_exps.storage import manifest
 
 LENGTH = TINY["MAX_SEQ_LEN"]
 FIELDS = ("ids", "labels", "weights", "paddings", "segment_ids", "segment_pos")

@@ -14,10 +14,10 @@ import paxml_exps as px
 from paxml_exps import storage
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
+from paxml_exps.formats import kept_tokenizer
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.lookup.stored_run import find_run, with_parents_data
 from paxml_exps.params import smol
-from paxml_exps.storage.runs import kept_tokenizer
 from paxml_exps.training.evaluation import codec
 from paxml_exps.training.tracking import export_facts
 

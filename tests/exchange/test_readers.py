@@ -14,7 +14,7 @@ from paxml_exps.data.readers.demo import train_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.exchange.hf import families, hf_config, readers, tokenizer_files, tokenizer_json
 from paxml_exps.exchange.hf.model_files import ModelFiles
-from paxml_exps.storage.runs.kept_tokenizer import companions_of
+from paxml_exps.formats.kept_tokenizer import companions_of
 
 YARN = {"rope_type": "yarn", "original_max_position_embeddings": 16}
 

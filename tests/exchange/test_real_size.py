@@ -29,9 +29,9 @@ import paxml_exps
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import export_options, exporting, hf_config, hf_weights, tensor_files
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.params import smol
-from paxml_exps.storage import checkpoint_files
 from paxml_exps.training import pax_patches
 from paxml_exps.training.checkpoints import piecewise, restoring
 

@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 
 from paxml_exps.data.store import encoders
 from paxml_exps.exchange.hf import readers, tokenizer_files
-from paxml_exps.storage.runs.kept_tokenizer import Separators
+from paxml_exps.formats.kept_tokenizer import Separators
 
 pytestmark = pytest.mark.hf
 

@@ -13,7 +13,7 @@ from paxml_exps.data.store import encoders
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import tokenizer_files, tokenizer_json
 from paxml_exps.exchange.hf.model_files import ModelFiles
-from paxml_exps.storage.runs.kept_tokenizer import Separators, companions_of
+from paxml_exps.formats.kept_tokenizer import Separators, companions_of
 
 TEXTS = documents(60, seed=4)
 ODD = ["  two  spaces ", "a\tb\nc", "ﬁ½ née 東京", "", " "]

@@ -14,7 +14,7 @@ from paxml_exps.inspection import leaks
 from paxml_exps.inspection.leaks import DOCUMENTS, LATER, ROWS
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.params import lm_cloud, smol
-from paxml_exps.training.config_parts import parts_of
+from paxml_exps.training.configs.config_parts import parts_of
 
 families = pytest.mark.families
 is_new = pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="Python 3.10")

@@ -8,7 +8,7 @@ from paxml_exps.catalog import figures, index
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.inspection.measure import measure_built
 from paxml_exps.lookup import modules
-from paxml_exps.training.built_attributes import in_effect
+from paxml_exps.training.configs.built_attributes import in_effect
 from tools.generate import attribute_reference, current_index
 
 params.register_all()

@@ -84,7 +84,7 @@ def test_a_width_that_task_computes():
 
 
 def test_positions_that_task_removes_and_an_optimizer_that_it_replaces():
-    from paxml_exps.training.preflight import preflight
+    from paxml_exps.training.starting.preflight import preflight
 
     path = full("nvidia", "Llama2_7B")
     shown = hold_against_pax(path)

@@ -13,7 +13,7 @@ from praxis import base_layer, py_utils
 from paxml_exps.catalog.attributes.model import OFFLOADABLE
 from paxml_exps.modeling import target_chip
 from paxml_exps.params import c4, today
-from paxml_exps.training.built_attributes import model_attributes
+from paxml_exps.training.configs.built_attributes import model_attributes
 
 pytestmark = pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs Python 3.11")
 

@@ -9,10 +9,10 @@ from helpers import SPECS
 
 import paxml_exps
 from paxml_exps.catalog import overrides
+from paxml_exps.formats.record import Input, RunRecord
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.comparison import differences
 from paxml_exps.provenance.definitions import Definitions
-from paxml_exps.storage.runs.record import Input, RunRecord
 
 pytestmark = pytest.mark.short
 

@@ -24,7 +24,7 @@ from paxml_exps.catalog import miniature
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.recipes.variants import variant
-from paxml_exps.training.config_facts import real_mesh
+from paxml_exps.training.configs.config_facts import real_mesh
 from paxml_exps.training.tracking.trackers import Tracker
 
 SEED = 0

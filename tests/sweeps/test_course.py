@@ -15,7 +15,7 @@ from sweeping import write_run
 import paxml_exps as px
 from paxml_exps import storage
 from paxml_exps.api import training, trials
-from paxml_exps.storage import job_folder
+from paxml_exps.formats import job_folder
 from paxml_exps.storage.lock import FolderLock
 
 TINY = "C4SpmdGpt3Tiny"

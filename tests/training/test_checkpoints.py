@@ -18,8 +18,9 @@ from praxis import py_utils, trees
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.stack import support
-from paxml_exps.storage import checkpoint_files, lock, retrying
+from paxml_exps.storage import lock, retrying
 from paxml_exps.training import pax_patches
 from paxml_exps.training.checkpoints import restoring
 from paxml_exps.training.checkpoints.checksum import Sums

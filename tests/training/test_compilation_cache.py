@@ -2,7 +2,7 @@ import jax
 import pytest
 from helpers import python
 
-from paxml_exps.training import compilation_cache
+from paxml_exps.training.compiled import compilation_cache
 
 pytestmark = pytest.mark.skipif(
     not hasattr(jax.config, "jax_compilation_cache_max_size"), reason="needs Python 3.11"
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(
 
 _COMPILE = """
 import jax
-from paxml_exps.training import compilation_cache
+from paxml_exps.training.compiled import compilation_cache
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 compilation_cache.enable()

@@ -11,10 +11,10 @@ from jobs import largest_file
 
 from paxml_exps.catalog import checks
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.params import c4, lm_cloud
-from paxml_exps.storage import checkpoint_files
-from paxml_exps.training.controls import Controls
 from paxml_exps.training.evaluation import scoring
+from paxml_exps.training.steps.controls import Controls
 
 SMALL = {
     **TINY_GPT,

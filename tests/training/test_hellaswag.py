@@ -13,9 +13,9 @@ from praxis import base_layer
 
 from paxml_exps.catalog import checks, miniature
 from paxml_exps.errors import InputError
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.params import c4, lm_cloud
 from paxml_exps.recipes.architectures import Pipelined, PmapTransformer
-from paxml_exps.storage import checkpoint_files
 from paxml_exps.training.evaluation import hellaswag, scoring
 
 COUNT, LENGTH = 23, 48

@@ -12,7 +12,7 @@ from mixing import make_store
 from researching import OTHER_LOSS, contents, own_class, remake, run
 
 import paxml_exps as px
-from paxml_exps.storage import job_folder
+from paxml_exps.formats import job_folder
 
 STEPS = 24
 CHANGES = {"LEARNING_RATE": 0.007, "TRAINING_SEED": 5, "TRAINING_NUM_BATCHES_TO_SKIP": 2}

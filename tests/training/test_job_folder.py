@@ -3,7 +3,7 @@ from etils import epath
 from helpers import SPECS, metrics, run_record
 
 from paxml_exps.errors import InputError
-from paxml_exps.storage.job_folder import move_aside
+from paxml_exps.formats.job_folder import move_aside
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import RunState, Summary, Validation
 

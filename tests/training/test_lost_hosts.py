@@ -9,13 +9,15 @@ from helpers import child_environment
 from jobs import Host, wait_for
 
 from paxml_exps.errors import InputError
-from paxml_exps.training import failures, hosts
+from paxml_exps.training import hosts
 from paxml_exps.training.hosts import joining
+from paxml_exps.training.steps import failures
 
 _JOINS = """
 import signal, sys
 from paxml_exps.errors import ExpsError, StoppedError
-from paxml_exps.training import failures, hosts
+from paxml_exps.training.steps import failures
+from paxml_exps.training import hosts
 from paxml_exps.training.tracking.log_capture import capture_log
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)

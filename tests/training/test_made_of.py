@@ -16,15 +16,14 @@ from researching import OTHER_LOSS, SETTINGS, contents, own_class, remake, run
 
 import paxml_exps as px
 from paxml_exps import storage
+from paxml_exps.formats import job_folder, kept_tokenizer
+from paxml_exps.formats.checkpoint_files import CheckpointFiles
+from paxml_exps.formats.pins import Pinned
 from paxml_exps.lookup.continuing import continuing
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.lookup.stored_run import find_run
 from paxml_exps.params.c4 import C4SpmdGpt3Tiny as Tiny
 from paxml_exps.params.today import Llama32_1B
-from paxml_exps.storage import job_folder
-from paxml_exps.storage.checkpoint_files import CheckpointFiles
-from paxml_exps.storage.runs import kept_tokenizer
-from paxml_exps.storage.runs.pins import Pinned
 from paxml_exps.training.evaluation import scoring
 
 FLAGS = {"DATA_WEIGHTS": [9, 1], "SOFTMAX_CAP_LOGITS": 7.0}

@@ -12,8 +12,9 @@ from jobs import history
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.params import c4, lm_cloud
-from paxml_exps.storage import checkpoint_files, mirror, retrying
+from paxml_exps.storage import mirror, retrying
 from paxml_exps.training.evaluation import scoring
 from paxml_exps.training.tracking.trackers import Tracker
 

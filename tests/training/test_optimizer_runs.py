@@ -12,8 +12,8 @@ from paxml import programs
 from praxis import base_hyperparams, base_layer
 
 from paxml_exps.errors import InputError
+from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.params import c4, lm_cloud, smol
-from paxml_exps.storage.checkpoint_files import find_checkpoint
 from paxml_exps.training.evaluation import scoring
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")

@@ -11,7 +11,7 @@ from paxml_exps import notes
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import find_run
 from paxml_exps.params.smol import SmolTiny
-from paxml_exps.training import preflight
+from paxml_exps.training.starting import preflight
 
 SETTINGS = {
     **ONE_LAYER,

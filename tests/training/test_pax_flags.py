@@ -11,7 +11,8 @@ from jax.experimental import pjit
 from paxml_exps.errors import InputError
 from paxml_exps.main import with_full_name, with_overrides_applied
 from paxml_exps.params.lm_cloud import LmCloudSpmdTest
-from paxml_exps.training import preflight, trainer
+from paxml_exps.training import trainer
+from paxml_exps.training.starting import preflight
 
 FULL = "paxml_exps.params.lm_cloud.LmCloudSpmdTest"
 EXP, CONFIG = f"--exp={FULL}", f"--fdl_config={FULL}"

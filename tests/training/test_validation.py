@@ -17,9 +17,9 @@ from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.readers import sampling
 from paxml_exps.data.store.prepare import Request, prepare
 from paxml_exps.errors import InputError
+from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.params import c4
 from paxml_exps.recipes.early_stopping import EarlyStoppingFn
-from paxml_exps.storage.checkpoint_files import find_checkpoint
 from paxml_exps.training.evaluation import scoring, validation_sets
 from paxml_exps.training.evaluation.validation import ValidationProgram
 

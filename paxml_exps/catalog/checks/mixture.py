@@ -6,7 +6,7 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks.finding import Finding, either, error, warning
 from paxml_exps.catalog.corpora.drawing import phases_of
 from paxml_exps.catalog.spec import STEPS, Spec
-from paxml_exps.storage.manifest import Manifest
+from paxml_exps.formats.manifest import Manifest
 
 
 def _corpora(spec: Spec) -> dict[str, str]:

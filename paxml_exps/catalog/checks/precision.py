@@ -19,7 +19,7 @@ def no_float16(said: str, fix: str) -> str:
 
 def _is_import(weights: str) -> bool:
     from paxml_exps import storage
-    from paxml_exps.storage import imported
+    from paxml_exps.formats import imported
 
     try:
         with storage.briefly():

@@ -7,7 +7,7 @@ from paxml_exps.catalog.corpora.drawing import drawing_for
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.catalog.starting import first_step
-from paxml_exps.storage.manifest import Manifest
+from paxml_exps.formats.manifest import Manifest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from paxml_exps.data.readers import documents, splits
 from paxml_exps.data.readers.corpus import PREPARE, Corpus, FileSplit, Split, StoreSplit, TfdsSplit
 from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 _log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from paxml_exps.catalog import inputs
 from paxml_exps.data.readers import discovery, documents, hub, splits, token_files
 from paxml_exps.data.readers.corpus import Corpus, FileSplit, Split, TfdsSplit
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
-from paxml_exps.storage.manifest import TRAIN, VALIDATION
+from paxml_exps.formats import manifest
+from paxml_exps.formats.manifest import TRAIN, VALIDATION
 
 _log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from paxml_exps.data.readers import documents
-from paxml_exps.storage.manifest import TRAIN, VALIDATION
+from paxml_exps.formats.manifest import TRAIN, VALIDATION
 
 DEV, TEST = "dev", "test"  # dev is for validation, unless a split is called that
 _WORD = re.compile(

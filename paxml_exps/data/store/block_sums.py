@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import google_crc32c
 import numpy as np
 
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 IDS_A_BLOCK = 8192
 ENDS_A_BLOCK = 1024  # of an index

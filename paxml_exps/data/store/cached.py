@@ -17,7 +17,7 @@ from paxml_exps.data.readers.corpus import FileSplit, name_of
 from paxml_exps.data.store import encoders, framing, prepare
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 _log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import numpy as np
 from paxml_exps import json_input, storage
 from paxml_exps.catalog import inputs
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 # A tokenizer.json does not say which of its tokens ends a text.
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")

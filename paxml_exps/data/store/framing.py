@@ -11,7 +11,7 @@ from paxml_exps import json_input, storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import InputError
-from paxml_exps.storage.runs import kept_tokenizer
+from paxml_exps.formats import kept_tokenizer
 
 _log = logging.getLogger(__name__)
 

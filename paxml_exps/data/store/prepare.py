@@ -29,8 +29,8 @@ from paxml_exps.data.store.writing.store_folder import Mark, StoreFolder, claime
 from paxml_exps.data.store.writing.store_writer import Written
 from paxml_exps.data.store.writing.tokenizing import Job
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
-from paxml_exps.storage.manifest import TRAIN, VALIDATION
+from paxml_exps.formats import manifest
+from paxml_exps.formats.manifest import TRAIN, VALIDATION
 
 _log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from paxml_exps import cache, storage
 from paxml_exps.data.store import block_sums, store_file
 from paxml_exps.data.store.store_file import StoredSums, StoreFile
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
-from paxml_exps.storage.manifest import (
+from paxml_exps.formats import manifest
+from paxml_exps.formats.manifest import (
     COPY_AGAIN,
     INDEX,
     INDEX_BYTES,

@@ -20,8 +20,8 @@ import numpy as np
 from paxml_exps import cache, storage
 from paxml_exps.data.store import block_sums
 from paxml_exps.errors import InputError
+from paxml_exps.formats.manifest import COPY_AGAIN
 from paxml_exps.storage import disk
-from paxml_exps.storage.manifest import COPY_AGAIN
 
 _log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from paxml_exps import storage
 from paxml_exps.data.store import encoders
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 SPLITS = (manifest.TRAIN, manifest.VALIDATION)
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}

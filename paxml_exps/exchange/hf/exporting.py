@@ -30,8 +30,7 @@ from paxml_exps.exchange.hf import (
 )
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.families import FAMILIES
-from paxml_exps.storage import imported, job_folder
-from paxml_exps.storage.runs import kept_tokenizer
+from paxml_exps.formats import imported, job_folder, kept_tokenizer
 from paxml_exps.training import environment
 from paxml_exps.training.checkpoints import fit
 from paxml_exps.training.checkpoints.arrays import UnreadableError

@@ -25,9 +25,9 @@ from paxml_exps.exchange.hf import (
 )
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.model_files import ModelFiles
+from paxml_exps.formats import imported
+from paxml_exps.formats.checkpoint_files import CheckpointFiles, CheckpointRecord
 from paxml_exps.recipes.variants import variant
-from paxml_exps.storage import imported
-from paxml_exps.storage.checkpoint_files import CheckpointFiles, CheckpointRecord
 from paxml_exps.training.checkpoints.piecewise import SaveInParts
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import RunState

@@ -23,8 +23,8 @@ from paxml_exps.modeling import precise
 from paxml_exps.params import c4, smol
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.variants import variant
-from paxml_exps.training.built_attributes import model_attributes
-from paxml_exps.training.config_parts import is_a
+from paxml_exps.training.configs.built_attributes import model_attributes
+from paxml_exps.training.configs.config_parts import is_a
 
 # Fields that change where, how precisely or how it trains, but not what the trained model computes.
 _NO_MATTER = re.compile(

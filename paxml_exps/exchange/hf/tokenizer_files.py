@@ -16,9 +16,8 @@ from paxml_exps.exchange.hf import tokenizer_json
 from paxml_exps.exchange.hf.families import GPT2
 from paxml_exps.exchange.hf.hf_config import CONFIG
 from paxml_exps.exchange.hf.model_files import ModelFiles, read_json
-from paxml_exps.storage import manifest
-from paxml_exps.storage.runs import kept_tokenizer
-from paxml_exps.storage.runs.kept_tokenizer import GENERATION, SPECIAL_IDS, Separators
+from paxml_exps.formats import kept_tokenizer, manifest
+from paxml_exps.formats.kept_tokenizer import GENERATION, SPECIAL_IDS, Separators
 
 _log = logging.getLogger(__name__)
 

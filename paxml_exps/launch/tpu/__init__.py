@@ -9,11 +9,11 @@ from typing import Any
 
 from paxml_exps import secrecy
 from paxml_exps.errors import InputError
+from paxml_exps.formats import manifest
 from paxml_exps.launch import shell, shipping
 from paxml_exps.launch.job import Job
 from paxml_exps.launch.tpu import bundle as tpu_bundle
 from paxml_exps.planning.hardware import Target
-from paxml_exps.storage import manifest
 
 RUNTIMES = {
     "v4": "tpu-ubuntu2204-base",

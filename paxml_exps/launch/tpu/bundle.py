@@ -12,12 +12,11 @@ import paxml_exps
 from paxml_exps import cache
 from paxml_exps.catalog import inputs
 from paxml_exps.errors import InputError
+from paxml_exps.formats import kept_tokenizer, manifest
 from paxml_exps.launch import shipping
 from paxml_exps.launch.job import Job
 from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.stack import support
-from paxml_exps.storage import manifest
-from paxml_exps.storage.runs import kept_tokenizer
 
 _MOST_MIB = 100
 _OWN = ".launch"  # the bundle's folder for all that is not code

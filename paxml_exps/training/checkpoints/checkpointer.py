@@ -16,20 +16,20 @@ from praxis import py_utils
 
 from paxml_exps import storage
 from paxml_exps.errors import ExpsError
-from paxml_exps.modeling.optimizers import schedule_free
-from paxml_exps.storage.checkpoint_files import (
+from paxml_exps.formats.checkpoint_files import (
     CheckpointFiles,
     CheckpointRecord,
     find_checkpoint,
     note_in,
 )
+from paxml_exps.modeling.optimizers import schedule_free
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import arrays, restoring
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.pruning import Keeping, Pruner
 from paxml_exps.training.checkpoints.saving import Save, Writing
-from paxml_exps.training.controls import Controls
+from paxml_exps.training.steps.controls import Controls
 from paxml_exps.training.tracking.recorder import DivergedError
 
 _log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from praxis import base_hyperparams, base_layer
 from paxml_exps import storage
 from paxml_exps.data.seqio_tasks import vocabulary_digest
 from paxml_exps.errors import InputError
+from paxml_exps.formats.checkpoint_files import saved_weights, step_of
+from paxml_exps.formats.record import Input
 from paxml_exps.provenance import makeup
-from paxml_exps.storage.checkpoint_files import saved_weights, step_of
-from paxml_exps.storage.runs.record import Input
 from paxml_exps.training.conditions import weights as conditions
 from paxml_exps.training.origins import code, pax_dump
 

@@ -12,7 +12,7 @@ from etils import epath
 from paxml import checkpoint_metadata, checkpoint_version, checkpoints
 
 from paxml_exps import pax_adapter
-from paxml_exps.storage.checkpoint_files import COMMIT_FILE, METADATA_FILE
+from paxml_exps.formats.checkpoint_files import COMMIT_FILE, METADATA_FILE
 
 STATE = "state"
 FLAX_FILE = "checkpoint"

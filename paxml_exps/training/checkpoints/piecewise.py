@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from paxml_exps import storage
-from paxml_exps.storage import checkpoint_files
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.training.checkpoints import arrays, layouts
 from paxml_exps.training.checkpoints.checksum import Sums
 from paxml_exps.training.checkpoints.restoring import Stored

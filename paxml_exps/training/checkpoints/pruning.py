@@ -5,9 +5,9 @@ import logging
 from collections.abc import Mapping
 
 from paxml_exps import storage
-from paxml_exps.storage import checkpoint_files as files
-from paxml_exps.storage.checkpoint_files import CheckpointFiles, CheckpointRecord
-from paxml_exps.storage.runs import pins
+from paxml_exps.formats import checkpoint_files as files
+from paxml_exps.formats import pins
+from paxml_exps.formats.checkpoint_files import CheckpointFiles, CheckpointRecord
 
 _log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from paxml import trainer_lib
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.modeling.optimizers import schedule_free
-from paxml_exps.storage import checkpoint_files
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import layouts
 from paxml_exps.training.checkpoints.arrays import Reader, UnreadableError

@@ -14,14 +14,14 @@ from typing import Any
 import jax
 
 from paxml_exps import storage
-from paxml_exps.storage import checkpoint_files
+from paxml_exps.formats import checkpoint_files
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import arrays, layouts
 from paxml_exps.training.checkpoints.checksum import Sums
 from paxml_exps.training.checkpoints.layouts import Layout
 from paxml_exps.training.checkpoints.snapshot import copy_to_host
-from paxml_exps.training.failures import LostHostError
+from paxml_exps.training.steps.failures import LostHostError
 
 _log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.storage import job_folder
-from paxml_exps.storage.checkpoint_files import find_checkpoint
+from paxml_exps.formats import job_folder
+from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.storage.location import MOVING
 from paxml_exps.training.conditions import expected, folder, tokenizer, weights
 

@@ -6,8 +6,8 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.data.readers.corpus import C4_VALIDATION
+from paxml_exps.formats.record import Input, Makeup
 from paxml_exps.provenance import makeup
-from paxml_exps.storage.runs.record import Input, Makeup
 from paxml_exps.training.conditions import tokenizer
 
 Sees = Callable[[str], bool]  # whether a path here is the one that the run will read

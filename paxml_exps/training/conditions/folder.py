@@ -12,6 +12,9 @@ from paxml_exps import storage
 from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, source_of_weights
 from paxml_exps.catalog.spec import STEPS, Spec
 from paxml_exps.errors import InputError
+from paxml_exps.formats import imported, job_folder, metrics_file
+from paxml_exps.formats.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint, note_in
+from paxml_exps.formats.record import Makeup, RunRecord
 from paxml_exps.provenance import makeup, refusals
 from paxml_exps.provenance.comparison import (
     Difference,
@@ -20,9 +23,6 @@ from paxml_exps.provenance.comparison import (
     code_of,
     differences,
 )
-from paxml_exps.storage import imported, job_folder, metrics_file
-from paxml_exps.storage.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint, note_in
-from paxml_exps.storage.runs.record import Makeup, RunRecord
 
 Misfits = Callable[[epath.Path], list[str]]  # a line for each weight of a checkpoint that differs
 

@@ -6,7 +6,7 @@ from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 
 def require_usable(spec: Spec) -> None:

@@ -11,11 +11,10 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.spec import OVERRIDE, STEPS, Spec
 from paxml_exps.catalog.starting import stated_step
 from paxml_exps.errors import InputError
+from paxml_exps.formats import imported, job_folder, kept_tokenizer
+from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance import makeup, refusals
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, differences
-from paxml_exps.storage import imported, job_folder
-from paxml_exps.storage.runs import kept_tokenizer
-from paxml_exps.storage.runs.record import Makeup
 from paxml_exps.training.conditions.folder import Misfits, with_its_hosts
 
 _log = logging.getLogger(__name__)

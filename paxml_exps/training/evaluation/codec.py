@@ -8,8 +8,7 @@ from paxml_exps import json_input
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
-from paxml_exps.storage import imported
-from paxml_exps.storage.runs import kept_tokenizer
+from paxml_exps.formats import imported, kept_tokenizer
 from paxml_exps.training.evaluation import batches
 from paxml_exps.training.tracking import run_tokenizer
 

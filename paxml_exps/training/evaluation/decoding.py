@@ -9,7 +9,7 @@ from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils
 
 from paxml_exps.modeling.sampler import Sampler, choose
 from paxml_exps.modeling.softmax import ChunkedSoftmax
-from paxml_exps.training import config_parts
+from paxml_exps.training.configs import config_parts
 from paxml_exps.training.evaluation.sampling import Sampling
 
 _NO_ID = -1

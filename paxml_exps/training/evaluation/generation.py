@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from paxml_exps.errors import InputError
-from paxml_exps.training.config_facts import real_mesh
+from paxml_exps.training.configs.config_facts import real_mesh
 from paxml_exps.training.evaluation import batches, own_layers
 from paxml_exps.training.evaluation.codec import Codec
 from paxml_exps.training.evaluation.decoding import Decoding, FullPasses

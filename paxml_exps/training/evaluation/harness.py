@@ -14,11 +14,11 @@ from lm_eval.tasks import TaskManager
 
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.storage import job_folder
+from paxml_exps.formats import job_folder
 from paxml_exps.training.evaluation import codec, likelihood, scoring, task_scores
 from paxml_exps.training.evaluation.generation import Generator
 from paxml_exps.training.evaluation.harness_requests import PURPOSE, Answers, Pair, encode_pair
-from paxml_exps.training.preflight import preflight
+from paxml_exps.training.starting.preflight import preflight
 
 _log = logging.getLogger(__name__)
 

@@ -17,16 +17,15 @@ from praxis import base_hyperparams
 from paxml_exps.catalog import checks
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
-from paxml_exps.storage import job_folder, metrics_file
-from paxml_exps.storage.runs import kept_tokenizer
+from paxml_exps.formats import job_folder, kept_tokenizer, metrics_file
 from paxml_exps.training import environment, hosts, pax_patches
 from paxml_exps.training.checkpoints import fit, restoring
-from paxml_exps.training.config_facts import real_mesh
+from paxml_exps.training.configs.config_facts import real_mesh
 from paxml_exps.training.evaluation import codec, generation, hellaswag
 from paxml_exps.training.evaluation.sampling import Prompt, Sample, Sampling
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.origins import data
-from paxml_exps.training.preflight import preflight, set_precision
+from paxml_exps.training.starting.preflight import preflight, set_precision
 from paxml_exps.training.tracking.trackers import HellaSwag, Validation
 
 _log = logging.getLogger(__name__)

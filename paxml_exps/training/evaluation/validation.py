@@ -19,7 +19,7 @@ from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.data.readers.corpus import C4_VALIDATION
 from paxml_exps.errors import InputError
-from paxml_exps.storage import job_folder
+from paxml_exps.formats import job_folder
 from paxml_exps.training import hosts
 from paxml_exps.training.evaluation import validation_sets
 from paxml_exps.training.tracking.trackers import Validation

@@ -18,7 +18,7 @@ from paxml_exps.data.protocols import Counted
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
 from paxml_exps.training import hosts
-from paxml_exps.training.config_facts import real_schedule
+from paxml_exps.training.configs.config_facts import real_schedule
 
 _log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from praxis import base_hyperparams
 from paxml_exps import storage
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import Drawn, Seekable
-from paxml_exps.storage.checkpoint_files import CheckpointRecord
-from paxml_exps.storage.runs.record import Input, Makeup
+from paxml_exps.formats.checkpoint_files import CheckpointRecord
+from paxml_exps.formats.record import Input, Makeup
 from paxml_exps.training.feeding import input_state
 from paxml_exps.training.feeding.stream_buffer import StreamBuffer
 

@@ -18,8 +18,8 @@ from jax.experimental import multihost_utils
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.storage import mirror
 from paxml_exps.training import environment
-from paxml_exps.training.failures import LostHostError
 from paxml_exps.training.hosts import joining
+from paxml_exps.training.steps.failures import LostHostError
 
 _log = logging.getLogger(__name__)
 

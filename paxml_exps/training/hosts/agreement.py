@@ -13,9 +13,9 @@ import numpy as np
 from jax import numpy as jnp
 
 from paxml_exps.training import hosts
-from paxml_exps.training.controls import Controls
 from paxml_exps.training.hosts.signals import StopRequest
 from paxml_exps.training.hosts.slow_hosts import Detector, Timing
+from paxml_exps.training.steps.controls import Controls
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import threading
 import jax
 
 from paxml_exps.errors import InputError
-from paxml_exps.training.failures import LostHostError
+from paxml_exps.training.steps.failures import LostHostError
 
 _log = logging.getLogger(__name__)
 

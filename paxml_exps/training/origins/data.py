@@ -9,8 +9,8 @@ import msgspec
 from paxml_exps import storage
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import Counted, HasContents, HasOrigin, Seekable
-from paxml_exps.storage.job_folder import DIGESTS_FILE
-from paxml_exps.storage.runs.record import Input
+from paxml_exps.formats.job_folder import DIGESTS_FILE
+from paxml_exps.formats.record import Input
 from paxml_exps.training import hosts
 
 

@@ -9,10 +9,10 @@ from praxis import base_hyperparams
 
 from paxml_exps import storage
 from paxml_exps.catalog import weights_meaning
+from paxml_exps.formats import job_folder
+from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, code_of
 from paxml_exps.provenance.makeup import TASK
-from paxml_exps.storage import job_folder
-from paxml_exps.storage.runs.record import Makeup
 
 _log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.errors import InputError
-from paxml_exps.storage import imported, job_folder
-from paxml_exps.storage.checkpoint_files import find_checkpoint
+from paxml_exps.formats import imported, job_folder
+from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.training.tracking import run_tokenizer
 from paxml_exps.training.tracking.run_tokenizer import BOS_ID, EOS_ID
 

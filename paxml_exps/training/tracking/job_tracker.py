@@ -15,19 +15,19 @@ import msgspec
 import paxml_exps
 from paxml_exps import secrecy, storage
 from paxml_exps.catalog.spec import Spec
-from paxml_exps.provenance import makeup
-from paxml_exps.provenance.comparison import changed_attributes, differences
-from paxml_exps.stack.state import versions
-from paxml_exps.storage.job_folder import (
+from paxml_exps.formats.job_folder import (
     FORMAT_VERSION,
     RUN_FILE,
     SAVED_STEP,
     mirror_of,
     read_record,
 )
-from paxml_exps.storage.metrics_file import MetricsFile
+from paxml_exps.formats.metrics_file import MetricsFile
+from paxml_exps.formats.record import Makeup, RunRecord
+from paxml_exps.provenance import makeup
+from paxml_exps.provenance.comparison import changed_attributes, differences
+from paxml_exps.stack.state import versions
 from paxml_exps.storage.mirror import Mirror
-from paxml_exps.storage.runs.record import Makeup, RunRecord
 from paxml_exps.training.tracking import clock
 from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
 

@@ -29,7 +29,7 @@ class LogCapture:
 
     def move_to(self, path: str) -> None:
         """Appends the log so far to `path`, and goes on there. A bucket gets it bit by bit."""
-        from paxml_exps.storage.job_folder import LOG_FILE  # slow to import, for a mere look
+        from paxml_exps.formats.job_folder import LOG_FILE  # slow to import, for a mere look
 
         file = storage.at(path)
         self._mirror = Mirror(file.parent, continued=[file.name], is_thrifty=file.name != LOG_FILE)

@@ -13,10 +13,9 @@ from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.storage import imported, job_folder
-from paxml_exps.storage.checkpoint_files import find_checkpoint
-from paxml_exps.storage.runs import kept_tokenizer
-from paxml_exps.storage.runs.kept_tokenizer import ImportedModel, Separators
+from paxml_exps.formats import imported, job_folder, kept_tokenizer
+from paxml_exps.formats.checkpoint_files import find_checkpoint
+from paxml_exps.formats.kept_tokenizer import ImportedModel, Separators
 
 # The keys of run.json for the id before each document, and the one after it.
 BOS_ID, EOS_ID = "bos_id", "eos_id"

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from paxml_exps.storage.runs.record import RunState as RunState
+from paxml_exps.formats.record import RunState as RunState
 
 
 @dataclasses.dataclass(frozen=True)

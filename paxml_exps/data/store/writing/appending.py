@@ -15,7 +15,7 @@ from paxml_exps.data.store.writing.store_folder import Mark, StoreFolder
 from paxml_exps.data.store.writing.store_writer import SplitWriter
 from paxml_exps.data.store.writing.tokenizing import Job
 from paxml_exps.errors import ExpsError
-from paxml_exps.storage.manifest import VALIDATION
+from paxml_exps.formats.manifest import VALIDATION
 
 
 class Appender:

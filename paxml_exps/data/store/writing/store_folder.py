@@ -18,8 +18,9 @@ from paxml_exps.catalog import inputs
 from paxml_exps.data.store.writing import store_output, tokenizing
 from paxml_exps.data.store.writing.store_writer import Written, shard_files
 from paxml_exps.errors import InputError
-from paxml_exps.storage import disk, lock, manifest
-from paxml_exps.storage.manifest import MANIFEST, PROGRESS, TRAIN, VALIDATION
+from paxml_exps.formats import manifest
+from paxml_exps.formats.manifest import MANIFEST, PROGRESS, TRAIN, VALIDATION
+from paxml_exps.storage import disk, lock
 
 _SECONDS_BETWEEN_WRITES = 1.05  # to one object of a bucket
 _MARKS_VERSION = 1

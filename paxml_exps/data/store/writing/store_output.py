@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import IO
 
 from paxml_exps import storage
-from paxml_exps.storage.manifest import SHARD_ENDINGS
+from paxml_exps.formats.manifest import SHARD_ENDINGS
 
 PARTS = ".parts"
 

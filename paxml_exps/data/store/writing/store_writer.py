@@ -10,7 +10,7 @@ import numpy as np
 from paxml_exps import storage
 from paxml_exps.data.store import block_sums
 from paxml_exps.data.store.writing import store_output
-from paxml_exps.storage.manifest import INDEX, INDEX_BYTES, SUMS, TOKENS, Shard
+from paxml_exps.formats.manifest import INDEX, INDEX_BYTES, SUMS, TOKENS, Shard
 
 SHARD_LENGTH = 1 << 28  # a shard ends with the document that takes it past so many ids
 

@@ -39,12 +39,12 @@ def _in_background(work: Callable[[], object], otherwise: str) -> threading.Thre
         except storage.StorageError as problem:
             _log.info("%s: %s", otherwise, problem)
 
-    thread = threading.Thread(target=attempt, name="JobPrograms", daemon=True)
+    thread = threading.Thread(target=attempt, name="SharedPrograms", daemon=True)
     thread.start()
     return thread
 
 
-class JobPrograms:
+class SharedPrograms:
     """A cache as JAX asks for one. Every host must make it at the same point.
 
     An entry is named TIME.PROCESSOR.KEY, and is written once. JAX calls `put` on host 0 alone.

@@ -17,10 +17,11 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
-from paxml_exps.training import environment, pax_flags
-from paxml_exps.training.built_attributes import in_effect
+from paxml_exps.training import environment
 from paxml_exps.training.conditions import tokenizer
-from paxml_exps.training.config_facts import config_findings, real_mesh, real_vocab_size
+from paxml_exps.training.configs.built_attributes import in_effect
+from paxml_exps.training.configs.config_facts import config_findings, real_mesh, real_vocab_size
+from paxml_exps.training.starting import pax_flags
 from paxml_exps.training.tracking import hardware_facts
 
 _log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from jax._src import cache_key, compilation_cache  # JAX has no public way to ta
 
 from paxml_exps import cache, storage
 from paxml_exps.training import hosts
-from paxml_exps.training.job_programs import JobPrograms
+from paxml_exps.training.compiled.shared_programs import SharedPrograms
 
 _log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def keep_with(job_dir: storage.Address) -> None:
         return
     is_wanted = _is_wanted()
     machine = is_wanted and _machine_folder and compilation_cache.get_file_cache(_machine_folder)
-    programs = JobPrograms(job_dir, processor_id(), machine[0] if machine else None)
+    programs = SharedPrograms(job_dir, processor_id(), machine[0] if machine else None)
     if is_wanted:
         programs.read()
     programs.agree()  # even where it is off, since another host may have it on
@@ -104,6 +104,6 @@ def keep_with(job_dir: storage.Address) -> None:
 
 
 def release() -> None:
-    if isinstance(programs := compilation_cache._cache, JobPrograms):
+    if isinstance(programs := compilation_cache._cache, SharedPrograms):
         compilation_cache.reset_cache()
         programs.finish()

@@ -13,18 +13,19 @@ from praxis import base_layer
 from paxml_exps import pax_adapter
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.errors import ExpsError, StoppedError
-from paxml_exps.storage import job_folder
-from paxml_exps.storage.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
-from paxml_exps.training import failures, hosts
+from paxml_exps.formats import job_folder
+from paxml_exps.formats.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
+from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer, Hooks
-from paxml_exps.training.controls import Controls
 from paxml_exps.training.evaluation.hooks import Evaluation, EvaluationSchedule
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.feeding import epochs
 from paxml_exps.training.feeding.position import DataPosition, with_facts_of
 from paxml_exps.training.hosts.agreement import StepAgreement
 from paxml_exps.training.hosts.signals import StopRequest
-from paxml_exps.training.program import GuardedProgram
+from paxml_exps.training.steps import failures
+from paxml_exps.training.steps.controls import Controls
+from paxml_exps.training.steps.program import GuardedProgram
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.recorder import DivergedError, Recorder, scalar
 from paxml_exps.training.tracking.trackers import RunState

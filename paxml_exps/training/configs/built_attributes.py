@@ -30,9 +30,9 @@ from paxml_exps.data.synthetic import SyntheticInput
 from paxml_exps.errors import InputError
 from paxml_exps.modeling import offload
 from paxml_exps.modeling.attention import FlashAttention
-from paxml_exps.training import config_parts
-from paxml_exps.training.config_facts import real_mesh, real_schedule
-from paxml_exps.training.config_parts import is_a, stack_of
+from paxml_exps.training.configs import config_parts
+from paxml_exps.training.configs.config_facts import real_mesh, real_schedule
+from paxml_exps.training.configs.config_parts import is_a, stack_of
 
 _OF_SCHEDULE = {
     "WARMUP": "warmup_steps",

@@ -17,14 +17,14 @@ from paxml_exps import storage
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
+from paxml_exps.formats import job_folder
+from paxml_exps.formats.checkpoint_files import CheckpointFiles
+from paxml_exps.formats.pins import Pinned
+from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.comparison import changed_attributes
-from paxml_exps.storage import job_folder
-from paxml_exps.storage.checkpoint_files import CheckpointFiles
 from paxml_exps.storage.lock import LEASE_FILE, FolderLock
 from paxml_exps.storage.mirror import Mirror
-from paxml_exps.storage.runs.pins import Pinned
-from paxml_exps.storage.runs.record import Makeup
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import fit
 from paxml_exps.training.conditions import folder as folder_conditions

@@ -7,12 +7,12 @@ import pytest
 from jobs import Jobs, history
 
 from paxml_exps import storage
-from paxml_exps.training import job_programs
-from paxml_exps.training.job_programs import JobPrograms
+from paxml_exps.training.compiled import shared_programs
+from paxml_exps.training.compiled.shared_programs import SharedPrograms
 
 
 def opened(folder, processor="cpu", machine=None):
-    programs = JobPrograms(folder, processor, machine)
+    programs = SharedPrograms(folder, processor, machine)
     programs.read()
     programs.agree()
     return programs
@@ -55,7 +55,7 @@ def test_the_oldest_entries_make_room(tmp_path, monkeypatch):
     keep(tmp_path, new=bytes(100), old=bytes(100))
     (entry,) = tmp_path.glob("compiled/*.old")
     entry.rename(entry.with_name("1000000000.cpu.old"))
-    monkeypatch.setattr(job_programs, "MAX_BYTES", 200)
+    monkeypatch.setattr(shared_programs, "MAX_BYTES", 200)
     assert opened(tmp_path).get("new")
     assert [path.suffix for path in tmp_path.glob("compiled/*")] == [".new"]
 
@@ -74,7 +74,7 @@ def test_a_bucket_that_fails_only_costs_a_compilation(bucket, status, monkeypatc
 def test_a_folder_that_hangs_is_not_waited_for(tmp_path, monkeypatch):
     keep(tmp_path, a=b"one")
     answer = threading.Event()
-    monkeypatch.setattr(job_programs, "SECONDS_TO_READ", 0.01)
+    monkeypatch.setattr(shared_programs, "SECONDS_TO_READ", 0.01)
     monkeypatch.setattr(storage.OnDisk, "read_if_present", lambda *_: answer.wait() and None)
     assert opened(tmp_path).get("a") is None
     answer.set()

@@ -15,7 +15,7 @@ import msgspec
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
-from paxml_exps.storage import manifest
+from paxml_exps.formats import manifest
 
 NOTE = "kept.json"
 FOLDERS = ("tokenizer", "tokenizer.kept")  # the second, if the user's own files are in the first

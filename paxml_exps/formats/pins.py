@@ -14,7 +14,7 @@ from etils import epath
 
 from paxml_exps import json_input, storage
 from paxml_exps.errors import InputError
-from paxml_exps.storage import checkpoint_files as files
+from paxml_exps.formats import checkpoint_files as files
 
 PINS = "pins"
 _SECONDS = 24 * 3600  # for which a reader that was killed holds its checkpoint

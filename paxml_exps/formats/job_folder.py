@@ -9,11 +9,11 @@ from etils import epath
 
 from paxml_exps import json_input, secrecy, storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats import kept_tokenizer
+from paxml_exps.formats.metrics_file import METRICS_FILE, damaged, rows_in
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.storage.lock import LEASE_FILE
-from paxml_exps.storage.metrics_file import METRICS_FILE, damaged, rows_in
 from paxml_exps.storage.mirror import Mirror
-from paxml_exps.storage.runs import kept_tokenizer
-from paxml_exps.storage.runs.record import RunRecord
 
 FORMAT_VERSION = 3
 RUN_FILE = "run.json"

@@ -13,8 +13,8 @@ from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.data import seqio_tasks
 from paxml_exps.errors import InputError
-from paxml_exps.storage.checkpoint_files import find_checkpoint
-from paxml_exps.training import config_parts
+from paxml_exps.formats.checkpoint_files import find_checkpoint
+from paxml_exps.training.configs import config_parts
 from paxml_exps.training.subclasses import derived
 
 _log = logging.getLogger(__name__)

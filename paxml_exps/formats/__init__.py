@@ -1,0 +1,1 @@
+"""What users keep: the files of job folders, checkpoints, imports and token stores."""

@@ -1,1 +1,0 @@
-"""Parts of a job folder: its record, its pins and its tokenizer."""

@@ -1,0 +1,1 @@
+"""Keeping compiled programs, so that each is compiled once."""
