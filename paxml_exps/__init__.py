@@ -6,7 +6,9 @@ The Python API is here. Each name is imported at its first use.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+from paxml_exps.version import VERSION as _VERSION
+
+__version__ = _VERSION
 
 _API = {
     "api.checking": ["Findings"],

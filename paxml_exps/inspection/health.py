@@ -8,7 +8,7 @@ import platform
 import subprocess
 import sys
 
-import paxml_exps
+from paxml_exps import version
 from paxml_exps.catalog import inputs
 from paxml_exps.errors import InputError
 from paxml_exps.stack import state
@@ -74,7 +74,7 @@ def _missing_paths() -> list[str]:
 
 
 def diagnose() -> Health:
-    ours = {"python": platform.python_version(), "paxml_exps": paxml_exps.__version__}
+    ours = {"python": platform.python_version(), "paxml_exps": version.VERSION}
     health = Health({**ours, **state.versions()}, problems=_missing_paths())
     try:
         state.require_pax()

@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-import paxml_exps
-from paxml_exps import storage
+from paxml_exps import storage, version
 from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, Fact
 from paxml_exps.catalog.checks import effect
 from paxml_exps.catalog.spec import ACCEPT, CODE, Spec, Trait
@@ -47,7 +46,7 @@ def of_spec(spec: Spec, **known: Any) -> Makeup:
         experiment=spec.path,
         attributes={name: value for name, value in spec.attributes.items() if name != ACCEPT},
         stated={name: origin for name, origin in stated.items() if name != ACCEPT},
-        release=paxml_exps.__version__,
+        release=version.VERSION,
         recipes=sorted(trait.value for trait in spec.traits - _NO_RECIPES),
         code={part: dict(fields) for part, fields in (code or {}).items()},
         working_directory=os.getcwd(),
@@ -76,7 +75,7 @@ def defaults_of(earlier: Makeup) -> dict[str, Any]:
     if earlier.stated is None:  # the record does not tell the user's values from the defaults
         changed = {name: row for name, row in ATTRIBUTES.items() if row.formerly is not ...}
         return {name: earlier.attributes.get(name, row.formerly) for name, row in changed.items()}
-    if earlier.release == paxml_exps.__version__:
+    if earlier.release == version.VERSION:
         return {}
     return {
         name: value

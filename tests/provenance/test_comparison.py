@@ -7,7 +7,7 @@ import sys
 import pytest
 from helpers import SPECS
 
-import paxml_exps
+from paxml_exps import version
 from paxml_exps.catalog import overrides
 from paxml_exps.formats.record import Input, RunRecord
 from paxml_exps.provenance import makeup
@@ -67,7 +67,7 @@ def test_a_later_release_keeps_a_runs_defaults_but_not_what_the_user_forgets(mon
     began = makeup.of_spec(SMOL.overridden({"WEIGHT_DECAY": 0.5}))
     began.attributes["ADAM_BETA1"] = began.attributes["LEARNING_RATE"] = 0.123
     assert makeup.values_to_keep(began, SMOL) == {}
-    monkeypatch.setattr(paxml_exps, "__version__", "9.0.0")
+    monkeypatch.setattr(version, "VERSION", "9.0.0")
     kept = makeup.values_to_keep(began, SMOL.overridden({"ADAM_BETA1": 0.5}))
     assert kept == {"LEARNING_RATE": 0.123}
     second = makeup.resuming(began, makeup.of_spec(SMOL.overridden(kept)))

@@ -8,7 +8,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-import paxml_exps
 from paxml_exps import cache
 from paxml_exps.catalog import inputs
 from paxml_exps.errors import InputError
@@ -20,7 +19,7 @@ from paxml_exps.stack import support
 
 _MOST_MIB = 100
 _OWN = ".launch"  # the bundle's folder for all that is not code
-PACKAGE = Path(paxml_exps.__file__).parent
+PACKAGE = Path(__file__).parents[2]
 _USUAL_PYTHON = (3, 12)
 _SHIPPED = ("DATA", "TOKENIZER", "HELLASWAG_FILE")
 _ELSEWHERE = "Use a gs:// path, or name a folder that all workers mount with --mount."

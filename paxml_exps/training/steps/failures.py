@@ -30,7 +30,7 @@ class LostHostError(StoppedError):
 
 def _hosts() -> ModuleType | None:
     """Unless it is loaded there are no others, and loading it would import JAX."""
-    return sys.modules.get(f"{__package__}.hosts")
+    return sys.modules.get("paxml_exps.training.hosts")
 
 
 def _is_lost_host(problem: BaseException) -> bool:

@@ -12,8 +12,7 @@ from typing import Any
 
 import msgspec
 
-import paxml_exps
-from paxml_exps import secrecy, storage
+from paxml_exps import secrecy, storage, version
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.formats.job_folder import (
     FORMAT_VERSION,
@@ -57,7 +56,7 @@ class JobFolder(Tracker):
             **makeup.of_spec(spec).to_json(),
             "history": [],
             **(facts or {}),
-            "versions": {"paxml_exps": paxml_exps.__version__, **versions()},
+            "versions": {"paxml_exps": version.VERSION, **versions()},
         }
         self._written = self._facts  # the earlier record, until this start has a result
         self._diary: dict[str, Any] = {"starts": [], "notices": []}
