@@ -9,11 +9,11 @@ from helpers import SPECS
 
 from paxml_exps.catalog import checks, miniature
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.attributes.value_types import BOOL
 from paxml_exps.catalog.checks import effect
 from paxml_exps.catalog.mesh import declared_mesh
 from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.value_types import BOOL
 
 DEVICES = 4
 CONTROLS = ("Run", "Checkpoints", "Hosts", "Reporting")

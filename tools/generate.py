@@ -8,8 +8,8 @@ from paxml import experiment_registry
 from paxml_exps import params
 from paxml_exps.catalog import index
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.attributes.value_types import COUNT, MOST_DEVICES, MOST_SEQUENCES, Type
 from paxml_exps.catalog.describe import describe
+from paxml_exps.catalog.terms.value_types import COUNT, MOST_DEVICES, MOST_SEQUENCES, Type
 
 from .planning_page import planning_results
 

@@ -10,7 +10,7 @@ from paxml_exps.catalog import checks
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks import Finding, overruled
 from paxml_exps.catalog.checks.data import lacking_a_store
-from paxml_exps.catalog.checks.finding import error, warning
+from paxml_exps.catalog.terms.finding import error, warning
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup import paths
 from paxml_exps.lookup.entries import Entry

@@ -13,10 +13,10 @@ from paxml_exps.api.checking import on_target, report
 from paxml_exps.api.training import job_folder_for
 from paxml_exps.catalog import inputs, source
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.catalog.checks.finding import at_launch, error, warning
 from paxml_exps.catalog.overrides import Data, as_sets
 from paxml_exps.catalog.overrides import assignments as as_assignments
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import at_launch, error, warning
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.launch import shipping
 from paxml_exps.launch.job import Job

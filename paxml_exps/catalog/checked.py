@@ -6,11 +6,11 @@ from typing import Any
 
 from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.checks import Finding, Severity, overruled, repeats
-from paxml_exps.catalog.checks.finding import warning
 from paxml_exps.catalog.checks.optimizer import schedule_against_epochs
 from paxml_exps.catalog.corpora import epochs, supply
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import warning
 
 _UNCOUNTED = warning(
     "NUM_TRAIN_EPOCHS",

@@ -4,39 +4,14 @@ The functions take an experiment, or any object with its attributes.
 """
 
 import dataclasses
-import enum
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.terms.axes import ROLES, MeshShape, Role
 from paxml_exps.errors import InputError
 
-if TYPE_CHECKING:
-    from paxml_exps.catalog.attributes import Attributes
-
-MeshShape = Sequence[int] | Mapping[str, int]
-
-
-class Role(enum.Enum):
-    """What an axis of the mesh splits."""
-
-    STAGE = "the layers"
-    BATCH = "the sequences of a batch"
-    WEIGHTS = "weights along the model's width; a product gathers them"
-    TENSOR = "heads, hidden units and the vocabulary; a product leaves them split"
-    SEQUENCE = "the tokens of a sequence"
-    EXPERTS = "the experts of a layer"
-
-
-ROLES = {
-    "stage": {Role.STAGE},
-    "replica": {Role.BATCH},
-    "data": {Role.BATCH, Role.WEIGHTS},
-    "expert": {Role.BATCH, Role.WEIGHTS, Role.EXPERTS},
-    "sequence": {Role.SEQUENCE, Role.WEIGHTS},
-    "mdl": {Role.TENSOR},
-}
 # What a list of three sizes stands for, and a list of four.
 AXES = ("replica", "data", "mdl")
 PIPELINE_AXES = ("stage", *AXES)
@@ -58,7 +33,7 @@ class Mesh:
 
     @property
     def is_listed(self) -> bool:
-        """Whether a list can state it. Any other axis needs its name."""
+        """Whether a list can state it. Every other axis needs its name."""
         return self.axes in (AXES, PIPELINE_AXES)
 
     def written(self, sizes: Sequence[int]) -> list[int] | dict[str, int]:
@@ -75,13 +50,13 @@ class Mesh:
         return {role: math.prod(self.sizes[axis] for axis in self.axes_for(role)) for role in Role}
 
 
-def mesh_attribute(experiment: "Attributes") -> str:
+def mesh_attribute(experiment: Attributes) -> str:
     """The MLPs name their mesh differently."""
     is_mlp = hasattr(experiment, "MESH_SHAPE") and not hasattr(experiment, "DCN_MESH_SHAPE")
     return "MESH_SHAPE" if is_mlp else "ICI_MESH_SHAPE"
 
 
-def declared_mesh(experiment: "Attributes") -> Mesh | None:
+def declared_mesh(experiment: Attributes) -> Mesh | None:
     """None means pmap: data parallelism over whatever devices are attached."""
     ici: MeshShape | None = getattr(experiment, mesh_attribute(experiment), None)
     if ici is None:
@@ -98,7 +73,7 @@ def declared_mesh(experiment: "Attributes") -> Mesh | None:
     return Mesh(axes, *(tuple(each.get(axis, 1) for axis in axes) for each in named))
 
 
-def per_device_batch(experiment: "Attributes", *, training: bool = True) -> float:
+def per_device_batch(experiment: Attributes, *, training: bool = True) -> float:
     in_validation = None if training else getattr(experiment, "PERCORE_EVAL_BATCH_SIZE", None)
     return in_validation or experiment.PERCORE_BATCH_SIZE
 
@@ -107,12 +82,12 @@ def batch_on(devices: int, per_device: float) -> int:
     return int(per_device * devices + 1e-6)  # so that 1/3 on 3 devices is 1
 
 
-def accumulation_steps(experiment: "Attributes") -> int:
+def accumulation_steps(experiment: Attributes) -> int:
     """The forward and backward passes that make one update."""
     return getattr(experiment, "GRADIENT_ACCUMULATION_STEPS", 1)
 
 
-def global_batch(experiment: "Attributes", *, training: bool = True) -> int | None:
+def global_batch(experiment: Attributes, *, training: bool = True) -> int | None:
     """The sequences of one update, or of one validation batch."""
     mesh = declared_mesh(experiment)
     if mesh is None:

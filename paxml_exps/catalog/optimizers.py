@@ -4,13 +4,11 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.mesh import Role
-
-if TYPE_CHECKING:
-    from paxml_exps.catalog.attributes import Attributes
-    from paxml_exps.catalog.shape import Shape, Sides, Weight
+from paxml_exps.catalog.shape import Shape, Sides, Weight
 
 _FLOAT32 = 4
 _LEAST_KRON_SCALE = 10.0  # of a miniature, whose factors have no time to grow
@@ -55,7 +53,7 @@ class Task:
             many equal parts, which the devices share out.
     """
 
-    matrix: "Weight"
+    matrix: Weight
     count: int
     usual: Work
     refit: Work = Work()
@@ -129,7 +127,7 @@ class Limit:
 
     attribute: str
     fate: str  # completes "matrices with a side over it ..."
-    sides: "Callable[[Attributes, Sides], list[int]]" = lambda _, sides: list(sides)
+    sides: Callable[[Attributes, Sides], list[int]] = lambda _, sides: list(sides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,23 +143,23 @@ class Optimizer:
 
     label: str
     implementation: str
-    cost: "Callable[[Attributes, Shape], OptimizerCost]"
+    cost: Callable[[Attributes, Shape], OptimizerCost]
     prefix: str | None = None
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     has_second_moment: bool = True
     limit: Limit | None = None
-    miniature: "Callable[[Attributes, int, int], dict[str, Any]]" = lambda *_: {}
+    miniature: Callable[[Attributes, int, int], dict[str, Any]] = lambda *_: {}
     exports_as_adamw: bool = False
 
     def reads(self, name: str) -> bool:
         return self.prefix is not None and name.startswith(self.prefix)
 
 
-def _per_weight(total: float, shape: "Shape") -> float:
+def _per_weight(total: float, shape: Shape) -> float:
     return total / sum(matrix.count for matrix in shape.matrices)
 
 
-def _alike(matrices: "tuple[Weight, ...]") -> "Iterator[tuple[Weight, int]]":
+def _alike(matrices: tuple[Weight, ...]) -> Iterator[tuple[Weight, int]]:
     """One weight of each shape and sharding, and the number of such matrices in the model."""
     groups = collections.defaultdict(list)
     for matrix in matrices:
@@ -173,22 +171,22 @@ def _products(flops: float, passes: int = 1) -> Work:
     return Work(flops, passes * flops)
 
 
-def kron_sides(a: "Attributes", sides: "Sides") -> list[int]:
+def kron_sides(a: Attributes, sides: Sides) -> list[int]:
     """The sides of a matrix that KRON_MEMORY_SAVE leaves a triangular factor, if short enough."""
     return sorted(sides)[: {None: 2, "one_diag": 1, "all_diag": 0}[a.KRON_MEMORY_SAVE]]
 
 
-def _kron_triangles(a: "Attributes", matrix: "Weight") -> list[int]:
+def _kron_triangles(a: Attributes, matrix: Weight) -> list[int]:
     return [side for side in kron_sides(a, matrix.sides) if side <= a.KRON_MAX_TRIANGULAR_SIZE]
 
 
-def _kron_bytes(a: "Attributes", matrix: "Weight") -> int:
+def _kron_bytes(a: Attributes, matrix: Weight) -> int:
     """The size of one matrix's triangles."""
     item = 2 if a.KRON_DTYPE == "bfloat16" else _FLOAT32
     return item * sum(side**2 for side in _kron_triangles(a, matrix))
 
 
-def _kron_tasks(a: "Attributes", shape: "Shape") -> Iterator[Task]:
+def _kron_tasks(a: Attributes, shape: Shape) -> Iterator[Task]:
     for matrix, count in _alike(shape.matrices):
         if not (sides := _kron_triangles(a, matrix)):
             continue
@@ -212,7 +210,7 @@ def _kron_tasks(a: "Attributes", shape: "Shape") -> Iterator[Task]:
         yield Task(matrix, count, on_matrix + usual, refit_on_matrix + refit)
 
 
-def _kron_cost(a: "Attributes", shape: "Shape") -> OptimizerCost:
+def _kron_cost(a: Attributes, shape: Shape) -> OptimizerCost:
     size = sum(_kron_bytes(a, matrix) * matrix.copies for matrix in shape.matrices)
     return OptimizerCost(
         _FLOAT32,
@@ -223,7 +221,7 @@ def _kron_cost(a: "Attributes", shape: "Shape") -> OptimizerCost:
     )
 
 
-def _shampoo_cost(a: "Attributes", shape: "Shape", applications: int = 1) -> OptimizerCost:
+def _shampoo_cost(a: Attributes, shape: Shape, applications: int = 1) -> OptimizerCost:
     """`applications` says how often a step multiplies each block by its two roots."""
     by_count, tasks = collections.Counter[int](), []
     for matrix, copies in _alike(shape.matrices):
@@ -247,7 +245,7 @@ def _shampoo_cost(a: "Attributes", shape: "Shape", applications: int = 1) -> Opt
     )
 
 
-def _muon_cost(a: "Attributes", shape: "Shape") -> OptimizerCost:
+def _muon_cost(a: Attributes, shape: Shape) -> OptimizerCost:
     """Only the embeddings have a second moment, and only the layers have matrix work."""
     tables, tasks = sum(matrix.count for matrix in shape.matrices if not matrix.layers), []
     for matrix, count in _alike(shape.layer_matrices):
@@ -299,23 +297,23 @@ OPTIMIZERS = {
 }
 
 
-def _has_a_choice(experiment: "Attributes") -> bool:
+def _has_a_choice(experiment: Attributes) -> bool:
     """Only our transformers do. Another class may mean something else by these names."""
     return hasattr(experiment, "SCHEDULE_FREE_BETA")
 
 
-def is_schedule_free(experiment: "Attributes") -> bool:
+def is_schedule_free(experiment: Attributes) -> bool:
     return _has_a_choice(experiment) and bool(experiment.SCHEDULE_FREE)
 
 
-def optimizer_of(experiment: "Attributes") -> str | None:
+def optimizer_of(experiment: Attributes) -> str | None:
     """None is Pax's own Adam, which has no schedule-free form."""
     if not _has_a_choice(experiment):
         return None
     return experiment.OPTIMIZER or ("adamw" if experiment.SCHEDULE_FREE else None)
 
 
-def descriptor_of(experiment: "Attributes") -> Optimizer | None:
+def descriptor_of(experiment: Attributes) -> Optimizer | None:
     return OPTIMIZERS.get(optimizer_of(experiment) or "")
 
 
@@ -324,7 +322,7 @@ def readers_of(name: str) -> list[str]:
     return [key for key, optimizer in OPTIMIZERS.items() if optimizer.reads(name)]
 
 
-def cost_of(a: "Attributes", shape: "Shape") -> OptimizerCost:
+def cost_of(a: Attributes, shape: Shape) -> OptimizerCost:
     if (optimizer := descriptor_of(a)) is None:
         return ADAM
     cost = optimizer.cost(a, shape)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.attributes.value_types import BOOL, NUMBER, TEXT, Type
 from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.catalog.spec import ACCEPT, STEPS, Spec, Trait
+from paxml_exps.catalog.terms.value_types import BOOL, NUMBER, TEXT, Type
 from paxml_exps.errors import InputError
 
 Path = str | os.PathLike[str]

@@ -1,44 +1,21 @@
 """Spec: what is known about an experiment without importing it."""
 
 import dataclasses
-import enum
 import functools
 import types
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from paxml_exps import secrecy
+from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.source import is_library
-
-if TYPE_CHECKING:
-    from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.terms.traits import Trait
 
 OVERRIDE = "--set"
 CODE = "task()"  # the origin of a value that a class's own code put in place of its attribute's
 STEPS = "NUM_TRAIN_STEPS"  # an override of it works on any experiment, even one that lacks it
 ACCEPT = "ACCEPT_CHANGES"  # it is about one start, so no record holds it
 SWEEP = "SWEEP"  # any class may have it, and only `sweep` reads it
-
-
-class Trait(str, enum.Enum):
-    """A recipe that an experiment is built on, which says how its attributes are read."""
-
-    MLP = "mlp"
-    TRANSFORMER = "transformer"
-    SPMD = "spmd"
-    PIPELINE = "pipeline"
-    GPT3 = "gpt3"
-    LLAMA = "llama"
-    MLPERF = "mlperf"
-    MLPERF_LLAMA = "mlperf_llama"
-    CHOSEN_SCHEDULE = "chosen_schedule"
-    C4 = "c4"
-    SYNTHETIC = "synthetic"
-    OWN_INPUT = "own_input"  # overrides datasets(), and may or may not use the mixin's
-    FIXED_ADAM = "fixed_adam"  # Pax's own lm_cloud classes, whose clip and decay are constants
-    UPSTREAM = "upstream"  # built on Pax's own experiment classes
-    PROTECTED = "protected"  # has our hooks under plain paxml.main
-    CUSTOM = "custom"  # has code that formulas know nothing of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,10 +67,10 @@ class Spec:
         return {name: setting.value for name, setting in self.settings.items()}
 
     @functools.cached_property
-    def values(self) -> "Attributes":
+    def values(self) -> Attributes:
         """The attributes as an object, for functions that also take a real experiment."""
         known = {n: s.value for n, s in self.settings.items() if s.declared or s.read_by_user}
-        return cast("Attributes", types.SimpleNamespace(**known))
+        return cast(Attributes, types.SimpleNamespace(**known))
 
     @property
     def overrides(self) -> list[str]:

@@ -6,8 +6,8 @@ import click
 
 from paxml_exps.api import checking
 from paxml_exps.catalog import checks
-from paxml_exps.catalog.checks.finding import Finding
 from paxml_exps.catalog.overrides import Data
+from paxml_exps.catalog.terms.finding import Finding
 from paxml_exps.cli import options, output, targets
 
 

@@ -1,9 +1,9 @@
 """Spreading a mesh over processes that have one GPU each, or virtual CPU devices."""
 
 from paxml_exps.catalog.checks.devices import overrides_for
-from paxml_exps.catalog.checks.finding import divisors_near, either
 from paxml_exps.catalog.mesh import plan_infeed
 from paxml_exps.catalog.overrides import as_flags
+from paxml_exps.catalog.terms.finding import divisors_near, either
 from paxml_exps.errors import InputError
 from paxml_exps.launch.job import Job
 

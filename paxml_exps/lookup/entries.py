@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from paxml_exps import notes
 from paxml_exps.catalog import checks, figures, index, inputs, names, overrides
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.catalog.checks.finding import warning
 from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import warning
 from paxml_exps.errors import InputError
 from paxml_exps.formats import imported
 from paxml_exps.lookup import memo

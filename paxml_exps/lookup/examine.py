@@ -7,7 +7,7 @@ from typing import Any
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.catalog.checks.finding import error
+from paxml_exps.catalog.terms.finding import error
 from paxml_exps.formats import manifest
 from paxml_exps.inspection.measure import measure_built
 from paxml_exps.lookup import modules

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import miniature
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 from paxml_exps.lookup import memo
 from paxml_exps.lookup.entries import Entry, quiet_pax
 

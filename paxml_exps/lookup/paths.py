@@ -8,10 +8,10 @@ from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, Fact, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.data import from_environment
-from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.checks.run import steps_left
 from paxml_exps.catalog.inputs import DEMO, problem_in_bucket
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup.entries import Entry
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import numpy as jnp
 from praxis.layers import embedding_softmax
 
-from paxml_exps.catalog.attributes.rope import ORIGINAL
+from paxml_exps.catalog.terms.rope import ORIGINAL
 
 
 def _kept(rates: np.ndarray, theta: float, scaling: Mapping[str, Any]) -> np.ndarray | float:

@@ -6,10 +6,10 @@ from typing import Any
 
 from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.mesh import mesh_attribute
 from paxml_exps.catalog.overrides import as_flags
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 from paxml_exps.errors import InputError
 from paxml_exps.planning import placement
 from paxml_exps.planning.estimate import Estimate, estimate

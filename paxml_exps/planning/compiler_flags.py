@@ -12,13 +12,10 @@ import enum
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from paxml_exps.catalog.attributes.run import SPLIT_GENERATOR
 from paxml_exps.catalog.spec import Spec
-
-if TYPE_CHECKING:  # every command imports this module, and most need no table of chips
-    from paxml_exps.planning.hardware import Target
+from paxml_exps.planning.hardware import Target
 
 VARIABLE = "LIBTPU_INIT_ARGS"
 GENERATOR_FLAG = f"--{SPLIT_GENERATOR}=true"
@@ -173,7 +170,7 @@ def options_on(generation: str | None, slices: int, spec: Spec) -> dict[str, str
     }
 
 
-def options_for(target: "Target", spec: Spec) -> dict[str, str]:
+def options_for(target: Target, spec: Spec) -> dict[str, str]:
     """The `compiler_options` of an experiment's programs on that target.
 
     TPU_COMPILER_OPTIONS changes ours. An option that LIBTPU_INIT_ARGS names is left out, so that

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import re
 
-from paxml_exps.catalog.attributes.value_types import MOST_DEVICES
+from paxml_exps.catalog.terms.value_types import MOST_DEVICES
 from paxml_exps.errors import InputError
 
 MIB, GIB = 2**20, 2**30

@@ -10,12 +10,12 @@ from typing import Any, cast
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.attributes import Attributes
-from paxml_exps.catalog.attributes.model import OFFLOADABLE
-from paxml_exps.catalog.checks.finding import divisors
 from paxml_exps.catalog.figures import Pipeline
+from paxml_exps.catalog.layers.shared_rows import OFFLOADABLE
 from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh, Role, declared_mesh
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import divisors
 from paxml_exps.errors import InputError
 from paxml_exps.planning import memory, timing
 from paxml_exps.planning.estimate import HBM_TOLERANCE, Estimate

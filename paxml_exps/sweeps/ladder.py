@@ -8,12 +8,12 @@ from paxml_exps import notes
 from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.attributes import FLAT, source_of_weights
 from paxml_exps.catalog.checked import CheckedExperiment
-from paxml_exps.catalog.checks.finding import divisors
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.mesh import Role
 from paxml_exps.catalog.schedule import PREFIXES, Schedule
 from paxml_exps.catalog.shape import shape_of
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
+from paxml_exps.catalog.terms.finding import divisors
 from paxml_exps.errors import InputError
 from paxml_exps.sweeps.law import FEWEST_POINTS, LEAST_SPAN
 from paxml_exps.sweeps.space import Point

@@ -21,6 +21,7 @@ def test_each_annotation_takes_none_just_where_its_row_does():
 
 
 def test_rows_name_only_what_exists():
+    assert ATTRIBUTES["OPTIMIZER"].type.choices == tuple(OPTIMIZERS)
     for name, row in ATTRIBUTES.items():
         assert set(row.needs) <= set(ATTRIBUTES)
         assert row.family is None or row.type.accepts(row.default), name

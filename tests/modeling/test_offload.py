@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, invoke, losses, make, train
 from praxis import base_layer, py_utils
 
-from paxml_exps.catalog.attributes.model import OFFLOADABLE
+from paxml_exps.catalog.layers.shared_rows import OFFLOADABLE
 from paxml_exps.modeling import target_chip
 from paxml_exps.params import c4, today
 from paxml_exps.training.configs.built_attributes import model_attributes

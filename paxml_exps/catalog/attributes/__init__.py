@@ -4,29 +4,30 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, cast
 
-from paxml_exps.catalog.attributes import data, model, optimizer, run
-from paxml_exps.catalog.attributes.model import ACTIVATIONS as ACTIVATIONS
-from paxml_exps.catalog.attributes.model import DTYPES as DTYPES
-from paxml_exps.catalog.attributes.model import MODELS as MODELS
-from paxml_exps.catalog.attributes.model import REMAT_POLICIES as REMAT_POLICIES
-from paxml_exps.catalog.attributes.model import STORED_DTYPES as STORED_DTYPES
+from paxml_exps.catalog.attributes import data, layout, optimizer, run
 from paxml_exps.catalog.attributes.optimizer import COSINE as COSINE
 from paxml_exps.catalog.attributes.optimizer import EXPONENTIAL as EXPONENTIAL
 from paxml_exps.catalog.attributes.optimizer import FLAT as FLAT
 from paxml_exps.catalog.attributes.optimizer import LINEAR as LINEAR
-from paxml_exps.catalog.attributes.rows import Attribute as Attribute
-from paxml_exps.catalog.attributes.rows import Fact as Fact
+from paxml_exps.catalog.layers import shared_rows
+from paxml_exps.catalog.layers.shared_rows import ACTIVATIONS as ACTIVATIONS
+from paxml_exps.catalog.layers.shared_rows import DTYPES as DTYPES
+from paxml_exps.catalog.layers.shared_rows import MODELS as MODELS
+from paxml_exps.catalog.layers.shared_rows import REMAT_POLICIES as REMAT_POLICIES
+from paxml_exps.catalog.layers.shared_rows import STORED_DTYPES as STORED_DTYPES
+from paxml_exps.catalog.terms.rows import Attribute as Attribute
+from paxml_exps.catalog.terms.rows import Fact as Fact
 
 
 class Attributes(
-    model.Model,
-    model.Memory,
-    model.Mesh,
-    model.Pipeline,
+    shared_rows.Model,
+    shared_rows.Memory,
+    layout.Mesh,
+    layout.Pipeline,
     data.Data,
     optimizer.Optimizer,
     optimizer.Schedule,
-    run.Run,
+    run.RunControls,
     run.Checkpoints,
     run.Hosts,
     run.Reporting,

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from paxml_exps.catalog.attributes.rows import Fact, row
 from paxml_exps.catalog.attributes.tokenizers import MLPERF, PUBLISHED, T5
-from paxml_exps.catalog.attributes.value_types import (
+from paxml_exps.catalog.terms.rows import Fact, row
+from paxml_exps.catalog.terms.traits import Trait
+from paxml_exps.catalog.terms.value_types import (
     BOOL,
     NON_NEGATIVE,
     POSITIVE,
@@ -15,7 +16,6 @@ from paxml_exps.catalog.attributes.value_types import (
     Type,
     one_of,
 )
-from paxml_exps.catalog.spec import Trait
 
 _BATCH = POSITIVE.up_to(2**20)
 _MOST_CORPORA = 256

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from paxml_exps.catalog.attributes.model import STORED_DTYPES
-from paxml_exps.catalog.attributes.rows import Fact, row
-from paxml_exps.catalog.attributes.value_types import (
+from paxml_exps.catalog.layers.shared_rows import STORED_DTYPES
+from paxml_exps.catalog.terms.rows import Fact, row
+from paxml_exps.catalog.terms.traits import Trait
+from paxml_exps.catalog.terms.value_types import (
     BOOL,
     COUNT,
     FRACTION,
@@ -15,15 +16,13 @@ from paxml_exps.catalog.attributes.value_types import (
     Type,
     one_of,
 )
-from paxml_exps.catalog.optimizers import OPTIMIZERS
-from paxml_exps.catalog.spec import Trait
 
 EXPONENTIAL = "linear_rampup_exponential_decay"
 COSINE = "linear_rampup_cosine_decay"
 LINEAR = "linear_rampup_linear_decay"
 FLAT = "linear_rampup_flat"
 
-_OPTIMIZERS = one_of(*OPTIMIZERS)
+_OPTIMIZERS = one_of("adamw", "kron", "shampoo", "caspr", "muon")
 _SHARE = Type("a number above 0, up to 1", lambda value: POSITIVE.accepts(value) and value <= 1)
 
 

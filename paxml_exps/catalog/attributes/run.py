@@ -3,8 +3,9 @@
 import re
 from typing import Any, Literal
 
-from paxml_exps.catalog.attributes.rows import Fact, row
-from paxml_exps.catalog.attributes.value_types import (
+from paxml_exps.catalog.terms.rows import Fact, row
+from paxml_exps.catalog.terms.traits import Trait
+from paxml_exps.catalog.terms.value_types import (
     BOOL,
     COUNT,
     INTERVAL,
@@ -17,7 +18,6 @@ from paxml_exps.catalog.attributes.value_types import (
     Type,
     one_of,
 )
-from paxml_exps.catalog.spec import Trait
 
 _COUNT_OR_ALL = Type(
     "a whole number above 0, or -1",
@@ -55,7 +55,7 @@ def _of_samples(type_: Type, meaning: str, default: object) -> Any:
     return row(type_, meaning, *facts, needs=needs, family=family, default=default)
 
 
-class Run:
+class RunControls:
     """Run"""
 
     JOB_DIR: str | None = row(

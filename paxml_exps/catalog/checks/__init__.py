@@ -21,7 +21,8 @@ from paxml_exps.catalog.checks import (
     run,
     settings,
 )
-from paxml_exps.catalog.checks.finding import (
+from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.terms.finding import (
     Finding,
     Severity,
     at_launch,
@@ -29,7 +30,6 @@ from paxml_exps.catalog.checks.finding import (
     errors_in,
     require_no_errors,
 )
-from paxml_exps.catalog.spec import Spec
 
 __all__ = [
     "Finding",

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from paxml_exps.catalog import index, inputs, mlperf
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact
 from paxml_exps.catalog.attributes.tokenizers import LLAMA3
-from paxml_exps.catalog.checks.finding import Finding, warning
 from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, warning
 
 
 def _required(spec: Spec, batch: int) -> dict[str, object]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks import model
-from paxml_exps.catalog.checks.finding import Finding, error, errors_in, waste
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, error, errors_in, waste
 
 
 def _chosen(spec: Spec) -> inputs.Inputs | None:

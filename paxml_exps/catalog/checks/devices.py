@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from paxml_exps.catalog.checks.finding import Finding, error
 from paxml_exps.catalog.mesh import Mesh, batch_on, mesh_attribute
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, error
 
 
 def overrides_for(spec: Spec, mesh: Mesh, devices: int) -> dict[str, Any]:

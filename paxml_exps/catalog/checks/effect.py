@@ -5,7 +5,6 @@ from typing import Any
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT, Fact
-from paxml_exps.catalog.checks.finding import Finding, warning
 from paxml_exps.catalog.mesh import accumulation_steps
 from paxml_exps.catalog.optimizers import (
     descriptor_of,
@@ -15,6 +14,7 @@ from paxml_exps.catalog.optimizers import (
 )
 from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, warning
 
 
 def _ignored_upstream(spec: Spec, name: str) -> bool:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import mesh as meshes
 from paxml_exps.catalog.attributes import Attributes, lenient
-from paxml_exps.catalog.attributes.value_types import MOST_DEVICES, MOST_SEQUENCES
-from paxml_exps.catalog.checks.finding import (
+from paxml_exps.catalog.mesh import Role
+from paxml_exps.catalog.shape import Shape
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import (
     Finding,
     divisors_near,
     either,
@@ -15,9 +17,7 @@ from paxml_exps.catalog.checks.finding import (
     neighbours,
     warning,
 )
-from paxml_exps.catalog.mesh import Role
-from paxml_exps.catalog.shape import Shape
-from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.value_types import MOST_DEVICES, MOST_SEQUENCES
 
 
 def _named_axes(

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from paxml_exps.catalog.checks.finding import Finding, warning
 from paxml_exps.catalog.optimizers import descriptor_of
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, warning
 
 _DEGENERATE = {
     "VOCAB_SIZE": (1, "the loss over one token is always 0", 128),

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.checks.finding import Finding, either, error, warning
 from paxml_exps.catalog.corpora.drawing import phases_of
 from paxml_exps.catalog.spec import STEPS, Spec
+from paxml_exps.catalog.terms.finding import Finding, either, error, warning
 from paxml_exps.formats.manifest import Manifest
 
 

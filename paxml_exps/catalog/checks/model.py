@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import lenient
-from paxml_exps.catalog.checks.finding import (
+from paxml_exps.catalog.shape import Shape
+from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import (
     Finding,
     divisors_near,
     either,
@@ -12,8 +14,6 @@ from paxml_exps.catalog.checks.finding import (
     multiples_near,
     warning,
 )
-from paxml_exps.catalog.shape import Shape
-from paxml_exps.catalog.spec import Spec, Trait
 
 _PADDING = 1.1  # a vocabulary is often rounded up by this much, to suit a mesh
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import mlperf
 from paxml_exps.catalog.attributes import COSINE, FLAT, LINEAR
-from paxml_exps.catalog.checks.finding import Finding, either, error, warning
 from paxml_exps.catalog.figures import schedule_of
 from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.catalog.optimizers import optimizer_of
 from paxml_exps.catalog.schedule import PREFIXES, Schedule
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, either, error, warning
 from paxml_exps.errors import InputError
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from paxml_exps.catalog.checks import effect
-from paxml_exps.catalog.checks.finding import Finding, warning
 from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.terms.finding import Finding, warning
 
 
 def by_code(spec: Spec) -> Iterator[Finding]:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from paxml_exps.catalog.checks.finding import Finding, error
 from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.terms.finding import Finding, error
 from paxml_exps.errors import ExpsError
 
 FLOAT16 = "float16"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from paxml_exps.catalog.checks.finding import Finding, warning
 from paxml_exps.catalog.optimizers import descriptor_of, optimizer_of
 from paxml_exps.catalog.shape import shape_of
 from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.terms.finding import Finding, warning
 
 
 def coverage(spec: Spec) -> Iterator[Finding]:

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs, mlperf
-from paxml_exps.catalog.checks.finding import Finding, warning, waste
 from paxml_exps.catalog.corpora import supply
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.catalog.starting import first_step
+from paxml_exps.catalog.terms.finding import Finding, warning, waste
 
 _TOY_TOKENS = 10_000_000  # a run of no more is a trial of the machinery, and costs little
 _IDS_A_BYTE = 4  # at most, of raw files. Packed text has about one, and plain text a quarter

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from paxml_exps.catalog.attributes import SOURCES_OF_WEIGHTS
-from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.mesh import accumulation_steps
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 
 
 def start(spec: Spec) -> Iterator[Finding]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.checks.finding import Finding, error, warning
 from paxml_exps.catalog.names import did_you_mean, nearest
 from paxml_exps.catalog.spec import Spec, Trait
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 
 _OBJECTS = {
     "ACTIVATION_CLS": "layers.GELU",

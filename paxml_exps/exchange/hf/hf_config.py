@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from paxml_exps.catalog.attributes import rope
-from paxml_exps.catalog.attributes.value_types import (
+from paxml_exps.catalog.terms import rope
+from paxml_exps.catalog.terms.value_types import (
     BOOL,
     COUNT,
     DEPTH,

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from paxml_exps.catalog.attributes.rope import ORIGINAL
+from paxml_exps.catalog.terms.rope import ORIGINAL
 from paxml_exps.exchange.hf import hf_config
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.families import GEMMA2, GEMMA3_TEXT, GPT2, VAULTGEMMA

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from paxml_exps.catalog.checks.finding import either, neighbours
 from paxml_exps.catalog.mesh import batch_on, mesh_attribute
+from paxml_exps.catalog.terms.finding import either, neighbours
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.megatron.translation import Translation
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from paxml_exps.catalog.checks.finding import Finding, divisors_near, either, error, warning
+from paxml_exps.catalog.terms.finding import Finding, divisors_near, either, error, warning
 from paxml_exps.errors import InputError
 from paxml_exps.launch import processes, shell, shipping
 from paxml_exps.launch.job import Job

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 
 _ADVICE = "Leave it out, or choose the type of GPU with --sbatch=--gres=gpu:TYPE:{tasks}."
 

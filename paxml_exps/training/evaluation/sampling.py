@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.attributes.value_types import COUNT, NON_NEGATIVE, POSITIVE, WHOLE
+from paxml_exps.catalog.terms.value_types import COUNT, NON_NEGATIVE, POSITIVE, WHOLE
 from paxml_exps.errors import InputError
 from paxml_exps.training.tracking.trackers import Scores
 

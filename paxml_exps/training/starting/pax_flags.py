@@ -10,7 +10,7 @@ from paxml import tuning_lib
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.checks.finding import Finding, error, warning
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 from paxml_exps.data import seqio_tasks
 from paxml_exps.errors import InputError
 from paxml_exps.formats.checkpoint_files import find_checkpoint

@@ -1,30 +1,25 @@
-"""The attributes of the model and its layout."""
+"""The attributes of the model that belong to no single kind of layer."""
 
 import re
 from typing import Any
 
-from paxml_exps.catalog.attributes import rope
-from paxml_exps.catalog.attributes.rows import Fact, row
-from paxml_exps.catalog.attributes.value_types import (
-    AXES,
+from paxml_exps.catalog.terms import rope
+from paxml_exps.catalog.terms.rows import Fact, row
+from paxml_exps.catalog.terms.traits import Trait
+from paxml_exps.catalog.terms.value_types import (
     BOOL,
     COUNT,
     DEPTH,
     FRACTION,
-    MESH,
-    NAMED_MESH,
     NON_NEGATIVE,
     NUMBER,
     POSITIVE,
     SIZE,
-    SPLIT,
     TEXT,
     Type,
     class_among,
     one_of,
 )
-from paxml_exps.catalog.mesh import MeshShape
-from paxml_exps.catalog.spec import Trait
 
 DTYPES = one_of("float32", "bfloat16", "float16")
 STORED_DTYPES = one_of("float32", "bfloat16")
@@ -303,65 +298,4 @@ class Memory:
     )
     REPEAT_PREFIX_SEP: str = row(
         TEXT, "Separator in checkpoints' names for scanned layers.", Fact.ARRANGEMENT
-    )
-
-
-class Mesh:
-    """Mesh"""
-
-    ICI_MESH_SHAPE: MeshShape | None = row(
-        NAMED_MESH.or_none(),
-        "Devices in a slice, by the names of axes or as [(stage,) replica, data, mdl].",
-    )
-    DCN_MESH_SHAPE: MeshShape | None = row(
-        NAMED_MESH.or_none(), "Slices along the same axes.", needs="ICI_MESH_SHAPE"
-    )
-    TRAINING_OPTIMIZED_SHARDING: bool = row(
-        BOOL, "Shard activations over mdl between layers.", Fact.ARRANGEMENT, needs="ICI_MESH_SHAPE"
-    )
-    MIN_SHARDED_MB: float = row(
-        NON_NEGATIVE,
-        "A layer's weight below this size is not sharded.",
-        Fact.ARRANGEMENT,
-        needs="ICI_MESH_SHAPE",
-    )
-    MESH_SHAPE: list[int] = row(MESH, "The mesh of an MLP: [replica, data, mdl].")
-    MLP_WEIGHT_SHARDING: list[int | str] | None = row(
-        SPLIT.or_none(), "Mesh axes of an MLP's weights."
-    )
-    SOFTMAX_WEIGHT_SHARDING: list[int | str] | None = row(
-        SPLIT.or_none(), "Mesh axes of an MLP's softmax."
-    )
-
-
-class Pipeline:
-    """Pipeline"""
-
-    NUM_STAGES: int = row(
-        DEPTH,
-        "Pipeline stages; the size of the mesh's stage axis.",
-        field="pipeline.num_pipeline_stages",
-    )
-    CIRCULAR_REPEAT: int = row(
-        DEPTH, "Times that a microbatch goes round the stages.", field="pipeline.circular_repeat"
-    )
-    MICROBATCH_SIZE: int | None = row(
-        SIZE.or_none(),
-        "Sequences a microbatch. Set this or the next.",
-        field="pipeline.pipeline_microbatch_size",
-    )
-    NUM_MICROBATCHES: int | None = row(
-        SIZE.or_none(), "Microbatches a step.", field="pipeline.num_pipeline_microbatches"
-    )
-    STREAM_IO: bool = row(
-        BOOL,
-        "Stream inputs and outputs through the stages; suits DCN.",
-        Fact.ARRANGEMENT,
-        field="pipeline.stream_io",
-    )
-    PIPELINE_BROADCAST_INPUTS: bool = row(
-        BOOL, "Pass masks from stage to stage with activations.", Fact.ARRANGEMENT
-    )
-    EMB_W_DATA_DIMS: str | list[str] | None = row(
-        AXES.or_none(), "Mesh axes of the embedding's width.", Fact.ARRANGEMENT
     )

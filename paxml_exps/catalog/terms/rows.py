@@ -4,8 +4,8 @@ import dataclasses
 import enum
 from typing import Any
 
-from paxml_exps.catalog.attributes.value_types import Type
-from paxml_exps.catalog.spec import Trait
+from paxml_exps.catalog.terms.traits import Trait
+from paxml_exps.catalog.terms.value_types import Type
 
 
 class Fact(enum.Enum):

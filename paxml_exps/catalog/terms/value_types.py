@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from paxml_exps.catalog.mesh import ROLES
 from paxml_exps.catalog.names import did_you_mean
+from paxml_exps.catalog.terms.axes import ROLES
 
 MOST_DEVICES = 2**20
 MOST_SEQUENCES = 2**30  # of a global batch

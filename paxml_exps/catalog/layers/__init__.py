@@ -1,0 +1,1 @@
+"""The kinds of attention, feed-forward block and norm. `table.py` lists them."""
