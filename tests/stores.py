@@ -15,7 +15,7 @@ _LONGEST = 400
 
 def _split(folder, name, shards, shard_length, below):
     rng = np.random.default_rng(len(name))
-    writer = store_writer.SplitWriter(folder.path, name, 2, EOS, store_writer.Written())
+    writer = store_writer.SplitWriter(folder.path, name, 2, EOS, store_writer.WriterPosition())
     with mock.patch.object(store_writer, "SHARD_LENGTH", 2 * shard_length + _LONGEST):
         for _ in range(shards):
             ends = np.cumsum(rng.integers(1, _LONGEST, 2 * shard_length // _LONGEST + 1))

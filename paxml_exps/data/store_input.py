@@ -3,13 +3,12 @@
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from praxis import base_input, py_utils
+from praxis import base_input, pax_fiddle, py_utils, pytypes
 
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.corpora.drawing import drawing_for
+from paxml_exps.catalog.corpora.drawing import Weights, drawing_for
 from paxml_exps.data import tokenizers
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
@@ -29,7 +28,7 @@ def _say(message: str) -> None:
     _log.info("%s", message)
 
 
-def _open(config: Any, data: str | None = None) -> TokenStore:
+def _open(config: "pax_fiddle.Config | StoreInput", data: str | None = None) -> TokenStore:
     store = TokenStore(data or config.data)
     given = config.tokenizer or str(store.tokenizer_file)
     chosen = inputs.Inputs(str(store.folder), given, config.vocab_size)
@@ -43,7 +42,7 @@ def _open(config: Any, data: str | None = None) -> TokenStore:
     return store
 
 
-def _open_all(config: Any) -> list[TokenStore]:
+def _open_all(config: "pax_fiddle.Config | StoreInput") -> list[TokenStore]:
     stores = [TokenStore(path) for path in config.mixture or ()]
     for store in stores[1:]:
         pair = str(stores[0].folder), stores[0].manifest, str(store.folder), store.manifest
@@ -66,12 +65,12 @@ class StoreInput(base_input.BaseInput):
     num_batches_to_skip: int | None = None
     max_windows: int | None = None  # of this host; for a quick look at a large validation set
     mixture: Sequence[str] | None = None  # for training: all the stores, `data` among them
-    weights: Any = None  # as DATA_WEIGHTS
+    weights: Weights | None = None  # as DATA_WEIGHTS
     corpus_name: str | None = None  # for validation: its name in a mixture
     resets_at_documents: bool = False
 
     @classmethod
-    def origin(cls, config: Any) -> Origin:
+    def origin(cls, config: pax_fiddle.Config) -> Origin:
         stores = _open_all(config)
         for store in stores:
             store.split(config.split_name).check()
@@ -79,14 +78,14 @@ class StoreInput(base_input.BaseInput):
         return Origin(digests, stores[0].manifest.tokenizer.sha256)
 
     @classmethod
-    def validation_name(cls, config: Any) -> str:
+    def validation_name(cls, config: pax_fiddle.Config) -> str:
         if config.corpus_name:
             return config.corpus_name
         store = _open(config)
         return C4_VALIDATION if store.manifest.is_of_c4 else name_of(str(store.folder))
 
     @classmethod
-    def sequences_per_epoch(cls, config: Any) -> int:
+    def sequences_per_epoch(cls, config: pax_fiddle.Config) -> int:
         splits = (store.manifest.split(config.split_name) for store in _open_all(config))
         tokens = sum(shard.length for split in splits for shard in split.shards)
         return order.windows_an_epoch(tokens, config.seq_len)
@@ -164,14 +163,20 @@ class StoreInput(base_input.BaseInput):
         return self._planned[number]
 
     def _windows_of(self, number: int) -> list[tuple[int, int, int]]:
-        """The corpus, start and size of each row. Validation's last batch may have fewer rows."""
+        """Returns each row's corpus, start and size.
+
+        Validation's last batch may have fewer rows.
+        """
         if self.is_training:
             return [(corpus, at, self.seq_len) for corpus, at in self._training_windows(number)]
         first = number * self._global_batch + self._first_row
         return [(0, at, size) for at, size in self._windows[first:][: self.batch_size].tolist()]
 
     def _plan(self, number: int) -> read_ahead.Plan:
-        """Its array holds the ids, and then, where they count, the ends of documents."""
+        """Returns an empty array for a batch, and the reads that fill it.
+
+        The array holds the ids and, if attention resets at documents, the marks of their ends.
+        """
         found = np.zeros((1 + self.resets_at_documents, self.batch_size, self.seq_len), np.int32)
         reads: list[read_ahead.Read] = []
         for row, (corpus, at, size) in enumerate(self._windows_of(number)):
@@ -216,6 +221,8 @@ class StoreInput(base_input.BaseInput):
     def _encoder(self) -> encoders.Encoder:
         return encoders.load_encoder(str(self._store.tokenizer_file))
 
-    def ids_to_strings(self, ids: Any, lengths: Any, key: str | None = None) -> list[str]:
-        lengths = [None] * len(ids) if lengths is None else map(int, lengths)
-        return [self._encoder.decode(row[:n]) for row, n in zip(ids, lengths, strict=True)]
+    def ids_to_strings(
+        self, ids: pytypes.NpTensor, lengths: pytypes.NpTensor | None, key: str | None = None
+    ) -> list[str]:
+        ends = [None] * len(ids) if lengths is None else map(int, lengths)
+        return [self._encoder.decode(row[:n]) for row, n in zip(ids, ends, strict=True)]

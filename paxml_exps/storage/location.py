@@ -97,9 +97,12 @@ class Location(abc.ABC):
     def walk(self) -> dict[str, int]:
         """The size of each file at any depth, by its path from here."""
 
-    def stats(self) -> dict[str, Stat]:
-        """What `stat` says of each file that `walk` finds. A bucket answers in one listing."""
-        return {name: found for name in self.walk() if (found := (self / name).stat())}
+    def stats(self, names: Collection[str]) -> dict[str, Stat]:
+        """Returns the `stat` of those named files that lie directly in this folder.
+
+        A bucket answers in one listing, which does not descend into folders.
+        """
+        return {name: found for name in names if (found := (self / name).stat())}
 
     @abc.abstractmethod
     def read(self, start: int = 0, length: int | None = None) -> bytes:

@@ -33,13 +33,20 @@ def test_sizes_checksums_and_ranges_are_those_of_the_unpacked_file(file, bucket)
     found = file.stat()
     assert (found.size, found.crc32c) == (len(TEXT), google_crc32c.value(TEXT))
     assert file.parent.children() == file.parent.walk() == {"a.txt": len(TEXT)}
-    assert file.parent.stats()["a.txt"].crc32c == found.crc32c
+    assert file.parent.stats(["a.txt"])["a.txt"].crc32c == found.crc32c
     assert len(bucket.requests("alt=media")) == 1
     for start, length in [(0, None), (0, 9), (500, 999), (len(TEXT) - 5, 9), (len(TEXT), 1)]:
         assert file.read(start, length) == TEXT[start:][:length]
     assert b"".join(file.blocks(100_000)) == TEXT
     with file.open() as opened:
         assert (opened.seek(-7, io.SEEK_END), opened.read()) == (len(TEXT) - 7, b"19999.\n")
+
+
+def test_the_stats_of_other_files_do_not_download_it(file, bucket):
+    bucket.put_gzipped("raw/below/b.txt", gzip.compress(b"b"))
+    (file.parent / "plain.txt").write(b"plain")
+    assert list(file.parent.stats(["plain.txt"])) == ["plain.txt"]
+    assert not bucket.requests("alt=media")
 
 
 def test_readers_that_take_turns_download_each_object_once(file, bucket, monkeypatch):

@@ -46,11 +46,14 @@ def test_files_and_folders(root, tmp_path):
 
 
 def test_one_listing_gives_each_files_size_version_and_checksum(root, bucket):
-    versions = {name: (root / name).write(b"123456789") for name in ("x", "in/side")}
+    versions = {name: (root / name).write(b"123456789") for name in ("x", "y")}
+    for name in ("not asked for", "in/side"):
+        (root / name).write(b"")
     crc32c = 0xE3069283 if root.is_remote else None  # the check value of CRC-32C
     assert (root / "x").stat().crc32c == crc32c
     bucket.forget_requests()
-    found = {name: (it.size, it.version, it.crc32c) for name, it in root.stats().items()}
+    stats = root.stats(["x", "y", "missing"])
+    found = {name: (it.size, it.version, it.crc32c) for name, it in stats.items()}
     assert found == {name: (9, version, crc32c) for name, version in versions.items()}
     assert len(bucket.requests()) == root.is_remote
 

@@ -21,7 +21,7 @@ CHUNK_BYTES = 4 << 20  # a whole number of blocks of either kind
 
 
 def size_for(items: int, items_a_block: int) -> int:
-    """The bytes that the sums of one file take."""
+    """Returns how many bytes the sums of one file take."""
     return SUM_BYTES * -(-items // items_a_block)
 
 
@@ -49,5 +49,5 @@ def of_file(chunks: Iterable[bytes], block_bytes: int) -> tuple[str, bytes]:
 
 
 def crcs_in(sums: bytes, sha256: str) -> np.ndarray:
-    """What `crcs_of` must give for the blocks that these sums are of."""
+    """Turns stored sums back into the CRCs that `crcs_of` must give for their blocks."""
     return np.frombuffer(sums, "<u4", len(sums) // SUM_BYTES) ^ _mask(sha256)

@@ -5,14 +5,14 @@ import itertools
 
 import numpy as np
 
-from paxml_exps.data.store.reading import Tokens
+from paxml_exps.data.store.reading import SplitTokens
 from paxml_exps.data.store.store_file import StoreFile
 
 _ENTRIES_READ = 4096  # of an index at once. A guess from the mean length is seldom off by more
 
 
 def _ends_within(index: StoreFile, length: int, low: int, high: int) -> np.ndarray:
-    """The ends of a shard's documents that lie above `low`, and up to `high`."""
+    """Returns the ends of a shard's documents that lie above `low`, and up to `high`."""
     first, last, below, above, tries = 0, index.items, 0, length, 0
     while True:  # the first of them is among the entries from `first` to `last`
         share = (low - below) / max(above - below, 1) if tries < 3 else 0.5
@@ -31,7 +31,7 @@ def _ends_within(index: StoreFile, length: int, low: int, high: int) -> np.ndarr
 
 
 class Boundaries:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: SplitTokens) -> None:
         self._length, self._ids, self._indices = (
             tokens.length,
             tokens.files[::2],
@@ -50,7 +50,9 @@ class Boundaries:
 
 
 def masks(sizes: np.ndarray, is_last: np.ndarray) -> dict[str, np.ndarray]:
-    """All of a batch but its ids, for rows of these sizes whose segments end where `is_last` says.
+    """Returns a batch's weights, paddings and segments.
+
+    Its rows have these `sizes`, and `is_last` marks the last token of each segment.
 
     The last token of a window has nothing to predict. That of a segment predicts the next one's
     first, so the same tokens are scored with and without segments.

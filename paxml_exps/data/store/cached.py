@@ -5,7 +5,6 @@ import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import filelock
 
@@ -42,7 +41,7 @@ def _has_token_files(data: str) -> bool:
 
 
 def needs_store(data: str, tokenizer: str) -> bool:
-    """Whether the stream cannot give what the data and the tokenizer ask for.
+    """Says whether the data and the tokenizer need something that streaming cannot give.
 
     It is False for a store, and for what cannot be read: whoever opens that says what is wrong.
     """
@@ -58,15 +57,19 @@ def needs_store(data: str, tokenizer: str) -> bool:
         return False
 
 
-def streamed_data(earlier_input: Mapping[str, Any]) -> str | None:
-    """From the `input` of run.json: the digest of the data, if that run streamed it."""
-    return None if earlier_input.get("is_stored") else earlier_input.get("data")
+def streamed_data(earlier_input: Mapping[str, object]) -> str | None:
+    """Takes the `input` of run.json, and returns the data's digest if that run streamed it."""
+    digest = earlier_input.get("data")
+    return digest if isinstance(digest, str) and not earlier_input.get("is_stored") else None
 
 
 def to_prepare(
     corpora: Sequence[str], tokenizer: str, resets_at_documents: bool, streamed: str | None
 ) -> list[str]:
-    """Those of which a run makes a store. One that has `streamed` its data goes on doing so."""
+    """Returns the corpora that a run must first tokenize into a store.
+
+    A run that has `streamed` its data goes on streaming it.
+    """
     must = len(corpora) > 1 or resets_at_documents or tokenizer.endswith(".json")
     raw = (path for path in corpora if not inputs.store_of(path))
     return [path for path in raw if must or needs_store(path, inputs.T5 if streamed else tokenizer)]
@@ -80,7 +83,7 @@ def _is_whole(folder: str) -> bool:
     return True
 
 
-def _told() -> prepare.Progress:
+def _progress_logger() -> prepare.Progress:
     said_at = time.monotonic()
 
     def tell(done: int, total: int, tokens: int) -> None:
@@ -102,7 +105,7 @@ def _validation_beside(data: str) -> list[str]:
 
 
 def store_for(data: str, tokenizer: str, *, separators: bool = True, is_named: bool = True) -> str:
-    """The folder of a store that `data prepare` would make of these, which is made only once.
+    """Returns the folder of a cached store of this data, and prepares it if it is not there yet.
 
     It stays in the cache for as long as this process lives. Without `separators`, documents get
     no BOS or EOS, whatever the tokenizer asks for. `is_named` says that the user chose that.
@@ -127,7 +130,7 @@ def store_for(data: str, tokenizer: str, *, separators: bool = True, is_named: b
             return str(link)
         _log.info("Tokenizing %s once, into the token store %s", data, link)
         cache.trim("stores")
-        preparation.write(str(home / _STORE), overwrite=True, progress=_told())
+        preparation.write(str(home / _STORE), overwrite=True, progress=_progress_logger())
         if preparation.digest_of_contents() != contents:
             storage.at(home / _STORE).delete_tree()
             raise InputError(f"{data} changed while it was tokenized. Run this again.")

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -25,6 +25,9 @@ PROBES = (
 )
 
 
+Ids = np.ndarray | list[int]  # the tokens of one text
+
+
 class Encoder(abc.ABC):
     file_name: str  # in a store
     content: bytes
@@ -34,11 +37,11 @@ class Encoder(abc.ABC):
 
     @abc.abstractmethod
     def vocabulary(self) -> dict[str, int]:
-        """The id of every token."""
+        """Returns the id of every token."""
 
     @abc.abstractmethod
-    def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
-        """The ids of each text, with none added and none cut off."""
+    def encode(self, texts: list[bytes], threads: int) -> Sequence[Ids]:
+        """Returns the ids of each text, with none added and none cut off."""
 
     @abc.abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
@@ -49,7 +52,7 @@ class Encoder(abc.ABC):
     @property
     @abc.abstractmethod
     def uses_id_zero(self) -> bool:
-        """Whether a text can give the id that SeqIO takes for padding."""
+        """Says whether a text can give the id that SeqIO takes for padding."""
 
     def token_of(self, number: int) -> str:
         return self.decode([number])
@@ -74,7 +77,7 @@ class SentencePiece(Encoder):
     def vocabulary(self) -> dict[str, int]:
         return {self.token_of(number): number for number in range(self.pieces)}
 
-    def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
+    def encode(self, texts: list[bytes], threads: int) -> Sequence[Ids]:
         # Older releases have only lists, which are slower.
         encode = getattr(self._processor, "EncodeAsNumpy", self._processor.EncodeAsIds)
         return encode(texts, num_threads=threads)
@@ -107,8 +110,10 @@ class HuggingFace(Encoder):
         config.update(truncation=None, padding=None)
         if config["model"].get("dropout"):
             config["model"]["dropout"] = None
-        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(config))
-        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(config))
+        # Before release 1.0 there is nothing to compile, and the loaded one has the same methods.
+        ready = loaded.compile() if hasattr(loaded, "compile") else loaded
+        self._tokenizer = cast("tokenizers.CompiledTokenizer", ready)
         self.content, self.pieces = content, inputs.hugging_face_pieces(config)
         self.eos_id = next((i for i in map(self.id_of, _USUAL_EOS) if i is not None), None)
 
@@ -118,7 +123,7 @@ class HuggingFace(Encoder):
             ids = {token: number for number, (token, _) in enumerate(ids)}
         return ids | {token["content"]: token["id"] for token in config.get("added_tokens") or ()}
 
-    def encode(self, texts: list[bytes], threads: int) -> Sequence[Any]:
+    def encode(self, texts: list[bytes], threads: int) -> Sequence[Ids]:
         _limit_threads(threads)
         strings = [text.decode() for text in texts]
         try:
@@ -145,7 +150,7 @@ def _limit_threads(threads: int) -> None:
 
 
 def _declared_eos(path: storage.Location) -> str | None:
-    """Transformers saves it beside the tokenizer."""
+    """Returns the EOS token that is named in the settings beside the tokenizer's file."""
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         content = (path.parent / name).read_if_present()
         with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -160,7 +165,7 @@ def kind_of(content: bytes) -> type[HuggingFace] | type[SentencePiece]:
 
 
 def parsed(content: bytes) -> Encoder | None:
-    """Without the settings beside its file. None for anything but a tokenizer."""
+    """Builds an encoder from the file's content alone, or returns None if it is no tokenizer."""
     try:
         return kind_of(content)(content)
     except ImportError:
@@ -186,14 +191,14 @@ def load_encoder(location: str) -> Encoder:
 
 
 def disagreement(one: Encoder, other: Encoder, texts: Sequence[str] = PROBES) -> str | None:
-    """The first of the texts for which two tokenizers give other ids."""
+    """Returns the first of the texts for which two tokenizers give different ids."""
     ours, theirs = (each.encode([text.encode() for text in texts], 1) for each in (one, other))
     rows = zip(texts, ours, theirs, strict=True)
     return next((text for text, a, b in rows if list(a) != list(b)), None)
 
 
 def are_alike(content: bytes, other: bytes) -> bool:
-    """Whether two files hold one tokenizer, as a SentencePiece model and its export do.
+    """Says whether two files hold one tokenizer, as a SentencePiece model and its export do.
 
     Every id must stand for the same token in both, and sample texts must give the same ids.
     """

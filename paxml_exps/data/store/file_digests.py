@@ -8,7 +8,6 @@ for each file: a key that any write to the file changes, and the CRC32C.
 import collections
 import contextlib
 import dataclasses
-import hashlib
 import logging
 import os
 import re
@@ -19,6 +18,7 @@ import google_crc32c
 
 from paxml_exps import cache, storage
 from paxml_exps.data.readers import documents
+from paxml_exps.digests import digest_of
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _ENTRY = re.compile(r"([0-9a-f]{16}):([0-9a-f]{8})")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Look:
-    """What is known of a file without reading it."""
+class _FileFacts:
+    """This much is known of a file without reading it."""
 
     size: int
     key: str | None  # None for a file so new that another write could leave its times as they are
@@ -39,7 +39,7 @@ class _Look:
 
 
 def _key(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return digest_of(facts)[:16]
 
 
 def _listed(paths: Sequence[str]) -> Iterator[tuple[str, storage.Stat]]:
@@ -50,21 +50,23 @@ def _listed(paths: Sequence[str]) -> Iterator[tuple[str, storage.Stat]]:
     for folder, files in folders.items():
         if len(files) >= _WORTH_A_LISTING:
             with contextlib.suppress(storage.ForbiddenError):  # one may read, yet not list
-                stats = folder.stats()
+                stats = folder.stats([name for _, name in files])
                 yield from ((path, stats[name]) for path, name in files if name in stats)
 
 
-def _look(path: str, listed: storage.Stat | None) -> _Look:
+def _look(path: str, listed: storage.Stat | None) -> _FileFacts:
     if (place := storage.at(path)).is_remote:
         # A listing leaves out the checksums of objects that have a customer's encryption key.
         found = listed if listed and listed.crc32c is not None else place.stat()
         if found is None:
             raise storage.MissingError(f"Cannot read {path}: there is no such file.")
-        return _Look(found.size, _key(str(place), found.version), found.crc32c)
+        return _FileFacts(found.size, _key(str(place), found.version), found.crc32c)
     with documents.naming(path), open(str(place), "rb", buffering=0) as file:
         local = os.fstat(file.fileno())  # NFS asks its server anew when a file is opened
     key = _key(str(place), local.st_ino, local.st_size, local.st_mtime_ns, local.st_ctime_ns)
-    return _Look(local.st_size, key if time.time() - local.st_ctime >= _SECONDS_A_TICK else None)
+    return _FileFacts(
+        local.st_size, key if time.time() - local.st_ctime >= _SECONDS_A_TICK else None
+    )
 
 
 def _crc32c_of(path: str) -> int:
@@ -77,7 +79,7 @@ def _crc32c_of(path: str) -> int:
 def digests_of(
     paths: Sequence[str], known: MutableMapping[str, str] | None = None, name: str = ""
 ) -> list[str]:
-    """One digest for each file. The memo of these files is kept in the user's cache.
+    """Returns one digest for each file. The memo of these files is kept in the user's cache.
 
     It is also kept as `known[name]`, for a machine that lacks this cache. It replaces the one that
     was there, so `known` has no entry for a file that has since changed or gone.

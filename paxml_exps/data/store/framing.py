@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 _PLACES = {"bos": "begins", "eos": "ends"}
 
 
+# Stores hold a digest of the repr of these two classes, so their names and fields must stay.
 @dataclasses.dataclass(frozen=True)
 class Special:
     id: int | None
@@ -35,13 +36,16 @@ class Framing:
 
     @property
     def count(self) -> int:
-        """Of the ids that each document gains."""
+        """Returns how many ids are added to each document."""
         return self.bos.is_added + self.eos.is_added
 
 
-def _settings(file: str | None, encoder: encoders.Encoder) -> dict[str, Any]:
-    """Among SentencePiece models, only one of the usual name owns them. T5's has another."""
-    path, found = storage.at(file or "."), dict[str, Any]()
+def _settings(file: str | None, encoder: encoders.Encoder) -> dict[str, object]:
+    """Reads the settings that lie beside the tokenizer's file.
+
+    They apply to a SentencePiece model only if its file has the usual name, which T5's does not.
+    """
+    path, found = storage.at(file or "."), dict[str, object]()
     if not file or (isinstance(encoder, encoders.SentencePiece) and path.name != encoder.file_name):
         return found
     for name in inputs.TOKENIZER_SETTINGS:
@@ -55,7 +59,7 @@ def _settings(file: str | None, encoder: encoders.Encoder) -> dict[str, Any]:
 
 
 def _template(processor: Any) -> Iterator[int | None]:
-    """The ids that a tokenizer.json's post-processor adds, with None for the text."""
+    """Yields the ids that a tokenizer.json's post-processor adds, with None for the text."""
     if (kind := processor and processor.get("type")) == "Sequence":
         yield from next(filter(None, ([*_template(p)] for p in processor["processors"])), ())
     elif kind in ("BertProcessing", "RobertaProcessing"):
@@ -66,12 +70,13 @@ def _template(processor: Any) -> Iterator[int | None]:
             yield from processor["special_tokens"][token["id"]]["ids"] if token else [None]
 
 
-def templated(encoder: encoders.Encoder) -> dict[str, list[Any]]:
-    """The ids that its file puts before and after a text, under "bos" and "eos"."""
+def templated(encoder: encoders.Encoder) -> dict[str, list[int]]:
+    """Returns the ids that the tokenizer's file puts around a text, under "bos" and "eos"."""
     is_json = isinstance(encoder, encoders.HuggingFace)
     ids = [*_template(json.loads(encoder.content).get("post_processor") if is_json else None)]
     at = ids.index(None) if ids else 0
-    return {"bos": ids[:at], "eos": ids[at + 1 :]}
+    sides = {"bos": ids[:at], "eos": ids[at + 1 :]}
+    return {role: [each for each in side if each is not None] for role, side in sides.items()}
 
 
 @functools.cache  # once, however often it is asked
@@ -80,14 +85,14 @@ def _warn(message: str) -> None:
 
 
 def _declared(
-    role: str, encoder: encoders.Encoder, settings: dict[str, Any], is_added: bool
+    role: str, encoder: encoders.Encoder, settings: dict[str, object], is_added: bool
 ) -> int | None:
-    """The id of the token that the settings name, or else of the tokenizer's own."""
+    """Returns the id of the token that the settings name, or else the tokenizer's own."""
     token, own = settings.get(f"{role}_token"), getattr(encoder, f"{role}_id")
     token = token.get("content") if isinstance(token, dict) else token
     token = token if isinstance(token, str) else ""
     for number in (encoder.id_of(token) if token else None, settings.get(f"{role}_id")):
-        if number is not None:
+        if isinstance(number, int):
             return number
     said = f"The tokenizer lacks {token!r}, which its settings name as the {role}_token."
     if token and is_added:
@@ -103,7 +108,7 @@ def _declared(
 def _special(
     role: str,
     encoder: encoders.Encoder,
-    settings: dict[str, Any],
+    settings: dict[str, object],
     added: list[int],
     flag: bool | None,
     token: str | None,
@@ -138,7 +143,9 @@ def chosen(
     bos_token: str | None = None,
     eos_token: str | None = None,
 ) -> Framing:
-    """The arguments win over tokenizer_config.json, and that over the post-processor.
+    """Decides the framing.
+
+    The arguments win over tokenizer_config.json, and that over the post-processor.
 
     The copy in a job folder frames a text as that run's documents were framed.
     """

@@ -16,14 +16,14 @@ def _keys(seed: int, epoch: int, purpose: str) -> np.ndarray:
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64."""
+    """Scrambles the bits with the finaliser of SplitMix64."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
 def shuffled(places: np.ndarray, size: int, seed: int, epoch: int) -> np.ndarray:
-    """What a permutation of range(`size`) holds at `places`, without making the rest of it.
+    """Returns what a permutation of range(`size`) holds at `places`, without making the rest.
 
     A Feistel network permutes the next power of four. Values past `size` go through it again.
     """
@@ -45,7 +45,7 @@ def windows_an_epoch(tokens: int, length: int) -> int:
 
 
 def window_starts(rows: np.ndarray, *, tokens: int, length: int, seed: int) -> np.ndarray:
-    """Where each of a run's `rows` begins, in a ring of `tokens`.
+    """Returns where each of a run's `rows` begins, in a ring of `tokens`.
 
     Each epoch cuts the ring from another place, so that no token is always first in its window,
     where it is not scored.

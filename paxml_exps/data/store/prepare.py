@@ -11,7 +11,6 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
@@ -24,10 +23,10 @@ from paxml_exps.data.store import encoders, file_digests, framing
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.data.store.writing import pools, scheduling, store_folder, tokenizing
 from paxml_exps.data.store.writing.appending import Appender
-from paxml_exps.data.store.writing.scheduling import digest
-from paxml_exps.data.store.writing.store_folder import Mark, StoreFolder, claimed
-from paxml_exps.data.store.writing.store_writer import Written
-from paxml_exps.data.store.writing.tokenizing import Job
+from paxml_exps.data.store.writing.store_folder import ResumeMark, StoreFolder, claimed
+from paxml_exps.data.store.writing.store_writer import WriterPosition
+from paxml_exps.data.store.writing.tokenizing import TokenizingJob
+from paxml_exps.digests import digest_of
 from paxml_exps.errors import InputError
 from paxml_exps.formats import manifest
 from paxml_exps.formats.manifest import TRAIN, VALIDATION
@@ -46,7 +45,7 @@ Progress = Callable[[int, int, int], None]  # bytes read, bytes in all, ids writ
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """All that decides what a store holds."""
+    """A request holds everything that decides a store's contents."""
 
     paths: Sequence[str]
     tokenizer: str | None = None
@@ -84,7 +83,7 @@ def _may_be_plain_text(source: Source) -> bool:
 
 
 class Preparation:
-    """A request whose files and tokenizer have been found."""
+    """Finds the files and the tokenizer of a request, and writes their store."""
 
     def __init__(self, request: Request) -> None:
         self._request, self._given, self._tokenizer_file = request, None, None
@@ -102,19 +101,21 @@ class Preparation:
             (source, stamp, *["with newlines"] * _may_be_plain_text(source))
             for source, stamp in zip(self.sources, stamps, strict=True)
         ]
-        self._requests = list(itertools.accumulate(told, digest, initial=options))[1:]
+        self._requests = list(
+            itertools.accumulate(told, lambda *pair: digest_of(pair), initial=options)
+        )[1:]
         self._files = [
-            scheduling.File(source, size, digest(options, facts))
+            scheduling.SourceFile(source, size, digest_of((options, facts)))
             for source, (size, _), facts in zip(self.sources, stamps, told, strict=True)
         ]
 
     @property
     def digest(self) -> str:
-        """Of the options, the tokenizer, and the files' names, sizes and times."""
+        """Covers the options, the tokenizer, and the files' names, sizes and times."""
         return self._requests[-1]
 
     def digest_of_contents(self) -> str:
-        """Of all that decides the store's ids, wherever the files lie and whatever their times."""
+        """Covers all that decides the store's ids, but not the files' places or times."""
         paths = [source.path for source in self.sources]
         indices = (token_files.index_of(s.path) for s in self.sources if s.is_token_file)
         present = [index for index in indices if storage.at(index).stat()]
@@ -130,10 +131,13 @@ class Preparation:
             )
             for source, path in zip(self.sources, paths, strict=True)
         ]
-        return digest(self._options_digest, facts)
+        return digest_of((self._options_digest, facts))
 
     def _options(self, stamps: list[tuple[int, int | str]]) -> str:
-        """A digest, which is the first release's for what that could do."""
+        """Returns a digest of the options.
+
+        It equals the first release's for any request that release could take.
+        """
         request, given = self._request, self._given
         eos = bool(request.eos)
         news: list[object] = [request.bos, request.bos_token] * bool(
@@ -149,18 +153,24 @@ class Preparation:
         # A tokenizer that is trained here depends on every file.
         tokenizer = hashlib.sha256(given.content).hexdigest() if given else stamps
         options = dataclasses.replace(request, paths=(), validation=(), tokenizer=None, eos=eos)
-        return digest(options, tokenizer, *news, *filter(None, [request.reading.token_type]))
+        return digest_of((options, tokenizer, *news, *filter(None, [request.reading.token_type])))
 
-    def _asked_framing(self, encoder: encoders.Encoder, **overruled: Any) -> framing.Framing:
-        names = "bos", "eos", "bos_token", "eos_token"
-        asked: dict[str, Any] = {name: getattr(self._request, name) for name in names}
-        return framing.chosen(encoder, self._tokenizer_file, **asked | overruled)
+    def _asked_framing(self, encoder: encoders.Encoder, *, adds: bool = True) -> framing.Framing:
+        request = self._request
+        return framing.chosen(
+            encoder,
+            self._tokenizer_file,
+            bos=adds and request.bos,
+            eos=adds and request.eos,
+            bos_token=request.bos_token,
+            eos_token=request.eos_token,
+        )
 
     def _framing(self, encoder: encoders.Encoder) -> framing.Framing:
         """Token files keep the separators that they have, and get no others."""
         request, are_ids = self._request, [source.is_token_file for source in self.sources]
         if all(are_ids) and not (request.bos or request.eos):
-            return self._asked_framing(encoder, bos=False, eos=False)
+            return self._asked_framing(encoder, adds=False)
         if (found := self._asked_framing(encoder)).count and any(are_ids):
             raise InputError(
                 f"{self.sources[are_ids.index(True)].path} holds ids, which are stored as they "
@@ -202,13 +212,14 @@ class Preparation:
                 return False
             raise InputError(
                 f"{folder.path} holds a token store of other files or options, or the files have "
-                f"changed. {self._if_released()}Pass another --out, or --overwrite to replace it."
+                f"changed. {self._old_store_hint()}Pass another --out, or --overwrite to "
+                "replace it."
             )
         _log.info("%s is prepared already.", folder.path)
         return True
 
-    def _if_released(self) -> str:
-        """What else may be why the same command does not know its store."""
+    def _old_store_hint(self) -> str:
+        """Returns a hint for the case that the first release wrote the store, or an empty text."""
         if any(map(_may_be_plain_text, self.sources)):
             return "Or the first release made it, and dropped the newlines of plain text. "
         found = self._given and self._framing(self._given)
@@ -216,13 +227,16 @@ class Preparation:
             return "Or the first release made it, with --no-bos and --no-eos as its defaults. "
         return ""
 
-    def _is_own(self, mark: Mark) -> bool:
-        """A file may have been repaired or taken away, if all before it are as they were."""
+    def _is_own(self, mark: ResumeMark) -> bool:
+        """Says whether the options, and the files up to the mark's, are as they were.
+
+        A later file may have been repaired or taken away.
+        """
         return self._requests[mark.file : mark.file + 1] == [mark.request]
 
     def _resumed(
         self, folder: StoreFolder, overwrite: bool
-    ) -> tuple[encoders.Encoder, Mark] | None:
+    ) -> tuple[encoders.Encoder, ResumeMark] | None:
         marks = folder.marks()
         for mark in filter(self._is_own, reversed(marks)):
             trained = str(folder.path / manifest.SENTENCEPIECE_FILE)
@@ -233,8 +247,8 @@ class Preparation:
         if marks and marks[-1].ids > LITTLE_WORK and not overwrite:
             raise InputError(
                 f"{folder.path} holds an unfinished store of other files or options, or a file "
-                f"that it has begun has changed. {self._if_released()}To go on, use the files and "
-                "options as they were. To start again, add --overwrite."
+                f"that it has begun has changed. {self._old_store_hint()}To go on, use the files "
+                "and options as they were. To start again, add --overwrite."
             )
         return None
 
@@ -243,7 +257,7 @@ class Preparation:
 
         def read(source: Source) -> Iterator[bytes]:
             texts = tokenizing.texts_of(source, request.reading, documents.Tally())
-            return itertools.filterfalse(request.holds_out, texts)
+            return (t for t in texts if isinstance(t, bytes) and not request.holds_out(t))
 
         pieces = request.train_tokenizer or 0
         _log.info("Training a tokenizer of %s pieces.", f"{pieces:,}")
@@ -251,8 +265,8 @@ class Preparation:
             raise self._no_tokens(TRAIN)
         return encoders.SentencePiece(training.train(sentences, pieces, threads))
 
-    def _job(self, folder: StoreFolder, encoder: encoders.Encoder, threads: int) -> Job:
-        return Job(
+    def _job(self, folder: StoreFolder, encoder: encoders.Encoder, threads: int) -> TokenizingJob:
+        return TokenizingJob(
             out=str(storage.at(folder.path)),
             tokenizer_file=encoder.file_name,
             tokenizer_sha256=hashlib.sha256(encoder.content).hexdigest(),
@@ -264,18 +278,23 @@ class Preparation:
             threads=threads,
         )
 
-    def _started(self, folder: StoreFolder, threads: int) -> tuple[encoders.Encoder, Mark]:
+    def _started(self, folder: StoreFolder, threads: int) -> tuple[encoders.Encoder, ResumeMark]:
         encoder = self._given or self._trained(threads)
         # What can fail early does so before earlier work is deleted.
         next(self._job(folder, encoder, 1).read(self.sources[0], documents.Tally()), None)
         folder.clear(self._tokenizer_file)
         splits = (TRAIN, VALIDATION)
-        written = dict.fromkeys(splits, Written())
-        return encoder, Mark(self._requests[0], 0, 0, dict.fromkeys(splits, 0), written)
+        written = dict.fromkeys(splits, WriterPosition())
+        return encoder, ResumeMark(self._requests[0], 0, 0, dict.fromkeys(splits, 0), written)
 
     def _fill(
-        self, folder: StoreFolder, job: Job, start: Mark, pool: pools.Pool, progress: Progress
-    ) -> Mark:
+        self,
+        folder: StoreFolder,
+        job: TokenizingJob,
+        start: ResumeMark,
+        pool: pools.Pool,
+        progress: Progress,
+    ) -> ResumeMark:
         present, total = set(job.parts.children()), sum(file.size for file in self._files)
         first, taken = start.file + (start.documents is None), start.documents or 0
         planned = scheduling.steps(job, self._files, first, taken, pool.workers, present)
@@ -303,7 +322,7 @@ class Preparation:
         files = discovery.listed([source.path for source in self.sources if source.split == name])
         return InputError(f"There is no text for {name} in {files}. Pass files that have some.")
 
-    def _split(self, name: str, job: Job, end: Mark) -> manifest.StoredSplit:
+    def _split(self, name: str, job: TokenizingJob, end: ResumeMark) -> manifest.StoredSplit:
         written = end.written[name]
         tokens = written.all_ids - job.framing.count * written.all_documents
         sources = [source for source in self.sources if source.split == name]
@@ -314,7 +333,7 @@ class Preparation:
         empty = end.empty_texts[name]
         return manifest.StoredSplit(written.all_documents, tokens, empty, joined, written.shards)
 
-    def _finish(self, folder: StoreFolder, job: Job, end: Mark) -> None:
+    def _finish(self, folder: StoreFolder, job: TokenizingJob, end: ResumeMark) -> None:
         try:
             splits = {name: self._split(name, job, end) for name in end.written}
         except InputError:

@@ -33,7 +33,7 @@ def _serve(waiting: _Waiting) -> None:
 
 @functools.cache
 def _waiting() -> _Waiting:
-    """An executor's threads would hold up the end of the process while a bucket is down."""
+    """Starts daemon threads, since an executor's would delay the exit while a bucket is down."""
     waiting = _Waiting()
     for _ in range(_THREADS):
         threading.Thread(target=_serve, args=(waiting,), name="ReadAhead", daemon=True).start()

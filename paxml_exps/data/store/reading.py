@@ -34,8 +34,8 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-class Tokens:
-    """One split: all its ids end to end, and the documents among them."""
+class SplitTokens:
+    """Reads one split, either as all its ids end to end or by document."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Tokens:
         return storage.in_parallel(read, items) if self.is_remote else [*map(read, items)]
 
     def _in_turns(self, read: Callable[[_Item], _Result], files: list[_Item]) -> Iterator[_Result]:
-        """For whole files, of which memory holds only a few."""
+        """Reads whole files a few at a time, so that memory holds only those few."""
         for first in range(0, len(files), _FILES_AT_ONCE):
             yield from storage.in_parallel(read, files[first : first + _FILES_AT_ONCE])
 
@@ -144,18 +144,18 @@ class Tokens:
         return self._first_ids[shard] + start, self._first_ids[shard] + int(stop)
 
     def document(self, number: int) -> np.ndarray:
-        """Its ids, with its separator if the store has them."""
+        """Returns a document's ids, with its separators if the store has them."""
         start, stop = self._span_of(number)
         self.copy_to(ids := np.empty(stop - start, np.int32), start)
         return ids
 
     def document_lengths(self) -> Iterator[np.ndarray]:
-        """A shard at a time."""
+        """Yields the lengths of the documents, one shard at a time."""
         for ends in self._in_turns(lambda index: index.read(0, index.items), self._indices):
             yield np.diff(ends, prepend=0)
 
     def windows_in_order(self, length: int) -> np.ndarray:
-        """The start and size of each window, cut where the stream of raw files cuts them."""
+        """Returns the start and size of each window, cut where streaming the raw files cuts it."""
         if self._joined == 1:  # a request for each would take minutes
             edges = [0, *np.cumsum(np.concatenate([*self.document_lengths()])).tolist()]
         else:
@@ -166,7 +166,7 @@ class Tokens:
 
 
 class TokenStore:
-    """A whole store. Opening it checks the size of every file; `verify` reads them."""
+    """Opens a finished store and checks the size of every file. `verify` reads them all."""
 
     def __init__(self, path: storage.Address) -> None:
         given, folder = storage.at(path), manifest.store_at(str(path))
@@ -187,7 +187,7 @@ class TokenStore:
             raise store_file.changed(self.tokenizer_file)
 
     def files(self) -> Iterator[tuple[Path | storage.Location, int, str]]:
-        """The files of the shards, each with its size and checksum."""
+        """Yields the files of the shards, each with its size and checksum."""
         for name in (TRAIN, VALIDATION):
             for shard in self.manifest.split(name).shards:
                 ids, index = (self.folder / f"{shard.name}{suffix}" for suffix in (TOKENS, INDEX))
@@ -205,7 +205,7 @@ class TokenStore:
 
     @property
     def bytes_without_sums(self) -> int:
-        """Of the shards that lack block checksums, as those of earlier releases do."""
+        """Returns the size of the shards that lack block checksums, as earlier releases' do."""
         return sum(self.split(name).bytes_without_sums for name in (TRAIN, VALIDATION))
 
     def add_sums(self, progress: Callable[[int, int], None] = lambda *_: None) -> None:
@@ -216,16 +216,16 @@ class TokenStore:
                 progress(done, total)
             self._present = storage.at(self.folder).children()
 
-    def split(self, name: str, *, on_trust: bool = False) -> Tokens:
+    def split(self, name: str, *, on_trust: bool = False) -> SplitTokens:
         """Unless it is taken `on_trust`, all that it gives is verified as it is read."""
         found = self.manifest
-        tokens = Tokens(self.folder, found.split(name), found.token_bytes, self._present)
+        tokens = SplitTokens(self.folder, found.split(name), found.token_bytes, self._present)
         for file in tokens.files:
             file.is_trusted = on_trust
         return tokens
 
     def require_possible(self, ids: np.ndarray) -> None:
-        """Takes int32. A label beyond the vocabulary would cost no loss."""
+        """Refuses int32 ids beyond the vocabulary, since such a label would cost no loss."""
         if ids.view(np.uint32).max(initial=0) >= self.manifest.tokenizer.pieces:
             raise InputError(f"{self.folder} is damaged: it holds an impossible id. {COPY_AGAIN}")
 

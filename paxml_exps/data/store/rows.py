@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -29,20 +28,20 @@ class TrainingRows:
         return [a + b for a, b in zip(counts, self.ahead or [0] * len(counts), strict=True)]
 
     def _keys(self) -> list[str]:
-        """A mixture may hold the same store twice."""
+        """Returns a distinct key for each corpus, since a mixture may hold the same store twice."""
         digests = [digest for digest, _ in self.corpora]
         return [digest + "+" * digests[:at].count(digest) for at, digest in enumerate(digests)]
 
     def given(self, rows: int) -> dict[str, int]:
-        """By its digest, the rows that each corpus has given when the run has had so many."""
+        """Returns how many of the run's first `rows` each corpus has given, by its digest."""
         return dict(zip(self._keys(), self._given(rows), strict=True))
 
-    def take_over(self, rows: int, given: Mapping[str, Any]) -> None:
+    def take_over(self, rows: int, given: Mapping[str, int]) -> None:
         counts = self.drawing.counts(rows)
         self.ahead = [given.get(key, 0) - n for key, n in zip(self._keys(), counts, strict=True)]
 
     def windows(self, firsts: Sequence[int], count: int) -> np.ndarray:
-        """For `count` rows from each of `firsts`: its corpus, and where it begins there."""
+        """Returns the corpus and the start of the `count` rows that follow each of `firsts`."""
         if len(self.corpora) == 1:
             places = np.add.outer(firsts, np.arange(count))
             drawn = np.stack([np.zeros_like(places), places], axis=-1)

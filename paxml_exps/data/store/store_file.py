@@ -29,7 +29,7 @@ _WORTH_REMEMBERING = 16 << 20  # bytes. A smaller file is read whole in a moment
 
 
 class OpenFile:
-    """A file on a disk, for any number of threads. It closes once none of them refers to it."""
+    """Shares a file on a disk among threads, and closes it once none of them refers to it."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -41,7 +41,7 @@ class OpenFile:
 
 @dataclasses.dataclass(frozen=True)
 class StoredSums:
-    """Where the store has the checksums of a file's blocks."""
+    """Says where the store has the checksums of a file's blocks."""
 
     place: storage.Location
     start: int
@@ -79,7 +79,7 @@ def _warn(message: str) -> None:
 
 
 class StoreFile:
-    """Unsigned numbers. Threads may read them at once."""
+    """Reads a file of unsigned numbers. Several threads may use it at once."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class StoreFile:
         self._is_proven = self.is_trusted = False
 
     def _bytes(self, start: int, stop: int) -> bytes:
-        """Up to the end of the file."""
+        """Reads a range, which may reach past the end of the file."""
         wanted = max(min(stop, self.size) - start, 0)
         try:
             content = (self._open(self._path) if self._path else self.place).read(start, wanted)
@@ -128,7 +128,7 @@ class StoreFile:
         return self.sums is not None and self.sums.read(0, self._sums_size) != proven
 
     def _prove_once(self) -> None:
-        """From here on, reads are held against the sums that this gives."""
+        """Verifies the whole file, and checks later reads against the sums that this gives."""
         with self._turn:
             if self._is_proven:
                 return
@@ -169,7 +169,7 @@ class StoreFile:
         return found == crcs[first_block : first_block + len(found)].tolist()
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """Fewer than `count` at the end of the file."""
+        """Returns `count` numbers from `start` on, or fewer at the end of the file."""
         first, skipped = divmod(start, self._items_a_block)
         end = -(-(start + count) // self._items_a_block)
         span = first * self._block_bytes, end * self._block_bytes

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -15,6 +15,18 @@ from paxml_exps.formats import manifest
 SPLITS = (manifest.TRAIN, manifest.VALIDATION)
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _SAMPLE_IDS = 48
+
+
+class Sample(TypedDict):
+    document: int
+    tokens: int
+    text: str
+
+
+class Window(TypedDict):
+    ids: list[int]
+    tokens: list[str]
+    document_starts: list[int]
 
 
 def counts(store: TokenStore) -> dict[str, Any]:
@@ -41,7 +53,7 @@ def counts(store: TokenStore) -> dict[str, Any]:
 
 
 def lengths(store: TokenStore, split: str) -> dict[str, int] | None:
-    """Quantiles of the tokens a document. Only a count of each length is held."""
+    """Returns quantiles of the documents' lengths, holding only a count of each length."""
     histogram = np.zeros(0, np.int64)
     for shard in store.split(split, on_trust=True).document_lengths():
         more = np.bincount(shard - store.manifest.separators, minlength=len(histogram))
@@ -53,10 +65,10 @@ def lengths(store: TokenStore, split: str) -> dict[str, int] | None:
     return {name: int(up_to.searchsorted(max(q * up_to[-1], 1))) for name, q in _QUANTILES.items()}
 
 
-def samples(store: TokenStore, count: int) -> dict[str, list[dict[str, Any]]]:
-    """The starts of documents spread evenly over each split."""
+def samples(store: TokenStore, count: int) -> dict[str, list[Sample]]:
+    """Returns the beginnings of `count` documents that are spread evenly over each split."""
     encoder = encoders.load_encoder(str(store.tokenizer_file))
-    found: dict[str, list[dict[str, Any]]] = {name: [] for name in SPLITS}
+    found: dict[str, list[Sample]] = {name: [] for name in SPLITS}
     for name in SPLITS:
         tokens = store.split(name, on_trust=True)
         taken = min(count, tokens.documents)
@@ -69,8 +81,8 @@ def samples(store: TokenStore, count: int) -> dict[str, list[dict[str, Any]]]:
     return found
 
 
-def window(store: TokenStore, length: int) -> dict[str, Any]:
-    """Training ids as a model gets them, round the end of the first document."""
+def window(store: TokenStore, length: int) -> Window:
+    """Returns the training ids around the end of the first document, as a model gets them."""
     tokens = store.split(manifest.TRAIN, on_trust=True)
     ends = np.cumsum(next(tokens.document_lengths())[:length])
     start = max(int(ends[0]) - length // 2, 0)

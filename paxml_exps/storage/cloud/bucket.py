@@ -132,8 +132,10 @@ class InBucket(Location):
     def stat(self) -> Stat | None:
         return self._stats([item])[item.key] if (item := self._item()) else None
 
-    def stats(self) -> dict[str, Stat]:
-        files = self._stats([item for item in self._items() if not item.key.endswith("/")])
+    def stats(self, names: Collection[str]) -> dict[str, Stat]:
+        keys = {self.prefix + name for name in names}
+        listed = (item for items, _ in self._pages(delimiter="/") for item in items)
+        files = self._stats([item for item in listed if item.key in keys])
         return {key.removeprefix(self.prefix): stat for key, stat in files.items()}
 
     def is_folder(self) -> bool:
@@ -147,7 +149,8 @@ class InBucket(Location):
         return {k.removeprefix(self.prefix): v for k, v in found.items() if k != self.prefix}
 
     def walk(self) -> dict[str, int]:
-        return {name: stat.size for name, stat in self.stats().items()}
+        files = self._stats([item for item in self._items() if not item.key.endswith("/")])
+        return {key.removeprefix(self.prefix): stat.size for key, stat in files.items()}
 
     def _reader(self) -> Reader:
         """Holds on to the unpacked copy of a gzipped object."""

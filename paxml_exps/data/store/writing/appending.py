@@ -10,17 +10,19 @@ import numpy as np
 
 from paxml_exps import storage
 from paxml_exps.data.store.writing import tokenizing
-from paxml_exps.data.store.writing.scheduling import Step
-from paxml_exps.data.store.writing.store_folder import Mark, StoreFolder
+from paxml_exps.data.store.writing.scheduling import ScheduledTask
+from paxml_exps.data.store.writing.store_folder import ResumeMark, StoreFolder
 from paxml_exps.data.store.writing.store_writer import SplitWriter
-from paxml_exps.data.store.writing.tokenizing import Job
+from paxml_exps.data.store.writing.tokenizing import TokenizingJob
 from paxml_exps.errors import ExpsError
 from paxml_exps.formats.manifest import VALIDATION
 
 
 class Appender:
-    def __init__(self, folder: StoreFolder, job: Job, start: Mark, seconds: float) -> None:
-        """It saves a mark every so many `seconds`."""
+    def __init__(
+        self, folder: StoreFolder, job: TokenizingJob, start: ResumeMark, seconds: float
+    ) -> None:
+        """A mark is saved whenever `seconds` have passed since the last one."""
         self._seconds = seconds
         self._folder, self._job, self.mark = folder, job, start
         # Beside the latest mark stays the last in an earlier file, for when this one is repaired.
@@ -34,7 +36,7 @@ class Appender:
         self._spent: list[storage.Location] = []
         self._saved_at = time.monotonic()
 
-    def _encoded(self, step: Step) -> Iterator[tokenizing.Encoded]:
+    def _encoded(self, step: ScheduledTask) -> Iterator[tokenizing.Encoded]:
         kept = self._job.parts / step.task.name
         try:
             with io.BytesIO(step.part) if step.part else kept.open() as file:
@@ -43,7 +45,7 @@ class Appender:
             kept.delete()
             raise ExpsError(f"{kept} was damaged. Run the same command again.") from None
 
-    def append(self, step: Step, split: str, request: str) -> None:
+    def append(self, step: ScheduledTask, split: str, request: str) -> None:
         empty = self.mark.empty_texts[split] + step.empty_texts
         for some in self._encoded(step) if step.task.name else ():
             ids, lengths, is_out = some.ids, some.lengths, some.is_held_out
@@ -55,7 +57,7 @@ class Appender:
             empty += int(some.empty_texts)
         written = {name: writer.written for name, writer in self.writers.items()}
         empty_texts = self.mark.empty_texts | {split: empty}
-        self.mark = mark = Mark(request, step.file, step.documents, empty_texts, written)
+        self.mark = mark = ResumeMark(request, step.file, step.documents, empty_texts, written)
         self._marks = [*(old for old in self._marks if old.file < mark.file), mark][-2:]
         if step.task.name and not step.part:
             self._spent.append(self._job.parts / step.task.name)

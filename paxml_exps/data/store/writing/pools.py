@@ -14,12 +14,15 @@ import socket
 import threading
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import TYPE_CHECKING
 
 from paxml_exps.data.store.writing import tokenizing
-from paxml_exps.data.store.writing.tokenizing import Job, Task
+from paxml_exps.data.store.writing.tokenizing import Task, TokenizingJob
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.workers import without_main_module
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
 _log = logging.getLogger(__name__)
 
@@ -31,8 +34,8 @@ class LostError(Exception):
     """The worker died, and its task may be given to another."""
 
 
-def _elsewhere(job: Job, task: Task) -> tuple[bytes | ExpsError | None, list[str]]:
-    """With the warnings, which only the driver can show."""
+def _elsewhere(job: TokenizingJob, task: Task) -> tuple[bytes | ExpsError | None, list[str]]:
+    """Does a task in a worker, and also returns its warnings, which only the driver can show."""
     logger, said = logging.getLogger("paxml_exps"), queue.SimpleQueue[logging.LogRecord]()
     logger.handlers, logger.propagate = [logging.handlers.QueueHandler(said)], False
     answer: bytes | ExpsError | None
@@ -56,11 +59,11 @@ class Pool(abc.ABC):
     slots: int  # tasks that may be under way, or queued so that no worker waits
 
     @abc.abstractmethod
-    def submit(self, job: Job, task: Task) -> Future: ...
+    def submit(self, job: TokenizingJob, task: Task) -> Future: ...
 
     @abc.abstractmethod
     def result(self, future: Future) -> bytes | None:
-        """What `tokenizing.work` returned or raised. Or it raises LostError."""
+        """Returns or raises what `tokenizing.work` did. Raises LostError if the worker died."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -73,7 +76,7 @@ class InThread(Pool):
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
 
-    def submit(self, job: Job, task: Task) -> Future:
+    def submit(self, job: TokenizingJob, task: Task) -> Future:
         return self._thread.submit(tokenizing.work, job, task)
 
     def result(self, future: Future) -> bytes | None:
@@ -110,7 +113,7 @@ class Processes(Pool):
             self.workers, context, _end_with, (self._lifeline,)
         )
 
-    def submit(self, job: Job, task: Task) -> Future:
+    def submit(self, job: TokenizingJob, task: Task) -> Future:
         with without_main_module():
             try:
                 return self._pool.submit(_elsewhere, job, task)
@@ -132,7 +135,7 @@ class Processes(Pool):
 
 
 def _require_answer(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Fails quickly if nothing listens at the address, where Ray would try for minutes."""
     if address == "auto":
         return
     parts = re.fullmatch(r"(?:ray://)?\[?([^/\s]+?)\]?:(\d{1,5})", address)
@@ -154,7 +157,7 @@ class OnRay(Pool):
             import ray
         except ImportError:
             raise InputError("--ray needs Ray: pip install 'paxml_exps[ray]'") from None
-        self._ray: Any = ray
+        self._ray = ray
         self._is_ours = not ray.is_initialized()
         try:
             if self._is_ours:
@@ -164,9 +167,9 @@ class OnRay(Pool):
         self.workers = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
         self.slots = workers or 2 * self.workers
         self._remote = self._ray.remote(max_retries=0)(_elsewhere)
-        self._under_way: dict[Future, Any] = {}
+        self._under_way: dict[Future, ObjectRef] = {}
 
-    def submit(self, job: Job, task: Task) -> Future:
+    def submit(self, job: TokenizingJob, task: Task) -> Future:
         reference = self._remote.options(num_cpus=job.threads).remote(job, task)
         self._under_way[future := reference.future()] = reference
         return future

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import dataclasses
-import hashlib
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from paxml_exps.data.readers import discovery, documents
 from paxml_exps.data.readers.selection import Source
 from paxml_exps.data.store.writing import pools, tokenizing
-from paxml_exps.data.store.writing.tokenizing import Job, Task
+from paxml_exps.data.store.writing.tokenizing import Task, TokenizingJob
+from paxml_exps.digests import digest_of
 from paxml_exps.errors import ExpsError
 
 _log = logging.getLogger(__name__)
@@ -21,20 +21,16 @@ _FILES_A_TASK = 256
 _MOST_LOSSES = 4  # of one task
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
 @dataclasses.dataclass(frozen=True)
-class File:
+class SourceFile:
     source: Source
     size: int
     digest: str  # of all that decides its ids
 
 
 @dataclasses.dataclass
-class Step:
-    """A task, and how far the corpus is done with it."""
+class ScheduledTask:
+    """Holds a task, its outcome, and the place in the corpus at which it ends."""
 
     task: Task
     file: int  # the last that it reaches
@@ -47,11 +43,11 @@ class Step:
     losses: int = 0
 
 
-def _kind(file: File) -> tuple[object, ...]:
+def _kind(file: SourceFile) -> tuple[object, ...]:
     return file.source.split, file.source.holds_ids, file.source.is_token_file
 
 
-def _end_of_group(files: Sequence[File], first: int, most_bytes: int) -> int:
+def _end_of_group(files: Sequence[SourceFile], first: int, most_bytes: int) -> int:
     """Small files share a task."""
     end, size = first + 1, files[first].size
     for file in files[end : first + _FILES_A_TASK]:
@@ -61,19 +57,28 @@ def _end_of_group(files: Sequence[File], first: int, most_bytes: int) -> int:
     return end
 
 
-def _in_batches(job: Job, file: File, number: int, taken: int, before: int) -> Iterator[Step]:
+def _in_batches(
+    job: TokenizingJob, file: SourceFile, number: int, taken: int, before: int
+) -> Iterator[ScheduledTask]:
     tally = documents.Tally()
     rest = itertools.islice(job.read(file.source, tally), taken, None)
     for texts in tokenizing.batches(rest, job.batch_bytes):
-        task = Task(digest(file.digest, taken, len(texts)), texts=texts)
-        yield Step(task, number, taken := taken + len(texts), before + tally.bytes)
-    yield Step(Task(""), number, None, before + file.size, tally.empty_texts)
+        task = Task(digest_of((file.digest, taken, len(texts))), texts=texts)
+        yield ScheduledTask(task, number, taken := taken + len(texts), before + tally.bytes)
+    yield ScheduledTask(Task(""), number, None, before + file.size, tally.empty_texts)
 
 
 def steps(
-    job: Job, files: Sequence[File], first: int, taken: int, workers: int, present: set[str]
-) -> Iterator[Step]:
-    """From so many documents into the `first` file. `present` names the parts that are there.
+    job: TokenizingJob,
+    files: Sequence[SourceFile],
+    first: int,
+    taken: int,
+    workers: int,
+    present: set[str],
+) -> Iterator[ScheduledTask]:
+    """Plans the tasks that begin `taken` documents into the file number `first`.
+
+    `present` names the parts that are already in the store's folder.
 
     Workers read whole files. The driver reads one that would keep a worker busy after the others
     have run out of work, and shares out its texts.
@@ -82,26 +87,26 @@ def steps(
     while first < len(files):
         end, file = _end_of_group(files, first, job.batch_bytes), files[first]
         group = files[first:end]
-        task = Task(digest(*(one.digest for one in group)), [one.source for one in group])
+        task = Task(digest_of(tuple(one.digest for one in group)), [one.source for one in group])
         is_late = file.size * min(workers, _WORKERS_A_READER) > before[-1] - before[first]
         is_shared = file.size > job.batch_bytes and (is_late or workers == 1)
         if taken or (is_shared and task.name not in present):
             yield from _in_batches(job, file, first, taken, before[first])
             first, taken = first + 1, 0
         else:
-            yield Step(task, end - 1, None, before[first := end])
+            yield ScheduledTask(task, end - 1, None, before[first := end])
 
 
 class _Running:
-    def __init__(self, job: Job, pool: pools.Pool) -> None:
+    def __init__(self, job: TokenizingJob, pool: pools.Pool) -> None:
         self._job, self._pool = job, pool
-        self.steps: dict[concurrent.futures.Future, Step] = {}
+        self.steps: dict[concurrent.futures.Future, ScheduledTask] = {}
         self.has_failed = False
 
-    def start(self, step: Step) -> None:
+    def start(self, step: ScheduledTask) -> None:
         self.steps[self._pool.submit(self._job, step.task)] = step
 
-    def _lost(self, step: Step) -> None:
+    def _lost(self, step: ScheduledTask) -> None:
         what = discovery.listed([source.path for source in step.task.sources]) or "some texts"
         step.losses += 1
         if step.losses == _MOST_LOSSES:
@@ -128,10 +133,13 @@ class _Running:
 
 
 def in_order(
-    job: Job, planned: Iterator[Step], pool: pools.Pool, present: set[str]
-) -> Iterator[Step]:
-    """Each step once it is done. A failure is raised in its turn, so the work before it counts."""
-    running, waiting = _Running(job, pool), collections.deque[Step]()
+    job: TokenizingJob, planned: Iterator[ScheduledTask], pool: pools.Pool, present: set[str]
+) -> Iterator[ScheduledTask]:
+    """Yields the tasks in their planned order, each once it is done.
+
+    A failure is raised in its turn, so the work before it counts.
+    """
+    running, waiting = _Running(job, pool), collections.deque[ScheduledTask]()
     while True:
         while len(running.steps) < pool.slots and not running.has_failed:
             if waiting and waiting[0].is_done and len(waiting) >= 2 * pool.slots:
@@ -141,7 +149,7 @@ def in_order(
             except StopIteration:
                 break
             except ExpsError as problem:
-                step = Step(Task(""), 0, 0, 0, problem=problem)
+                step = ScheduledTask(Task(""), 0, 0, 0, problem=problem)
                 running.has_failed = True
             waiting.append(step)
             if not step.task.name or step.task.name in present:

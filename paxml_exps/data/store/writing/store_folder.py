@@ -16,7 +16,7 @@ from pathlib import Path
 from paxml_exps import json_input, storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data.store.writing import store_output, tokenizing
-from paxml_exps.data.store.writing.store_writer import Written, shard_files
+from paxml_exps.data.store.writing.store_writer import WriterPosition, shard_files
 from paxml_exps.errors import InputError
 from paxml_exps.formats import manifest
 from paxml_exps.formats.manifest import MANIFEST, PROGRESS, TRAIN, VALIDATION
@@ -30,26 +30,26 @@ _TOKENIZERS = (manifest.SENTENCEPIECE_FILE, manifest.HUGGING_FACE_FILE)
 
 
 @dataclasses.dataclass(frozen=True)
-class Mark:
-    """A kill loses nothing before it."""
+class ResumeMark:
+    """Records how far the writing has come. A kill loses nothing before this point."""
 
     request: str  # a digest of the options, and of the files up to this one
     file: int
     documents: int | None  # taken from that file. None: all
     empty_texts: dict[str, int]  # in the files that are done
-    written: dict[str, Written]
+    written: dict[str, WriterPosition]
 
     @property
     def ids(self) -> int:
         return sum(split.all_ids for split in self.written.values())
 
 
-def _mark(record: dict) -> Mark:
+def _mark(record: dict) -> ResumeMark:
     written = {
-        name: Written(**split | {"shards": tuple(map(manifest.shard_from, split["shards"]))})
+        name: WriterPosition(**split | {"shards": tuple(map(manifest.shard_from, split["shards"]))})
         for name, split in record["written"].items()
     }
-    return dataclasses.replace(Mark(**record), written=written)
+    return dataclasses.replace(ResumeMark(**record), written=written)
 
 
 def _is_same(file: storage.Location, given: str) -> bool:
@@ -69,18 +69,18 @@ class StoreFolder:
             self._lock.require_held()
 
     def write(self, name: str, content: bytes) -> None:
-        """Whole or not at all, even if the power fails."""
+        """Writes the file whole or not at all, even if the power fails."""
         self._require_held()
         (self._place / name).write(content)
 
     @property
     def is_finished(self) -> bool:
-        """Or was, before it lost its manifest."""
+        """Says whether the store was finished, even if it has since lost its manifest."""
         is_open = (self._place / PROGRESS).stat() and not (self._place / MANIFEST).stat()
         return not is_open and manifest.store_at(str(self.path)) is not None
 
-    def marks(self) -> list[Mark]:
-        """The latest comes last."""
+    def marks(self) -> list[ResumeMark]:
+        """Returns the saved marks, the latest last."""
         content = (self._place / PROGRESS).read_if_present()
         try:
             record = json_input.loads(content or b"")
@@ -89,7 +89,7 @@ class StoreFolder:
         except (ValueError, KeyError, TypeError):
             return []
 
-    def save_marks(self, marks: Sequence[Mark]) -> None:
+    def save_marks(self, marks: Sequence[ResumeMark]) -> None:
         record = {
             "format": manifest.FORMAT,
             "format_version": _MARKS_VERSION,
@@ -100,7 +100,7 @@ class StoreFolder:
         self.write(PROGRESS, json.dumps(record).encode())
         self._marked_at = time.monotonic()
 
-    def reaches(self, mark: Mark, token_bytes: int) -> bool:
+    def reaches(self, mark: ResumeMark, token_bytes: int) -> bool:
         present = store_output.output_to(self._place).sizes()
         return all(
             present.get(name, -1) >= size
@@ -181,7 +181,9 @@ def _require_free(place: storage.Location, out: str) -> None:
 
 @contextlib.contextmanager
 def claimed(out: str) -> Iterator[StoreFolder]:
-    """The folder, made if need be, for this process alone. If left empty, it goes again.
+    """Locks the folder for this process, making it if need be.
+
+    A new folder that stays empty is removed again.
 
     A replacement that was whole when its writer was killed takes its place first.
     """

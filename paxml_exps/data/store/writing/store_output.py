@@ -14,7 +14,7 @@ PARTS = ".parts"
 
 
 def of_split(names: Iterable[str], split: str) -> list[str]:
-    """Those that are of the split's shards."""
+    """Returns the names that belong to the split's shards."""
     endings = "|".join(map(re.escape, SHARD_ENDINGS))
     return [name for name in names if re.fullmatch(rf"{split}-\d{{5}}({endings})", name)]
 
@@ -25,7 +25,7 @@ class Output(abc.ABC):
         self._open: dict[str, IO[bytes]] = {}
 
     def sizes(self) -> dict[str, int]:
-        """Of what a kill has left of each file."""
+        """Returns how many bytes of each file have outlasted a kill."""
         return {name: size for name, size in self._folder.children().items() if size is not None}
 
     @abc.abstractmethod
@@ -33,7 +33,7 @@ class Output(abc.ABC):
         """Leaves of the split only these files, at these sizes. Some of them will grow again."""
 
     def file(self, name: str) -> IO[bytes]:
-        """At its end. It can be read too."""
+        """Returns the open file, positioned at its end. It can be read too."""
         if name not in self._open:
             self._open[name] = self._begin(name)
         self._open[name].seek(0, os.SEEK_END)
@@ -44,7 +44,7 @@ class Output(abc.ABC):
 
     @abc.abstractmethod
     def sync(self) -> None:
-        """After it, a kill loses nothing that has been appended."""
+        """Makes all that has been appended outlast a kill."""
 
     @abc.abstractmethod
     def finish(self, name: str) -> None: ...

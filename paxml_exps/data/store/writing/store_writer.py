@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +15,8 @@ SHARD_LENGTH = 1 << 28  # a shard ends with the document that takes it past so m
 
 
 @dataclasses.dataclass(frozen=True)
-class Written:
-    """A point that a writer can go back to."""
+class WriterPosition:
+    """Records how much a writer has written, so that it can go back to this point."""
 
     shards: tuple[Shard, ...] = ()  # the full ones
     documents: int = 0  # in the open one
@@ -54,7 +53,7 @@ class SplitWriter:
         split: str,
         token_bytes: int,
         separator: int | None,
-        start: Written,
+        start: WriterPosition,
         opener: int | None = None,
     ) -> None:
         """`opener` goes before each document, and `separator` after it."""
@@ -73,7 +72,7 @@ class SplitWriter:
     def _append(self, suffix: str, values: np.ndarray) -> None:
         self._output.file(self._name(suffix)).write(values.tobytes())
 
-    def write(self, documents: Sequence[Any]) -> None:
+    def write(self, documents: Sequence[np.ndarray | list[int]]) -> None:
         if documents:
             self.write_joined(np.concatenate(documents), np.array([*map(len, documents)]))
 
@@ -91,7 +90,9 @@ class SplitWriter:
             length = int(ends[count - 1])
             self._append(TOKENS, ids[:length])
             self._append(INDEX, (ends[:count] + before.length).astype(f"<u{INDEX_BYTES}"))
-            self.written = Written(before.shards, before.documents + count, before.length + length)
+            self.written = WriterPosition(
+                before.shards, before.documents + count, before.length + length
+            )
             ids, ends = ids[length:], ends[count:] - length
             if self.written.length >= SHARD_LENGTH:
                 self.end_shard()
@@ -116,4 +117,4 @@ class SplitWriter:
             index, index_sums = self._finish(INDEX, block_sums.ENDS_A_BLOCK * INDEX_BYTES)
             (self._folder / self._name(SUMS)).write(ids_sums + index_sums)
             shard = Shard(self._name(""), last.documents, last.length, ids, index)
-            self.written = Written((*last.shards, shard))
+            self.written = WriterPosition((*last.shards, shard))

@@ -11,7 +11,7 @@ import io
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -28,19 +28,25 @@ TOKENIZED = ".tokenized"  # the folder of the parts
 SMALL_PART = 2 << 20  # bytes
 _BYTES_A_DOCUMENT = 64  # beside its text, so that a batch of short lines is no larger in memory
 
+Document = bytes | encoders.Ids  # a text, or ids if that is what its file holds
+
 
 def token_bytes(pieces: int) -> int:
     return 2 if pieces <= 1 << 16 else 4
 
 
-def is_held_out(document: Any, share: float) -> bool:
-    """By the text alone, so that the copies of a document all go the same way."""
-    digest = hashlib.blake2b(document, digest_size=8).digest() if share else None
+def _bytes_of(document: Document) -> bytes:
+    return document if isinstance(document, bytes) else np.asarray(document).tobytes()
+
+
+def is_held_out(document: Document, share: float) -> bool:
+    """Decides by the content alone, so that the copies of a document all go the same way."""
+    digest = hashlib.blake2b(_bytes_of(document), digest_size=8).digest() if share else None
     return bool(digest and int.from_bytes(digest, "big") < share * 2**64)
 
 
-def texts_of(source: Source, how: documents.Reading, tally: documents.Tally) -> Iterator[Any]:
-    """Or MLPerf's ids."""
+def texts_of(source: Source, how: documents.Reading, tally: documents.Tally) -> Iterator[Document]:
+    """Yields the file's texts, or its ids if it is one of MLPerf's tokenized files."""
     if source.holds_ids:
         below = inputs.PIECES[inputs.MLPERF]
         with documents.naming(source.path):
@@ -56,7 +62,7 @@ def texts_of(source: Source, how: documents.Reading, tally: documents.Tally) -> 
         )
 
 
-def batches(found: Iterable[Any], most: int) -> Iterator[list[Any]]:
+def batches(found: Iterable[Document], most: int) -> Iterator[list[Document]]:
     batch, size = [], 0
     for document in found:
         batch.append(document)
@@ -68,8 +74,8 @@ def batches(found: Iterable[Any], most: int) -> Iterator[list[Any]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
-    """What all the tasks of one store have in common."""
+class TokenizingJob:
+    """Holds the settings that all the tasks of one store have in common."""
 
     out: str
     tokenizer_file: str  # in `out`
@@ -90,7 +96,7 @@ class Job:
     def parts(self) -> storage.Location:
         return storage.at(self.out) / TOKENIZED
 
-    def read(self, source: Source, tally: documents.Tally) -> Iterator[Any]:
+    def read(self, source: Source, tally: documents.Tally) -> Iterator[Document]:
         if not source.is_token_file:
             return texts_of(source, self.reading, tally)
         marks = self.framing.bos.id, self.framing.eos.id
@@ -101,17 +107,17 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Files for the worker to read, or texts that the driver has read."""
+    """A task is either files for the worker to read, or texts that the driver has read."""
 
     name: str  # of its part: a digest of all that decides what that holds
     sources: Sequence[Source] = ()
-    texts: Sequence[Any] = ()  # or ids, if that is what their file holds
+    texts: Sequence[Document] = ()
     is_kept: bool = False  # even if its part is small
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoded:
-    """Some documents of a part."""
+    """Holds the ids of some documents of a part."""
 
     ids: np.ndarray
     lengths: np.ndarray
@@ -147,10 +153,12 @@ def _encoder(out: str, name: str, sha256: str) -> encoders.Encoder:
     return encoder
 
 
-def _encoded(job: Job, batch: list[Any], empty_texts: int = 0) -> Encoded:
-    encoder, ids = _encoder(job.out, job.tokenizer_file, job.tokenizer_sha256), batch
-    if batch and isinstance(batch[0], bytes):
-        ids = [*encoder.encode(batch, job.threads)]
+def _encoded(job: TokenizingJob, batch: list[Document], empty_texts: int = 0) -> Encoded:
+    encoder = _encoder(job.out, job.tokenizer_file, job.tokenizer_sha256)
+    if texts := [document for document in batch if isinstance(document, bytes)]:
+        ids = [*encoder.encode(texts, job.threads)]
+    else:  # a batch never mixes texts and ids
+        ids = [document for document in batch if not isinstance(document, bytes)]
     return Encoded(
         np.concatenate(ids or [[]]).astype(f"<u{job.token_bytes}"),
         np.array([*map(len, ids)], np.int64),
@@ -159,8 +167,8 @@ def _encoded(job: Job, batch: list[Any], empty_texts: int = 0) -> Encoded:
     )
 
 
-def work(job: Job, task: Task) -> bytes | None:
-    """The part, or None once that is in `job.parts`."""
+def work(job: TokenizingJob, task: Task) -> bytes | None:
+    """Tokenizes a task. Returns its part, or None if the part was written into `job.parts`."""
     if job.version != paxml_exps.__version__:
         raise InputError(
             f"A worker has paxml_exps {paxml_exps.__version__}. Install {job.version} on each node."
