@@ -21,6 +21,8 @@ _API = {
     "api.smoking": ["Smoke"],
     "api.status": ["Status"],
     "api.stored": ["Evaluation"],
+    "api.stores.inspecting": ["Store", "StoreContents", "add_checksums", "inspect_data"],
+    "api.stores.preparing": ["prepare_data"],
     "api.sweeping": ["Ladder", "Sweep", "Trial"],
     "api.training": ["Peers"],
     "catalog.checks": ["Finding"],
@@ -45,6 +47,11 @@ if TYPE_CHECKING:
     from paxml_exps.api.smoking import Smoke as Smoke
     from paxml_exps.api.status import Status as Status
     from paxml_exps.api.stored import Evaluation as Evaluation
+    from paxml_exps.api.stores.inspecting import Store as Store
+    from paxml_exps.api.stores.inspecting import StoreContents as StoreContents
+    from paxml_exps.api.stores.inspecting import add_checksums as add_checksums
+    from paxml_exps.api.stores.inspecting import inspect_data as inspect_data
+    from paxml_exps.api.stores.preparing import prepare_data as prepare_data
     from paxml_exps.api.sweeping import Ladder as Ladder
     from paxml_exps.api.sweeping import Sweep as Sweep
     from paxml_exps.api.sweeping import Trial as Trial

@@ -16,7 +16,7 @@ from helpers import ONE_LAYER, ROOT, SPECS, command, forked, invoke, run_record
 from launching import GKE, ZONE, Cloud, dry_run, shellcheck, write_program
 
 from paxml_exps import secrecy
-from paxml_exps.api import launching
+from paxml_exps.api.launching import vetting as launching
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Setting
 from paxml_exps.errors import InputError

@@ -12,6 +12,7 @@ from paxml_exps.catalog.overrides import Data, Path, as_sets
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import export_options
 from paxml_exps.formats import checkpoint_files, job_folder
+from paxml_exps.formats.metrics_file import Row
 from paxml_exps.lookup.stored_run import StoredRun, find_run
 from paxml_exps.training import environment
 from paxml_exps.training.evaluation.sampling import Prompt, Sampling
@@ -40,7 +41,7 @@ class Run:
 
     @property
     def record(self) -> dict[str, Any]:
-        """All of run.json."""
+        """Returns all of run.json."""
         if record := job_folder.read_record(self.job_dir):
             return record
         raise InputError(f"{self.job_dir} has no run.json, so only its checkpoints can be read.")
@@ -58,26 +59,26 @@ class Run:
         return self.record["experiment"]
 
     @property
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         return self.record["attributes"]
 
     @property
-    def notices(self) -> list[dict[str, Any]]:
-        """The run's warnings, each with its `step` and `text`."""
+    def notices(self) -> list[dict[str, object]]:
+        """Returns the run's warnings, each with its `step` and `text`."""
         return self.record.get("notices", [])
 
     @property
-    def metrics(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl."""
+    def metrics(self) -> list[Row]:
+        """Returns the rows of metrics.jsonl."""
         return job_folder.read_metrics(self.job_dir)
 
     @property
     def checkpoints(self) -> list[int]:
-        """Their steps, oldest first."""
+        """Returns the steps that have a checkpoint, oldest first."""
         return list(checkpoint_files.CheckpointFiles(self.job_dir).steps())
 
     def status(self, target: str | None = None, slices: int | None = None) -> Status:
-        """Its progress, speed and lost time. `target` is for a run that recorded no plan."""
+        """Reports its progress, speed and lost time. `target` is for a run without a plan."""
         return status(self.job_dir, target, slices, self._modules)
 
     def _at(
@@ -87,7 +88,7 @@ class Run:
         return find_run(self.job_dir, step, *chosen)
 
     def weights(self, step: int | None = None) -> "dict[str, np.ndarray]":
-        """Those that validation uses, by name. A layer's names start with its number."""
+        """Returns the weights that validation uses. A layer's names start with its number."""
         return stored.weights(self._at(step))
 
     @with_notes

@@ -7,7 +7,8 @@ import logging
 from collections.abc import Generator, Iterator, Sequence
 
 from paxml_exps import notes, storage
-from paxml_exps.api import launching, training
+from paxml_exps.api import training
+from paxml_exps.api.launching import vetting as launching
 from paxml_exps.api.session import prepared
 from paxml_exps.catalog import source
 from paxml_exps.catalog.attributes import source_of_weights

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import os
 import shlex
 import signal
 import sys
@@ -13,12 +12,13 @@ from typing import Any
 
 import click
 
+from paxml_exps.api.stores import inspecting, preparing
+from paxml_exps.api.stores.inspecting import Store, StoreContents
 from paxml_exps.cli import options, output
-from paxml_exps.errors import InputError, StoppedError
+from paxml_exps.errors import StoppedError
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
 _AS_ASKED = "Default: as the tokenizer's config asks."
-_SPLITS = ("train", "validation")
 
 
 class _Messages(logging.Handler):
@@ -78,36 +78,39 @@ def _resumable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _print_counts(report: dict[str, Any]) -> None:
-    tokenizer = report["tokenizer"]
-    eos = "no EOS" if tokenizer["eos_id"] is None else f"EOS {tokenizer['eos_id']}"
-    added = {"bos_before_documents": "BOS before", "eos_after_documents": "EOS after"}
-    between = " and ".join(said for key, said in added.items() if report[key])
+def _print_counts(store: Store) -> None:
+    tokenizer = store.tokenizer
+    eos = "no EOS" if tokenizer.eos_id is None else f"EOS {tokenizer.eos_id}"
+    added = {"BOS before": store.bos_before_documents, "EOS after": store.eos_after_documents}
+    between = " and ".join(said for said, is_added in added.items() if is_added)
     between = f"{between} each document" if between else "no separators added"
-    eos = f"BOS {tokenizer['bos_id']}, {eos}" if report["bos_before_documents"] else eos
-    print(f"Token store {report['path']}: {report['bytes'] / 1e6:,.1f} MB, {between}")
-    print(f"Tokenizer: {tokenizer['name']}, {tokenizer['pieces']:,} pieces, {eos}\n")
-    columns = {"documents": "Documents", "tokens": "Tokens", "empty_texts": "Empty, left out"}
-    rows = [(name, *(f"{report[name][key]:,}" for key in columns)) for name in _SPLITS]
-    output.print_table(("Split", *columns.values()), rows, right=(1, 2, 3))
+    eos = f"BOS {tokenizer.bos_id}, {eos}" if store.bos_before_documents else eos
+    print(f"Token store {store.path}: {store.bytes / 1e6:,.1f} MB, {between}")
+    print(f"Tokenizer: {tokenizer.name}, {tokenizer.pieces:,} pieces, {eos}\n")
+    rows = [
+        (name, f"{split.documents:,}", f"{split.tokens:,}", f"{split.empty_texts:,}")
+        for name, split in (("train", store.train), ("validation", store.validation))
+    ]
+    output.print_table(("Split", "Documents", "Tokens", "Empty, left out"), rows, right=(1, 2, 3))
 
 
-def _print_contents(report: dict[str, Any]) -> None:
-    lengths = {name: report[name]["lengths"] for name in _SPLITS if report[name]["lengths"]}
+def _print_contents(store: StoreContents) -> None:
+    splits = {"train": store.train, "validation": store.validation}
+    lengths = {name: split.lengths for name, split in splits.items() if split.lengths}
     rows = [(name, *(f"{n:,}" for n in found.values())) for name, found in lengths.items()]
     print()
     output.print_table(("Tokens a document", *lengths["train"]), rows, right=range(1, 6))
-    for name in _SPLITS:
-        for sample in report[name]["samples"]:
-            print(f"\n{name}, document {sample['document']:,}: {sample['text']!r}")
-    window = report["window"]
+    for name, split in splits.items():
+        for sample in split.samples:
+            print(f"\n{name}, document {sample.document:,}: {sample.text!r}")
+    window = store.window
     print("\nTraining tokens as the model sees them. Each document begins a line:")
-    edges = sorted({0, *window["document_starts"], len(window["ids"])})
+    edges = sorted({0, *window.document_starts, len(window.ids)})
     for start, stop in itertools.pairwise(edges):
-        pairs = zip(window["ids"][start:stop], window["tokens"][start:stop], strict=True)
-        begun = "" if start in window["document_starts"] else "... "
+        pairs = zip(window.ids[start:stop], window.tokens[start:stop], strict=True)
+        begun = "" if start in window.document_starts else "... "
         print(f"  {begun}" + " ".join(f"{number}:{token!r}" for number, token in pairs))
-    print(f"\nThe checksums {'hold' if report['verified'] else 'were not verified'}.")
+    print(f"\nThe checksums {'hold' if store.verified else 'were not verified'}.")
 
 
 @click.group("data")
@@ -144,26 +147,26 @@ def command() -> None:
 @click.option("--text-field", default="text", show_default=True, metavar="NAME")
 @click.option(
     "--text-unit",
-    type=click.Choice(["line", "paragraph", "file"]),
+    type=click.Choice(preparing.TEXT_UNITS),
     default="line",
     show_default=True,
     help="What one document is in plain text.",
 )
 @click.option(
     "--token-type",
-    type=click.Choice(["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]),
+    type=click.Choice(preparing.TOKEN_TYPES),
     metavar="TYPE",
     help="Of the ids in token files without a header or index: uint8, uint16, int32 and so on.",
 )
 @click.option(
     "--workers",
-    type=click.IntRange(1, 16384),
+    type=click.IntRange(1, preparing.MOST_WORKERS),
     metavar="N",
     help="Processes that tokenize. Default: one for each core.",
 )
 @click.option(
     "--threads",
-    type=click.IntRange(1, 1024),
+    type=click.IntRange(1, preparing.MOST_THREADS),
     metavar="N",
     help="For each worker. Without --workers, there is then one worker.",
 )
@@ -172,58 +175,14 @@ def command() -> None:
     "--overwrite", is_flag=True, help="Replace a store in DIR, once the new one is whole."
 )
 @options.as_json
-def prepare(
-    out: str,
-    text_field: str,
-    text_unit: str,
-    token_type: str | None,
-    workers: int | None,
-    threads: int | None,
-    ray: str | None,
-    overwrite: bool,
-    as_json: bool,
-    **chosen: Any,
-) -> None:
+def prepare(paths: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
     """Tokenize files, folders, patterns or hf:// datasets for --data. Run it again to resume."""
-    from paxml_exps.catalog.inputs import VARIABLES
-    from paxml_exps.data.readers import documents
-    from paxml_exps.data.store import prepare as preparation
-    from paxml_exps.data.store import store_report
-    from paxml_exps.training import environment
-
-    if not chosen["train_tokenizer"]:
-        chosen["tokenizer"] = chosen["tokenizer"] or os.environ.get(VARIABLES["TOKENIZER"])
-    if bool(chosen["tokenizer"]) == bool(chosen["train_tokenizer"]):
-        raise InputError("Give either --tokenizer FILE (or t5), or --train-tokenizer PIECES.")
-    chosen["tokenizer"] = chosen["tokenizer"] or None
-    reading = documents.Reading(text_field, text_unit, token_type=token_type)
-    request = preparation.Request(**chosen, reading=reading)
-    environment.keep_off_metadata_server(
-        out, *request.paths, *request.validation, request.tokenizer
-    )
-    for variable, quiet in {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}.items():
-        os.environ.setdefault(variable, quiet)  # for TFRecord
-    only_ours = contextlib.redirect_stdout(sys.stderr)  # Ray prints its news
-    with _resumable(), _messages(), _progress("tokenizing") as progress, only_ours:
-        store = preparation.prepare(
-            request,
-            out,
-            workers=workers,
-            threads=threads,
-            ray=ray,
-            overwrite=overwrite,
-            progress=progress,
-        )
-    report = store_report.counts(store)
-    if not report["validation"]["documents"]:
-        output.note(
-            "The store has no validation data, so a run needs --set EVAL_INTERVAL_STEPS=0. "
-            "--validation PATH or --validation-share 0.01 would add some."
-        )
+    with _resumable(), _messages(), _progress("tokenizing") as progress:
+        store = preparing.prepare_data(*paths, out=out, progress=progress, **flags)
     if as_json:
-        output.print_json(report)
+        output.print_json(store.to_json())
     else:
-        _print_counts(report)
+        _print_counts(store)
         print(f"\nTo train on it, pass --data {shlex.quote(out)}")
 
 
@@ -239,7 +198,7 @@ def prepare(
 )
 @click.option(
     "--window",
-    type=click.IntRange(1, 1 << 16),
+    type=click.IntRange(1, inspecting.LONGEST_WINDOW),
     default=32,
     show_default=True,
     metavar="N",
@@ -249,34 +208,23 @@ def prepare(
 @options.as_json
 def inspect(folder: str, samples: int, window: int, verify: bool, as_json: bool) -> None:
     """Show a store's counts, lengths and samples. Exits 1 if a checksum fails."""
-    from paxml_exps.data.store import store_file, store_report
-    from paxml_exps.data.store.reading import TokenStore
-
-    store = TokenStore(os.path.expanduser(folder))
-    if verify:
-        with _progress("verifying") as progress:
-            store_report.verify(store, progress)
-    report = store_report.contents(store, samples, window) | {"verified": verify}
+    with _progress("verifying") as progress:
+        store = inspecting.inspect_data(
+            folder, samples=samples, window=window, verify=verify, progress=progress
+        )
     if as_json:
-        output.print_json(report)
+        output.print_json(store.to_json())
     else:
-        _print_counts(report)
-        _print_contents(report)
-        if not report["has_block_checksums"]:
-            output.note(
-                "The store lacks block checksums, so a run reads each shard whole before it first "
-                f"uses it. {store_file.how_to_add_sums(folder)} ends that."
-            )
+        _print_counts(store)
+        _print_contents(store)
+        for text in store.notes:
+            output.note(text)
 
 
 @command.command("add-checksums")
 @click.argument("folder", metavar="DIR")
 def add_checksums(folder: str) -> None:
     """Add block checksums to a store of an earlier release, so that runs start sooner on it."""
-    from paxml_exps.data.store.reading import TokenStore
-
-    store = TokenStore(os.path.expanduser(folder))
-    size = store.bytes_without_sums
     with _resumable(), _progress("reading") as progress:
-        store.add_sums(progress)
+        size = inspecting.add_checksums(folder, progress=progress)
     print(f"Every shard of {folder} has block checksums. {size / 1e6:,.1f} MB were read for them.")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from paxml_exps import storage
-from paxml_exps.api.launching import Launch
+from paxml_exps.api.launching.vetting import Launch
 from paxml_exps.cli import launch_job, output, targets
 from paxml_exps.errors import ExpsError
 from paxml_exps.launch import tpu

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from paxml_exps.api.launching import Launch, Request, prepare
+from paxml_exps.api.launching.vetting import Launch, Request, prepare
 from paxml_exps.cli import buckets, options
 from paxml_exps.launch import shell
 

@@ -2,7 +2,7 @@
 
 import click
 
-from paxml_exps.api.launching import Launch
+from paxml_exps.api.launching.vetting import Launch
 from paxml_exps.cli.launch_job import launcher, start
 from paxml_exps.launch import local
 from paxml_exps.stack.state import require_pax

@@ -7,7 +7,7 @@ import subprocess
 import click
 
 from paxml_exps.api.checking import report
-from paxml_exps.api.launching import Launch
+from paxml_exps.api.launching.vetting import Launch
 from paxml_exps.catalog import checks
 from paxml_exps.cli import output
 from paxml_exps.cli.launch_job import includes, launcher

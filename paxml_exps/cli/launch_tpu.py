@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from paxml_exps.api.launching import Launch
+from paxml_exps.api.launching.vetting import Launch
 from paxml_exps.cli import launch_job, output, targets
 from paxml_exps.cli.launch_job import dry_run, includes, launcher, run_or_print, start
 from paxml_exps.launch import tpu

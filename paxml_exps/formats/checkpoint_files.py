@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 from etils import epath
@@ -31,6 +31,13 @@ _NAME = re.compile(r"checkpoint_(\d+)")
 _ANY_NAME = re.compile(rf"checkpoint_(\d+)({re.escape(_HIDDEN)}\d+)?")
 
 
+class Unsent(TypedDict):
+    """Rows of metrics.jsonl that a checkpoint carries, since they may not be in that file yet."""
+
+    at: int  # the byte of the file at which they belong
+    rows: str
+
+
 @dataclasses.dataclass(frozen=True)
 class CheckpointRecord:
     """What verifies a checkpoint, and what an exact resume from it needs."""
@@ -48,7 +55,7 @@ class CheckpointRecord:
     is_milestone: bool = False
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
-    unsent_metrics: dict[str, Any] | None = None  # see metrics_file.py
+    unsent_metrics: Unsent | None = None
     rows: dict[str, int] | None = None  # that each token store has given, by its digest
 
     def to_bytes(self) -> bytes:
@@ -60,7 +67,7 @@ def _is_unfinished(names: Collection[str]) -> bool:
 
 
 def _survey(folder: storage.Location, pattern: re.Pattern[str]) -> dict[str, Collection[str]]:
-    """What each such folder holds. The oldest checkpoints of pmap runs are single files."""
+    """Lists what each such folder holds. The oldest checkpoints of pmap runs are single files."""
     sizes = {name: size for name, size in folder.children().items() if pattern.fullmatch(name)}
     inside = storage.in_parallel(lambda n: [n] if sizes[n] else (folder / n).children(), sizes)
     return dict(zip(sizes, inside, strict=True))
@@ -71,7 +78,7 @@ def step_of(name: str) -> int:
 
 
 def checkpoints_in(folder: storage.Address) -> dict[int, epath.Path]:
-    """By step, oldest first. `folder` holds them directly."""
+    """Returns the checkpoints that lie directly in `folder` by step, oldest first."""
     folder = storage.at(folder)
     found = {
         step_of(name): epath.Path(str(folder / name))
@@ -90,7 +97,7 @@ def require_unmoved(job_dir: storage.Location) -> None:
 
 
 def find_checkpoint(given: str, step: int | None = None) -> tuple[int, epath.Path]:
-    """Takes a checkpoint, a folder of them or a job folder. Without `step`, the newest."""
+    """Takes a checkpoint, a folder of them or a job folder. By default it finds the newest."""
     place = storage.at(given)
     if not place.exists():
         raise InputError(f"{given} does not exist. Name a job folder, or one checkpoint in it.")
@@ -114,8 +121,8 @@ def find_checkpoint(given: str, step: int | None = None) -> tuple[int, epath.Pat
     return step, found[step]
 
 
-def saved_weights(checkpoint: storage.Address) -> dict[str, Any] | None:
-    """Pax's tree of shapes and dtypes, if it wrote one. Raises ValueError if that is damaged."""
+def saved_weights(checkpoint: storage.Address) -> dict[str, object] | None:
+    """Returns Pax's tree of shapes and dtypes, if any. Raises ValueError if that is damaged."""
     text = (storage.at(checkpoint) / METADATA_FILE).read_if_present()
     if text is None:
         return None
@@ -130,7 +137,7 @@ def _parsed(text: bytes | None) -> CheckpointRecord | None:
 
 
 def note_in(checkpoint: storage.Address) -> CheckpointRecord | None:
-    """None for a checkpoint of stock Pax, or a note that is damaged."""
+    """Returns None for a checkpoint of stock Pax, or for a note that is damaged."""
     checkpoint = storage.at(checkpoint)
     if (own := (checkpoint / NOTE_FILE).read_if_present()) is not None:
         return _parsed(own)
@@ -139,7 +146,7 @@ def note_in(checkpoint: storage.Address) -> CheckpointRecord | None:
 
 
 def while_unfinished(checkpoint: storage.Location) -> storage.Location:
-    """Where it is written. On a disk, stock Pax goes by the name and not by the commit file."""
+    """Returns where it is written. On a disk, stock Pax goes by the name alone."""
     return (
         checkpoint if checkpoint.is_remote else checkpoint.parent / f"{checkpoint.name}{_HIDDEN}0"
     )
@@ -178,7 +185,7 @@ class CheckpointFiles:
         return checkpoints_in(self.folder)
 
     def notes_of(self, step: int) -> epath.Path:
-        """The folder for the input's place at that step."""
+        """Returns the folder for the input's place at that step."""
         return self.job_dir / NOTES / str(step)
 
     def has_bad_metadata(self, step: int, checkpoint: epath.Path) -> bool:
@@ -190,7 +197,7 @@ class CheckpointFiles:
             return True
 
     def drop_unused_notes(self, below: float = math.inf, above: int = -1) -> None:
-        """Those between these steps, but for the ones of checkpoints."""
+        """Deletes the notes between these steps that belong to no checkpoint."""
         folder, kept = self._job / NOTES, self.steps()
         for name in folder.children():
             if name.isdigit() and int(name) not in kept and above < int(name) < below:

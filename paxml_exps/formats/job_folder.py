@@ -10,7 +10,7 @@ from etils import epath
 from paxml_exps import json_input, secrecy, storage
 from paxml_exps.errors import InputError
 from paxml_exps.formats import kept_tokenizer
-from paxml_exps.formats.metrics_file import METRICS_FILE, damaged, rows_in
+from paxml_exps.formats.metrics_file import METRICS_FILE, Row, damaged, rows_in
 from paxml_exps.formats.record import RunRecord
 from paxml_exps.storage.lock import LEASE_FILE
 from paxml_exps.storage.mirror import Mirror
@@ -20,23 +20,21 @@ RUN_FILE = "run.json"
 LOG_FILE = "train.log"
 DIGESTS_FILE = "data-digests.json"
 SAVED_STEP = "saved_step"  # in run.json
-_OF_THE_USER = (
-    "attributes",
-    "code",
-    "history",
-    "starts",
-    "notices",
-)  # the keys that may quote their values
+# These keys may quote values that the user gave.
+_OF_THE_USER = ("attributes", "code", "history", "starts", "notices")
 _FIRST_FILES = (RUN_FILE, LOG_FILE, "experiment_cls_vars.txt", "model_params.txt")
 
 
-def read_metrics(folder: storage.Address) -> list[dict[str, Any]]:
-    """The rows of metrics.jsonl, without a last line that a crash cut short."""
+def read_metrics(folder: storage.Address) -> list[Row]:
+    """Returns the rows of metrics.jsonl, without a last line that a crash cut short."""
     return list(rows_in(folder))
 
 
 def read_record(folder: storage.Address) -> dict[str, Any]:
-    """The contents of run.json; nothing for a new folder, or one of stock Pax."""
+    """Returns all keys of run.json, to show or rewrite them. To use them, call `read_typed`.
+
+    A new folder has none, and neither has one of stock Pax.
+    """
     path = storage.at(folder) / RUN_FILE
     if (text := path.read_if_present()) is None:
         return {}
@@ -58,6 +56,7 @@ def read_record(folder: storage.Address) -> dict[str, Any]:
 
 
 def read_typed(folder: storage.Address) -> RunRecord | None:
+    """Returns run.json, or None if the folder has none. A damaged one is an InputError."""
     return RunRecord.of(record) if (record := read_record(folder)) else None
 
 
@@ -67,7 +66,7 @@ def has_run_files(folder: storage.Address) -> bool:
 
 
 def holds_run(folder: storage.Address) -> bool:
-    """False for an empty folder. Raises InputError for one that holds something else."""
+    """Returns False for an empty folder, and refuses one that holds anything but a run."""
     names = {name for name in storage.at(folder).children() if name[0] != "."} - {LEASE_FILE}
     if kept := kept_tokenizer.noted(folder) if names & {*kept_tokenizer.FOLDERS} else None:
         names.remove(kept.file.parent.name)  # a start writes these two before it has a record
@@ -93,7 +92,7 @@ def move_aside(folder: storage.Address) -> epath.Path | None:
 
 
 def mirror_of(folder: storage.Address, require_held: Callable[[], None] = lambda: None) -> Mirror:
-    """Where Pax and we write a job folder's small files."""
+    """Returns the mirror in which Pax and we write a job folder's small files."""
     return Mirror(
         folder, continued=["*tfevents*"], growing=[METRICS_FILE], before_sending=require_held
     )

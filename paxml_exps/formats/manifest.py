@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from paxml_exps import json_input, storage
 from paxml_exps.errors import InputError
@@ -20,6 +20,7 @@ INDEX_BYTES = 4
 DOCUMENTS_JOINED = 4096  # by MLPerf, before it cuts windows
 COPY_AGAIN = "Copy the store again, or run `paxml-exps data prepare` with --overwrite."
 _TWO_SHA256 = re.compile(r"[0-9a-f]{64} [0-9a-f]{64}")
+_Part = TypeVar("_Part")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Shard:
     length: int  # ids, with any separators
     tokens_sha256: str
     index_sha256: str
+
+    def __post_init__(self) -> None:
+        if not _TWO_SHA256.fullmatch(f"{self.tokens_sha256} {self.index_sha256}"):
+            raise ValueError(f"the checksums of {self.name}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,18 +73,18 @@ class Manifest:
 
     @property
     def separators(self) -> int:
-        """The ids that were added to each document."""
+        """Counts the ids that were added to each document."""
         return self.bos_before_documents + self.eos_after_documents
 
     @property
     def version(self) -> int:
-        """The lowest that can hold it. Version 2 added BOS."""
+        """Returns the lowest version of the format that can hold it. Version 2 added BOS."""
         return 2 if self.bos_before_documents else 1
 
     def split(self, name: str) -> StoredSplit:
         return {TRAIN: self.train, VALIDATION: self.validation}[name]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {"format": FORMAT, "format_version": self.version, **dataclasses.asdict(self)}
 
 
@@ -102,7 +107,7 @@ def _is_ours(manifest: storage.Location) -> bool:
 
 
 def store_at(data: str | None) -> Path | storage.Location | None:
-    """The folder of the store, whole or not, that a path names. A bucket may raise StorageError."""
+    """Finds the store, whole or not, that a path names. A bucket may raise StorageError."""
     if not data:
         return None
     place = storage.at(data)
@@ -119,30 +124,27 @@ def store_at(data: str | None) -> Path | storage.Location | None:
     return as_given if folder == place else as_given.parent
 
 
-def _built(cls: Any, record: dict[str, Any], **parts: Any) -> Any:
+def shard_from(record: object) -> Shard:
+    """Raises ValueError if the record is ill-formed."""
+    return _converted(record, Shard)
+
+
+def _converted(record: object, kind: type[_Part]) -> _Part:
     """Ignores other keys, so that a later release may add some, with defaults, within a version."""
-    built = cls(**{name: record[name] for name in cls.__annotations__ if name in record} | parts)
-    for name, kind in cls.__annotations__.items():
-        if name not in parts and not isinstance(getattr(built, name), kind):
-            raise TypeError(name)
-    return built
+    import msgspec  # a command that names no store does without it
+
+    try:
+        return msgspec.convert(record, kind)
+    except msgspec.ValidationError as problem:
+        raise ValueError(str(problem)) from None
 
 
-def shard_from(record: dict[str, Any]) -> Shard:
-    """Raises TypeError or ValueError if the record is ill-formed."""
-    shard: Shard = _built(Shard, record)
-    if not _TWO_SHA256.fullmatch(f"{shard.tokens_sha256} {shard.index_sha256}"):
-        raise ValueError(f"the checksums of {shard.name}")
-    return shard
-
-
-def _split(record: dict[str, Any], separators: int) -> StoredSplit:
-    shards = tuple(map(shard_from, record["shards"]))
-    split = _built(StoredSplit, record, shards=shards)
-    totals = sum(shard.documents for shard in shards), sum(shard.length for shard in shards)
-    if totals != (split.documents, split.tokens + separators * split.documents):
-        raise ValueError("its counts do not add up")
-    return split
+def _checked(found: Manifest) -> Manifest:
+    for split in (found.train, found.validation):
+        totals = sum(s.documents for s in split.shards), sum(s.length for s in split.shards)
+        if totals != (split.documents, split.tokens + found.separators * split.documents):
+            raise ValueError("its counts do not add up")
+    return found
 
 
 def read_manifest(folder: storage.Address) -> Manifest:
@@ -162,10 +164,7 @@ def read_manifest(folder: storage.Address) -> Manifest:
                 f"{folder} is a token store of version {record['format_version']}, and this "
                 f"release reads up to {VERSION}. Upgrade paxml_exps, or prepare the data again."
             )
-        separators = record["eos_after_documents"] + record.get("bos_before_documents", False)
-        splits = {name: _split(record[name], separators) for name in (TRAIN, VALIDATION)}
-        tokenizer = _built(StoredTokenizer, record["tokenizer"])
-        return _built(Manifest, record, tokenizer=tokenizer, **splits)
+        return _checked(_converted(record, Manifest))
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as problem:

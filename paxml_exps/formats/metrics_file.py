@@ -7,12 +7,13 @@ import logging
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TypedDict
 
 import msgspec
 
 from paxml_exps import json_input, storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats.checkpoint_files import Unsent
 from paxml_exps.storage.mirror import Mirror
 
 _log = logging.getLogger(__name__)
@@ -21,22 +22,25 @@ METRICS_FILE = "metrics.jsonl"
 _LONGEST_LINE = 1 << 20
 
 
-class _Row(msgspec.Struct):
-    """The keys that we read. An evaluation of the user's own may add others."""
-
+class _Stepped(TypedDict):
     step: int
-    loss: float | None = None
-    learning_rate: float | None = None
-    tokens_per_second: float | None = None
-    grad_norm: float | None = None
-    skipped_updates: int | None = None
-    eval_log_pplx: float | None = None
-    eval_tokens: int | None = None
-    dataset: str = ""
-    complete: bool = True
-    hellaswag_acc: float | None = None
-    hellaswag_acc_norm: float | None = None
-    hellaswag_items: int | None = None
+
+
+class Row(_Stepped, total=False):
+    """The keys of a row that we read. It keeps any others, such as a user's evaluation adds."""
+
+    loss: float | None
+    learning_rate: float | None
+    tokens_per_second: float | None
+    grad_norm: float | None
+    skipped_updates: int | None
+    eval_log_pplx: float | None
+    eval_tokens: int | None
+    dataset: str
+    complete: bool
+    hellaswag_acc: float | None
+    hellaswag_acc_norm: float | None
+    hellaswag_items: int | None
 
 
 def damaged(path: object, why: object) -> InputError:
@@ -48,8 +52,8 @@ def _blocks(file: storage.Location) -> Iterator[bytes]:
         yield from file.blocks()
 
 
-def _with_unsent(file: storage.Location, unsent: Mapping[str, Any] | None) -> Iterator[bytes]:
-    """The file as it would be, had the rows that a checkpoint carries reached it."""
+def _with_unsent(file: storage.Location, unsent: Unsent | None) -> Iterator[bytes]:
+    """Yields the file as it would be, had the rows that a checkpoint carries reached it."""
     left = unsent["at"] if unsent else 0
     if not unsent or (left and file.exists() and file.read(left - 1, 1) != b"\n"):
         yield from _blocks(file)
@@ -60,35 +64,38 @@ def _with_unsent(file: storage.Location, unsent: Mapping[str, Any] | None) -> It
     yield unsent["rows"].encode()
 
 
-def _parsed(path: object, blocks: Iterable[bytes]) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Each line with its row, but for a last one that a crash cut short."""
+def _parsed(path: object, blocks: Iterable[bytes]) -> Iterator[tuple[bytes, Row]]:
+    """Yields each line with its row, except a last one that a crash cut short."""
     number, rest = 0, b""
 
-    def row_of(line: bytes) -> dict[str, Any]:
+    def row_of(line: bytes) -> Row:
         row = json_input.loads(line.removeprefix(codecs.BOM_UTF8).decode())
-        msgspec.convert(row, _Row)
+        msgspec.convert(row, Row)
         return row
 
     for block in blocks:
         *lines, rest = (rest + block).split(b"\n")
         for line in lines + [rest] * (len(rest) > _LONGEST_LINE):
             number += 1
+            if not line.strip():
+                continue
             try:
-                yield from [(line, row_of(line))] if line.strip() else ()
+                row = row_of(line)
             except msgspec.ValidationError as problem:
                 raise damaged(path, f"line {number} is not a row: {problem}") from None
             except ValueError:
                 raise damaged(path, f"line {number} is not a row with a step") from None
+            yield line, row
     with contextlib.suppress(ValueError, msgspec.ValidationError):
         yield rest, row_of(rest)
 
 
-def rows_in(folder: storage.Address) -> Iterator[dict[str, Any]]:
+def rows_in(folder: storage.Address) -> Iterator[Row]:
     file = storage.at(folder) / METRICS_FILE
     return (row for _, row in _parsed(file, _blocks(file)))
 
 
-def _line(row: dict[str, Any]) -> bytes:
+def _line(row: Mapping[str, object]) -> bytes:
     """JSON has no NaN, so a figure that is not finite is null."""
     finite = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
@@ -104,7 +111,7 @@ class MetricsFile:
         self._size = self._safe = 0  # bytes written here; those that the job folder began with
         self._waiting = b""
 
-    def go_back_to(self, step: int, unsent: Mapping[str, Any] | None = None) -> None:
+    def go_back_to(self, step: int, unsent: Unsent | None = None) -> None:
         """Drops the rows of later steps. `unsent` is what `unsent()` gave at that step."""
         stored = self._mirror.folder / METRICS_FILE
         found = stored.stat()
@@ -119,7 +126,7 @@ class MetricsFile:
             kept.seek(0)
             storage.at(self._path).write(kept)
 
-    def add(self, row: dict[str, Any] | None) -> None:
+    def add(self, row: Mapping[str, object] | None) -> None:
         had_failed = bool(self._waiting)
         self._waiting += _line(row) if row else b""
         try:
@@ -133,8 +140,8 @@ class MetricsFile:
         else:
             self._size, self._waiting = self._size + len(self._waiting), b""
 
-    def unsent(self) -> dict[str, Any] | None:
-        """The rows that may not be in the job folder, and the byte at which they belong."""
+    def unsent(self) -> Unsent | None:
+        """Returns the rows that may not have reached the job folder yet."""
         at = min(max(self._mirror.sent(METRICS_FILE), self._safe), self._size)
         rows = b""
         if at < self._size:

@@ -60,11 +60,11 @@ class Makeup(msgspec.Struct, frozen=True, kw_only=True):
     first_weights: FirstWeights | None = None
     working_directory: str = ""
 
-    def replaced(self, **fields: Any) -> "Makeup":
+    def replaced(self, **fields: object) -> "Makeup":
         own = {name: getattr(self, name) for name in Makeup.__struct_fields__}
-        return Makeup(**own | fields)
+        return msgspec.structs.replace(Makeup(**own), **fields)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return msgspec.to_builtins(self.replaced())
 
 
@@ -75,12 +75,12 @@ class Period(msgspec.Struct, frozen=True):
     made_of: Makeup
 
 
-class _Ending(msgspec.Struct, frozen=True):
+class Ending(msgspec.Struct, frozen=True):
     state: RunState
     step: int
 
 
-class _Seconds(msgspec.Struct, frozen=True):
+class Seconds(msgspec.Struct, frozen=True):
     total: float
     start: float
     saves: float
@@ -89,33 +89,51 @@ class _Seconds(msgspec.Struct, frozen=True):
 class Start(msgspec.Struct, frozen=True):
     time: str
     step: int
-    after: _Ending | None = None
-    changed: dict[str, tuple[Any, Any]] = {}
-    steps: int = 0
+    after: Ending | None = None
+    changed: dict[str, tuple[object, object]] = {}
+    host: str | None = None
+    steps: int | None = None  # the step at which it was to end
     reached: int = 0
     loss: float | None = None
-    seconds: _Seconds | msgspec.UnsetType = msgspec.UNSET
+    seconds: Seconds | msgspec.UnsetType = (
+        msgspec.UNSET
+    )  # earlier releases did not time their starts
 
 
-class _Notice(msgspec.Struct, frozen=True):
+class Notice(msgspec.Struct, frozen=True):
     step: int
     text: str
 
 
-class _Hardware(msgspec.Struct, frozen=True):
+class Hardware(msgspec.Struct, frozen=True):
     kind: str
     devices: int
     target: str | None = None
     slices: int | None = None
 
 
-class _Plan(msgspec.Struct, frozen=True):
+class PlannedSpeed(msgspec.Struct, frozen=True):
     mfu: float
     tokens_per_second: float
 
 
+class Import(msgspec.Struct, frozen=True, kw_only=True):
+    """The model that `hf import` made a job folder from."""
+
+    model: str | None = None  # as the user named it
+    revision: str | None = None
+    model_type: str
+    params: int | None = None
+    dtype: str | None = None  # of its tensors
+    positions: int | None = None  # the longest sequence that its config allows
+    tokenizer: str  # the name of that file in the job folder
+
+
 class RunRecord(Makeup, frozen=True, kw_only=True):
-    """Its own makeup is that of the latest start that trained."""
+    """The keys of run.json that we read. Its own makeup is that of the latest start that trained.
+
+    It leaves out the keys that it does not know, so the file is never rewritten from it.
+    """
 
     format_version: int
     state: RunState
@@ -124,19 +142,24 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
     saved_step: int | None = None
     history: list[Period] | None = None  # a branch's begins with its parent's
     starts: list[Start] = []
-    notices: list[_Notice] = []
-    hardware: _Hardware | None = None
+    notices: list[Notice] = []
+    hardware: Hardware | None = None
     compiler_options: dict[str, str] | None = None  # only on a TPU
-    plan: _Plan | None = None
+    plan: PlannedSpeed | None = None
     versions: dict[str, str | None] = {}
+    imported: Import | None = None
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "RunRecord":
+    def of(cls, record: Mapping[str, object]) -> "RunRecord":
         return msgspec.convert(record, cls)
+
+    def with_makeup(self, made_of: Makeup) -> "RunRecord":
+        fields = {name: getattr(made_of, name) for name in Makeup.__struct_fields__}
+        return msgspec.structs.replace(self, **fields)
 
     @property
     def periods(self) -> list[Period]:
-        """Those before the present one. Formats 1 and 2 have only each start's changes."""
+        """Returns the periods before the present one. Formats 1 and 2 record only the changes."""
         if self.history is not None:
             return self.history
         found, attributes = list[Period](), self.attributes
@@ -148,16 +171,16 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
         return found
 
     def at(self, step: int) -> Makeup:
-        """What the run was made of as it took that step."""
+        """Returns what the run was made of as it took that step."""
         return next((each.made_of for each in self.periods if step <= each.until), self.replaced())
 
     def up_to(self, step: int) -> list[Period]:
-        """The periods of the run's first steps, the last of which ends there."""
+        """Returns the periods of the run's first steps. The last of them ends at `step`."""
         earlier = {each.until: each for each in reversed(self.periods) if 0 < each.until < step}
         return [*reversed(earlier.values()), *[Period(step, self.at(step))] * (step > 0)]
 
     def tokens_at(self, step: int) -> int | None:
-        """Those that the run has trained on by then, with any parent's."""
+        """Counts the tokens that the run and any parent have trained on by that step."""
         tokens = begins = 0
         for period in self.up_to(step):
             batches = period.made_of.input

@@ -247,7 +247,7 @@ class Catalog:
         if isinstance(name, type):
             return self._of_class(name).with_assignments(assignments or ())
         if record := imported.read(name):
-            entry = self.find(record["experiment"])
+            entry = self.find(record.experiment)
             now, wanted = entry.base.attributes, imported.attributes(record, name)
             changes = {key: value for key, value in wanted.items() if now.get(key, value) != value}
             entry = dataclasses.replace(entry, overrides=changes, imported=changes)

@@ -1,9 +1,9 @@
-"""From a job folder to a checkpoint, and the experiment that made it."""
+"""Finding a job folder's checkpoint, and the experiment that made it."""
 
 import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from paxml_exps import notes, secrecy, storage
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from etils import epath
 
     from paxml_exps.formats.pins import Pinned
+    from paxml_exps.formats.record import RunRecord
 
 # The whole set is scored, whatever the run did, unless --set says otherwise.
 _WHOLE_SET = {"EVAL_STEPS": -1, "EVAL_TIMEOUT_SECONDS": None}
@@ -41,7 +42,7 @@ class StoredRun:
 
     @property
     def without_data(self) -> Entry:
-        """The experiment for work that needs only the tokenizer, whatever became of the data."""
+        """Returns the experiment for work that needs the tokenizer, and none of the data."""
         if not self.tokenizer:
             return self.entry
         spec, changes = self.entry.spec, dict[str, str | None](TOKENIZER=self.tokenizer)
@@ -52,38 +53,35 @@ class StoredRun:
         return dataclasses.replace(self.entry, overrides={**self.entry.overrides, **changes})
 
     def digest_in_data(self) -> str | None:
-        """That of the run's tokenizer, in the form in which the token store has it."""
-        other = _stores_form(self.entry, self.tokenizer)
-        is_own = other and manifest.sha256_of(str(self.tokenizer)) == self.tokenizer_digest
-        return other if is_own else self.tokenizer_digest
+        """Returns the digest of the run's tokenizer, in the form that the token store has."""
+        forms = _two_forms(self.entry, self.tokenizer)
+        return forms[1] if forms and forms[0] == self.tokenizer_digest else self.tokenizer_digest
 
 
-def _stores_form(entry: Entry, tokenizer: str | None) -> str | None:
-    """The digest of the store's tokenizer, if that is this one in another file's form."""
+def _two_forms(entry: Entry, tokenizer: str | None) -> tuple[str, str] | None:
+    """Returns the digests of this tokenizer and the store's, if they are two forms of one."""
     spec = entry.spec
     data = inputs.chosen_inputs(spec.values, spec.overrides).data if spec.reads_data else None
     stored, file = inputs.stored_tokenizer(data), inputs.tokenizer_in_store(data)
     if not (stored and file and tokenizer and storage.at(tokenizer).stat()):
         return None
-    if stored.sha256 == manifest.sha256_of(tokenizer):
+    if stored.sha256 == (digest := manifest.sha256_of(tokenizer)):
         return None
     from paxml_exps.data.store import encoders
 
     contents = (storage.at(each).read() for each in (tokenizer, file))
-    return stored.sha256 if encoders.are_alike(*contents) else None
+    return (digest, stored.sha256) if encoders.are_alike(*contents) else None
 
 
-def _as_trained(record: dict[str, Any], step: int) -> dict[str, Any]:
-    """The run's attributes, with the model as it was at the step, and paths that hold from here."""
-    from paxml_exps.formats.record import RunRecord
+def _as_trained(record: "RunRecord | None", step: int) -> dict[str, Any]:
+    """Returns a run's attributes, with the model as of that step and paths that hold from here."""
+    if not record:
+        return {}
+    then = record.at(step).attributes
+    trained = record.attributes | {n: then[n] for n in weights_meaning.NAMES if n in then}
 
-    then = RunRecord.of(record).at(step).attributes if record else {}
-    trained = record.get("attributes", {}) | {
-        n: then[n] for n in weights_meaning.NAMES if n in then
-    }
-
-    def from_here(value: Any) -> Any:
-        path = os.path.join(record.get("working_directory", ""), str(value))
+    def from_here(value: object) -> object:
+        path = os.path.join(record.working_directory, str(value))
         return path if value not in (None, *inputs.PIECES) and os.path.exists(path) else value
 
     for name in set(_PATHS) & set(trained):
@@ -102,15 +100,17 @@ def _decides_score(name: str) -> bool:
 
 
 def _is_stated(spec: Spec, name: str) -> bool:
-    """Whether another class than the run's keeps its own value."""
+    """Tells whether another class than the run's keeps its own value."""
     setting = spec.settings[name]
     if name in _PATHS:
         return setting.value is not None
     return setting.by_user or _decides_score(name)
 
 
-def _from_record(spec: Spec, trained: dict[str, Any], is_other_class: bool) -> dict[str, Any]:
-    """The overrides that turn today's class into the run's experiment."""
+def _from_record(
+    spec: Spec, trained: Mapping[str, object], is_other_class: bool
+) -> dict[str, object]:
+    """Returns the overrides that turn today's class into the run's experiment."""
     now = spec.attributes
     # Only as overrides do DATA and TOKENIZER come before the environment's.
     return {
@@ -144,8 +144,10 @@ def _require_recorded_tokenizer(entry: Entry, given: str) -> None:
         )
 
 
-def _kept_copy(job_dir: storage.Address, trained: dict[str, Any], digest: str | None) -> str | None:
-    """The job folder's tokenizer, where it can stand in for the run's TOKENIZER."""
+def _kept_copy(
+    job_dir: storage.Address, trained: Mapping[str, object], digest: str | None
+) -> str | None:
+    """Returns the job folder's tokenizer, where it can stand in for the run's TOKENIZER."""
     from paxml_exps.formats import kept_tokenizer
 
     is_named = digest or trained.get("TOKENIZER") not in (None, *inputs.PIECES)
@@ -171,19 +173,17 @@ def _own_tokenizer(kept: str | None, given: str | None) -> str | None:
 
 
 def _entry(
-    record: dict[str, Any], name: str | type | None, modules: Sequence[str], given: str
+    record: "RunRecord | None", name: str | type | None, modules: Sequence[str], given: str
 ) -> Entry:
-    if not (name or record):
+    if not (wanted := name or (record and record.experiment)):
         raise InputError(f"{given} has no run.json to say what it is. Pass --experiment NAME.")
     try:
-        return Catalog(modules).find(name or record["experiment"])
+        return Catalog(modules).find(wanted)
     except InputError as problem:
         if name or modules:
             raise
-        raise InputError(
-            f"{problem}\nRun this from {record.get('working_directory', 'where it was trained')}, "
-            "or pass --module."
-        ) from None
+        place = (record and record.working_directory) or "where it was trained"
+        raise InputError(f"{problem}\nRun this from {place}, or pass --module.") from None
 
 
 def find_run(
@@ -202,13 +202,14 @@ def find_run(
     environment.keep_off_metadata_server(folder)
     pinned = Pinned(folder, step)
     step, checkpoint = pinned.step, pinned.checkpoint
-    record = job_folder.read_record(checkpoint.parent.parent)
-    if imported.KEY in record:
-        record["attributes"] = imported.attributes(record, str(checkpoint.parent.parent))
+    record = job_folder.read_typed(checkpoint.parent.parent)
+    if record and record.imported:
+        moved = imported.attributes(record, str(checkpoint.parent.parent))
+        record = record.with_makeup(record.replaced(attributes=moved))
     entry = _entry(record, name, modules, folder)
-    is_other_class = record.get("experiment") != entry.base.path
-    then, digest = _as_trained(record, step), record.get("input", {}).get("tokenizer")
-    if imported.KEY in record:
+    is_other_class = not record or record.experiment != entry.base.path
+    then, digest = _as_trained(record, step), record.input.tokenizer if record else None
+    if record and record.imported:
         kept = then["TOKENIZER"]
     elif kept := _kept_copy(checkpoint.parent.parent, then, digest):
         then["TOKENIZER"] = kept
@@ -235,44 +236,38 @@ def find_run(
     return StoredRun(entry, step, checkpoint, digest, own, pinned)
 
 
-def entry_as_run(record: dict[str, Any], modules: Sequence[str]) -> Entry:
-    """The experiment of a run's latest start, without its files and its secrets."""
+def entry_as_run(record: "RunRecord", modules: Sequence[str]) -> Entry:
+    """Returns the experiment of a run's latest start, without its files and its secrets."""
     entry = _entry(record, None, modules, "")
     of_files = (*names_with(Fact.PATH), "DATA_WEIGHTS", "TARGET_CORPUS")
     attributes = {
-        k: v
-        for k, v in record["attributes"].items()
-        if not (k in of_files or secrecy.is_withheld(v))
+        k: v for k, v in record.attributes.items() if not (k in of_files or secrecy.is_withheld(v))
     }
     return dataclasses.replace(entry, overrides=_from_record(entry.base, attributes, False))
 
 
-def _record_of_begun(job_dir: Path | None) -> dict[str, Any]:
-    """Empty unless the folder is within reach, and has a checkpoint to go on from."""
+def _record_of_begun(job_dir: Path | None) -> "RunRecord | None":
+    """Returns None unless the folder is within reach, and has a checkpoint to go on from."""
     from paxml_exps.formats import job_folder
     from paxml_exps.formats.checkpoint_files import CheckpointFiles
 
     with contextlib.suppress(ExpsError), storage.briefly():  # the run's conditions report it
         if job_dir and CheckpointFiles(folder := os.fspath(job_dir)).steps():
-            return job_folder.read_record(folder)
-    return {}
+            return job_folder.read_typed(folder)
+    return None
 
 
-def _with_data_at(record: dict[str, Any], step: int) -> dict[str, Any]:
-    """The record with the data that the run read then. The same data keeps its latest path."""
-    from paxml_exps.formats.record import RunRecord
-
-    if not record:
-        return record
-    then = (latest := RunRecord.of(record)).at(step)
-    if (then.input.data, then.input.contents) != (latest.input.data, latest.input.contents):
-        return record | then.to_json()
+def _with_data_at(record: "RunRecord", step: int) -> "RunRecord":
+    """Returns the record with the data that the run read then. The same data keeps its new path."""
+    then = record.at(step)
+    if (then.input.data, then.input.contents) != (record.input.data, record.input.contents):
+        return record.with_makeup(then)
     shares = {name: then.attributes[name] for name in ["DATA_WEIGHTS"] if name in then.attributes}
-    return record | {"attributes": record["attributes"] | shares}
+    return record.with_makeup(record.replaced(attributes=record.attributes | shares))
 
 
 def _of_parent(parent: str, job_dir: Path | None) -> tuple[dict[str, Any], str | None]:
-    """Its attributes, and its copy of the tokenizer.
+    """Returns the parent's attributes, and its copy of the tokenizer.
 
     A branch that has begun knows itself what it read, whatever has become of its parent.
     """
@@ -280,24 +275,24 @@ def _of_parent(parent: str, job_dir: Path | None) -> tuple[dict[str, Any], str |
     from paxml_exps.formats.checkpoint_files import find_checkpoint
 
     if job_dir and (record := _record_of_begun(job_dir)):
-        folder, step = os.fspath(job_dir), record["step"]
+        folder, step = os.fspath(job_dir), record.step
     else:
         try:
             step, checkpoint = find_checkpoint(parent)
         except InputError:
-            if not (job_dir and (record := job_folder.read_record(folder := os.fspath(job_dir)))):
+            if not (job_dir and (record := job_folder.read_typed(folder := os.fspath(job_dir)))):
                 raise
-            step = record["step"]
+            step = record.step
         else:
             folder = str(checkpoint.parent.parent)
-            record = _with_data_at(job_folder.read_record(folder), step)
+            if record := job_folder.read_typed(folder):
+                record = _with_data_at(record, step)
     trained = _as_trained(record, step)
-    return trained, _kept_copy(folder, trained, record.get("input", {}).get("tokenizer"))
+    return trained, _kept_copy(folder, trained, record.input.tokenizer if record else None)
 
 
-def _for_raw_data(trained: dict[str, Any], kept: str | None, data: str | None) -> str | None:
-    """The parent's TOKENIZER for as long as that is what it was, and then the parent's copy."""
-    recorded = trained.get("TOKENIZER")
+def _for_raw_data(recorded: str | None, kept: str | None, data: str | None) -> str | None:
+    """Returns the parent's TOKENIZER while that is unchanged, and otherwise the parent's copy."""
     if not kept or recorded in (inputs.T5, inputs.DEMO):
         return recorded
     if recorded == inputs.MLPERF:
@@ -306,7 +301,7 @@ def _for_raw_data(trained: dict[str, Any], kept: str | None, data: str | None) -
     return recorded if _is_copy(recorded, kept) and not is_of_store else kept
 
 
-def _from_parent(spec: Spec, parent: str, job_dir: Path | None) -> dict[str, Any]:
+def _from_parent(spec: Spec, parent: str, job_dir: Path | None) -> Mapping[str, object]:
     chosen = inputs.chosen_inputs(spec.values, spec.overrides)
     if not chosen.data:
         trained, kept = _of_parent(parent, job_dir)
@@ -314,13 +309,13 @@ def _from_parent(spec: Spec, parent: str, job_dir: Path | None) -> dict[str, Any
             return {}
         taken = {name: trained.get(name) for name in _OF_DATA}
         if not inputs.store_of(data := inputs.main_corpus(trained["DATA"])):
-            taken["TOKENIZER"] = _for_raw_data(trained, kept, data)
+            taken["TOKENIZER"] = _for_raw_data(trained.get("TOKENIZER"), kept, data)
         return taken
     if not (inputs.store_of(chosen.data) or os.environ.get(inputs.VARIABLES["TOKENIZER"])):
         with contextlib.suppress(InputError):  # the parent may be only on the run's machines
             trained, kept = _of_parent(parent, job_dir)
             if kept and trained["TOKENIZER"] != chosen.tokenizer:
-                return {"TOKENIZER": _for_raw_data(trained, kept, chosen.data)}
+                return {"TOKENIZER": _for_raw_data(trained.get("TOKENIZER"), kept, chosen.data)}
     return {}
 
 
@@ -330,7 +325,7 @@ def with_parents_data(entry: Entry, job_dir: Path | None = None, *, fresh: bool 
     A run from an import leaves its tokenizer to a store that has the same one in another form.
     """
     spec, imports = entry.spec, entry.imported.get("TOKENIZER")
-    if imports and imports == entry.overrides.get("TOKENIZER") and _stores_form(entry, imports):
+    if imports and imports == entry.overrides.get("TOKENIZER") and _two_forms(entry, imports):
         return dataclasses.replace(entry, overrides={**entry.overrides, "TOKENIZER": None})
     if not ((parent := spec.attributes.get("BRANCH_FROM")) and spec.reads_data):
         return entry

@@ -4,7 +4,6 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import markupsafe
 import matplotlib
@@ -12,7 +11,7 @@ import numpy as np
 from matplotlib import figure, ticker
 from matplotlib.axes import Axes
 
-from paxml_exps.reporting.reading import CURVES_IF_SCORED, Run
+from paxml_exps.reporting.reading import CURVES_IF_SCORED, ReportedRun
 from paxml_exps.sweeps.law import Forecast
 from paxml_exps.sweeps.outcomes import ENDED, Outcome
 from paxml_exps.sweeps.ranking import is_number, is_spread_by_factors
@@ -44,7 +43,7 @@ def _axes(x_label: str, y_label: str = "") -> Axes:
 
 
 def log_ticks(low: float, high: float) -> list[float]:
-    """Round values, and enough of them to read a logarithmic axis by."""
+    """Returns round values, and enough of them to read a logarithmic axis by."""
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for steps in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7)):
         values = (float(f"{step}e{power}") for power in powers for step in steps)
@@ -63,7 +62,9 @@ def _make_logarithmic(axes: Axes, which: str, labels: str | ticker.Formatter = "
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _line(axes: Axes, run: Run, xs: Sequence[float], ys: Sequence[float], mark: str | None) -> None:
+def _line(
+    axes: Axes, run: ReportedRun, xs: Sequence[float], ys: Sequence[float], mark: str | None
+) -> None:
     is_grey = run.colour == GREY
     axes.plot(
         xs,
@@ -76,30 +77,31 @@ def _line(axes: Axes, run: Run, xs: Sequence[float], ys: Sequence[float], mark: 
     )
 
 
-def _draw(axes: Axes, run: Run, key: str) -> None:
+def _draw(axes: Axes, run: ReportedRun, key: str) -> None:
     datasets: Sequence[str | None] = run.datasets if key == "eval_log_pplx" else [None]
     for number, dataset in enumerate(datasets):
-        rows = run.series(key, dataset)
+        rows, values = run.series(key, dataset), run.values(key, dataset)
         has_marks = dataset is not None or len(rows) == 1 or key in CURVES_IF_SCORED
         mark = _MARKERS[number % len(_MARKERS)] if has_marks else None
-        _line(axes, run, [row["step"] for row in rows], [row[key] for row in rows], mark)
-        if partial := [(row["step"], row[key]) for row in rows if not row.get("complete", True)]:
+        _line(axes, run, [row["step"] for row in rows], values, mark)
+        points = zip(rows, values, strict=True)
+        if partial := [(row["step"], y) for row, y in points if not row.get("complete", True)]:
             size = 3 if run.colour == GREY else 6
             axes.plot(*zip(*partial, strict=True), "o", color=run.colour, mfc="white", ms=size)
     for restart in run.restarts if run.colour != GREY else ():
-        axes.axvline(restart["step"], color=run.colour, linewidth=0.8, linestyle=":", alpha=0.7)
+        axes.axvline(restart.step, color=run.colour, linewidth=0.8, linestyle=":", alpha=0.7)
 
 
-def _leave_out_blow_ups(axes: Axes, runs: Sequence[Run]) -> None:
+def _leave_out_blow_ups(axes: Axes, runs: Sequence[ReportedRun]) -> None:
     """One run whose loss explodes must not flatten the curves of the others."""
     low, high = axes.dataLim.intervaly
-    firsts = [rows[0]["loss"] for run in runs if (rows := run.series("loss"))]
+    firsts = [losses[0] for run in runs if (losses := run.values("loss"))]
     top = _BLOWN_UP * float(np.median(firsts)) if len(firsts) > 1 else math.inf
     if low < top < high:
         axes.set_ylim(low - 0.05 * (top - low), top)
 
 
-def against_steps(runs: Sequence[Run], key: str) -> markupsafe.Markup | None:
+def against_steps(runs: Sequence[ReportedRun], key: str) -> markupsafe.Markup | None:
     """The first run is drawn on top."""
     if not any(run.series(key) for run in runs):
         return None
@@ -113,11 +115,11 @@ def against_steps(runs: Sequence[Run], key: str) -> markupsafe.Markup | None:
     if key in ("learning_rate", "tokens_per_second"):
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter(ticker.EngFormatter() if key[0] == "t" else "{x:.3g}")
-    values = [row[key] for run in runs for row in run.series(key)]
+    values = [value for run in runs for value in run.values(key)]
     if key == "grad_norm" and min(values) > 0:
         _make_logarithmic(axes, "y")
     if key == "learning_rate":
-        peaks = [max(row[key] for row in rows) for run in runs if (rows := run.series(key))]
+        peaks = [max(rates) for run in runs if (rates := run.values(key))]
         if is_spread_by_factors(peaks):
             axes.set_ylim(min(peaks) / 30, max(peaks) * 1.5)
             _make_logarithmic(axes, "y")
@@ -127,7 +129,7 @@ def against_steps(runs: Sequence[Run], key: str) -> markupsafe.Markup | None:
 
 
 def _validations(
-    runs: Sequence[Run], per_token: Callable[[Outcome], float], label: str
+    runs: Sequence[ReportedRun], per_token: Callable[[Outcome], float], label: str
 ) -> Axes | None:
     axes = _axes(label, _LOSS)
     for run in reversed(runs):
@@ -135,26 +137,26 @@ def _validations(
         rows = [row for row in run.series("eval_log_pplx", found.dataset) if row["step"]]
         if rows and found.record and found.tokens and (each := per_token(found)):
             xs = [float((found.record.tokens_at(row["step"]) or 0) * each) for row in rows]
-            _line(axes, run, xs, [row["eval_log_pplx"] for row in rows], "o")
+            _line(axes, run, xs, [row["eval_log_pplx"] or 0.0 for row in rows], "o")
     if not axes.lines:
         return None
     _leave_out_blow_ups(axes, runs)
     return axes
 
 
-def against_tokens(runs: Sequence[Run]) -> markupsafe.Markup | None:
+def against_tokens(runs: Sequence[ReportedRun]) -> markupsafe.Markup | None:
     if axes := _validations(runs, lambda _: 1, "Tokens"):
         _make_logarithmic(axes, "x", ticker.EngFormatter())
     return _svg(axes) if axes else None
 
 
-def against_flops(runs: Sequence[Run]) -> markupsafe.Markup | None:
+def against_flops(runs: Sequence[ReportedRun]) -> markupsafe.Markup | None:
     if axes := _validations(runs, lambda found: found.flops_per_token or 0, "FLOPs"):
         _make_logarithmic(axes, "x")
     return _svg(axes) if axes else None
 
 
-def _mark_loss(axes: Axes, run: Run, x: float) -> None:
+def _mark_loss(axes: Axes, run: ReportedRun, x: float) -> None:
     """A run that was cut short is hollow. One that diverged is a cross at the top."""
     if (found := run.outcome).loss is None:
         axes.plot(x, 1, "x", color=_RED, transform=axes.get_xaxis_transform(), clip_on=False)
@@ -163,12 +165,14 @@ def _mark_loss(axes: Axes, run: Run, x: float) -> None:
         axes.plot(x, found.loss, "o", color=run.colour, markerfacecolor=inside)
 
 
-def against_value(runs: Sequence[Run], name: str, texts: Sequence[str]) -> markupsafe.Markup:
+def against_value(
+    runs: Sequence[ReportedRun], name: str, texts: Sequence[str]
+) -> markupsafe.Markup:
     """The first run is the best. `texts` are the runs' values as the page writes them."""
     axes = _axes(name, _LOSS)
-    values: list[Any] = [run.outcome.attributes.get(name) for run in runs]
-    labels = None if all(map(is_number, values)) else sorted(set(texts))
-    places = [labels.index(text) for text in texts] if labels else values
+    values = [value for run in runs if is_number(value := run.outcome.attributes.get(name))]
+    labels = None if len(values) == len(runs) else sorted(set(texts))
+    places: Sequence[float] = [labels.index(text) for text in texts] if labels else values
     for run, place in reversed(list(zip(runs, places, strict=True))):
         _mark_loss(axes, run, place)
     axes.plot(places[0], runs[0].outcome.loss or 0, "*", color=runs[0].colour, markersize=16)
@@ -176,8 +180,8 @@ def against_value(runs: Sequence[Run], name: str, texts: Sequence[str]) -> marku
         _make_logarithmic(axes, "y")
     if labels:
         cut = [t if len(t) <= _LONGEST_LABEL else f"…{t[1 - _LONGEST_LABEL :]}" for t in labels]
-        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, cut)) > 50 else {}
-        axes.set_xticks(range(len(labels)), cut, parse_math=False, **slant)
+        angle, side = (30, "right") if sum(map(len, cut)) > 50 else (0, "center")
+        axes.set_xticks(range(len(labels)), cut, parse_math=False, rotation=angle, ha=side)
         axes.set_xlim(-0.5, len(labels) - 0.5)
     elif is_spread_by_factors(values):
         _make_logarithmic(axes, "x")
@@ -186,7 +190,7 @@ def against_value(runs: Sequence[Run], name: str, texts: Sequence[str]) -> marku
     return _svg(axes)
 
 
-def of_ladder(runs: Sequence[Run], forecast: Forecast | None) -> markupsafe.Markup | None:
+def of_ladder(runs: Sequence[ReportedRun], forecast: Forecast | None) -> markupsafe.Markup | None:
     if not (rungs := [(run, flops) for run in runs if (flops := run.outcome.flops)]):
         return None
     axes = _axes("FLOPs", _LOSS)

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.formats import job_folder, metrics_file
 from paxml_exps.formats.checkpoint_files import require_unmoved
+from paxml_exps.formats.metrics_file import Row
+from paxml_exps.formats.record import Ending, RunRecord, RunState, Start
 from paxml_exps.reporting.thinning import is_figure, thinned
 from paxml_exps.sweeps.outcomes import Outcome, outcome_of
 from paxml_exps.sweeps.record import SweepRecord
@@ -24,10 +25,10 @@ CURVES_IF_SCORED = {"hellaswag_acc_norm": "HellaSwag acc_norm", "hellaswag_acc":
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class ReportedRun:
     name: str
-    record: dict[str, Any]
-    rows: list[dict[str, Any]]  # of a long run, those that shape its curves
+    record: RunRecord
+    rows: list[Row]  # of a long run, those that shape its curves
     colour: str = ""
     dash: str = "solid"
     speed: float | None = None  # the median over all its rows
@@ -38,11 +39,15 @@ class Run:
     def outcome(self) -> Outcome:
         return self.as_trial or outcome_of(self.name, self.record, self.rows)
 
-    def series(self, key: str, dataset: str | None = None) -> list[dict[str, Any]]:
+    def series(self, key: str, dataset: str | None = None) -> list[Row]:
         rows = (row for row in self.rows if dataset in (None, row.get("dataset", "")))
         return [row for row in rows if is_figure(row.get(key))]
 
-    def last(self, key: str, dataset: str | None = None) -> dict[str, Any] | None:
+    def values(self, key: str, dataset: str | None = None) -> list[float]:
+        """Returns the figure of each row in that series."""
+        return [value for row in self.series(key, dataset) if is_figure(value := row.get(key))]
+
+    def last(self, key: str, dataset: str | None = None) -> Row | None:
         rows = (row for row in reversed(self.rows) if dataset in (None, row.get("dataset", "")))
         return next((row for row in rows if key in row), None)
 
@@ -51,26 +56,22 @@ class Run:
         return list(dict.fromkeys(row.get("dataset", "") for row in self.series("eval_log_pplx")))
 
     @property
-    def restarts(self) -> list[dict[str, Any]]:
-        """Without the starts that only take a trial on from a halving."""
-        pauses = (
-            [{"state": "finished", "step": s} for s in self.sweep.halve_at] if self.sweep else []
-        )
-        return [
-            start for start in self.record.get("starts", [])[1:] if start.get("after") not in pauses
-        ]
+    def restarts(self) -> list[Start]:
+        """Leaves out the starts that only take a trial on from a halving."""
+        pauses = [Ending(RunState.FINISHED, s) for s in self.sweep.halve_at] if self.sweep else []
+        return [start for start in self.record.starts[1:] if start.after not in pauses]
 
 
-def _run(name: str, path: storage.Location) -> Run | None:
+def _run(name: str, path: storage.Location) -> ReportedRun | None:
     require_unmoved(path)
-    if not (record := job_folder.read_record(path)):
+    if not (record := job_folder.read_typed(path)):
         return None
     keys = [*CURVES, *CURVES_IF_NONZERO, *CURVES_IF_SCORED]
     rows, speed = thinned(metrics_file.rows_in(path), keys)
-    return Run(name, record, rows, speed=speed)
+    return ReportedRun(name, record, rows, speed=speed)
 
 
-def _trials(path: storage.Location, sweep: SweepRecord, prefix: str) -> Iterator[Run]:
+def _trials(path: storage.Location, sweep: SweepRecord, prefix: str) -> Iterator[ReportedRun]:
     for trial in sweep.trials:
         if run := _run(prefix + trial.folder, path / trial.folder):
             yield dataclasses.replace(run, as_trial=run.outcome.as_trial(trial, sweep), sweep=sweep)
@@ -84,9 +85,9 @@ def _no_run(folder: str, path: storage.Location) -> InputError:
     return InputError(f"{folder} {why}. Name the job folder of a run{hint}.")
 
 
-def read_runs(folders: Sequence[str]) -> list[Run]:
+def read_runs(folders: Sequence[str]) -> list[ReportedRun]:
     """A sweep's folder stands for those of its trials that have started."""
-    runs: dict[str, Run] = {}
+    runs: dict[str, ReportedRun] = {}
     for folder in (folders := list(dict.fromkeys(folders))):
         if run := _run(folder, path := storage.at(folder)):
             runs.setdefault(folder, run)

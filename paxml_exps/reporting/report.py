@@ -6,18 +6,17 @@ import importlib.resources
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jinja2
 import markupsafe
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS
 from paxml_exps.catalog.spec import STEPS, SWEEP
-from paxml_exps.formats.record import RunRecord
+from paxml_exps.formats.record import Notice, RunRecord
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.comparison import code_of, differences
 from paxml_exps.reporting import charts
-from paxml_exps.reporting.reading import CURVES, CURVES_IF_NONZERO, CURVES_IF_SCORED, Run
+from paxml_exps.reporting.reading import CURVES, CURVES_IF_NONZERO, CURVES_IF_SCORED, ReportedRun
 from paxml_exps.storage.file_kind import FileKind
 from paxml_exps.sweeps.law import verdict_on
 from paxml_exps.sweeps.outcomes import Outcome
@@ -44,12 +43,12 @@ _Charts = dict[str, markupsafe.Markup | None]
 class _Group:
     """Runs whose losses can be compared, best first."""
 
-    runs: list[Run]
+    runs: list[ReportedRun]
     edges: list[Edge]
     charts: _Charts
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
@@ -59,7 +58,7 @@ def _may_change_loss(name: str) -> bool:
 
 
 def _content(record: RunRecord) -> dict[str, str]:
-    """What the attributes name, by what it is."""
+    """Describes the data, weights and code that the attributes name, by their content."""
     digests = " ".join(
         word[:8] for word in (record.input.contents or record.input.data or "").split()
     )
@@ -70,7 +69,7 @@ def _content(record: RunRecord) -> dict[str, str]:
 
 
 def _earlier_values(record: RunRecord) -> dict[str, str]:
-    """For each setting that has changed, what it was and for how long."""
+    """Says, for each setting that has changed, what it was and for how long."""
     found = collections.defaultdict[str, str](str)
     later = [*(period.made_of for period in record.periods[1:]), record]
     for period, following in zip(record.periods, later, strict=False):
@@ -79,8 +78,8 @@ def _earlier_values(record: RunRecord) -> dict[str, str]:
     return found
 
 
-def _settings_of(run: Run) -> dict[str, str]:
-    record = RunRecord.of(run.record)
+def _settings_of(run: ReportedRun) -> dict[str, str]:
+    record = run.record
     versions = {f"{name} version": v for name, v in record.versions.items()}
     values = run.outcome.attributes | _content(record) | versions
     earlier = {} if run.sweep else _earlier_values(record)  # a sweep's trials share their parent
@@ -90,8 +89,8 @@ def _settings_of(run: Run) -> dict[str, str]:
     return {name: earlier.get(name, "") + _text(value) for name, value in values.items()}
 
 
-def _settings(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
-    """By setting, and then by run."""
+def _settings(runs: Sequence[ReportedRun]) -> dict[str, dict[str, str]]:
+    """Returns the values as text, by setting and then by run."""
     tables = {run.name: _settings_of(run) for run in runs}
     names = sorted({name for table in tables.values() for name in table})
     return {
@@ -99,8 +98,8 @@ def _settings(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
     }
 
 
-def _swept(runs: Sequence[Run], differing: dict[str, dict[str, str]]) -> list[str]:
-    """What the sweeps varied, or else the attributes that all runs have and do not share."""
+def _swept(runs: Sequence[ReportedRun], differing: dict[str, dict[str, str]]) -> list[str]:
+    """Returns what the sweeps varied, or else the attributes in whose values the runs differ."""
     if all(run.sweep for run in runs):
         named = (name for run in runs if run.sweep for name in run.sweep.swept)
         if found := [name for name in dict.fromkeys(named) if name in differing]:
@@ -110,8 +109,8 @@ def _swept(runs: Sequence[Run], differing: dict[str, dict[str, str]]) -> list[st
     return sorted(found, key=lambda name: -len(set(differing[name].values())))[:_MOST_PLOTTED]
 
 
-def _coloured(runs: Sequence[Run], ranking: Ranking) -> dict[str, Run]:
-    """In the order of the ranking. The best of each group get colours, and the rest are grey."""
+def _coloured(runs: Sequence[ReportedRun], ranking: Ranking) -> dict[str, ReportedRun]:
+    """Orders the runs by rank. The best of each group get colours, and the rest are grey."""
     places = {each.name: place for group in ranking.groups for place, each in enumerate(group)}
     leading = sorted(ranking.in_order, key=lambda each: places.get(each.name, len(runs)))
     colours = dict(zip((each.name for each in leading), _COLOURS, strict=False))
@@ -124,24 +123,27 @@ def _coloured(runs: Sequence[Run], ranking: Ranking) -> dict[str, Run]:
     }
 
 
-def _curves(runs: Sequence[Run]) -> _Charts:
+def _curves(runs: Sequence[ReportedRun]) -> _Charts:
     seen = {
         key: title
         for key, title in CURVES_IF_NONZERO.items()
-        if any(row[key] for run in runs for row in run.series(key))
+        if any(value for run in runs for value in run.values(key))
     }
     has_hellaswag = any(run.series("hellaswag_acc") for run in runs)
     titles = CURVES | seen | (CURVES_IF_SCORED if has_hellaswag else {})
     return {title: charts.against_steps(runs, key) for key, title in titles.items()}
 
 
-def _against_compute(runs: Sequence[Run]) -> _Charts:
+def _against_compute(runs: Sequence[ReportedRun]) -> _Charts:
     drawn = {"tokens": charts.against_tokens(runs), "FLOPs": charts.against_flops(runs)}
     return {f"Loss against {name}": chart for name, chart in drawn.items() if chart}
 
 
 def _group(
-    group: list[Outcome], ranking: Ranking, runs: dict[str, Run], swept: dict[str, dict[str, str]]
+    group: list[Outcome],
+    ranking: Ranking,
+    runs: dict[str, ReportedRun],
+    swept: dict[str, dict[str, str]],
 ) -> _Group:
     rivals, drawn = [runs[each.name] for each in ranking.rivals(group)], _Charts()
     for name, values in swept.items():
@@ -153,24 +155,24 @@ def _group(
     return _Group(ranked, ranking.edges(group, list(swept)), drawn)
 
 
-def _of_sweeps(runs: Sequence[Run]) -> Iterator[str]:
+def _of_sweeps(runs: Sequence[ReportedRun]) -> Iterator[str]:
     sweeps: dict[int, SweepRecord] = {id(run.sweep): run.sweep for run in runs if run.sweep}
     yield from (caveat for sweep in sweeps.values() for caveat in sweep.caveats())
     if count := sum(len(s.trials) for s in sweeps.values()) - sum(bool(run.sweep) for run in runs):
         yield f"{count} more trial(s) have not started."
 
 
-def _shared_folder(runs: Sequence[Run]) -> str:
-    """With its last slash. Not `commonpath`, which would take one from gs://."""
+def _shared_folder(runs: Sequence[ReportedRun]) -> str:
+    """Returns the folder with its last slash. `commonpath` would take a slash from gs://."""
     start = os.path.commonprefix([run.name.rstrip("/") for run in runs])  # noqa: RUF071
     return start[: start.rfind("/") + 1]
 
 
-def _warnings(runs: Sequence[Run]) -> list[tuple[Run, dict[str, Any]]]:
-    return [(run, notice) for run in runs for notice in run.record.get("notices", [])]
+def _warnings(runs: Sequence[ReportedRun]) -> list[tuple[ReportedRun, Notice]]:
+    return [(run, notice) for run in runs for notice in run.record.notices]
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[ReportedRun]) -> str:
     ranking = Ranking.of([run.outcome for run in runs])
     by_name = _coloured(runs, ranking)
     settings = _settings(runs := list(by_name.values()))

@@ -3,17 +3,18 @@
 import array
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
+from paxml_exps.formats.metrics_file import Row
+
 _MOST_STRETCHES = 1024
 
-Row = dict[str, Any]
 _Point = tuple[float, int, Row]  # a figure, and its row with that row's number
 
 
-def is_figure(value: Any) -> bool:
+def is_figure(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
@@ -39,7 +40,7 @@ class _Curve:
 
 
 def thinned(rows: Iterable[Row], keys: Sequence[str]) -> tuple[list[Row], float | None]:
-    """The rows that shape the curves of `keys`, or end one; and the median tokens a second."""
+    """Returns the rows that shape or end the curves of `keys`, and the median tokens a second."""
     curves: dict[tuple[str, str], _Curve] = {}
     ends: dict[tuple[str, str], tuple[int, Row]] = {}
     speeds = array.array("d")
@@ -48,12 +49,12 @@ def thinned(rows: Iterable[Row], keys: Sequence[str]) -> tuple[list[Row], float 
         for key in keys:
             if key in row:
                 ends[key, dataset] = number, row
-                if is_figure(row[key]):
+                if is_figure(value := row.get(key)):
                     if (key, dataset) not in curves:
                         curves[key, dataset] = _Curve()
-                    curves[key, dataset].add((row[key], number, row))
+                    curves[key, dataset].add((value, number, row))
         if is_figure(speed := row.get("tokens_per_second")):
-            speeds.append(speed)  # type: ignore[arg-type]
+            speeds.append(speed)
     kept = dict(ends.values())
     for curve in curves.values():
         kept.update({number: row for stretch in curve.stretches for _, number, row in stretch})

@@ -31,7 +31,7 @@ _LAST_LINES = 3
 
 def _is_in_use(job_dir: str) -> bool:
     """By a run that outlived the sweep which launched it."""
-    if job_folder.read_record(job_dir).get("state") != RunState.RUNNING:
+    if not (record := job_folder.read_typed(job_dir)) or record.state != RunState.RUNNING:
         return False
     try:
         FolderLock(job_dir).release()

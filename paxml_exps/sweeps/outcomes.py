@@ -11,6 +11,7 @@ from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.formats import job_folder, metrics_file
+from paxml_exps.formats.metrics_file import Row
 from paxml_exps.formats.record import Makeup, RunRecord
 from paxml_exps.sweeps.record import SweepRecord, Trial
 from paxml_exps.training.tracking.trackers import RunState
@@ -35,7 +36,7 @@ class Outcome:
     name: str
     state: str = PENDING
     step: int = 0
-    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    attributes: dict[str, object] = dataclasses.field(default_factory=dict)
     loss: float | None = None  # of the last validation, on its first set. None after divergence
     scored_step: int = 0
     dataset: str = ""
@@ -45,7 +46,7 @@ class Outcome:
 
     @property
     def tokens(self) -> int | None:
-        """Those trained on before `loss` was measured."""
+        """Counts the tokens trained on before `loss` was measured."""
         return self.record.tokens_at(self.scored_step) if self.record else None
 
     @property
@@ -63,7 +64,7 @@ class Outcome:
         return dataclasses.replace(self, state=state, attributes=attributes, flops_per_token=flops)
 
 
-def _last_validation(rows: Iterable[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+def _last_validation(rows: Iterable[Row]) -> Row | None:
     last = None
     for row in rows:
         if "eval_log_pplx" in row and (last is None or row["step"] != last["step"]):
@@ -71,8 +72,8 @@ def _last_validation(rows: Iterable[Mapping[str, Any]]) -> Mapping[str, Any] | N
     return last
 
 
-def _measure(made_of: Makeup, row: Mapping[str, Any]) -> Measure:
-    """By digests. An input that has none is known by its attributes."""
+def _measure(made_of: Makeup, row: Row) -> Measure:
+    """Tells a measure by its digests, or by its attributes where the input has none."""
     get = made_of.attributes.get
     tokenizer = made_of.input.tokenizer or repr([get("TOKENIZER"), get("VOCAB_SIZE")])
     named = repr([row.get("dataset"), *map(get, ("DATA", "EVAL_MIXTURE", "EVAL_SPLIT"))])
@@ -89,16 +90,15 @@ def _flops_per_token(attributes: Mapping[str, Any]) -> int | None:
         return None
 
 
-def outcome_of(name: str, record: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]) -> Outcome:
-    """From run.json, and the rows of metrics.jsonl as they stream by."""
-    typed = RunRecord.of(record)
+def outcome_of(name: str, record: RunRecord, rows: Iterable[Row]) -> Outcome:
+    """Reads it from run.json, and from the rows of metrics.jsonl as they stream by."""
     found = Outcome(
         name,
-        record["state"],
-        record["step"],
-        record["attributes"],
-        record=typed,
-        flops_per_token=_flops_per_token(record["attributes"]),
+        record.state.value,
+        record.step,
+        record.attributes,
+        record=record,
+        flops_per_token=_flops_per_token(record.attributes),
     )
     if (row := _last_validation(rows)) is None:
         return found
@@ -109,11 +109,11 @@ def outcome_of(name: str, record: Mapping[str, Any], rows: Iterable[Mapping[str,
         loss=loss if counts and found.state != RunState.DIVERGED else None,
         scored_step=row["step"],
         dataset=str(row.get("dataset", "")),
-        measure=_measure(typed.at(row["step"]), row),
+        measure=_measure(record.at(row["step"]), row),
     )
 
 
 def read_trial(folder: storage.Location, trial: Trial, sweep: SweepRecord) -> Outcome:
-    if not (record := job_folder.read_record(place := folder / trial.folder)):
+    if not (record := job_folder.read_typed(place := folder / trial.folder)):
         return Outcome(trial.folder)
     return outcome_of(trial.folder, record, metrics_file.rows_in(place)).as_trial(trial, sweep)

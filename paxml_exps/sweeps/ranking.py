@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.provenance.comparison import Kind, changed_attributes, differences
@@ -33,16 +33,16 @@ class Edge:
         )
 
 
-def is_number(value: Any) -> TypeGuard[float]:
-    return type(value) in (int, float) and math.isfinite(value)
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def is_spread_by_factors(values: Sequence[float]) -> bool:
-    """Whether a logarithmic axis suits them."""
+    """Tells whether a logarithmic axis suits them."""
     return min(values) > 0 and max(values) >= 8 * min(values)
 
 
-def _edge(name: str, best: Any, tried: Sequence[Any]) -> Edge | None:
+def _edge(name: str, best: object, tried: Sequence[object]) -> Edge | None:
     values = sorted(set(filter(is_number, tried)))
     if len(values) < 2 or not is_number(best) or best == 0 or name.endswith("_SEED"):
         return None
@@ -75,7 +75,7 @@ class Ranking:
         return [*(each for group in self.groups for each in group), *self.unranked]
 
     def rivals(self, group: Sequence[Outcome]) -> list[Outcome]:
-        """With the runs that diverged, whose values were tried and lost."""
+        """Returns the group with the runs that diverged, whose values were tried and lost."""
         lost = (each for each in self.unranked if each.state == RunState.DIVERGED)
         return [*group, *(each for each in lost if each.measure in (None, group[0].measure))]
 
@@ -99,7 +99,7 @@ class Ranking:
         )
 
     def _unseen_differences(self) -> Iterator[str]:
-        """Those of content, between runs whose settings name the same files or the same class."""
+        """Yields what differs in content, although the runs name the same files or class."""
         for group in self.groups:
             records = [each.record for each in group if each.record]
             for first, other in itertools.pairwise(records):

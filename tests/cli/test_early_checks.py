@@ -80,7 +80,8 @@ def test_the_rate_among_the_figures_is_the_peak():
 
 def test_an_import_is_what_overrides_are_compared_with(tmp_path):
     attributes = {"LEARNING_RATE": 1e-5, "NUM_LAYERS": 3}
-    record = {"imported": {"tokenizer": "t"}, "experiment": "SmolTiny", "attributes": attributes}
+    record = {"experiment": "SmolTiny", "attributes": attributes, "format_version": 3, "step": 0}
+    record |= {"state": "finished", "imported": {"model_type": "llama", "tokenizer": "t"}}
     (tmp_path / "run.json").write_text(json.dumps(record))
     assert "changes from" not in invoke("show", tmp_path)[1]
     faster = (tmp_path, "--set", "LEARNING_RATE=1e-4")

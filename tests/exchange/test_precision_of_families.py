@@ -82,7 +82,8 @@ def test_a_published_model_keeps_its_loss_in_bfloat16(from_the_hub):
 
 
 def test_paxs_own_rounding_is_refused_for_imported_weights(tmp_path):
-    record = {"imported": {}, "experiment": "any", "attributes": {}}
+    record = {"experiment": "any", "attributes": {}, "format_version": 3, "step": 0}
+    record |= {"state": "finished", "imported": {"model_type": "llama", "tokenizer": "t"}}
     (tmp_path / "run.json").write_text(json.dumps(record))
     check = "check", "C4SpmdGpt3L16AdamOrgHP", f"--set=INITIAL_WEIGHTS={tmp_path}"
     status, said = invoke(*check)

@@ -14,6 +14,7 @@ import msgspec
 
 from paxml_exps import secrecy, storage, version
 from paxml_exps.catalog.spec import Spec
+from paxml_exps.formats.checkpoint_files import Unsent
 from paxml_exps.formats.job_folder import (
     FORMAT_VERSION,
     RUN_FILE,
@@ -65,7 +66,7 @@ class JobFolder(Tracker):
         self._saved_at, self._recorded_step = 0.0, 0
         self._clock = clock.StartClock()
         self._this_start: dict[str, Any] = {}  # its entry in `starts`
-        self.unsent_before: Mapping[str, Any] | None = None  # from the checkpoint that it resumes
+        self.unsent_before: Unsent | None = None  # from the checkpoint that it resumes
 
     def _save(self, state: RunState, step: int) -> None:
         if self._is_idle:
@@ -142,7 +143,7 @@ class JobFolder(Tracker):
     def stood_still_to_save(self, seconds: float) -> None:
         self._clock.saved(seconds)
 
-    def unsent_metrics(self) -> dict[str, Any] | None:
+    def unsent_metrics(self) -> Unsent | None:
         return self._metrics.unsent()
 
     def has_checkpoint(self, step: int | None) -> None:

@@ -1,0 +1,1 @@
+"""Starting runs on other machines or in several processes, and controlling them there."""
