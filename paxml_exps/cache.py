@@ -37,7 +37,10 @@ def _root() -> Path:
 
 
 def _spare_root() -> Path:
-    """The same one each time, so that it too is bounded, unless another user has taken its name."""
+    """Returns the same fallback folder each time, so that its size too is bounded.
+
+    It is another only if some other user has taken its name.
+    """
     user = os.getuid() if hasattr(os, "getuid") else 0
     folder = Path(tempfile.gettempdir(), f"paxml-exps-cache-{user}")
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -95,14 +98,14 @@ def held_folder(section: str, name: str) -> Path:
 
 
 def folder_for(section: str, key: object) -> Path:
-    """As `held_folder`, for one that another program fills. It makes room first."""
+    """Works as `held_folder` for an entry that another program fills, and makes room first."""
     entry = held_folder(section, hashlib.sha256(str(key).encode()).hexdigest()[:16])
     trim(section)
     return entry
 
 
 def hold_if_cached(section: str, path: Path) -> None:
-    """As `held_folder`, for a path that may lie within an entry."""
+    """Holds the entry that `path` lies in, if there is one, as `held_folder` does."""
     with contextlib.suppress(OSError, ValueError, IndexError):
         held_folder(section, path.resolve().relative_to((_root() / section).resolve()).parts[0])
 

@@ -46,7 +46,7 @@ _learned: set[str] = set()
 
 @functools.lru_cache(maxsize=4096)
 def _secrets_under(name: str) -> re.Pattern[str] | None:
-    """What a text must look like to be a secret, if it has this name."""
+    """Returns what a text must look like to be a secret, if it has this name."""
     name = re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_0123456789")
     if _SURE_NAME.search(name):
         return _ANYTHING
@@ -60,14 +60,14 @@ def _is_named_so(name: str, value: str) -> bool:
 
 
 def _stands_out(value: str) -> bool:
-    """Whether a text that contains it can be taken to contain the secret, and not just a word."""
+    """Says whether a text that contains this value must contain the secret, not just a word."""
     is_long = len(value) >= (12 if value.isalpha() or value.isdigit() else 8)
     return (
         is_long and WITHHELD not in value and not (os.path.isabs(value) and os.path.exists(value))
     )
 
 
-def _named(value: Any, names: tuple[str, ...] = (), depth: int = 0) -> Iterator[str]:
+def _named(value: object, names: tuple[str, ...] = (), depth: int = 0) -> Iterator[str]:
     if isinstance(value, str):
         if any(_is_named_so(name, value) for name in names):
             yield value
@@ -80,13 +80,16 @@ def _named(value: Any, names: tuple[str, ...] = (), depth: int = 0) -> Iterator[
             yield from _named(item, names, depth + 1)
 
 
-def learn(values: Mapping[str, Any]) -> None:
+def learn(values: Mapping[str, object]) -> None:
     """Notes the secrets among these, so that they are also found under other names."""
     _learned.update(filter(_stands_out, map(str.strip, _named(dict(values)))))
 
 
 def _known() -> list[str]:
-    """Also as Python quotes them. The longest come first, since one may contain another."""
+    """Returns the known secrets, also as Python quotes them.
+
+    The longest come first, since one may contain another.
+    """
     learn(os.environ)
     forms = {form for value in _learned for form in (value, repr(value)[1:-1])}
     return sorted(forms, key=len, reverse=True)
@@ -111,7 +114,7 @@ def scrubbed(text: str) -> str:
 
 
 def scrubbed_dump(text: str) -> str:
-    """For Pax's lines of `name: value`, where the name also gives a short secret away."""
+    """Scrubs Pax's lines of `name: value`, where the name also gives a short secret away."""
 
     def field(found: re.Match[str]) -> str:
         value = found[2].strip("'\"")
@@ -121,14 +124,14 @@ def scrubbed_dump(text: str) -> str:
     return _FIELD.sub(field, scrubbed(text))
 
 
-def withheld(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain values by name, with WITHHELD in the place of each secret."""
+def withheld(values: Mapping[str, object]) -> dict[str, Any]:
+    """Returns a copy of these plain values, with WITHHELD in the place of each secret."""
     if not values:
         return {}
     learn(values)
     known = _known()
 
-    def without(value: Any, names: tuple[str, ...]) -> Any:
+    def without(value: object, names: tuple[str, ...]) -> object:
         if isinstance(value, dict):
             return {key: without(item, (*names, str(key))) for key, item in value.items()}
         if isinstance(value, list):
@@ -140,18 +143,18 @@ def withheld(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: without(value, (name,)) for name, value in values.items()}
 
 
-def is_secret(name: str, value: Any) -> bool:
-    """Whether the plain value of an attribute or a variable is a secret, or contains one."""
+def is_secret(name: str, value: object) -> bool:
+    """Says whether the plain value of an attribute or a variable is a secret, or contains one."""
     return bool(withheld({name: value})[name] != value)
 
 
-def is_withheld(value: Any) -> bool:
-    """Whether some of it is missing, so that it must not be used."""
+def is_withheld(value: object) -> bool:
+    """Says whether a part of the value was withheld, so that it must not be used."""
     return WITHHELD in str(value)
 
 
-def differ(a: Any, b: Any) -> bool:
-    """Whether two values are known to differ. What was withheld of one may be anything."""
+def differ(a: object, b: object) -> bool:
+    """Says whether two values are known to differ. What was withheld of one may be anything."""
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
         return any(differ(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):

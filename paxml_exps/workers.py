@@ -41,7 +41,7 @@ def without_main_module() -> Iterator[None]:
 
 
 class ByValue(Generic[_Value]):
-    """An argument for a worker, which may hold a class that no file defines.
+    """Wraps an argument for a worker, so that it may hold a class that no file defines.
 
     The worker opens it itself, since that may import Pax.
     """

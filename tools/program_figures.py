@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 from paxml_exps.compiler import findings, lowering
-from paxml_exps.compiler.reports import Program
+from paxml_exps.compiler.reports import CompileRequest, Program
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.planning.compiler_flags import options_for
 from paxml_exps.planning.hardware import parse_target
@@ -55,7 +55,7 @@ def _figures(name: str, overrides: dict[str, object]) -> dict[str, int]:
     checked, target = entry.examine(), parse_target(_TARGET)
     batch, options = checked.require_figures().global_batch, options_for(target, checked.spec)
     steps = lowering.steps_of(entry.load(), target, batch, jax.devices())
-    job = findings.Job(target, batch, options)
+    job = CompileRequest(target, batch, options)
     found = findings.partitioned(steps, job, Program.TRAIN, lambda _: None)
     return {
         "HBM bytes": found.hbm_bytes,

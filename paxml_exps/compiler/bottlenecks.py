@@ -68,7 +68,10 @@ def _rules(found: Compiled) -> Iterator[_Rule]:
 
 
 def advice(found: Compiled, bubble: float) -> list[str]:
-    """The largest share of the step first. `bubble` is the share in which a pipeline is idle."""
+    """Gives advice, the largest share of the step first.
+
+    `bubble` is the share in which a pipeline is idle.
+    """
     step = sum(each.seconds for each in found.operations)
     shares = [
         (sum(each.seconds for each in found.operations if test(each)) / step, what, remedy)

@@ -14,18 +14,20 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from paxml_exps import notes
-from paxml_exps.compiler.reports import Basis, Compiled, KernelError, Program
+from paxml_exps.compiler.reports import Basis, Compiled, CompileRequest, KernelError, Program
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup import memo
 from paxml_exps.lookup.entries import Entry
+from paxml_exps.lookup.memo import Sources
 from paxml_exps.planning.compiler_flags import libtpu_variables, options_for
 from paxml_exps.planning.hardware import Target
 from paxml_exps.stack import installer, state, support
 from paxml_exps.training.tracking.log_capture import capture_log
 from paxml_exps.workers import ByValue, end_with_parent, without_main_module
+
+_Findings = tuple[list[Compiled | None], Sources]
 
 # The libtpu that `compile` is tested with, for each JAX. requirements/ holds the same pins.
 LIBTPU = {"0.10.2": "0.0.42.1", "0.12.1": "0.0.53.3"}
@@ -53,7 +55,7 @@ def available_basis() -> Basis:
 
 
 def install_command() -> str:
-    """What installs the TPU's compiler."""
+    """Returns the command that installs the TPU's compiler."""
     version = LIBTPU.get(metadata.version("jax"))
     wanted = f"libtpu=={version}" if version else f"jax[tpu]=={metadata.version('jax')}"
     return shlex.join([*installer.install_command(), wanted])
@@ -78,7 +80,7 @@ def _child(
     programs: Sequence[Program],
     folder: Path,
     variables: dict[str, str],
-    **job: Any,
+    job: CompileRequest,
 ) -> None:
     """Sends the name of each stage, and then the result with its sources, or an error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
@@ -99,7 +101,7 @@ def _child(
     try:
         result = findings.compile_programs(
             lambda: entry.open().load(),
-            findings.Job(**job),
+            job,
             programs,
             folder=folder / "reports",
             report=report,
@@ -112,8 +114,8 @@ def _child(
         pipe.send(ExpsError(f"{stages[-1]} failed. {modules.explain(problem)}"))
 
 
-def _follow(pipe: Connection, label: str) -> Any:
-    """Shows the child's stages until it sends something else. None if it dies."""
+def _follow(pipe: Connection, label: str) -> _Findings | ExpsError | None:
+    """Shows the child's stages, and returns its first other message, or None if it dies."""
     started, stage = time.monotonic(), ""
     while True:
         try:
@@ -135,7 +137,7 @@ def _death(exit_code: int | None) -> ExpsError:
     return ExpsError(f"The compiler crashed (exit status {exit_code}).")
 
 
-def _compile_in_child(entry: Entry, target: Target, programs: Sequence[Program], **job: Any) -> Any:
+def _compile_in_child(entry: Entry, programs: Sequence[Program], job: CompileRequest) -> _Findings:
     """The compiler cannot be interrupted, and keeps its memory, so each use gets a process.
 
     They are forked from one server, which imports Pax once.
@@ -144,9 +146,9 @@ def _compile_in_child(entry: Entry, target: Target, programs: Sequence[Program],
     context.set_forkserver_preload(["paxml_exps.compiler.findings", "paxml_exps.params.c4"])
     folder = Path(tempfile.mkdtemp(prefix="paxml-exps-compile-"))
     ours, theirs = context.Pipe(duplex=False)
-    arguments = theirs, ByValue(entry), programs, folder, libtpu_variables(os.environ)
-    child = context.Process(target=_child, args=arguments, kwargs={"target": target, **job})
-    label, outcome = f"{entry.base.name} on {target}", None
+    arguments = theirs, ByValue(entry), programs, folder, libtpu_variables(os.environ), job
+    child = context.Process(target=_child, args=arguments)
+    label, outcome = f"{entry.base.name} on {job.target}", None
     notes.progress(f"{label}: Loading Pax ...")
     try:
         with _compiler_environment(), capture_log(), without_main_module():
@@ -165,7 +167,7 @@ def _compile_in_child(entry: Entry, target: Target, programs: Sequence[Program],
         shutil.rmtree(folder / "reports" if keeps_log else folder, ignore_errors=True)
     if keeps_log:
         raise ExpsError(f"{outcome}\nThe log is {folder / _LOG}")
-    if is_explained:
+    if isinstance(outcome, ExpsError):
         raise outcome
     return outcome
 
@@ -179,7 +181,7 @@ def _compile_together(
     memory_only: bool,
     fresh: bool,
 ) -> tuple[list[Compiled | None], bool]:
-    """What one child finds for these programs, and whether it comes from the cache."""
+    """Returns what one child finds for these programs, and whether it comes from the cache."""
     examined = entry.examine()
     figures = examined.require_figures()
     options = options_for(target, examined.spec) if figures.mesh else {}  # pmap takes none
@@ -193,15 +195,9 @@ def _compile_together(
         )
         if memory_only or not any(unfinished):
             return known, True
-    results, sources = _compile_in_child(
-        entry,
-        target,
-        programs,
-        batch=figures.global_batch if figures.mesh else None,
-        options=options,
-        basis=basis,
-        memory_only=memory_only,
-    )
+    batch = figures.global_batch if figures.mesh else None
+    job = CompileRequest(target, batch, options, basis, memory_only)
+    results, sources = _compile_in_child(entry, programs, job)
     answer = [each and dataclasses.asdict(each) for each in results]
     memo.remember(question, answer, sources if entry.key else None)
     return results, False
@@ -220,7 +216,7 @@ def compile_train_step(
 def compile_for(
     entry: Entry, target: Target, *, memory_only: bool = False, fresh: bool = False
 ) -> tuple[Compiled, bool]:
-    """The findings for all programs of a run, and whether they come from the cache."""
+    """Returns the findings for all programs of a run, and whether they come from the cache."""
     basis = available_basis()
     groups = [[each] for each in Program] if basis is Basis.COMPILER else [list(Program)]
     found = [

@@ -31,12 +31,11 @@ from paxml_exps.planning.rates import Device, Transfer
 
 _FREE = frozenset({"parameter", "constant", "opt-barrier", "partition-id", CARRY})
 _PASSES = {"highest": 6, "high": 3}  # through the matrix unit, for more than bfloat16's precision
-_MATRIX_SIDE = 128  # a product with a shorter side leaves a part of the matrix unit idle
 _NUMBERS = re.compile(r"\d+")
 
 
 def _sides(product: Value) -> tuple[int, int, int]:
-    """The rows of its result, the length of each sum, and the columns."""
+    """Returns the rows of a product's result, the length of each sum, and the columns."""
     each, (left, right) = product.instruction, product.inputs[:2]
     elements = math.prod(product.sizes)
     if product.kind == "convolution":
@@ -50,12 +49,15 @@ def _sides(product: Value) -> tuple[int, int, int]:
     return elements // max(columns, 1), inner, columns
 
 
-def _effort(product: Value) -> float:
-    """The FLOPs of a product that fills the matrix unit and takes as long."""
+def _effort(product: Value, side: int) -> float:
+    """Returns the FLOPs of a product that fills the matrix unit and takes as long.
+
+    A product that is narrower than the unit's `side` leaves a part of it idle.
+    """
     rows, inner, columns = _sides(product)
     passes = _PASSES.get(product.instruction.find(r"operand_precision=\{(\w+)"), 1)
     passes = passes if any(v.array and v.array.dtype == "f32" for v in product.inputs) else 1
-    return 2 * passes * rows * max(inner, _MATRIX_SIDE) * max(columns, _MATRIX_SIDE)
+    return 2 * passes * rows * max(inner, side) * max(columns, side)
 
 
 def _integers(text: str) -> list[int]:
@@ -63,7 +65,7 @@ def _integers(text: str) -> list[int]:
 
 
 def _numbered(text: str) -> np.ndarray:
-    """From XLA's short form of a list of devices, such as `[4,2]T(1,0)`."""
+    """Expands XLA's short form of a list of devices, such as `[4,2]T(1,0)`."""
     sizes, _, order = map(_integers, text.partition("T"))
     devices = np.arange(math.prod(sizes)).reshape(sizes)
     return (devices.transpose(order) if order else devices).ravel()
@@ -130,7 +132,8 @@ class _Costs:
             yield _operation(value, "kernel", Part.KERNELS, seconds, flops, size)
         elif task.products:
             flops = sum(2 * math.prod(_sides(product)) for product in task.products)
-            seconds = device.product(sum(map(_effort, task.products)), size)
+            effort = sum(_effort(product, device.target.chip.mxu) for product in task.products)
+            seconds = device.product(effort, size)
             yield _operation(task.products[0], "product", Part.PRODUCTS, seconds, flops, size)
         else:
             # These are all of its bytes, so they move at HBM's whole rate, as a thin product's do.
@@ -176,7 +179,7 @@ def _operation(
 
 
 def _merged(operations: Iterable[Operation]) -> list[Operation]:
-    """Those that differ only in their figures become one."""
+    """Merges the operations that differ only in their figures."""
     groups = collections.defaultdict[tuple[str, ...], list[Operation]](list)
     for each in operations:
         groups[(each.kind, each.part, each.layer, each.phase, each.shape, *each.axes)].append(each)
@@ -193,7 +196,10 @@ def _merged(operations: Iterable[Operation]) -> list[Operation]:
 
 
 def operations(graph: Graph, device: Device, shape: tuple[int, ...]) -> list[Operation]:
-    """Slowest first. `shape` is that of the mesh that the program was partitioned over."""
+    """Returns the operations, slowest first.
+
+    `shape` is that of the mesh that the program was partitioned over.
+    """
     return _overlapped(_Costs(device, shape).of_scope(graph.main), device)
 
 
@@ -242,7 +248,7 @@ def _overlapped(found: list[Operation], device: Device) -> list[Operation]:
 
 
 def collectives(found: Iterable[Operation]) -> list[hlo.Collective]:
-    """By kind, most bytes first."""
+    """Adds up the collectives by kind, and puts the kind with the most bytes first."""
     calls, sizes = collections.Counter[str](), collections.Counter[str]()
     for each in found:
         if each.kind in COLLECTIVES:

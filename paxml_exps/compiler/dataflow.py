@@ -31,7 +31,7 @@ _MOVEMENTS = frozenset(
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """An array on one device, or an operation whose results are other values."""
+    """A value is an array on one device, or an operation whose results are other values."""
 
     kind: str  # the opcode, the target of a custom call, or one of ours
     array: Array | None
@@ -48,7 +48,7 @@ class Value:
 
     @property
     def bytes(self) -> int:
-        """As the program declares them."""
+        """Returns its size as the program declares it, without padding."""
         return self.array.bytes if self.array else sum(part.bytes for part in self.parts)
 
     @property
@@ -61,14 +61,14 @@ class Value:
 
     @property
     def base(self) -> "Value":
-        """The value that it is a view of, or else itself."""
+        """Returns the value that it is a view of, or else itself."""
         value = self
         while value.kind == VIEW:
             value = value.inputs[0]
         return value
 
     def constant(self) -> list[int] | None:
-        """The integers of the constant that it is, or that it is a slice of."""
+        """Returns the integers of the constant that it is, or that it is a slice of."""
         value = self.base
         while value.kind != "constant":
             if value.kind == "parameter" and len(value.origins) == 1:
@@ -83,7 +83,10 @@ class Value:
 
 @dataclasses.dataclass
 class Scope:
-    """The whole program, the body of a loop or a branch. Each value comes after its inputs."""
+    """A scope is the whole program, a loop's body or a branch.
+
+    Each value comes after its inputs.
+    """
 
     values: list[Value] = dataclasses.field(default_factory=list)
     results: list[Value] = dataclasses.field(default_factory=list)
@@ -124,7 +127,7 @@ class _Builder:
         self._module = module
 
     def scope(self, name: str) -> tuple[Scope, list[Value]]:
-        """A computation by itself, and its parameters."""
+        """Builds the scope of one computation, and returns it with its parameters."""
         scope = Scope()
         scope.results = _leaves(self._inline(name, scope, None))
         for result in scope.results:
@@ -209,7 +212,7 @@ class _Builder:
 
 
 def _path_to_slice(value: Value) -> list[Value]:
-    """From `value` to the slice that is all that is ever read of it. Empty if there is none."""
+    """Returns the path from `value` to the one slice that is ever read of it, if there is one."""
     path = [value]
     while len(path[-1].users) == 1 and not path[-1].is_result:
         path.append(user := path[-1].users[0])
@@ -231,7 +234,7 @@ def _keep_only_the_slice(value: Value) -> bool:
 
 
 def _sink_broadcasts(loop: Value) -> None:
-    """JAX lifts them out of a loop, where they would have to be stored. The TPU puts them back."""
+    """Moves the broadcasts that JAX lifted out of a loop back into it, as the TPU does."""
     for parameter in loop.scopes[0].values:
         if parameter.kind == "parameter" and len(parameter.origins) == 1:
             given = parameter.origins[0]

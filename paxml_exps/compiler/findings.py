@@ -6,7 +6,7 @@ import gc
 import resource
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -24,8 +24,7 @@ from paxml_exps.compiler import (
     tpu_compiler,
 )
 from paxml_exps.compiler.dataflow import Graph
-from paxml_exps.compiler.reports import Basis, Compiled, KernelError, Program
-from paxml_exps.planning.hardware import Target
+from paxml_exps.compiler.reports import Basis, Compiled, CompileRequest, KernelError, Program
 from paxml_exps.planning.placement import place
 from paxml_exps.planning.rates import Device
 from paxml_exps.stack.state import versions
@@ -33,15 +32,6 @@ from paxml_exps.training import trainer
 from paxml_exps.training.environment import collect_garbage_seldom
 from paxml_exps.training.experiment import Experiment
 from paxml_exps.training.hosts import compiler_options, device_mesh
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    target: Target
-    batch: int | None  # the global one, which under pmap follows from the input
-    options: Mapping[str, str]  # for the TPU's compiler
-    basis: Basis = Basis.PARTITIONER
-    memory_only: bool = False
 
 
 def _lower(traced: "jax.stages.Traced", steps: lowering.Steps) -> jax.stages.Lowered:
@@ -56,7 +46,7 @@ def _lower(traced: "jax.stages.Traced", steps: lowering.Steps) -> jax.stages.Low
 
 
 def _judged(
-    job: Job, program: Program, steps: lowering.Steps, total: int, temporaries: int
+    job: CompileRequest, program: Program, steps: lowering.Steps, total: int, temporaries: int
 ) -> Compiled:
     """`total` is the memory of the program itself, with its arguments."""
     parts = steps.state_parts() | {"temporaries": temporaries}
@@ -81,7 +71,7 @@ def _judged(
 
 
 def partitioned(
-    steps: lowering.Steps, job: Job, program: Program, report: Callable[[str], None]
+    steps: lowering.Steps, job: CompileRequest, program: Program, report: Callable[[str], None]
 ) -> Compiled:
     """`steps` are on a mesh of CPU devices."""
     traced = steps.trace(program)
@@ -108,7 +98,7 @@ def partitioned(
 
 def _compiled(
     experiment: Experiment,
-    job: Job,
+    job: CompileRequest,
     program: Program,
     split: Compiled | None,
     *,
@@ -170,7 +160,7 @@ def prepare(devices: int) -> None:
 
 def compile_programs(
     load: Callable[[], Experiment],
-    job: Job,
+    job: CompileRequest,
     programs: Sequence[Program],
     *,
     folder: Path,

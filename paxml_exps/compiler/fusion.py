@@ -39,7 +39,7 @@ _LANES, _SUBLANES = 128, 8
 
 
 def stored_bytes(value: Value) -> int:
-    """In HBM, where two of its dimensions are padded to whole tiles."""
+    """Returns the value's size in HBM, where two of its dimensions are padded to whole tiles."""
     if value.array is None or value.on_host:
         return 0
     is_fixed = value.kind == PART and value.inputs[0].kind == KERNEL
@@ -67,7 +67,7 @@ def _tiled(size: int, tile: int) -> int:
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """One fusion, kernel, collective or loop."""
+    """A task is one fusion, kernel, collective or loop."""
 
     value: Value
     reads: dict[Value, int]  # stored values, each with the bytes that it reads of them
@@ -76,7 +76,10 @@ class Task:
 
 
 def _readers(value: Value) -> list[Value]:
-    """Its users, as seen through views. The view itself stands for leaving the scope."""
+    """Returns the value's users, as seen through views.
+
+    The view itself stands for leaving the scope.
+    """
     found = [value] * value.is_result
     for user in dict.fromkeys(value.users):
         if user.kind != VIEW:
@@ -105,7 +108,7 @@ class _Fuser:
             self._visit(value)
 
     def _count_ends(self, scope: Scope) -> dict[Value, int]:
-        """In how many fusions each value would be computed, if nothing on the way were stored."""
+        """Counts the fusions that would compute each value, if nothing on the way were stored."""
         ends: dict[Value, set[Value]] = {}
         for value in reversed(scope.values):
             if value.kind != VIEW:
@@ -123,7 +126,7 @@ class _Fuser:
         return value in self._results or any(map(needs_it_whole, self._readers[value]))
 
     def _goes_on(self, value: Value) -> bool:
-        """Whether a product's fusion goes on from this value, to something that is no larger."""
+        """Says whether a product's fusion goes on from this value to one that is no larger."""
         size = stored_bytes(value)
         while not self._must_be_stored(value) and self._ends[value] == 1:
             reader = self._readers[value][-1]
@@ -140,13 +143,16 @@ class _Fuser:
         return False
 
     def _is_shared_factor(self, value: Value) -> bool:
-        """Two products of one pass read it as it is, so it is worked out once for both."""
+        """Says whether two products of one pass read it as it is, so that it is computed once."""
         products = [each for each in self._readers[value] if each.kind in PRODUCTS]
         phases = {phase_of(each.instruction.op_name) for each in products}
         return len(phases) < len(products) and bool(value.array and value.array.dtype != "f32")
 
     def _shrinks_its_source(self, value: Value) -> bool:
-        """With its siblings it is smaller than their input, as a ReLU's result and mask are."""
+        """Says whether it and its siblings are smaller than their input.
+
+        A ReLU's result and mask are an example.
+        """
         for source in value.inputs:
             siblings = self._readers[source.base]
             if not 1 < len(siblings) <= _MOST_SIBLINGS or source.base not in self._reads[source]:
@@ -192,7 +198,7 @@ class _Fuser:
 
 
 def tasks_of(scope: Scope, *, is_squeezed: bool = False) -> list[Task]:
-    """Each comes after those whose results it reads.
+    """Returns the scope's tasks, each after those whose results it reads.
 
     A compiler that `is_squeezed` for memory works out a factor anew for each of its products.
     """

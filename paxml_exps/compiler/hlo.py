@@ -33,7 +33,7 @@ def item_bits(dtype: str) -> int:
 
 
 def shape_bytes(text: str) -> int:
-    """Of all the arrays that `text` names."""
+    """Returns the total size of the arrays that `text` names."""
     total = 0
     for dtype, sizes in _SHAPE.findall(text):
         elements = math.prod(int(size) for size in sizes.split(",") if size)
@@ -55,7 +55,7 @@ def _result_bytes(shapes: str, kind: str, is_start: bool) -> int:
 
 
 def _lines(program: str) -> Iterator[tuple[str, str, int]]:
-    """Each instruction of a step, with the name of its computation and how often it runs."""
+    """Yields each instruction of a step, with its computation's name and how often it runs."""
     found = COMPUTATION.findall(program)
     bodies = {name: body for _, name, body in found}
     pending = [(name, 1) for entry, name, _ in found if entry]
@@ -74,7 +74,7 @@ def _lines(program: str) -> Iterator[tuple[str, str, int]]:
 
 
 def collectives(program: str) -> list[Collective]:
-    """By kind, most bytes first."""
+    """Adds up the collectives by kind, and puts the kind with the most bytes first."""
     calls: collections.Counter[str] = collections.Counter()
     sizes: collections.Counter[str] = collections.Counter()
     seen = set()
@@ -94,7 +94,7 @@ def collectives(program: str) -> list[Collective]:
 
 
 def cycles(program: str) -> Iterator[tuple[str, int, int]]:
-    """For each fusion, JAX's name for it, its calls in a step and their estimated cycles."""
+    """Yields JAX's name for each fusion, its calls in a step and their estimated cycles."""
     for name, line, times in _lines(program):
         if "fused" not in name and (estimate := re.search(r"estimated_cycles\W+(\d+)", line)):
             source = re.search(r'op_name="([^"]*)"', line)

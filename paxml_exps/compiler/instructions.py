@@ -55,7 +55,9 @@ def _shape(text: str) -> Shape:
 
 
 def layer_of(op_name: str) -> str:
-    """The last few of the modules in the name that JAX gave an operation, without their numbers."""
+    """Returns the last few of the modules in the name that JAX gave an operation, without their
+    numbers.
+    """
     *scopes, _primitive = op_name.split("/")
     modules = (re.sub(r"_\d+$", "", scope) for scope in scopes if not _SCAFFOLDING.fullmatch(scope))
     path = list(dict.fromkeys(name for name in modules if name != "x_layers"))
@@ -82,7 +84,7 @@ class Instruction:
         return re.findall(r"%([^\s,]+)", self.arguments)
 
     def find(self, pattern: str) -> str:
-        """The first group of the pattern's first match in the attributes, or else nothing."""
+        """Returns the first group of the pattern's first match in the attributes, if any."""
         found = re.search(pattern, self.attributes)
         return found[1] if found else ""
 
@@ -117,7 +119,7 @@ class Module:
         )
 
     def computation(self, name: str) -> tuple[list[Instruction], str]:
-        """Its instructions, each after its operands, and the name of its result."""
+        """Returns its instructions, each after its operands, and the name of its result."""
         body, instructions, root = self.bodies[name], [], ""
         starts = list(_START.finditer(body))
         for start, end in zip(starts, [*(s.start() for s in starts[1:]), None], strict=True):

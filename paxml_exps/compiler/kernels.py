@@ -3,10 +3,13 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from paxml_exps.compiler.dataflow import Value
 from paxml_exps.planning.hardware import MIB, Chip
+
+if TYPE_CHECKING:
+    from jax.extend.core import Jaxpr, JaxprEqn
 
 _SPLASH = re.compile(r"splash_m[hq]a_(fwd|dq|dkv)")
 _LIMIT_OPTION = "xla_tpu_scoped_vmem_limit_kib"
@@ -23,7 +26,7 @@ def query_of(attention: Value) -> Value:
 
 
 def _splash_flops(kernel: Value, phase: str) -> int:
-    """It computes every block that its mask touches, and skips the others."""
+    """Counts Splash attention's FLOPs. It computes only the blocks that its mask touches."""
     query, mask = query_of(kernel), kernel.inputs[1]
     suffixes = {"fwd": "", "dq": "_dq", "dkv": "_dkv"}
     block = math.prod(
@@ -46,12 +49,12 @@ def flops(kernel: Value) -> int:
     return int(kernel.instruction.find(r'"flops\W+(\d+)') or 0)
 
 
-def _calls(jaxpr: Any, seen: set[int]) -> Iterator[Mapping[str, Any]]:
-    """The parameters of each `pallas_call`, however deep it lies."""
+def _calls(jaxpr: "Jaxpr", seen: set[int]) -> Iterator["JaxprEqn"]:
+    """Yields each `pallas_call`, however deep it lies."""
     seen.add(id(jaxpr))
     for equation in jaxpr.eqns:
         if equation.primitive.name == "pallas_call":
-            yield equation.params
+            yield equation
             continue
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple | list) else [value]:
@@ -59,11 +62,14 @@ def _calls(jaxpr: Any, seen: set[int]) -> Iterator[Mapping[str, Any]]:
                     yield from _calls(inner, seen)
 
 
-def _vmem_bytes(call: Mapping[str, Any]) -> int:
-    """Its blocks and scratch arrays. A block that moves on has a second buffer for the next."""
-    grid, total = call["grid_mapping"], 0
+def _vmem_bytes(call: "JaxprEqn") -> int:
+    """Returns the size of a kernel's blocks and scratch arrays.
+
+    A block that moves on has a second buffer for the next.
+    """
+    grid, total = call.params["grid_mapping"], 0
     wholes = [math.prod(block.array_aval.shape) for block in grid.block_mappings]
-    for at, variable in enumerate(call["jaxpr"].invars[grid.num_index_operands :]):
+    for at, variable in enumerate(call.params["jaxpr"].invars[grid.num_index_operands :]):
         reference = variable.aval
         if str(reference.memory_space).lower() in ("none", "default", "vmem"):
             size = math.prod(reference.shape)
@@ -73,15 +79,15 @@ def _vmem_bytes(call: Mapping[str, Any]) -> int:
     return total
 
 
-def refusals(jaxpr: Any, chip: Chip, flags: Mapping[str, str]) -> list[str]:
+def refusals(jaxpr: "Jaxpr", chip: Chip, flags: Mapping[str, str]) -> list[str]:
     """A kernel's own temporaries come on top, so one that passes here may still be refused."""
     stated = flags.get(_LIMIT_OPTION, "")
     usual = int(stated) * 1024 if stated.isdigit() else _DEFAULT_LIMITS.get(chip.name, _OLDER_LIMIT)
     found = []
     for call in _calls(jaxpr, set()):
-        own = getattr(call["compiler_params"], "vmem_limit_bytes", None)
+        own = getattr(call.params["compiler_params"], "vmem_limit_bytes", None)
         if (needed := _vmem_bytes(call)) > (limit := min(own or usual, chip.vmem_bytes)):
-            name = call["name"] or call["jaxpr"].debug_info.func_name
+            name = call.params["name"] or call.params["jaxpr"].debug_info.func_name
             more = f", or raise {_LIMIT_OPTION}" if needed < chip.vmem_bytes and not own else ""
             found.append(
                 f"The kernel {name} needs at least {needed / MIB:,.0f} MiB of VMEM for its blocks, "

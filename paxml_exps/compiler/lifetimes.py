@@ -32,7 +32,10 @@ class Peak:
 
 
 class _Schedule:
-    """The tasks of one scope. Its parameters and the results in `placed` need no new room."""
+    """Orders the tasks of one scope.
+
+    Its parameters and the results in `placed` need no new room.
+    """
 
     def __init__(self, scope: Scope, placed: Iterable[Value], is_squeezed: bool) -> None:
         self._tasks = tasks_of(scope, is_squeezed=is_squeezed)
@@ -102,7 +105,9 @@ class _Schedule:
         return order
 
     def _depth_first(self) -> list[Task]:
-        """From the results back, first along the input that the most work lies behind."""
+        """Orders the tasks from the results back, first along the input with the most work behind
+        it.
+        """
         depth = dict[Task, int]()
         for task in self._tasks:
             depth[task] = 1 + max((depth[self._maker[value]] for value in task.reads), default=0)

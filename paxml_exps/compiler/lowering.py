@@ -4,14 +4,15 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from paxml import partitioning, programs, trainer_lib
-from praxis import base_hyperparams
+from paxml.train_states import TrainState
+from praxis import base_hyperparams, pax_fiddle
+from praxis.pytypes import NestedShapeDtypeLike as Shapes
 
 from paxml_exps import pax_adapter
 from paxml_exps.catalog.mesh import Mesh as DeclaredMesh
@@ -25,14 +26,12 @@ from paxml_exps.training.experiment import Experiment
 from paxml_exps.training.hosts import device_mesh
 from paxml_exps.training.starting.preflight import set_precision
 
-Tree = Any  # of arrays, or of what stands for them
 
-
-def _with_rows(shapes: Tree, rows: int) -> Tree:
+def _with_rows(shapes: Shapes, rows: int) -> Shapes:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), shapes)
 
 
-def _bytes_on_one_device(placed: Tree) -> int:
+def _bytes_on_one_device(placed: Shapes) -> int:
     leaves = (x for x in jax.tree.leaves(placed) if "host" not in (x.sharding.memory_kind or ""))
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
@@ -52,7 +51,10 @@ def _uses_pmap(experiment: Experiment) -> bool:
 
 
 def takes_any_devices(experiment: Experiment) -> bool:
-    """Otherwise it takes JAX's own, which are never those of a slice that is not attached."""
+    """Says whether it can be laid out on given devices.
+
+    Otherwise it takes JAX's own, which are never those of a slice that is not attached.
+    """
     return not (_has_own_partitioner(experiment) or _uses_pmap(experiment))
 
 
@@ -67,7 +69,11 @@ class Steps:
     _partitioner: partitioning.Partitioner
 
     def __init__(
-        self, experiment: Experiment, target: Target, batch: int | None, devices: Sequence[Any]
+        self,
+        experiment: Experiment,
+        target: Target,
+        batch: int | None,
+        devices: Sequence[jax.Device],
     ) -> None:
         """`batch` is the global one, which under pmap follows from the input."""
         self._experiment, self._target, self._batch = experiment, target, batch or 0
@@ -86,7 +92,7 @@ class Steps:
         self._state = self._placed_state()
 
     def state_parts(self) -> dict[str, int]:
-        """The bytes on one device."""
+        """Returns the bytes that each part of the state takes on one device."""
         return {
             "weights": _bytes_on_one_device(self._state.mdl_vars),
             "optimizer": _bytes_on_one_device(self._state.opt_states),
@@ -115,26 +121,28 @@ class Steps:
         return self._step(program, self._state, self._shapes, self._rows(None))
 
     def _validation_step(self) -> "jax.stages.Traced":
-        """Of the set whose batches hold the most tokens."""
+        """Traces the step of the validation set whose batches hold the most tokens."""
 
-        def batch_of(input_p: Any) -> tuple[Tree, int]:
+        def batch_of(input_p: pax_fiddle.Config) -> tuple[Shapes, int]:
             if provider_p := static_specs(input_p):
                 shapes = base_hyperparams.instantiate(provider_p).get_input_specs()
             else:
                 shapes = self._shapes
             return shapes, self._rows(input_p)
 
-        def tokens(input_p: Any) -> int:
+        def tokens(input_p: pax_fiddle.Config) -> int:
             return sum(x.size for x in jax.tree.leaves(_with_rows(*batch_of(input_p))))
 
         largest = max(self._experiment.eval_datasets(), key=tokens)
         program = programs.SingleTaskEvalProgram(largest)
         return self._step(program, self._state.to_eval_state(), *batch_of(largest))
 
-    def _partition(self, program: programs.Program, inputs: Tree) -> tuple[Any, Tree]:
+    def _partition(
+        self, program: programs.Program, inputs: Shapes
+    ) -> tuple[Callable[..., object], Shapes]:
         return pax_adapter.step_without_data(program, self.task, self._partitioner)(inputs)
 
-    def _on_every_device(self, shape: Any) -> Tree:
+    def _on_every_device(self, shape: jax.ShapeDtypeStruct) -> Shapes:
         return pax_adapter.placed(shape, PartitionSpec(), self.mesh)
 
     @contextlib.contextmanager
@@ -142,7 +150,7 @@ class Steps:
         with tracing_for(TargetChip("tpu", self._target.chip.name)), self.mesh:
             yield
 
-    def _arrange(self, devices: Sequence[Any]) -> None:
+    def _arrange(self, devices: Sequence[jax.Device]) -> None:
         model = self.task.model
         if _has_own_partitioner(self._experiment) and (own := self._experiment.partitioner()):
             self._partitioner = own
@@ -157,18 +165,18 @@ class Steps:
             )
         self.mesh = self._partitioner.global_mesh
 
-    def _rows(self, validation_p: Any) -> int:
-        """The batch that the model sees in training, or on this validation set."""
+    def _rows(self, validation_p: pax_fiddle.Config | None) -> int:
+        """Returns the batch that the model sees in training, or on this validation set."""
         if validation_p is None or not hasattr(self._experiment, "PERCORE_BATCH_SIZE"):
             return self._batch
         return global_batch(self._experiment, training=False) or self._batch
 
-    def _placed_state(self) -> Tree:
+    def _placed_state(self) -> TrainState:
         shapes, specs = self._metadata.padded_global_shapes, self._metadata.partition_specs
         return pax_adapter.placed(shapes, specs, self.mesh)
 
     def _step(
-        self, program: programs.Program, state: Tree, shapes: Tree, rows: int
+        self, program: programs.Program, state: TrainState, shapes: Shapes, rows: int
     ) -> "jax.stages.Traced":
         # The input pads a fractional batch to whole rows a device, and the step drops them.
         inputs = _with_rows(shapes, fed_rows(rows, self._target))
@@ -177,7 +185,7 @@ class Steps:
         inputs = pax_adapter.placed(inputs, input_specs, self.mesh)
         return _jitted(step).trace(state, self._on_every_device(self._seed), inputs, static)
 
-    def _initialiser(self) -> Callable[[jax.Array], Tree]:
+    def _initialiser(self) -> Callable[[jax.Array], TrainState]:
         return lambda key: trainer_lib.initialize_partitioned_model_states(
             self.task,
             key,
@@ -206,26 +214,26 @@ class PmapSteps(Steps):
         with tracing_for(TargetChip("tpu", self._target.chip.name)):
             yield
 
-    def _arrange(self, devices: Sequence[Any]) -> None:
+    def _arrange(self, devices: Sequence[jax.Device]) -> None:
         self._partitioner = partitioning.PmapPartitioner(init_is_eval=False)
         self.mesh = Mesh(np.array(devices), ("replica",))
 
-    def _rows(self, validation_p: Any) -> int:
+    def _rows(self, validation_p: pax_fiddle.Config | None) -> int:
         input_p = validation_p or self._experiment.train_datasets()[0]
         return math.ceil(input_p.cls.get_batch_size(input_p) / jax.local_device_count())
 
-    def _one_each(self, shapes: Tree) -> Tree:
+    def _one_each(self, shapes: Shapes) -> Shapes:
         sharding = jax.NamedSharding(self.mesh, PartitionSpec("replica"))
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self.mesh.size, *x.shape), x.dtype, sharding=sharding),
             shapes,
         )
 
-    def _placed_state(self) -> Tree:
+    def _placed_state(self) -> TrainState:
         return self._one_each(self._metadata.unpadded_global_shapes)
 
     def _step(
-        self, program: programs.Program, state: Tree, shapes: Tree, rows: int
+        self, program: programs.Program, state: TrainState, shapes: Shapes, rows: int
     ) -> "jax.stages.Traced":
         inputs = _with_rows(shapes, rows)
         step, _ = self._partition(program, inputs)
@@ -235,7 +243,7 @@ class PmapSteps(Steps):
         return whole.trace(state, self._one_each(self._seed), self._one_each(inputs), static)
 
     def _first_weights(self) -> "jax.stages.Traced":
-        def make(key: jax.Array) -> Tree:
+        def make(key: jax.Array) -> TrainState:
             return trainer_lib.initialize_model_state(
                 self.task,
                 key,
@@ -248,6 +256,6 @@ class PmapSteps(Steps):
 
 
 def steps_of(
-    experiment: Experiment, target: Target, batch: int | None, devices: Sequence[Any]
+    experiment: Experiment, target: Target, batch: int | None, devices: Sequence[jax.Device]
 ) -> Steps:
     return (PmapSteps if _uses_pmap(experiment) else Steps)(experiment, target, batch, devices)

@@ -51,7 +51,10 @@ def _name_the_moves(module: ir.Module) -> None:
 
 
 def _let_xla_warn() -> None:
-    """That is how it reports rematerializations. XLA keeps the level when JAX's goes back."""
+    """Turns on XLA's warnings, which is how it reports rematerializations.
+
+    XLA keeps the level when JAX's goes back.
+    """
     before = jax.config.jax_logging_level
     jax.config.update("jax_logging_level", "WARNING")
     if before not in ("ERROR", "CRITICAL"):
@@ -110,7 +113,9 @@ def _first_reader(name: str, graph: Graph) -> str:
 
 
 def rematerializations(log: str, graph: Graph) -> list[Rematerialization]:
-    """The arrays that the partitioner could reshard only by gathering all of them everywhere."""
+    """Returns the arrays that the partitioner could reshard only by gathering all of them
+    everywhere.
+    """
     found = []
     for line in log.splitlines():
         if _WARNING in line:

@@ -9,7 +9,7 @@ from typing import Any
 
 from paxml_exps.compiler.hlo import Collective, shape_bytes
 from paxml_exps.errors import ExpsError
-from paxml_exps.planning.hardware import GIB
+from paxml_exps.planning.hardware import GIB, Target
 
 # The compiler writes this once it has placed every buffer and found that they fit.
 PLACED = "*.after_optimizations_after_buffer_assignment.txt"
@@ -18,7 +18,7 @@ MARGIN = 0.15  # the partitioner's figure for memory is mostly this near to the 
 
 
 class Program(str, enum.Enum):
-    """What a run compiles, and must have room for."""
+    """A run compiles these programs, and must have room for each."""
 
     TRAIN = "the train step"
     INIT = "the initialisation"
@@ -26,14 +26,14 @@ class Program(str, enum.Enum):
 
 
 class Basis(str, enum.Enum):
-    """Where the figures for memory and collectives come from."""
+    """Says where the figures for memory and collectives come from."""
 
     COMPILER = "tpu compiler"
     PARTITIONER = "partitioner"
 
 
 class Part(str, enum.Enum):
-    """What the time of a step is spent on."""
+    """The time of a step is divided into these parts."""
 
     PRODUCTS = "products"
     KERNELS = "kernels"
@@ -43,13 +43,24 @@ class Part(str, enum.Enum):
     HOST = "host"
 
 
+@dataclasses.dataclass(frozen=True)
+class CompileRequest:
+    """Says for which slice, and how, an experiment is compiled."""
+
+    target: Target
+    batch: int | None  # the global one, which under pmap follows from the input
+    options: Mapping[str, str]  # for the TPU's compiler
+    basis: Basis = Basis.PARTITIONER
+    memory_only: bool = False
+
+
 class KernelError(ExpsError):
     """Pallas refuses to lower one of the program's kernels for the TPU."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """The calls of one operation in a step, on one device. The figures are of all of them."""
+    """Sums up all the calls of one operation in a step, on one device."""
 
     kind: str  # "product", "kernel", "fusion", a kind of collective, "to host" or "from host"
     part: str  # a Part
@@ -74,7 +85,7 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True)
 class Rematerialization:
-    """An array that every device gathers whole, since two of its shardings do not go together."""
+    """Every device gathers this array whole, since two of its shardings do not go together."""
 
     layer: str
     phase: str
@@ -83,7 +94,7 @@ class Rematerialization:
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """One program, or the train step `with_others`."""
+    """Holds the findings for one program, or for the train step `with_others`."""
 
     fits: bool
     hbm_parts: dict[str, int]  # of one device
@@ -112,7 +123,7 @@ class Compiled:
 
     @property
     def is_close(self) -> bool:
-        """Whether the TPU's compiler might give the other answer."""
+        """Says whether the TPU's compiler might give the other answer."""
         is_near = abs(self.peak_bytes / self.capacity_bytes - 1) < MARGIN
         return is_near and self.basis == Basis.PARTITIONER
 
@@ -143,7 +154,7 @@ class Compiled:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Compiled":
-        """The inverse of `dataclasses.asdict`."""
+        """Rebuilds it from what `dataclasses.asdict` gave."""
         rows = {
             "collectives": [Collective(**row) for row in data.get("collectives", ())],
             "operations": [Operation(**row) for row in data.get("operations", ())],
@@ -165,7 +176,7 @@ def program_text(folder: Path) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Buffers:
-    """The compiler's placement in HBM, which it reports even for a program that does not fit.
+    """Holds the compiler's placement in HBM, which it reports even if the program does not fit.
 
     JAX's `memory_analysis()` is no substitute: it needs a program that fits, and with libtpu
     0.0.42 its parts add up to more than the compiler allocates.

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import MutableMapping
-from typing import Any
 
 import seqio
 import tensorflow as tf
+from praxis import pax_fiddle, py_utils
 
 from paxml_exps import pax_adapter, storage
 from paxml_exps.catalog.inputs import MLPERF, Inputs
@@ -15,6 +15,7 @@ from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.readers.documents import format_by_name
 from paxml_exps.data.store import file_digests
 from paxml_exps.data.tf_errors import plain_data_errors
+from paxml_exps.digests import digest_of
 
 
 class C4Input(pax_adapter.SeqIOInput):
@@ -30,14 +31,14 @@ class C4Input(pax_adapter.SeqIOInput):
     drops_newlines: bool | None = None  # of plain text, as the first release did
 
     @classmethod
-    def register_task(cls, config: Any) -> str:
+    def register_task(cls, config: "pax_fiddle.Config | C4Input") -> str:
         """Takes an instance or its config. Raises InputError if the data cannot be used."""
         with plain_data_errors(config.data):
             chosen = Inputs(config.data, config.tokenizer, config.vocab_size)
             return register_c4_task(chosen, config.split_name, not config.drops_newlines)
 
     @classmethod
-    def origin(cls, config: Any) -> Origin:
+    def origin(cls, config: pax_fiddle.Config) -> Origin:
         task = seqio.get_mixture_or_task(cls.register_task(config))
         tokenizer = storage.at(task.output_features["targets"].vocabulary.sentencepiece_model_file)
         # Job folders and checkpoints hold these, so they stay as they are.
@@ -47,16 +48,16 @@ class C4Input(pax_adapter.SeqIOInput):
         return Origin(*(hashlib.sha256(content).hexdigest() for content in contents))
 
     @classmethod
-    def contents(cls, config: Any, known: MutableMapping[str, str]) -> str:
+    def contents(cls, config: pax_fiddle.Config, known: MutableMapping[str, str]) -> str:
         source = seqio.get_mixture_or_task(cls.register_task(config)).source
         with plain_data_errors(config.data):
             files = source.files()
         digests = file_digests.digests_of(files, known, f"{config.name}/{config.split_name}")
         told = [*zip(map(format_by_name, files), digests, strict=True)]
-        return hashlib.sha256(repr(told).encode()).hexdigest()
+        return digest_of(told)
 
     @classmethod
-    def validation_name(cls, config: Any) -> str:
+    def validation_name(cls, config: pax_fiddle.Config) -> str:
         source = seqio.get_mixture_or_task(cls.register_task(config)).source
         return C4_VALIDATION if source.is_of_c4 else name_of(config.data)
 
@@ -68,6 +69,6 @@ class C4Input(pax_adapter.SeqIOInput):
     def edit_examples(self, examples: tf.data.Dataset) -> tf.data.Dataset:
         return examples.take(self.max_windows) if self.max_windows else examples
 
-    def get_next(self) -> Any:
+    def get_next(self) -> py_utils.NestedMap:
         with plain_data_errors(self.data):
             return super().get_next()

@@ -1,9 +1,7 @@
 """SeqIO tasks with MLPerf's preprocessors, over the corpus and tokenizer that the user has."""
 
 import functools
-import hashlib
 import logging
-from typing import Any
 
 import seqio
 import tensorflow as tf
@@ -17,6 +15,7 @@ from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.data.sources import source_for
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.data.tokenizers import Tokenizer, load_tokenizer
+from paxml_exps.digests import digest_of
 from paxml_exps.errors import InputError
 from paxml_exps.formats import manifest
 
@@ -44,7 +43,7 @@ class _ValidationTask(seqio.Task):
     """Shares out windows, not documents, so the windows are the same for any number of hosts."""
 
     def get_dataset(
-        self, *args: Any, shard_info: seqio.ShardInfo | None = None, **kwargs: Any
+        self, *args: object, shard_info: seqio.ShardInfo | None = None, **kwargs: object
     ) -> tf.data.Dataset:
         windows = super().get_dataset(*args, **kwargs)
         return windows.shard(shard_info.num_shards, shard_info.index) if shard_info else windows
@@ -56,7 +55,7 @@ def _is_tokenized(split: Split) -> bool:
 
 def _register(name: str, split: Split, tokenizer: Tokenizer, keeps_newlines: bool) -> str:
     told = split, tokenizer.path, *["without newlines"] * (not keeps_newlines)
-    digest = hashlib.sha256(repr(told).encode()).hexdigest()
+    digest = digest_of(told)
     task_name = f"paxml_exps_c4_{name}_{digest[:8]}"
     if task_name in seqio.TaskRegistry.names():
         return task_name

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeGuard
 
 from paxml_exps import json_input, storage
 from paxml_exps.data.readers import documents, text_files
@@ -36,7 +36,7 @@ class Item:
 def _fetch() -> str:
     import huggingface_hub
 
-    where: dict[str, Any] = {"repo_type": "dataset", "revision": _REVISION}
+    where = {"repo_type": "dataset", "revision": _REVISION}
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(_DATASET, _FILE, **where), str):
         return cached
     _log.info("Downloading HellaSwag from the Hugging Face dataset %s.", _DATASET)
@@ -49,11 +49,11 @@ def _fetch() -> str:
         ) from None
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and bool(value.strip()) and not _HALF_A_PAIR.search(value)
 
 
-def _item(record: Any, place: str) -> Item:
+def _item(record: object, place: str) -> Item:
     if not (isinstance(record, dict) and {"ctx", "endings"} <= set(record)):
         raise BadRecordError(place, f"it is no HellaSwag item. Each must be like {_AN_ITEM}")
     context, endings, label = record["ctx"], record["endings"], record.get("label")
@@ -69,7 +69,7 @@ def _item(record: Any, place: str) -> Item:
     return Item(context, tuple(endings), int(digit))
 
 
-def _parsed(text: str, first_line: int) -> Any:
+def _parsed(text: str, first_line: int) -> object:
     if "\0" in text:
         raise BadRecordError(f"line {first_line}", "it holds a NUL. Save the file as UTF-8")
     try:
@@ -83,8 +83,8 @@ def _parsed(text: str, first_line: int) -> Any:
         raise BadRecordError(f"line {first_line}", f"{problem}. Get the file again") from None
 
 
-def _records(stream: io.BufferedReader) -> Iterator[tuple[Any, str]]:
-    """Each with its place in the file."""
+def _records(stream: io.BufferedReader) -> Iterator[tuple[object, str]]:
+    """Yields each record, with its place in the file for messages."""
     if stream.peek(4).startswith(b"PAR1"):
         from pyarrow import ArrowException, parquet
 
@@ -94,6 +94,7 @@ def _records(stream: io.BufferedReader) -> Iterator[tuple[Any, str]]:
             raise EOFError(str(problem)) from None
     elif (text := "".join(text_files.TextReader(stream).lines())).lstrip().startswith("["):
         rows = _parsed(text, 1)
+        assert isinstance(rows, list)  # since it begins with a bracket
     else:
         lines = enumerate(text.split("\n"), 1)
         yield from ((_parsed(line, n), f"line {n}") for n, line in lines if line.strip())
@@ -102,7 +103,10 @@ def _records(stream: io.BufferedReader) -> Iterator[tuple[Any, str]]:
 
 
 def read_items(location: str | None) -> list[Item]:
-    """From JSON lines, a JSON array or Parquet, packed or not. None: the public validation set."""
+    """Reads JSON lines, a JSON array or Parquet, packed or not.
+
+    Without a `location`, it reads the public validation set.
+    """
     path = storage.at(location or _fetch())
     if not path.exists():
         raise InputError(f"The HellaSwag file {path} does not exist. {_HOW_TO_GET}")

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,20 +13,23 @@ from paxml_exps.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Rows(scored_rows.ScoredRows):
-    """A choice is ENDINGS x the item's number + the ending's."""
+    """Holds HellaSwag's rows. A choice's number is ENDINGS x its item's, plus its ending's."""
 
     answers: np.ndarray  # [items]
     shortened: int  # items that lost context, since they are longer than a window
 
     def losses(self, token_losses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sum and the mean over each ending's tokens, as [items, ENDINGS]."""
+        """Returns the sum and the mean over each ending's tokens, as [items, ENDINGS]."""
         sums = self.sums(token_losses)
         means = sums / self.sums(np.ones_like(token_losses))
         return sums.reshape(-1, ENDINGS), means.reshape(-1, ENDINGS)
 
 
 def _first_scored(context: list[int], wholes: list[list[int]], item: Item) -> int:
-    """Where the tokens leave the context's own. A tokenizer may join text across that border."""
+    """Returns where the tokens first differ from those of the context alone.
+
+    A tokenizer may join text across that border.
+    """
     for ending, whole in zip(item.endings, wholes, strict=True):
         if whole == context[: len(whole)]:
             raise InputError(
@@ -47,7 +49,7 @@ def _first_scored(context: list[int], wholes: list[list[int]], item: Item) -> in
 
 def lay_out(
     items: Sequence[Item],
-    encode: Callable[[list[str]], Sequence[Any]],
+    encode: Callable[[list[str]], Sequence[np.ndarray | list[int]]],
     *,
     max_length: int,
     may_pack: bool,

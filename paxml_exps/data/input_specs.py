@@ -1,7 +1,6 @@
 """The shapes of a batch, from an input's config. Pax would build the whole pipeline for them."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -34,8 +33,8 @@ class TokenBatchSpecs(base_input.BaseInputSpecsProvider):
         return specs
 
 
-def static_specs(input_p: Any) -> Any | None:
-    """A config of TokenBatchSpecs, or None for an input whose batches may hold anything else."""
+def static_specs(input_p: pax_fiddle.Config) -> pax_fiddle.Config | None:
+    """Returns a config of TokenBatchSpecs, or None if the batches may hold anything else."""
     is_seqio = issubclass(input_p.cls, seqio_input.SeqIOInput)
     if input_p.cls in (SyntheticInput, StoreInput):
         length = input_p.seq_len

@@ -3,9 +3,9 @@
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import seqio
+from praxis import pax_fiddle
 
 from paxml_exps.catalog import inputs
 from paxml_exps.data import seqio_tasks, tokenizers
@@ -13,18 +13,21 @@ from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.store import encoders
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 
 
-def _own_vocabulary(input_p: Any) -> Any:
-    """That of a SeqIO task of the user's own, or None."""
+def _own_vocabulary(input_p: pax_fiddle.Config) -> seqio.Vocabulary | None:
+    """Returns the vocabulary of a SeqIO task of the user's own, or None for other inputs."""
     if not seqio_tasks.has_own_task(input_p):
         return None
     task = seqio_tasks.mixture_or_task(input_p)
     return getattr(task.output_features.get("targets"), "vocabulary", None)
 
 
-def own_text_vocabulary(experiment: Any, digest: str | None = None) -> Any:
-    """That of the user's own task, unless its input is ids already.
+def own_text_vocabulary(
+    experiment: Experiment, digest: str | None = None
+) -> seqio.Vocabulary | None:
+    """Returns the vocabulary of the user's own task, unless its input is ids already.
 
     `digest` is that of the vocabulary that the run was trained with, if that is known.
     """
@@ -39,13 +42,16 @@ def own_text_vocabulary(experiment: Any, digest: str | None = None) -> Any:
     return vocabulary
 
 
-def is_of_ours(input_p: Any) -> bool:
-    """Whether it reads DATA with TOKENIZER, and is no input of the user's own."""
+def is_of_ours(input_p: pax_fiddle.Config) -> bool:
+    """Says whether the input reads DATA with TOKENIZER, and so is not the user's own."""
     return issubclass(input_p.cls, C4Input | StoreInput)
 
 
-def tokenizer_file(experiment: Any) -> str | None:
-    """None for synthetic data. An input of the user's own may name its tokenizer in TOKENIZER."""
+def tokenizer_file(experiment: Experiment) -> str | None:
+    """Returns the tokenizer's file, or None for synthetic data.
+
+    An input of the user's own may name its tokenizer in TOKENIZER.
+    """
     input_p = experiment.train_datasets()[0]
     name, data = getattr(experiment, "TOKENIZER", None), None
     if is_of_ours(input_p):
@@ -70,9 +76,9 @@ def checked_encoder(file: str, vocab_size: int, digest: str | None) -> encoders.
 
 
 def encode_function(
-    experiment: Any, vocab_size: int, digest: str | None
-) -> Callable[[list[str]], Sequence[Any]] | None:
-    """From texts to their ids, as in training. None where the input has no tokenizer."""
+    experiment: Experiment, vocab_size: int, digest: str | None
+) -> Callable[[list[str]], Sequence[encoders.Ids]] | None:
+    """Returns a function that encodes texts as training does, or None without a tokenizer."""
     if (vocabulary := own_text_vocabulary(experiment, digest)) is not None:
         return lambda texts: [vocabulary.encode(text) for text in texts]
     if (file := tokenizer_file(experiment)) is None:

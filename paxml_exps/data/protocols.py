@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, MutableMapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
+
+from praxis import pax_fiddle
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Digests that stay the same when the files move, and change when they do."""
+    """These digests stay the same when the files move, and change when the files change."""
 
     data: str
     tokenizer: str  # the SHA-256 of its file
@@ -16,17 +18,17 @@ class Origin:
 @runtime_checkable
 class HasOrigin(Protocol):
     @classmethod
-    def origin(cls, config: Any) -> Origin:
+    def origin(cls, config: pax_fiddle.Config) -> Origin:
         """Takes the input's config. Raises InputError if its data cannot be used."""
 
 
 @runtime_checkable
 class HasContents(Protocol):
-    """An input whose `Origin` does not cover every byte of its data."""
+    """An input offers this if its `Origin` does not cover every byte of its data."""
 
     @classmethod
-    def contents(cls, config: Any, known: MutableMapping[str, str]) -> str:
-        """A digest that any edit of the data changes, and that a move or a touch does not.
+    def contents(cls, config: pax_fiddle.Config, known: MutableMapping[str, str]) -> str:
+        """Returns a digest that any edit of the data changes, and that a move or a touch does not.
 
         The job folder keeps `known` from start to start, so that no file is read for it twice.
         """
@@ -35,13 +37,13 @@ class HasContents(Protocol):
 @runtime_checkable
 class Named(Protocol):
     @classmethod
-    def validation_name(cls, config: Any) -> str:
-        """Takes the input's config. What metrics.jsonl calls the data that it reads."""
+    def validation_name(cls, config: pax_fiddle.Config) -> str:
+        """Takes the input's config, and returns what metrics.jsonl calls its data."""
 
 
 @runtime_checkable
 class Seekable(Protocol):
-    """An input whose global batch N depends on N alone, whatever the number of hosts."""
+    """An input offers this if its global batch N depends on N alone, on any number of hosts."""
 
     def seek(self, step: int) -> None:
         """Makes the next batch the one for a run that has taken `step` steps.
@@ -52,13 +54,13 @@ class Seekable(Protocol):
 
 @runtime_checkable
 class Drawn(Protocol):
-    """A seekable input that counts the rows of each corpus, so that another one can take over."""
+    """A seekable input offers this to count each corpus's rows, so that another can take over."""
 
     def begin_at(self, step: int) -> None:
         """Says at which step the run took its first batch."""
 
     def rows_given(self, batches: int) -> dict[str, int]:
-        """By its digest, the rows that each corpus has given after so many batches."""
+        """Returns the rows that each corpus has given after so many batches, by its digest."""
 
     def take_over(self, batches: int, given: Mapping[str, int]) -> None:
         """Makes the corpora go on from those rows, after so many batches."""
@@ -67,5 +69,5 @@ class Drawn(Protocol):
 @runtime_checkable
 class Counted(Protocol):
     @classmethod
-    def sequences_per_epoch(cls, config: Any) -> int:
+    def sequences_per_epoch(cls, config: pax_fiddle.Config) -> int:
         """Takes the input's config, and answers without reading the data."""

@@ -1,7 +1,6 @@
 """Registering a TFDS dataset as SeqIO tasks, one for each version."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import seqio
 import t5.data
@@ -17,7 +16,7 @@ class TaskRegistry(t5.data.TaskRegistry):
         pinned_version: str | None = None,
         tfds_name: str,
         tfds_data_dir: str | None = None,
-        **task_arguments: Any,
+        **task_arguments: object,
     ) -> list[seqio.Task]:
         """Registers `{name}_{version}` for each version, and `name` for the pinned one.
 

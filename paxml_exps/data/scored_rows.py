@@ -35,7 +35,7 @@ class ScoredRows:
         return len(self.ids)
 
     def sums(self, values: np.ndarray, texts: int = 0) -> np.ndarray:
-        """Over each text's scored tokens."""
+        """Adds up `values` over each text's scored tokens."""
         scored = self.choices != UNSCORED
         return np.bincount(self.choices[scored], values[scored].astype(np.float64), texts)
 

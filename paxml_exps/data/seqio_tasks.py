@@ -7,16 +7,17 @@ import logging
 import math
 import os
 from collections.abc import MutableMapping
-from typing import Any
 
 import numpy as np
 import seqio
 from paxml import seqio_input
+from praxis import pax_fiddle
 
 from paxml_exps import storage
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.store import file_digests
 from paxml_exps.data.store_source import StoreSource
+from paxml_exps.digests import digest_of
 from paxml_exps.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -25,11 +26,11 @@ _TRAINING_EXAMPLES_SEEN = 256
 _IDS_DECODED_AT_ONCE = 4096
 
 
-def has_own_task(input_p: Any) -> bool:
+def has_own_task(input_p: pax_fiddle.Config) -> bool:
     return issubclass(input_p.cls, seqio_input.SeqIOInput) and not issubclass(input_p.cls, C4Input)
 
 
-def mixture_or_task(input_p: Any) -> Any:
+def mixture_or_task(input_p: pax_fiddle.Config) -> seqio.Mixture | seqio.Task:
     try:
         return input_p.mixture_or_task or seqio.get_mixture_or_task(input_p.mixture_name)
     except ValueError:
@@ -39,7 +40,7 @@ def mixture_or_task(input_p: Any) -> Any:
         ) from None
 
 
-def _tasks_with(whole: Any, split: str) -> list[Any]:
+def _tasks_with(whole: seqio.Mixture | seqio.Task, split: str) -> list[seqio.Task]:
     if not isinstance(whole, seqio.Mixture):
         return [whole]
     if found := [task for task in whole.tasks if split in task.splits]:
@@ -47,8 +48,8 @@ def _tasks_with(whole: Any, split: str) -> list[Any]:
     raise InputError(f"No task of the mixture {whole.name} has a split {split!r}. Name another.")
 
 
-def tasks_of(input_p: Any) -> list[Any]:
-    """Those that have the input's split. A mixture skips the others, so they get a warning."""
+def tasks_of(input_p: pax_fiddle.Config) -> list[seqio.Task]:
+    """Returns the tasks that have the input's split, and warns of those that a mixture skips."""
     whole, split = mixture_or_task(input_p), input_p.split_name
     found = _tasks_with(whole, split)
     if lacking := [task.name for task in getattr(whole, "tasks", ()) if task not in found]:
@@ -57,12 +58,8 @@ def tasks_of(input_p: Any) -> list[Any]:
     return found
 
 
-def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-
-def _named_by(task: Any, input_p: Any) -> tuple[list[str], object]:
-    """The files that a task reads, and what else its source tells of its data.
+def _named_by(task: seqio.Task, input_p: pax_fiddle.Config) -> tuple[list[str], object]:
+    """Returns the files that a task reads, and what else its source tells of its data.
 
     Raises LookupError if the source has files, but cannot name them yet.
     """
@@ -87,13 +84,13 @@ def _named_by(task: Any, input_p: Any) -> tuple[list[str], object]:
     return [], None
 
 
-def _shares(whole: Any, tasks: list[Any]) -> list[str]:
+def _shares(whole: seqio.Mixture, tasks: list[seqio.Task]) -> list[str]:
     rates = [whole.get_rate(task) for task in tasks]
     return [f"{rate / (sum(rates) or 1):.6g}" for rate in rates]
 
 
-def contents(input_p: Any, known: MutableMapping[str, str]) -> str | None:
-    """As `HasContents.contents`, for the user's own task or mixture. It covers a mixture's rates.
+def contents(input_p: pax_fiddle.Config, known: MutableMapping[str, str]) -> str | None:
+    """Does what `HasContents.contents` does, for the user's own task or mixture with its rates.
 
     It is None if no source names its data, or if a file that one names is not to be found.
     """
@@ -116,11 +113,11 @@ def contents(input_p: Any, known: MutableMapping[str, str]) -> str | None:
     digests = dict(zip(paths, found, strict=True))
 
     def in_order(files: list[str]) -> list[str]:
-        """By their names, since a list from a set or a folder has another order at each start."""
+        """Sorts by name, since a list from a set or a folder has another order at each start."""
         return [digest for _, digest in sorted((os.path.basename(f), digests[f]) for f in files)]
 
     shares = _shares(whole, tasks) if input_p.is_training and len(tasks) > 1 else None
-    return _digest([[(in_order(files), told) for files, told in named], shares])
+    return digest_of([[(in_order(files), told) for files, told in named], shares])
 
 
 def _of_vocabulary(vocabulary: seqio.Vocabulary) -> str:
@@ -133,11 +130,11 @@ def _of_vocabulary(vocabulary: seqio.Vocabulary) -> str:
             for first in range(0, len(ids), _IDS_DECODED_AT_ONCE):
                 text = vocabulary.decode(ids[first : first + _IDS_DECODED_AT_ONCE])
                 texts.append(text if isinstance(text, str | bytes) else None)
-    return _digest([size, texts])
+    return digest_of([size, texts])
 
 
-def vocabulary_digest(input_p: Any) -> str | None:
-    """Of what the ids of the user's own task or mixture mean. None for any other input.
+def vocabulary_digest(input_p: pax_fiddle.Config) -> str | None:
+    """Returns a digest of what the ids of the user's own task mean, or None for other inputs.
 
     For a SentencePiece model without extra ids it is the SHA-256 of the file, as in an `Origin`.
     """
@@ -145,12 +142,12 @@ def vocabulary_digest(input_p: Any) -> str | None:
         return None
     features = mixture_or_task(input_p).output_features
     digests = {name: _of_vocabulary(features[name].vocabulary) for name in sorted(features)}
-    return next(iter(digests.values())) if len({*digests.values()}) == 1 else _digest(digests)
+    return next(iter(digests.values())) if len({*digests.values()}) == 1 else digest_of(digests)
 
 
 @dataclasses.dataclass
 class LeftOut:
-    """Of the tokens that a task's preprocessors give, those that the model is never scored on."""
+    """Counts the tokens that a task's preprocessors give, but that the model is never scored on."""
 
     tokens: int = 0  # in all
     cut: int = 0  # beyond the length of their feature
@@ -174,14 +171,14 @@ class LeftOut:
             )
 
 
-def _untrimmed(task: Any) -> Any:
+def _untrimmed(task: seqio.Task) -> seqio.Task:
     trims, keeps = seqio.preprocessors.append_eos_after_trim, seqio.preprocessors.append_eos
     if trims not in task.preprocessors:
         return task
     return task.replace(preprocessors=[keeps if s is trims else s for s in task.preprocessors])
 
 
-def left_out(task: Any, input_p: Any, most_examples: int = -1) -> LeftOut:
+def left_out(task: seqio.Task, input_p: pax_fiddle.Config, most_examples: int = -1) -> LeftOut:
     """Reads the input's split of `task` in order, or only its first examples."""
     lengths, found = input_p.task_feature_lengths, LeftOut()
     examples = _untrimmed(task).get_dataset(
@@ -205,7 +202,7 @@ def left_out(task: Any, input_p: Any, most_examples: int = -1) -> LeftOut:
     return found
 
 
-def warn_of_training_left_out(input_p: Any) -> None:
+def warn_of_training_left_out(input_p: pax_fiddle.Config) -> None:
     for task in tasks_of(input_p):
         found = left_out(task, input_p, _TRAINING_EXAMPLES_SEEN)
         found.warn(f"the first training examples of {task.name}")

@@ -1,11 +1,10 @@
-"""SeqIO sources over a split. Any number of hosts get disjoint shares of any number of files."""
+"""SeqIO sources over a split. The hosts get disjoint shares, however many files there are."""
 
 import dataclasses
 import itertools
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import seqio
@@ -26,7 +25,7 @@ _DOCUMENTS_A_CALL = 64  # each call from TensorFlow into Python is slow
 
 @dataclasses.dataclass(frozen=True)
 class FileShare:
-    """The documents of a file whose number, modulo `slots`, is in range(`start`, `stop`)."""
+    """Selects a file's documents whose number, modulo `slots`, is in range(`start`, `stop`)."""
 
     path: str
     start: int
@@ -53,7 +52,7 @@ def host_share(files: Sequence[str], host: int, hosts: int) -> list[FileShare]:
 
 
 class _Chunks:
-    """Chunk N of a share, as a function of N alone, which tf.data can checkpoint.
+    """Reads chunk N of a share as a function of N alone, which tf.data can checkpoint.
 
     It cannot checkpoint a generator. Files stay open from one chunk to the next, so only a
     restored iterator reads its open files again up to its place.
@@ -76,7 +75,7 @@ class _Chunks:
 
 
 class _SplitSource(seqio.DataSource):
-    """One split, which SeqIO knows as `name`. Unshuffled, it is read in file order."""
+    """Serves one split, which SeqIO knows as `name`. Unshuffled, it is read in file order."""
 
     def __init__(self, split: Split, name: str) -> None:
         super().__init__(splits=[name])
@@ -95,7 +94,7 @@ class _SplitSource(seqio.DataSource):
         shuffle: bool = True,
         seed: int | None = None,
         shard_info: seqio.ShardInfo | None = None,
-        **_: Any,
+        **_: object,
     ) -> tf.data.Dataset:
         return self._read(shuffle, seed, shard_info or seqio.ShardInfo(0, 1))
 
@@ -103,14 +102,17 @@ class _SplitSource(seqio.DataSource):
         raise NotImplementedError
 
     def signature(self) -> object:
-        """What tells this data from other data, wherever it lies, without reading it."""
+        """Returns what tells this data from other data, wherever it lies, without reading it."""
         raise NotImplementedError
 
     def files(self) -> Sequence[str]:
         raise NotImplementedError
 
     def sampled_digest(self) -> str:
-        """What job folders know a validation set by. It covers every byte only of a small one."""
+        """Returns the digest that job folders know a validation set by.
+
+        It covers every byte only of a small one.
+        """
         return sampling.digest_of_files(self.files())
 
     @property
@@ -134,7 +136,10 @@ class FileSource(_SplitSource):
         self._keeps_newlines = keeps_newlines
 
     def _differs_from_the_first_release(self) -> bool:
-        """That dropped the newlines of plain text, and a resume must not take one for the other."""
+        """Says whether the first release, which dropped newlines, read other text from these files.
+
+        A resume must not take one for the other.
+        """
         files = self._split.files if self._keeps_newlines else ()
         plain = next((f for f in files if format_by_name(f) == TEXT), None)
         ways = (Reading(keeps_newlines=keeps) for keeps in (True, False))

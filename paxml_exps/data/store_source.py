@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import seqio
@@ -19,7 +18,7 @@ _DOCUMENTS_A_CALL = 64  # each call from TensorFlow into Python is slow
 
 
 class _Vocabulary(seqio.Vocabulary):
-    """The store's tokenizer, with its id 0 as `zero`."""
+    """Presents the store's tokenizer to SeqIO, with its id 0 moved to `zero`."""
 
     def __init__(self, encoder: encoders.Encoder, eos_id: int | None, zero: int) -> None:
         super().__init__()
@@ -31,7 +30,7 @@ class _Vocabulary(seqio.Vocabulary):
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[object, ...]:
         return self._encoder.content, self._eos_id, self._zero
 
     @property
@@ -50,7 +49,7 @@ class _Vocabulary(seqio.Vocabulary):
     def _base_vocab_size(self) -> int:
         return max(self._encoder.pieces, self._zero + 1)
 
-    def moved(self, ids: Any) -> np.ndarray:
+    def moved(self, ids: np.ndarray | list[int]) -> np.ndarray:
         return np.where(np.equal(ids, 0), self._zero, ids).astype(np.int32)
 
     def _encode(self, s: str | bytes) -> list[int]:
@@ -124,7 +123,7 @@ class StoreSource(seqio.DataSource):
         return True
 
     def digest(self, split: str) -> str:
-        """Of the split's ids, wherever the store lies."""
+        """Returns a digest of the split's ids, which is the same wherever the store lies."""
         return self._store.manifest.split(split).digest
 
     def list_shards(self, split: str) -> Sequence[str]:
@@ -136,7 +135,7 @@ class StoreSource(seqio.DataSource):
         shuffle: bool = True,
         seed: int | None = None,
         shard_info: seqio.ShardInfo | None = None,
-        **_: Any,
+        **_: object,
     ) -> tf.data.Dataset:
         """A host has every Nth document. Shuffled, they come in a new order at each pass."""
         if split not in self.splits:

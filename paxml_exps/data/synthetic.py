@@ -9,7 +9,7 @@ _VALIDATION_SEQUENCES = 16
 
 
 class SyntheticInput(base_input.BaseInput):
-    """A random walk round a ring of symbols: each is followed by one of the next four.
+    """Walks at random round a ring of symbols: each is followed by one of the next four.
 
     The loss can fall to ln 64 from frequencies alone, and to ln 4 from the previous token.
     Sequence N depends only on the seed and N, so batches are the same for any number of hosts.

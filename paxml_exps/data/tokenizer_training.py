@@ -29,7 +29,7 @@ def sample(files: Sequence[_T], read: Callable[[_T], Iterator[bytes]]) -> list[s
 
 
 def train_bpe(sentences: list[str], pieces: int, **options: Any) -> bytes:
-    """A SentencePiece model with the special ids of MLPerf's: pad 0, EOS 1, unknown 2."""
+    """Trains a SentencePiece model with MLPerf's special ids: pad 0, EOS 1 and unknown 2."""
     import sentencepiece
 
     model = io.BytesIO()
@@ -49,7 +49,7 @@ def train_bpe(sentences: list[str], pieces: int, **options: Any) -> bytes:
 
 
 def train(sentences: list[str], pieces: int, threads: int) -> bytes:
-    """One that loses nothing: it does not normalise, and spells the unknown in bytes."""
+    """Trains a lossless tokenizer, which does not normalise and spells the unknown in bytes."""
     try:
         return train_bpe(
             sentences,

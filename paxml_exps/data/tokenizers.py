@@ -42,7 +42,7 @@ class Tokenizer:
 
 
 def _from_the_hub(model: str, files: Sequence[str], title: str, how: str) -> str:
-    """The first of these files. The others, which are its settings, come to lie beside it."""
+    """Downloads these files, and returns the first. The others are its settings."""
     import huggingface_hub
 
     cached = [huggingface_hub.try_to_load_from_cache(model, file) for file in files]
@@ -88,7 +88,7 @@ def _mlperf_file(data: str | None) -> str:
 
 
 def _of_model_folder(folder: storage.Location) -> str | None:
-    """The tokenizer of a model that transformers saved, or that `hf import` wrote."""
+    """Returns the tokenizer of a model that transformers saved, or that `hf import` wrote."""
     names = folder.children()
     is_models = any(name in names for name in ("tokenizer_config.json", "special_ids.json"))
     usual = [name for name in (HUGGING_FACE_FILE, SENTENCEPIECE_FILE) if name in names]
@@ -96,7 +96,7 @@ def _of_model_folder(folder: storage.Location) -> str | None:
 
 
 def locate(chosen: inputs.Inputs) -> str:
-    """The tokenizer's file, downloaded or made if need be."""
+    """Returns the tokenizer's file, downloaded or made if need be."""
     if chosen.tokenizer == inputs.T5:
         return _t5_file()
     if chosen.tokenizer in inputs.PUBLISHED:
@@ -153,7 +153,7 @@ def _how_to_prepare(data: str | None, tokenizer: str) -> str:
 
 
 def only_in_a_store(chosen: inputs.Inputs) -> str:
-    """What to say of a tokenizer.json with data that is not tokenized."""
+    """Explains that a tokenizer.json works only with data in a token store."""
     how = _how_to_prepare(chosen.data, chosen.tokenizer)
     return f"A Hugging Face tokenizer works through a token store: {how}"
 

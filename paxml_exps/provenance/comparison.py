@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TypeVar
 
 from paxml_exps import secrecy
 from paxml_exps.catalog import weights_meaning
@@ -29,6 +29,8 @@ _OF_THE_DATA = (
 # The fields of a model that matter only while it trains.
 _OF_TRAINING = re.compile(r"dropout|init|z_loss|balance|label_smoothing|dtype|freeze")
 
+_Value = TypeVar("_Value")
+
 
 class Kind(enum.Enum):
     SETTING = enum.auto()
@@ -45,8 +47,8 @@ class Kind(enum.Enum):
 class Difference:
     kind: Kind
     subject: str
-    there: Any
-    here: Any
+    there: object
+    here: object
     attributes: tuple[str, ...] = ()  # by which a user would cause it, or undo it
     is_of_the_model: bool = False  # the same weights would compute something else
     is_idle: bool = False  # today's settings ignore it, unlike the earlier ones
@@ -55,20 +57,25 @@ class Difference:
         return f"{self.subject}: {self.there} there, {self.here} here"
 
 
-def changed_attributes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Both values of each that both have, whether or not it can change a result."""
+def changed_attributes(
+    before: Mapping[str, _Value], now: Mapping[str, _Value]
+) -> dict[str, list[_Value]]:
+    """Returns the old and new value of each changed attribute, even if it changes no result."""
     return {
         k: [before[k], now[k]] for k in now if k in before and secrecy.differ(before[k], now[k])
     }
 
 
 def code_of(makeup: Makeup) -> Mapping[str, Mapping[str, str]]:
-    """Earlier releases recorded none, but a built-in experiment is known to have none."""
+    """Returns the recorded code.
+
+    Earlier releases recorded none, but a built-in experiment is known to have none.
+    """
     is_built_in = makeup.experiment.startswith("paxml_exps.params.")
     return makeup.code or (without_own_code() if is_built_in else {})
 
 
-def _with_later_attributes(before: Makeup, now: Makeup) -> dict[str, Any]:
+def _with_later_attributes(before: Makeup, now: Makeup) -> dict[str, object]:
     """A record lacks the attributes that a later release added, and ran as at their defaults."""
     rows = {name: ATTRIBUTES[name] for name in now.attributes if name in ATTRIBUTES}
     stated = {n: row.default for n, row in rows.items() if row.family and n in (now.stated or ())}
@@ -141,13 +148,20 @@ def _batch(before: Makeup, now: Makeup) -> Iterator[Difference]:
 
 
 def _files(
-    kind: Kind, subject: str, name: str, both: tuple[Makeup, Makeup], *digests: tuple[Any, Any]
+    kind: Kind,
+    subject: str,
+    name: str,
+    both: tuple[Makeup, Makeup],
+    *digests: tuple[str | None, str | None],
 ) -> Iterator[Difference]:
-    """One difference, if any pair of digests shows it. Each side goes by its attribute `name`."""
+    """Yields one difference if any pair of digests shows it.
+
+    Each side is described by its attribute `name`.
+    """
     if pair := next((pair for pair in digests if _differ(*pair)), None):
         there, here = (
             f"{makeup.attributes.get(name) or 'its own'} "
-            f"({' '.join(word[:_SHOWN_DIGITS] for word in digest.split())})"
+            f"({' '.join(word[:_SHOWN_DIGITS] for word in (digest or '').split())})"
             for makeup, digest in zip(both, pair, strict=True)
         )
         yield Difference(kind, subject, there, here, _OF_THE_DATA)
@@ -178,7 +192,10 @@ def _first_weights(before: Makeup, now: Makeup) -> Iterator[Difference]:
 
 
 def differences(before: Makeup, now: Makeup, spec: Spec | None = None) -> list[Difference]:
-    """What is known to differ. With the Spec of `now`, settings that it ignores do not count."""
+    """Returns what is known to differ.
+
+    With the Spec of `now`, settings that it ignores do not count.
+    """
     settings = [*_settings(before, now)]
     others = [*_code(before, now, spec), *_batch(before, now), *_data(before, now)]
     others += _first_weights(before, now)

@@ -7,7 +7,6 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator, Set
-from typing import Any
 
 from paxml_exps.catalog import source
 from paxml_exps.catalog.describe import plain
@@ -21,7 +20,7 @@ def _is_docstring(node: object) -> bool:
 
 
 def _meaning(node: object) -> object:
-    """A syntax tree without what cannot act, and without the fields that only some Pythons have."""
+    """Reduces a syntax tree to what can act, and drops the fields that only some Pythons have."""
     if isinstance(node, list):
         return [_meaning(each) for each in node if not _is_docstring(each)]
     if isinstance(node, ast.arg):
@@ -33,8 +32,8 @@ def _meaning(node: object) -> object:
     return type(node).__name__, kept
 
 
-def _nodes_of(thing: Any, tree: ast.Module) -> list[ast.AST]:
-    """Empty where there is no source, as at Python's prompt."""
+def _nodes_of(thing: Callable[..., object], tree: ast.Module) -> list[ast.AST]:
+    """Returns the nodes that define it, or none if it has no source, as at Python's prompt."""
     if thing.__name__ == "<lambda>":
         line = thing.__code__.co_firstlineno
         return [n for n in ast.walk(tree) if isinstance(n, ast.Lambda) and n.lineno == line]
@@ -82,16 +81,17 @@ class Definitions:
         is_defined = isinstance(thing, type | types.FunctionType)
         return is_defined and self._is_own_module(sys.modules.get(thing.__module__))
 
-    def _named(self, name: str, holder: Any, seen: set[object]) -> Iterator[object]:
+    def _named(self, name: str, holder: object, seen: set[object]) -> Iterator[object]:
         if (id(holder), name) in seen or not hasattr(holder, name):
             return
         seen.add((id(holder), name))
         value = getattr(holder, name)
         value = inspect.unwrap(value) if callable(value) and not isinstance(value, type) else value
-        is_module = isinstance(holder, types.ModuleType)
         if self.is_own(value):
             yield from self._of(value, seen) if not self._is_experiment(value) else ()
-        elif is_module and (lines := _assignments(name, source.syntax_tree(holder))):
+        elif isinstance(holder, types.ModuleType) and (
+            lines := _assignments(name, source.syntax_tree(holder))
+        ):
             yield from self._with_what_they_name(lines, holder, seen)
         elif _is_constant(value) and not name.startswith("__"):
             yield name, plain(value)
@@ -108,7 +108,7 @@ class Definitions:
                 if self._is_own_module(holder) or self._is_experiment(holder):
                     yield from self._named(node.attr, holder, seen)
 
-    def _of(self, thing: Any, seen: set[object]) -> Iterator[object]:
+    def _of(self, thing: Callable[..., object], seen: set[object]) -> Iterator[object]:
         if thing not in seen:
             seen.add(thing)
             module = sys.modules.get(thing.__module__)
@@ -117,8 +117,8 @@ class Definitions:
             for base in filter(self.is_own, getattr(thing, "__bases__", ())):
                 yield from self._of(base, seen)
 
-    def name_of(self, thing: Any) -> str:
-        """The name of a class or a function, with a digest if it is the user's own."""
+    def name_of(self, thing: Callable[..., object]) -> str:
+        """Returns the name of a class or a function, with a digest if it is the user's own."""
         if not self.is_own(thing):
             return thing.__name__
         if thing not in self._digests:

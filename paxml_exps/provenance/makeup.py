@@ -23,14 +23,17 @@ _FREE_FACTS = {Fact.FREE, Fact.ARRANGEMENT, Fact.PATH}
 
 
 def decides_result(name: str) -> bool:
-    """Whether an attribute of ours does so by its value. A path does so by what it holds."""
+    """Says whether the value of this attribute of ours decides a run's result.
+
+    A path decides it only by what it holds.
+    """
     if (row := ATTRIBUTES.get(name)) is None or name in (*OF_THE_START, *OF_THE_BATCH):
         return False
     return not (row.group in _FREE_GROUPS or row.facts & _FREE_FACTS or name == "DEFAULT_TOKENIZER")
 
 
-def idle_among(spec: Spec, values: dict[str, Any]) -> set[str]:
-    """Those of these values that the experiment would ignore."""
+def idle_among(spec: Spec, values: dict[str, object]) -> set[str]:
+    """Returns the names of those values that the experiment would ignore."""
     return {str(found.attribute) for found in effect.idle(spec.overridden(values))} & set(values)
 
 
@@ -60,7 +63,7 @@ def first_weights(given: str, step: int, checkpoint: storage.Address) -> FirstWe
 
 
 def of_weights(step: int, checkpoint: storage.Address) -> Makeup | None:
-    """What they were trained as. None without a record, since they are of use without one."""
+    """Returns what the weights were trained as, or None if they come without a record."""
     try:
         record = job_folder.read_typed(storage.at(checkpoint).parent.parent)
     except storage.StorageError:
@@ -70,8 +73,8 @@ def of_weights(step: int, checkpoint: storage.Address) -> Makeup | None:
     return record and record.at(step)
 
 
-def defaults_of(earlier: Makeup) -> dict[str, Any]:
-    """The values that a run took from another release's classes, and that it keeps."""
+def defaults_of(earlier: Makeup) -> dict[str, object]:
+    """Returns the values that a run took from another release's classes, and that it keeps."""
     if earlier.stated is None:  # the record does not tell the user's values from the defaults
         changed = {name: row for name, row in ATTRIBUTES.items() if row.formerly is not ...}
         return {name: earlier.attributes.get(name, row.formerly) for name, row in changed.items()}
@@ -85,8 +88,8 @@ def defaults_of(earlier: Makeup) -> dict[str, Any]:
     }
 
 
-def values_to_keep(earlier: Makeup, spec: Spec) -> dict[str, Any]:
-    """Those of `defaults_of` that this release would change, and that the user has not set."""
+def values_to_keep(earlier: Makeup, spec: Spec) -> dict[str, object]:
+    """Returns those of `defaults_of` that this release would change and the user has not set."""
     if earlier.stated is not None and earlier.experiment != spec.path:
         return {}  # another class has other values on purpose
     changed = {
@@ -101,20 +104,20 @@ def values_to_keep(earlier: Makeup, spec: Spec) -> dict[str, Any]:
     return {name: value for name, value in changed.items() if name not in idle}
 
 
-def said_of_kept(kept: dict[str, Any]) -> str:
+def said_of_kept(kept: dict[str, object]) -> str:
     values = ", ".join(f"{name}={value}" for name, value in kept.items())
     return f"The run keeps the defaults of the release that began it: {values}."
 
 
 def to_go_on_from(job_dir: storage.Address | None, parent: str | None) -> Makeup | None:
-    """The makeup of the run in that folder, or else of the parent of a new branch."""
+    """Returns the makeup of the run in that folder, or else of the parent of a new branch."""
     if job_dir and (record := job_folder.read_typed(job_dir)):
         return record
     return of_weights(*checkpoint_files.find_checkpoint(parent)) if parent else None
 
 
 def descending(parent: Makeup, now: Makeup) -> Makeup:
-    """The makeup of a start that has taken over `values_to_keep`, which stay defaults."""
+    """Returns the makeup of a start that has taken over `values_to_keep`, which stay defaults."""
     defaults = defaults_of(parent)
     kept = {name for name, value in defaults.items() if now.attributes.get(name) == value}
     return now.replaced(
@@ -124,7 +127,7 @@ def descending(parent: Makeup, now: Makeup) -> Makeup:
 
 
 def resuming(earlier: Makeup, now: Makeup) -> Makeup:
-    """The makeup of a later start. What that start does not look at stays as it was."""
+    """Returns the makeup of a later start. What that start does not look at stays as it was."""
     at_first = {n: earlier.attributes[n] for n in OF_THE_START if n in earlier.attributes}
     return descending(earlier, now).replaced(
         attributes=now.attributes | at_first,

@@ -4,7 +4,6 @@ import logging
 import os
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from paxml_exps import secrecy
 from paxml_exps.catalog import inputs
@@ -36,25 +35,27 @@ def listed(lines: Iterable[object]) -> str:
 
 
 def is_accepted(spec: Spec, head: str, found: Sequence[object]) -> bool:
-    """Whether the user accepts these differences. If so, they are named in a warning."""
+    """Says whether the user accepts these differences. If so, they are named in a warning."""
     if accepted := bool(spec.attributes.get(ACCEPT)):
         _log.warning("%s, as was accepted:\n%s", head, listed(found))
     return accepted
 
 
-def _from_here(value: Any, folder: str) -> Any:
-    """A value of DATA or TOKENIZER that was given in that folder."""
+def _from_here(value: object, folder: str) -> object:
+    """Makes a value of DATA or TOKENIZER that was given in `folder` hold from here."""
     if isinstance(value, dict):
         return {name: _from_here(path, folder) for name, path in value.items()}
     if isinstance(value, list):
         return [_from_here(path, folder) for path in value]
+    if not isinstance(value, str):
+        return value
     is_path = value and value not in inputs.PIECES and "://" not in value
     return os.path.join(folder, value) if is_path and folder != os.getcwd() else value
 
 
-def _undoing(found: Difference, before: Makeup, spec: Spec) -> dict[str, Any]:
-    """The earlier values of the attributes behind a difference, where they are not today's."""
-    now, values = spec.attributes, dict[str, Any]()
+def _undoing(found: Difference, before: Makeup, spec: Spec) -> dict[str, object]:
+    """Returns the earlier values of the changed attributes behind a difference."""
+    now, values = spec.attributes, dict[str, object]()
     for name in found.attributes:
         was = before.attributes.get(name, found.there if found.subject == name else now.get(name))
         was = _from_here(was, before.working_directory) if name in inputs.VARIABLES else was
@@ -63,8 +64,11 @@ def _undoing(found: Difference, before: Makeup, spec: Spec) -> dict[str, Any]:
     return values
 
 
-def _flags(spec: Spec, before: Makeup, undoing: dict[str, Any]) -> str:
-    """Today's overrides, with the earlier values. One that the run never had is left out."""
+def _flags(spec: Spec, before: Makeup, undoing: dict[str, object]) -> str:
+    """Returns today's overrides, with the earlier values.
+
+    One that the run never had is left out.
+    """
     values = {name: spec.attributes[name] for name in spec.overrides if name != ACCEPT}
     for name, was in undoing.items():
         is_default = before.stated is not None and name not in (*before.stated, *inputs.VARIABLES)
@@ -79,7 +83,7 @@ def _flags(spec: Spec, before: Makeup, undoing: dict[str, Any]) -> str:
 
 
 def way_back(found: Sequence[Difference], before: Makeup, spec: Spec, job_dir: object) -> str:
-    """How to go on unchanged: what no flag can put back, and the flags.
+    """Says how to go on unchanged: what no flag can put back, and the flags.
 
     With a `job_dir`, those are part of a whole command.
     """

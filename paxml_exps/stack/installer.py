@@ -16,7 +16,7 @@ def _made_by_uv() -> bool:
 
 
 def install_command() -> list[str]:
-    """`pip install`, or `uv pip install`, aimed at the running Python."""
+    """Returns `pip install` or `uv pip install`, aimed at the running Python."""
     has_pip = importlib.util.find_spec("pip") is not None
     uv = shutil.which(os.environ.get("UV", "uv")) or shutil.which("uv", path=f"{sys.prefix}/bin")
     if uv and (_made_by_uv() or not has_pip):

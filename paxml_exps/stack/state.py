@@ -67,7 +67,7 @@ def state_of(upstream: Upstream) -> State:
 
 
 def versions() -> dict[str, str]:
-    """The installed version of each library that can change a run's numbers."""
+    """Returns the installed version of each library that can change a run's numbers."""
     return {name: dist.version for name in _REPORTED if (dist := find(name))}
 
 

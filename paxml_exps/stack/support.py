@@ -14,7 +14,7 @@ def python_version() -> tuple[int, int]:
 
 
 def uses_stock_pax() -> bool:
-    """Whether Pax's released wheels install here as ordinary dependencies."""
+    """Says whether Pax's released wheels install here as ordinary dependencies."""
     return python_version() == STOCK_PYTHON
 
 

@@ -43,7 +43,7 @@ Address = str | os.PathLike[str] | Location
 
 
 def at(address: Address) -> Location:
-    """A path on a disk, or gs://BUCKET/PATH. Asks nothing of either yet."""
+    """Returns the location of a path on a disk, or of gs://BUCKET/PATH, without accessing it."""
     if isinstance(address, Location):
         return address
     text = os.fspath(address)
@@ -58,5 +58,5 @@ def at(address: Address) -> Location:
 
 
 def absolute(location: str) -> str:
-    """A path that holds from any folder. A URL stays as it is."""
+    """Returns a path that holds from any folder. A URL stays as it is."""
     return location if "://" in location else str(at(location))

@@ -10,7 +10,7 @@ import stat
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from paxml_exps.storage import errors
 from paxml_exps.storage.location import ABSENT, Location, Stat
@@ -143,5 +143,5 @@ class OnDisk(Location):
             if not os.access(nearest, os.W_OK):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
-    def kvstore(self) -> dict[str, Any]:
+    def kvstore(self) -> dict[str, str]:
         return {"driver": "file", "path": f"{self.path}/"}

@@ -36,7 +36,7 @@ class ConflictError(StorageError):
 
 
 class UnavailableError(StorageError):
-    """A failure that passes, but that outlasted our patience."""
+    """The failure is of a kind that passes, but it outlasted all our tries."""
 
     exit_status = StoppedError.exit_status
 

@@ -7,9 +7,12 @@ import dataclasses
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from paxml_exps.storage.errors import MissingError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 ABSENT = "0"  # the version of a file that is not there
 MOVING = ".moving-to"  # in a bucket's folder whose move is decided, but not yet carried out
@@ -22,7 +25,7 @@ _Result = TypeVar("_Result")
 
 
 def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """For requests, which mostly wait. The first failure drops those that have not begun."""
+    """Maps in threads, which suits requests. The first failure drops the calls not yet begun."""
     context = contextvars.copy_context()
     with concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE, "Storage") as pool:
         return list(pool.map(lambda item: context.copy().run(function, item), items))
@@ -50,7 +53,8 @@ class _Ranges(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        buffer = memoryview(buffer)
         content = self._read(self._at, max(min(len(buffer), self._size - self._at), 0))
         buffer[: len(content)] = content
         self._at += len(content)
@@ -61,7 +65,7 @@ class _Ranges(io.RawIOBase):
 
 
 class Location(abc.ABC):
-    """A file or a folder. A folder needs no making, and a missing one is empty.
+    """A location is a file or a folder. A folder needs no making, and a missing one is empty.
 
     Every failure is a StorageError. One that passes is tried again first.
     """
@@ -81,7 +85,7 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def stat(self) -> Stat | None:
-        """None for anything but a file."""
+        """Describes the file, or returns None for anything but a file."""
 
     @abc.abstractmethod
     def is_folder(self) -> bool: ...
@@ -91,11 +95,11 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def children(self) -> dict[str, int | None]:
-        """The size of each file in this folder, and None for each folder in it."""
+        """Returns the size of each file in this folder, and None for each folder in it."""
 
     @abc.abstractmethod
     def walk(self) -> dict[str, int]:
-        """The size of each file at any depth, by its path from here."""
+        """Returns the size of each file at any depth, by its path from here."""
 
     def stats(self, names: Collection[str]) -> dict[str, Stat]:
         """Returns the `stat` of those named files that lie directly in this folder.
@@ -115,11 +119,11 @@ class Location(abc.ABC):
             return None
 
     def _reader(self) -> Reader:
-        """`read`, for one who goes on reading this file."""
+        """Returns a function like `read`, for a caller that goes on reading this file."""
         return self.read
 
     def blocks(self, size: int = 8 << 20) -> Iterator[bytes]:
-        """The whole file, in bounded memory."""
+        """Yields the whole file in blocks, so that memory stays bounded."""
         read, start = self._reader(), 0
         while block := read(start, size):
             yield block
@@ -128,7 +132,7 @@ class Location(abc.ABC):
             start += size
 
     def open(self) -> IO[bytes]:
-        """For reading, with seeks."""
+        """Opens the file for reading, with seeks."""
         if (found := self.stat()) is None:
             raise MissingError(f"{self} does not exist, or is a folder.")
         return io.BufferedReader(_Ranges(self._reader(), found.size), _BYTES_A_RANGE)
@@ -151,11 +155,11 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def delete(self) -> None:
-        """A file, if it is there."""
+        """Deletes the file, if it is there."""
 
     @abc.abstractmethod
     def delete_tree(self) -> None:
-        """A folder with all in it, if it is there."""
+        """Deletes the folder with all in it, if it is there."""
 
     @abc.abstractmethod
     def replace(self, target: "Location") -> None:
@@ -185,5 +189,5 @@ class Location(abc.ABC):
         return
 
     @abc.abstractmethod
-    def kvstore(self) -> dict[str, Any]:
-        """This folder, as TensorStore names it."""
+    def kvstore(self) -> dict[str, str]:
+        """Returns TensorStore's specification of this folder."""

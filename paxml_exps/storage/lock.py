@@ -25,7 +25,7 @@ def _boot() -> str:
 
 
 def _process_table() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """Returns a name that two processes share only if a process id means the same to both."""
     try:
         return f"{_boot()}-{os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
@@ -33,13 +33,13 @@ def _process_table() -> str:
 
 
 def is_leased(folder: storage.Address) -> bool:
-    """Whether a holder has renewed its lease so lately that it counts as alive."""
+    """Says whether a holder has renewed its lease so lately that it counts as alive."""
     found = (storage.at(folder) / LEASE_FILE).stat()
     return found is not None and found.age < _MISSED_RENEWALS * LEASE_SECONDS
 
 
 class FolderLock:
-    """A lock that a killed process does not leave behind.
+    """Locks a folder in a way that a killed process does not leave behind.
 
     On a disk of one machine, it is the kernel's lock on the folder itself. A bucket has no such
     lock, and on NFS, FUSE and others it keeps out only the processes of the same machine. There the
@@ -101,7 +101,9 @@ class FolderLock:
         return self._lease.read_if_present() == self._token
 
     def _place(self) -> str:
-        """Equal for two processes only if each can tell at once whether the other has died."""
+        """Returns a name that two processes share only if each can tell at once that the other
+        died.
+        """
         if self._descriptor is None:
             return _process_table()
         return f"{_boot()}-device-{os.fstat(self._descriptor).st_dev}"
@@ -188,7 +190,7 @@ class FolderLock:
         self.require_not_lost()
 
     def require_not_lost(self) -> None:
-        """As far as is known, without asking."""
+        """Raises if the lock is already known to be lost. It makes no request."""
         if self._is_lost:
             raise storage.ConflictError(
                 f"Another process took over {self._folder} while this one could not reach it. "

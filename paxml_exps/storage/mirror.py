@@ -37,7 +37,7 @@ _open_mirrors = weakref.WeakSet["Mirror"]()
 
 @dataclasses.dataclass
 class _Progress:
-    """Of a file that grows."""
+    """Records how much of a growing file has been sent."""
 
     before: int  # where this file's first byte is in the object; negative if that was set aside
     sent: int = 0
@@ -85,7 +85,7 @@ class Mirror:
         self._progress[name] = _Progress(0, size)
 
     def sent(self, name: str) -> int:
-        """How much of a growing file is safe in the folder."""
+        """Returns how much of a growing file is safe in the folder."""
         if not self.folder.is_remote:
             return found.size if (found := (self.folder / name).stat()) else 0
         return self._progress.get(name, _Progress(0)).sent
@@ -102,7 +102,7 @@ class Mirror:
         return _Progress(0, size)
 
     def _delay(self, stored: int) -> float:
-        """The seconds before an object of that size is added to again."""
+        """Returns the seconds before an object of that size is added to again."""
         for_its_age = min((time.monotonic() - self._began) / 10, _THRIFTY_DELAY)
         return max(stored / _BYTES_A_SECOND_OF_DELAY, for_its_age * self._is_thrifty)
 
@@ -196,6 +196,6 @@ class Mirror:
 
 
 def close_all() -> None:
-    """Before an exit that runs no other cleaning."""
+    """Closes every mirror. Call it before an exit that runs no other cleaning."""
     for mirror in list(_open_mirrors):
         mirror.close()

@@ -51,7 +51,7 @@ def _mount_of(path: PurePosixPath) -> _Mount | None:
 
 
 def may_be_shared(folder: str) -> bool:
-    """Whether a process on another machine could write to it."""
+    """Says whether a process on another machine could write to it."""
     path = PurePosixPath(os.path.realpath(folder))
     mount = _mount_of(path)
     is_exported = any(path.is_relative_to(row[0]) for row in _rows(EXPORTS))
@@ -68,7 +68,7 @@ def _is_gcsfuse(mount: _Mount) -> bool:
 
 
 def on_gcsfuse(job_dir: str, address: str) -> str:
-    """The refusal of a job folder there."""
+    """Returns the message that refuses a job folder on a gcsfuse mount."""
     return (
         f"{job_dir} is on Cloud Storage FUSE, which cannot safely rename a folder, as every "
         f"checkpoint would need. Give the job folder by its own address: {address}"

@@ -36,7 +36,7 @@ def seconds() -> float:
 
 @contextlib.contextmanager
 def patience(times: float) -> Iterator[None]:
-    """Within this, this thread tries for so many times the usual time."""
+    """Within this block, this thread keeps trying for `times` as long as usual."""
     token = _share.set(times)
     try:
         yield
@@ -45,7 +45,7 @@ def patience(times: float) -> Iterator[None]:
 
 
 def briefly() -> contextlib.AbstractContextManager[None]:
-    """A second try, and hardly a third: for a look that can say that it got no answer."""
+    """Allows only about two tries, for a caller that can report that it got no answer."""
     return patience(_BRIEF)
 
 

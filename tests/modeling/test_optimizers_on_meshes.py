@@ -14,7 +14,7 @@ from praxis import base_hyperparams, base_layer
 from paxml_exps.catalog.mesh import declared_mesh, global_batch
 from paxml_exps.catalog.optimizers import cost_of
 from paxml_exps.catalog.shape import Shape
-from paxml_exps.compiler.reports import Program
+from paxml_exps.compiler.reports import CompileRequest, Program
 from paxml_exps.modeling import meshes
 from paxml_exps.modeling.optimizers.owners import at_owners
 from paxml_exps.modeling.target_chip import TargetChip, tracing_for
@@ -152,7 +152,7 @@ def on_a_tpu(optimizer, **settings):
     settings |= {"NUM_LAYERS": 5, "NUM_KV_HEADS": 1, "ICI_MESH_SHAPE": {"data": 2, "mdl": 2}}
     settings |= {"MAX_SEQ_LEN": 128, "ATTENTION": "plain", "OPTIMIZER": optimizer}
     experiment = make(today.Llama31_8B, **settings)
-    job = findings.Job(parse_target("v6e-4"), global_batch(experiment), {})
+    job = CompileRequest(parse_target("v6e-4"), global_batch(experiment), {})
     steps = lowering.steps_of(experiment, job.target, job.batch, jax.devices()[:4])
     cost = cost_of(experiment, Shape.of(experiment))
     work = cost.work(declared_mesh(experiment).splits, refits=True)

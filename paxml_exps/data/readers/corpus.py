@@ -10,17 +10,17 @@ _C4_FILE = re.compile(r"/c4-(train|validation)[^/]*$|/c4/[^/]+/\d[\d.]*(/[^/]+)?
 
 
 def is_of_c4(path: str) -> bool:
-    """Whether a file has the name of a shard of C4, or lies where TFDS puts C4."""
+    """Says whether a file has the name of a shard of C4, or lies where TFDS puts C4."""
     return bool(_C4_FILE.search(path))
 
 
 def name_of(location: str) -> str:
-    """The last part of a path, also of one such as `.`."""
+    """Returns the last part of a path, even for a path such as `.`."""
     return os.path.basename(os.path.abspath(location)) or location
 
 
 def prepare_command(data: str, tokenizer: str, *, has_validation: bool = False) -> str:
-    """One that makes a store that `run` takes, and so one with validation data."""
+    """Returns a command that makes a store with validation data, as `run` needs it."""
     words = ["paxml-exps", "data", "prepare", data, "--out", "STORE", "--tokenizer", tokenizer]
     return shlex.join(words if has_validation else [*words, "--validation-share", "0.01"])
 
@@ -67,6 +67,6 @@ class Corpus:
 
     @property
     def files(self) -> list[str]:
-        """Those of both splits, unless it is in TFDS or in a store."""
+        """Returns the files of both splits. A corpus in TFDS or in a store has none."""
         splits = (self.train, self.validation)
         return [file for split in splits if isinstance(split, FileSplit) for file in split.files]

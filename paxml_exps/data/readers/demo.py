@@ -8,6 +8,7 @@ from pathlib import Path
 from paxml_exps.cache import cache_dir
 from paxml_exps.catalog.inputs import DEMO, PIECES
 from paxml_exps.data.tokenizer_training import train_bpe
+from paxml_exps.digests import digest_of
 from paxml_exps.errors import InputError
 from paxml_exps.storage.disk import write_atomically
 
@@ -57,7 +58,7 @@ def demo_folder() -> Path:
     """Makes the corpus and its `tokenizer.model` on first use, and mends them after."""
     paragraphs = _paragraphs()
     train = [text for i, text in enumerate(paragraphs) if i % _HELD_OUT]
-    digest = hashlib.sha256(repr((paragraphs, PIECES[DEMO])).encode()).hexdigest()
+    digest = digest_of((paragraphs, PIECES[DEMO]))
     folder = cache_dir(f"demo-{digest[:12]}")
     model, checksum = folder / "tokenizer.model", folder / ".tokenizer.sha256"
     texts = {"train.jsonl": train, "validation.jsonl": paragraphs[::_HELD_OUT]}

@@ -43,14 +43,19 @@ _SECOND_CHOICES = (documents.ARROW, documents.CSV, documents.TSV, documents.TOKE
 
 
 def _is_folder_by_name(root: epath.Path) -> dict[str, bool]:
-    """On a disk, with the links that lead nowhere, so that reading them fails."""
+    """Says of each entry whether it is a folder.
+
+    Broken links are included, so that reading them fails.
+    """
     if (place := storage.at(str(root))).is_remote:
         return {name: size is None for name, size in place.children().items()}
     return {path.name: path.is_dir() for path in root.iterdir()}
 
 
 def walk(root: epath.Path, depth: int | None = _DEPTH) -> Iterator[epath.Path]:
-    """The files below `root`. Of a TFDS folder or a token store, only the one that describes it.
+    """Finds the files below `root`.
+
+    A TFDS folder or a token store is represented by the one file that describes it.
 
     A `depth` of None says that all of `root` is data, so that no folder may be passed over. That
     also holds within the folder of a split.
@@ -86,13 +91,13 @@ def walk(root: epath.Path, depth: int | None = _DEPTH) -> Iterator[epath.Path]:
 
 
 def _leads_back(folder: epath.Path) -> bool:
-    """Whether it is a link to a folder that it lies in."""
+    """Says whether the path is a link to a folder that it lies in."""
     above = map(os.path.realpath, folder.parents)
     return os.path.islink(folder) and os.path.realpath(folder) in above
 
 
 def is_incidental(file: epath.Path) -> bool:
-    """Whether it is of a kind that lies beside data, and is never missed."""
+    """Says whether the file is of a kind that lies beside data, and is never missed."""
     is_ours = file.name == manifest.FIRST_SHARD or file.suffix in (".model", ".vocab")
     return is_ours or bool(_NOT_DATA.fullmatch(file.name) or BESIDE_TOKENS.search(file.name))
 
@@ -107,13 +112,13 @@ def stem(file: object) -> str:
 
 
 def first_choices(files: Sequence[epath.Path]) -> list[epath.Path]:
-    """Without the tables and token files, if there are others."""
+    """Leaves out tables and token files, unless there are no other files."""
     first = [file for file in files if documents.format_by_name(file.name) not in _SECOND_CHOICES]
     return first or list(files)
 
 
 def listed(files: Sequence[object]) -> str:
-    """The first few. Those in the folder of the one before go by their names."""
+    """Names the first few files for a message, and does not repeat their folder."""
     paths = [str(file) for file in files[:3]]
     folders = [os.path.dirname(path) for path in paths]
     shown = [
@@ -124,7 +129,7 @@ def listed(files: Sequence[object]) -> str:
 
 
 def _one_of(folders: Sequence[epath.Path]) -> epath.Path:
-    """Among C4's variants, `en` is the one that is meant."""
+    """Picks the only corpus, or C4's variant `en`. Raises InputError if the choice is unclear."""
     english = [folder for folder in folders if folder.name == "en"]
     candidates = [folder for folder in english if folder.parent.name == "c4"] or english or folders
     if len(candidates) > 1:
@@ -173,7 +178,7 @@ def _tfds_corpus(versions: Sequence[epath.Path]) -> Corpus | None:
 
 
 def _tfds_in_version_folder(version: epath.Path) -> Corpus | None:
-    """The version that was named, with MLPerf's other half if it lies beside it."""
+    """Returns the version that was named, with MLPerf's other half if it lies beside it."""
     if version.name not in ("3.0.4", "3.0.5"):
         return _tfds_corpus([version])
     halves = [version.parent / name for name in ("3.0.4", "3.0.5")]
@@ -252,7 +257,7 @@ def _files_among(
 def corpus_among(
     folder: epath.Path, files: Sequence[epath.Path], only: epath.Path | None = None
 ) -> Corpus | None:
-    """The corpus whose splits are named, among the files that a walk of `folder` gave."""
+    """Returns the corpus whose splits are named, among the files that a walk of `folder` gave."""
     if folder / _INFO in files:
         return _tfds_in_version_folder(folder)
     return _tfds_among(files) or _files_among(folder, files, only)

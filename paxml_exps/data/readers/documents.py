@@ -8,7 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, cast
 
 from etils import epath
 
@@ -53,7 +53,7 @@ class Reading:
 
 @dataclasses.dataclass
 class Tally:
-    """What a reader has passed so far."""
+    """Counts what a reader has passed so far."""
 
     bytes: int = 0  # of the file as it lies
     empty_texts: int = 0
@@ -66,9 +66,9 @@ def format_by_name(name: str) -> str | None:
 
 
 class _Counted(io.RawIOBase):
-    """A local file or one on a bucket, which tallies the bytes that are read from it."""
+    """Wraps a local file or one on a bucket, and tallies the bytes that are read from it."""
 
-    def __init__(self, file: IO[Any], size: int, tally: Tally) -> None:
+    def __init__(self, file: IO[bytes], size: int, tally: Tally) -> None:
         self._file, self._size, self._tally = file, size, tally
 
     def readable(self) -> bool:
@@ -106,7 +106,7 @@ def _refuse_other_things(name: str, start: bytes) -> None:
 
 
 def _is_json(start: str, kind: str | None, field: str) -> bool:
-    """Its name may not say so: Notepad, for one, adds .txt to any name."""
+    """Recognises JSON by its start too, since Notepad, for one, adds .txt to any name."""
     has_field = f"{json.dumps(field, ensure_ascii=False)}:" in start
     return kind == JSON or (bool(_AN_OBJECT.match(start)) and (kind is None or has_field))
 
@@ -124,7 +124,7 @@ def _from_text(reader: TextReader, start: str, kind: str | None, how: Reading) -
     return text_files.plain_texts(reader, how.text_unit, how.keeps_newlines)
 
 
-def _records(path: epath.Path, file: Any, how: Reading) -> Iterator[bytes]:
+def _records(path: epath.Path, file: IO[bytes], how: Reading) -> Iterator[bytes]:
     kind, magic = format_by_name(path.name), file.read(4)
     file.seek(0)
     reader = None
@@ -183,10 +183,10 @@ def size_of(path: str) -> int:
 def read_texts(
     path: str, how: Reading | None = None, tally: Tally | None = None
 ) -> Iterator[bytes]:
-    """The documents of a file as UTF-8. Blank lines, and texts that are null or blank, are none."""
+    """Yields a file's documents as UTF-8. Blank lines and null or blank texts are skipped."""
     place, tally = epath.Path(path), tally or Tally()
     with naming(path), storage.at(str(path)).open() as file:
-        counted = _Counted(file, size_of(path), tally)
+        counted = cast(IO[bytes], _Counted(file, size_of(path), tally))
         for text in _records(place, counted, how or Reading()):
             tally.records += 1
             if text and not text.isspace():

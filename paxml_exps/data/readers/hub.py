@@ -36,7 +36,7 @@ class Dataset:
     files: tuple[str, ...]  # those in that part
 
     def download(self, files: Sequence[str]) -> list[str]:
-        """Into the hub's own cache, unless they are there. Returns their paths."""
+        """Downloads the files into the hub's own cache if need be, and returns their paths."""
         import huggingface_hub
 
         def one(file: str) -> str:

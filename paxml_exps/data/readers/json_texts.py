@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from paxml_exps import json_input
 from paxml_exps.data.readers.text_files import (
@@ -25,7 +24,7 @@ def no_such_field(fields: Sequence[str], field: str) -> str:
     )
 
 
-def _text(record: Any, field: str) -> bytes:
+def _text(record: object, field: str) -> bytes:
     """Raises ValueError with what is wrong with the record."""
     if not isinstance(record, dict):
         raise ValueError(f'it is no object. Each record must be one, such as {{"{field}": "..."}}')
@@ -93,7 +92,7 @@ class _Window:
         self._at += is_next
         return is_next
 
-    def value(self) -> Any:
+    def value(self) -> object:
         self.peek()
         while True:
             try:
@@ -107,7 +106,7 @@ class _Window:
                 return value
 
 
-def _values(window: _Window) -> Iterator[Any]:
+def _values(window: _Window) -> Iterator[object]:
     if not window.skips("["):
         while window.peek():
             yield window.value()
@@ -123,7 +122,7 @@ def _values(window: _Window) -> Iterator[Any]:
 
 
 def json_values(reader: TextReader, field: str) -> Iterator[bytes]:
-    """An array of objects or of strings, or else indented objects one after another."""
+    """Reads an array of objects or of strings, or else indented objects one after another."""
     number = 1
     try:
         for record in _values(_Window(reader)):

@@ -4,7 +4,6 @@ import atexit
 import functools
 import gc
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -26,7 +25,11 @@ def _end_iterators_at_exit() -> None:
     atexit.register(_end_iterators)
 
 
-def in_python(function: Callable[..., Any], arguments: Sequence[Any], types: Any) -> Any:
-    """Stateless, so that tf.data can checkpoint what calls it."""
+def in_python(
+    function: Callable[..., object],
+    arguments: Sequence[tf.Tensor | int],
+    types: tf.DType | Sequence[tf.DType],
+) -> tf.Tensor | list[tf.Tensor]:
+    """Calls `function` as a stateless operation, so that tf.data can checkpoint its pipeline."""
     _end_iterators_at_exit()
     return tf.numpy_function(function, arguments, types, stateful=False)

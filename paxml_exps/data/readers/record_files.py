@@ -3,11 +3,17 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from paxml_exps import storage
 from paxml_exps.data.readers.json_texts import no_such_field
 from paxml_exps.data.readers.text_files import LONGEST_DOCUMENT, TOO_LONG, BadRecordError
+
+if TYPE_CHECKING:
+    import pyarrow
+    from tensorflow.core.example.feature_pb2 import Feature
+
+_Table = tuple["pyarrow.Schema", Iterable["pyarrow.RecordBatch"]]
 
 _ROWS = 64
 _AGAIN = "Download it again"
@@ -25,7 +31,7 @@ def _checked(text: bytes | None, place: str) -> bytes:
     return text
 
 
-def _column_texts(opened: Callable[[], tuple[Any, Iterable[Any]]], field: str) -> Iterator[bytes]:
+def _column_texts(opened: Callable[[], _Table], field: str) -> Iterator[bytes]:
     """`opened` gives a schema and its batches of rows."""
     import pyarrow
 
@@ -50,10 +56,10 @@ def _column_texts(opened: Callable[[], tuple[Any, Iterable[Any]]], field: str) -
         raise BadRecordError(f"row {row}", cause) from None
 
 
-def parquet_texts(file: IO[Any], field: str) -> Iterator[bytes]:
+def parquet_texts(file: IO[bytes], field: str) -> Iterator[bytes]:
     from pyarrow import parquet
 
-    def opened() -> tuple[Any, Iterable[Any]]:
+    def opened() -> _Table:
         table = parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
@@ -66,11 +72,11 @@ def is_arrow(start: bytes) -> bool:
     return start.startswith((_ARROW_FILE, _ARROW_STREAM))
 
 
-def arrow_texts(file: IO[Any], field: str) -> Iterator[bytes]:
-    """Of a stream, which is what `datasets` saves, or of a file with a footer."""
+def arrow_texts(file: IO[bytes], field: str) -> Iterator[bytes]:
+    """Reads an Arrow stream, which is what `datasets` saves, or an Arrow file with a footer."""
     from pyarrow import ipc
 
-    def opened() -> tuple[Any, Iterable[Any]]:
+    def opened() -> _Table:
         file.seek(0)
         has_footer = file.read(len(_ARROW_FILE)) == _ARROW_FILE
         file.seek(max(file.seek(0, 2) - 8, 0))
@@ -95,7 +101,7 @@ def is_tfrecord(start: bytes) -> bool:
     return start[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
-def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple[Any, str]]:
+def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple["Feature", str]]:
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
@@ -135,7 +141,7 @@ def tfrecord_texts(path: str, field: str, gzipped: bool) -> Iterator[bytes]:
 
 
 def tfrecord_ids(path: str, field: str, below: int) -> Iterator[list[int]]:
-    """Without the zeros, which are padding."""
+    """Yields each record's ids without the zeros, which are padding."""
     for feature, place in _features(path, field, gzipped=False):
         ids = [i for i in feature.int64_list.value if i]
         if not all(0 < i < below for i in ids):

@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 
 from paxml_exps import storage
+from paxml_exps.digests import digest_of
 
 _MOST_BYTES = 64 << 20
 _MOST_FILES = 32  # on a bucket, each takes requests
@@ -24,7 +25,7 @@ def _spans(size: int, count: int, length: int) -> list[tuple[int, int]]:
 
 
 def digest_of_files(paths: Sequence[str]) -> str:
-    """Of all their names, and of all their bytes if they are few and small.
+    """Returns a digest of all their names, and of all their bytes if they are few and small.
 
     A packed file ends with a checksum of its text, so there the last piece speaks for the rest.
     """
@@ -40,4 +41,4 @@ def digest_of_files(paths: Sequence[str]) -> str:
         return f"{size} {found.hexdigest()}"
 
     told = [*map(os.path.basename, paths), *storage.in_parallel(of_file, chosen)]
-    return hashlib.sha256(repr(told).encode()).hexdigest()
+    return digest_of(told)

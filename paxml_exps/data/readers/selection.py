@@ -26,7 +26,7 @@ _FORM = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|npy|ds)$", re.IGNORECASE)
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A file to read."""
+    """Names a file to read, and the split that it belongs to."""
 
     path: str
     split: str
@@ -38,7 +38,7 @@ class Source:
         return documents.format_by_name(self.path) == documents.TOKENS
 
     def stamp(self) -> tuple[int, int | str]:
-        """Its size, and what changes whenever it does."""
+        """Returns the file's size, and a value that changes whenever the file does."""
         if (place := storage.at(self.path)).is_remote and (remote := place.stat()):
             return remote.size, remote.version
         with documents.naming(self.path):
@@ -72,14 +72,17 @@ def _sources(split: Split | None, name: str) -> list[Source]:
 
 
 def _splits_of(files: Sequence[epath.Path], root: object) -> dict[str, str | None]:
-    """Without the test split. If there is nothing else, "test" is just a name."""
+    """Returns each file's split, and leaves out the test split unless there is nothing else."""
     named = {file: place.split for file, place in splits.places(files, root).items()}
     kept = {file: split for file, split in named.items() if split != splits.TEST}
     return kept or dict.fromkeys(named)
 
 
 def _by_name(files: Sequence[epath.Path], root: object) -> list[Source]:
-    """All are for training, but for those named for another split. Two forms count once."""
+    """Assigns each file to training, unless its name says otherwise.
+
+    A file that is there in two forms counts once.
+    """
     places, once = splits.places(files, root), dict[str, Source]()
     first = set(map(str, discovery.first_choices(files)))
     for file in sorted(places, key=lambda file: file not in first):
@@ -89,7 +92,7 @@ def _by_name(files: Sequence[epath.Path], root: object) -> list[Source]:
 
 
 def _settled(found: Sequence[Source]) -> list[Source]:
-    """Only training and validation files. If there is nothing else, "test" is just a name."""
+    """Keeps the training and validation files. If all are named "test", they are trained on."""
     kinds = {source.split for source in found}
     roles = {TRAIN: TRAIN, VALIDATION if VALIDATION in kinds else splits.DEV: VALIDATION}
     roles = {splits.TEST: TRAIN} if kinds == {splits.TEST} else roles
@@ -163,7 +166,7 @@ def _in_folder(folder: epath.Path, files: Sequence[epath.Path], takes_ids: bool)
 
 
 def _in_bucket(folder: storage.Location, patterns: Sequence[str]) -> dict[str, bool]:
-    """What matches, with one pattern for each level, and whether it is a folder."""
+    """Returns the paths that match one pattern for each level, and whether each is a folder."""
     first, *rest = patterns
     if rest and not glob.has_magic(first):
         return _in_bucket(folder / first, rest)
@@ -177,7 +180,10 @@ def _in_bucket(folder: storage.Location, patterns: Sequence[str]) -> dict[str, b
 
 
 def _expand(given: str) -> dict[epath.Path, bool]:
-    """Each with whether it is a folder. A name that exists is never taken for a pattern."""
+    """Returns the paths that match, and whether each is a folder.
+
+    A name that exists is never taken for a pattern.
+    """
     if given == inputs.DEMO and not os.path.exists(given):
         from paxml_exps.data.readers.demo import demo_folder
 
@@ -308,7 +314,10 @@ def _refuse_held_out_among(trained_on: Sequence[str]) -> None:
 
 
 def select(paths: Sequence[str], validation: Sequence[str], *, takes_ids: bool) -> list[Source]:
-    """The training files, then the validation files. `takes_ids` admits MLPerf's tokenized ones."""
+    """Returns the training files, then the validation files.
+
+    `takes_ids` admits MLPerf's tokenized ones.
+    """
     found = _named(paths, takes_ids)
     if all(source.split == VALIDATION for source in found):
         found = [dataclasses.replace(source, split=TRAIN) for source in found]

@@ -42,7 +42,7 @@ def is_of_shards(folder: str) -> bool:
 
 
 def hinted(file: str) -> str | None:
-    """The split that a file's name hints at, even if only as a title or as in `testData`."""
+    """Returns the split that a file's name hints at, even in a title or as in `testData`."""
     name = posixpath.basename(file)
     return of_name(name) or of_name(_NEW_WORD.sub("_", name))
 
@@ -52,7 +52,7 @@ def seems_held_out(file: str) -> bool:
 
 
 def _folders(file: str, root: str) -> list[str]:
-    """Those between the two, the nearest first."""
+    """Returns the folders between the file and `root`, the nearest first."""
     found = []
     while len(file := posixpath.dirname(file)) > max(len(root), 1):
         found.append(file)
@@ -60,7 +60,7 @@ def _folders(file: str, root: str) -> list[str]:
 
 
 def _family(file: str) -> str:
-    """What the names of one corpus's splits have in common."""
+    """Returns what the names of one corpus's splits have in common."""
     bare = documents.PACKED.sub("", posixpath.basename(file)).rsplit(".", 1)[0]
     return re.sub(r"-of-|[\W\d_]", "", _WORD.sub("", bare)).lower()
 
@@ -84,7 +84,10 @@ def _place(
 
 
 def places(files: Iterable[object], root: object) -> dict[str, Place]:
-    """Of each file below `root`. They are judged together, since a title may hold any word."""
+    """Finds the split of each file below `root`.
+
+    The files are judged together, since a title may hold any word.
+    """
     named = {str(file): of_name(posixpath.basename(str(file))) for file in files}
     families: dict[str | None, set[str]] = collections.defaultdict(set)
     for file, split in named.items():

@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict
 
 from paxml_exps.data.readers.json_texts import no_such_field
 from paxml_exps.data.readers.text_files import (
@@ -13,6 +13,12 @@ from paxml_exps.data.readers.text_files import (
     BadRecordError,
     TextReader,
 )
+
+
+class _Dialect(TypedDict):
+    delimiter: str
+    skipinitialspace: bool
+
 
 _DELIMITERS = ",\t;|"
 _NO_HEADER = re.compile(r"(sep=)?[,;|\s]*")  # an empty row, or Excel's note of the delimiter
@@ -24,11 +30,11 @@ def _columns(header: list[str], field: str) -> list[int]:
     return exact or [i for i, name in enumerate(header) if name.strip().lower() == field.lower()]
 
 
-def _dialect(first: str, field: str, usual: str) -> dict[str, Any]:
+def _dialect(first: str, field: str, usual: str) -> _Dialect:
     """The delimiter is the one with which the header names the field."""
     for delimiter in usual + _DELIMITERS:
         is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
-        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+        dialect: _Dialect = {"delimiter": delimiter, "skipinitialspace": is_spaced}
         if _columns(next(csv.reader([first], **dialect)), field):
             return dialect
     names = next(csv.reader([first], delimiter=usual))

@@ -7,7 +7,10 @@ import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 LONGEST_DOCUMENT = 32 << 20  # bytes. A long novel has 3 MiB
 TOO_LONG = f"it is over {LONGEST_DOCUMENT >> 20} MiB, the limit for one document. Split it"
@@ -25,7 +28,7 @@ _ZSTD_CHUNK = 2048  # what it unpacks to is held whole, and may be 32,000 times 
 
 
 class BadRecordError(Exception):
-    """What is wrong at a line or a row. The caller knows the file."""
+    """Says what is wrong at a line or a row. The caller adds the file's name."""
 
     def __init__(self, place: str, cause: str) -> None:
         super().__init__(f"{place}: {cause}")
@@ -38,7 +41,8 @@ class _Chunks(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        buffer = memoryview(buffer)
         rest = self._rest or memoryview(next(self._chunks, b""))
         count = min(len(buffer), len(rest))
         buffer[:count], self._rest = rest[:count], rest[count:]
@@ -66,7 +70,9 @@ def _from_zstd(file: IO[bytes]) -> Iterator[bytes]:
         raise EOFError("the zstd frame does not end")
 
 
-def _from_streams(file: IO[bytes], decompressor: Callable[[], Any]) -> Iterator[bytes]:
+def _from_streams(
+    file: IO[bytes], decompressor: Callable[[], lzma.LZMADecompressor | bz2.BZ2Decompressor]
+) -> Iterator[bytes]:
     """Python's readers of bzip2 and xz end without a word at a later stream that is damaged."""
     stream, packed = None, b""
     while (stream and not stream.needs_input) or (packed := packed or file.read(_CHUNK)):
@@ -83,11 +89,11 @@ def _from_streams(file: IO[bytes], decompressor: Callable[[], Any]) -> Iterator[
         raise EOFError("the packed data does not end")
 
 
-def _from(packed: Any) -> Iterator[bytes]:
+def _from(packed: io.BufferedIOBase) -> Iterator[bytes]:
     return iter(lambda: packed.read1(_CHUNK), b"")
 
 
-def unpacked(file: IO[Any]) -> io.BufferedReader:
+def unpacked(file: IO[bytes]) -> io.BufferedReader:
     """Goes by the first bytes, since browsers unpack a .gz and keep its name."""
     stream = _buffered(iter(lambda: file.read(_CHUNK), b""))
     while True:  # a server may pack a packed file again
@@ -105,7 +111,7 @@ def unpacked(file: IO[Any]) -> io.BufferedReader:
 
 
 def encoding_of(start: bytes) -> str:
-    """UTF-8, unless a byte-order mark says otherwise."""
+    """Returns UTF-8, unless a byte-order mark says otherwise."""
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -114,7 +120,7 @@ def encoding_of(start: bytes) -> str:
 
 
 class TextReader:
-    """Text with every kind of line end as one newline, and the line that reading has reached."""
+    """Reads text with every kind of line end as one newline, and counts the lines."""
 
     def __init__(self, stream: io.BufferedReader) -> None:
         encoding = encoding_of(stream.peek(4))

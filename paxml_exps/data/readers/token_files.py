@@ -26,8 +26,8 @@ _Marks = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
-    """Where the ids of a file without an index lie, and which of them separate its documents."""
+class _FlatIds:
+    """Says where the ids of a file without an index lie, and which ones separate documents."""
 
     kind: str
     start: int  # in bytes
@@ -42,18 +42,21 @@ def _require_size(size: int, start: int, count: int, kind: str) -> None:
         raise bad(f"its header speaks of {count:,} ids, which do not fit its size. {AGAIN}")
 
 
-def _llm_c(sample: bytes, size: int, bos: int | None, eos: int | None) -> _Layout | None:
+def _llm_c(sample: bytes, size: int, bos: int | None, eos: int | None) -> _FlatIds | None:
     magic, version, count = struct.unpack("<3i", sample[:12].ljust(12, b"\0"))
     if kind := _LLM_C.get((magic, version)):
         _require_size(size, _LLM_C_HEADER, count, kind)
-        return _Layout(kind, _LLM_C_HEADER, count, before=(bos, eos), after=())
+        return _FlatIds(kind, _LLM_C_HEADER, count, before=(bos, eos), after=())
     if magic in (_LLM_C_EVALUATION, *(known for known, _ in _LLM_C)):
         raise bad("it is a file of llm.c, but no corpus of a known version. Leave it out")
     return None
 
 
-def _lit_gpt(file: IO[bytes], size: int, before: _Marks, after: _Marks) -> _Layout:
-    """Its files all have one size, so it fills up the last with separators. One of those stays."""
+def _lit_gpt(file: IO[bytes], size: int, before: _Marks, after: _Marks) -> _FlatIds:
+    """Reads the header of a Lit-GPT file.
+
+    Its files all have one size, so it fills up the last with separators, of which one is kept.
+    """
     _, version, code, count = _LIT_GPT.unpack(token_ids.numbers(file, "u1", _LIT_GPT.size).data)
     if version != 1 or not (kind := token_indices.TYPE_CODES.get(code)):
         raise bad("it is a file of Lit-GPT, but of no known version and type. Leave it out")
@@ -63,7 +66,7 @@ def _lit_gpt(file: IO[bytes], size: int, before: _Marks, after: _Marks) -> _Layo
         ids = token_ids.numbers(file, kind, min(token_ids.BLOCK, count - first))
         if len(others := np.flatnonzero(~_is_among(ids, before + after))):
             end = first + int(others[-1]) + 2
-    return _Layout(kind, _LIT_GPT.size, min(end, count), before, after)
+    return _FlatIds(kind, _LIT_GPT.size, min(end, count), before, after)
 
 
 def _refuse_padding(file: IO[bytes], kind: str, rows: int, length: int) -> None:
@@ -78,7 +81,7 @@ def _refuse_padding(file: IO[bytes], kind: str, rows: int, length: int) -> None:
             )
 
 
-def _numpy(file: IO[bytes], size: int, before: _Marks, after: _Marks) -> _Layout:
+def _numpy(file: IO[bytes], size: int, before: _Marks, after: _Marks) -> _FlatIds:
     npy = np.lib.format
     try:
         is_first = npy.read_magic(file) == (1, 0)
@@ -97,11 +100,14 @@ def _numpy(file: IO[bytes], size: int, before: _Marks, after: _Marks) -> _Layout
     rows, length = sides if len(sides) == 2 and min(sides) > 0 else (1, count)
     if rows > 1 and length > _PADDING:
         _refuse_padding(file, dtype.str, rows, length)
-    return _Layout(dtype.str, start, length, before, after, rows)
+    return _FlatIds(dtype.str, start, length, before, after, rows)
 
 
 def _is_of_litdata(file: IO[bytes], size: int, sample: bytes) -> bool:
-    """Its chunks have no magic number. They begin with a count of items, and the items' edges."""
+    """Recognises a chunk of LitData, which has no magic number.
+
+    It begins with a count of items, and the items' edges.
+    """
     count, first = struct.unpack("<2I", sample[:8].ljust(8, b"\0"))
     if first != 4 * (count + 2):
         return False
@@ -136,7 +142,7 @@ class _Reader:
     eos: int | None
     token_type: str | None
 
-    def _layout(self, sample: bytes) -> _Layout:
+    def _layout(self, sample: bytes) -> _FlatIds:
         file, size, before = self.file, self.size, (self.bos,) * (self.bos != self.eos)
         if sample.startswith(documents.NUMPY):
             return _numpy(file, size, before, (self.eos,))
@@ -148,13 +154,13 @@ class _Reader:
             raise bad("it holds something else than ids alone. Save the ids with `numpy.save`")
         return self._bare(token_ids.type_of_bare_ids(sample, self.pieces, self.token_type))
 
-    def _bare(self, kind: str) -> _Layout:
+    def _bare(self, kind: str) -> _FlatIds:
         count, rest = divmod(self.size, np.dtype(kind).itemsize)
         if rest:
             raise bad(f"it ends within an id. {AGAIN}")
-        return _Layout(kind, 0, count, before=(), after=(self.eos,))
+        return _FlatIds(kind, 0, count, before=(), after=(self.eos,))
 
-    def _by_layout(self, layout: _Layout) -> Iterator[np.ndarray]:
+    def _by_layout(self, layout: _FlatIds) -> Iterator[np.ndarray]:
         self.file.seek(layout.start)
         for _ in range(layout.rows):
             blocks = token_ids.blocks(self.file, layout.kind, [layout.length], self.pieces)
@@ -180,7 +186,7 @@ def _is_datatroves(path: str) -> bool:
 
 
 def index_of(path: str) -> str:
-    """Where Megatron's or datatrove's index of this file would be."""
+    """Returns where Megatron's or datatrove's index of this file would be."""
     stem, _, ending = path.rpartition(".")
     if ending.lower() != "bin":
         return path + token_indices.INDEX
@@ -188,7 +194,7 @@ def index_of(path: str) -> str:
 
 
 def companions(path: str) -> list[str]:
-    """The files that are read with this one, if they are there."""
+    """Returns the files that are read with this one, if they are there."""
     endings = (token_indices.METADATA, token_indices.LOSS) * _is_datatroves(path)
     return [index_of(path), *(path + ending for ending in endings)]
 
@@ -218,7 +224,7 @@ def read_ids(
     tally: documents.Tally,
     token_type: str | None = None,
 ) -> Iterator[np.ndarray]:
-    """The ids of each document, for a tokenizer of so many pieces.
+    """Yields the ids of each document. `pieces` is the size of the tokenizer.
 
     `token_type` is NumPy's name for the ids' type, and counts only for a file that states none.
     """

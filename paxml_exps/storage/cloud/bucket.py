@@ -9,7 +9,7 @@ import posixpath
 import re
 import uuid
 from collections.abc import Collection, Iterator, Sequence
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 from urllib.parse import quote
 
 from paxml_exps.errors import InputError
@@ -18,7 +18,7 @@ from paxml_exps.storage.cloud import credentials, gzipped
 from paxml_exps.storage.location import ABSENT, MOVING, Location, Reader, Stat, in_parallel
 
 if TYPE_CHECKING:
-    from paxml_exps.storage.cloud.client import Item, Service
+    from paxml_exps.storage.cloud.client import Service, StoredObject
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]*[a-z0-9]")
 _known_buckets = set[str]()
@@ -59,12 +59,12 @@ class InBucket(Location):
 
     @property
     def prefix(self) -> str:
-        """What the key of every object in this folder starts with."""
+        """Returns what the key of every object in this folder starts with."""
         return self.key and f"{self.key}/"
 
     @property
     def resource(self) -> str:
-        """This object's path in the JSON API."""
+        """Returns this object's path in the JSON API."""
         return f"/b/{self.bucket}/o/{quote(self.key, safe='')}"
 
     def _no_bucket(self) -> errors.NoBucketError:
@@ -83,7 +83,7 @@ class InBucket(Location):
 
     def _pages(
         self, delimiter: str | None = None, size: int | None = None
-    ) -> Iterator[tuple[list["Item"], Sequence[str]]]:
+    ) -> Iterator[tuple[list["StoredObject"], Sequence[str]]]:
         try:
             for page in _service().pages(self, delimiter, size):
                 _known_buckets.add(self.bucket)
@@ -91,8 +91,8 @@ class InBucket(Location):
         except errors.MissingError:
             raise self._no_bucket() from None
 
-    def _items(self) -> list["Item"]:
-        """With the empty objects, named like a folder, that some tools leave."""
+    def _items(self) -> list["StoredObject"]:
+        """Lists all objects below, with the empty ones that some tools leave for folders."""
         return [item for items, _ in self._pages() for item in items]
 
     def _names(self) -> list[str]:
@@ -101,14 +101,14 @@ class InBucket(Location):
     def _object(self, name: str) -> "InBucket":
         return InBucket(self.bucket, self.prefix + name)
 
-    def _item(self) -> "Item | None":
+    def _item(self) -> "StoredObject | None":
         try:
             return _service().describe(self) if self.key else None
         except errors.MissingError:
             self._missing()
             return None
 
-    def _source_of(self, item: "Item") -> tuple[str, str, gzipped.Download]:
+    def _source_of(self, item: "StoredObject") -> tuple[str, str, gzipped.Download]:
         place, version = InBucket(self.bucket, item.key), item.stat.version
         return (
             str(place),
@@ -116,10 +116,13 @@ class InBucket(Location):
             functools.partial(_service().download, place, if_version=version),
         )
 
-    def _stats(self, items: Sequence["Item"]) -> dict[str, Stat]:
-        """By key, and with the size and the checksum that a gzipped object has when unpacked."""
+    def _stats(self, items: Sequence["StoredObject"]) -> dict[str, Stat]:
+        """Returns each object's stat by its key.
 
-        def unpacked(item: "Item") -> tuple[str, Stat]:
+        A gzipped one gets its unpacked size and checksum.
+        """
+
+        def unpacked(item: "StoredObject") -> tuple[str, Stat]:
             size, crc32c = gzipped.size_and_crc32c(*self._source_of(item))
             return item.key, dataclasses.replace(item.stat, size=size, crc32c=crc32c)
 
@@ -177,7 +180,7 @@ class InBucket(Location):
         return self._reader()(start, length)
 
     def _version_holding(self, file: IO[bytes]) -> str | None:
-        """The object's version, if it has that file's bytes."""
+        """Returns the object's version, if it has that file's bytes."""
         if not (found := self.stat()) or found.size != file.seek(0, io.SEEK_END):
             return None
         file.seek(0)
@@ -229,7 +232,7 @@ class InBucket(Location):
         return True
 
     def spare_in(self, folder: "InBucket") -> "InBucket":
-        """A place for `append` whose name no reader of this object would take for it."""
+        """Returns a place for `append` whose name no reader of this object would take for it."""
         return folder / hashlib.sha256(self.key.encode()).hexdigest()[:16]
 
     def delete(self) -> None:
@@ -284,6 +287,6 @@ class InBucket(Location):
                     f"which TensorStore and TensorFlow misread. {gzipped.UPLOAD_AGAIN}"
                 )
 
-    def kvstore(self) -> dict[str, Any]:
+    def kvstore(self) -> dict[str, str]:
         self.require_direct_access()
         return {"driver": "gcs", "bucket": self.bucket, "path": self.prefix}

@@ -13,7 +13,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import IO, Any, NoReturn, Protocol, TypeVar
 
 import requests
 import urllib3
@@ -25,6 +25,7 @@ from paxml_exps.storage.location import REQUESTS_AT_ONCE, Stat
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)  # that Python 3.10 is old
     from google.api_core import exceptions
+    from google.api_core.page_iterator import Page
     from google.api_core.retry import Retry
     from google.auth import exceptions as auth_exceptions
     from google.auth.credentials import AnonymousCredentials
@@ -32,8 +33,6 @@ with warnings.catch_warnings():
     from google.cloud.storage import Blob, Client
     from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
-if TYPE_CHECKING:
-    from paxml_exps.storage.cloud.bucket import InBucket
 
 EMULATOR = "STORAGE_EMULATOR_HOST"  # the variable that Google's own clients read
 _SERVICE = "https://storage.googleapis.com"
@@ -52,9 +51,25 @@ _LISTED = "items(name,size,generation,updated,crc32c,contentEncoding),prefixes,n
 _Result = TypeVar("_Result")
 
 
+class Place(Protocol):
+    """Names an object or a folder in a bucket."""
+
+    @property
+    def bucket(self) -> str: ...
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def prefix(self) -> str: ...
+
+    @property
+    def resource(self) -> str: ...
+
+
 @dataclasses.dataclass(frozen=True)
-class Item:
-    """An object as it is stored."""
+class StoredObject:
+    """Describes an object as it is stored, which may be gzipped."""
 
     key: str
     stat: Stat
@@ -102,7 +117,7 @@ def _reason(answer: requests.Response) -> str:
 
 
 def _why_it_may_pass(problem: Exception) -> str | None:
-    """None for a failure that the same request would meet again."""
+    """Returns the cause of a passing failure, or None if the same request would fail again."""
     if (answer := _answer_in(problem)) is not None:
         return _reason(answer) if answer.status_code in _PASSING else None
     if isinstance(problem, _NO_ANSWER):
@@ -114,7 +129,7 @@ def _why_it_may_pass(problem: Exception) -> str | None:
 
 
 def _why_to_begin_again(problem: Exception) -> str | None:
-    """Also knows the failures that spoil a whole transfer."""
+    """Works as `_why_it_may_pass`, and also knows the failures that spoil a whole transfer."""
     answer = _answer_in(problem)
     said = "" if answer is None else _reason(answer)
     if isinstance(problem, DataCorruption) or (said.startswith("400") and "match calc" in said):
@@ -145,8 +160,8 @@ def _timeouts() -> tuple[float, float]:
     return _SECONDS_TO_CONNECT, retrying.seconds_of_silence()
 
 
-def _once() -> dict[str, Any]:
-    """The options of a call that `Service._ask` repeats."""
+def _once() -> dict[str, object]:
+    """Returns the options of a call that `Service._ask` repeats."""
     return {"retry": None, "timeout": _timeouts()}
 
 
@@ -189,35 +204,35 @@ class Service:
         except (exceptions.GoogleAPICallError, auth_exceptions.GoogleAuthError) as problem:
             _refuse(problem, place)
 
-    def _blob(self, place: "InBucket") -> Blob:
+    def _blob(self, place: Place) -> Blob:
         if not place.key:
             raise errors.MissingError(f"{place} is a bucket, and no file in one.")
         return self._client.bucket(place.bucket).blob(place.key, _CHUNK)
 
-    def _items(self, blobs: Sequence[Blob]) -> list[Item]:
-        """For those of this thread's last answer."""
+    def _items(self, blobs: Sequence[Blob]) -> list[StoredObject]:
+        """Describes the blobs of this thread's last answer, whose date gives their age."""
         now = email.utils.parsedate_to_datetime(self._adapter.last_answer.date)
 
-        def item(blob: Blob) -> Item:
+        def item(blob: Blob) -> StoredObject:
             age = max((now - blob.updated).total_seconds(), 0)
             crc32c = int.from_bytes(base64.b64decode(blob.crc32c), "big") if blob.crc32c else None
             stat = Stat(blob.size, str(blob.generation), age, crc32c)
-            return Item(blob.name, stat, blob.content_encoding == "gzip")
+            return StoredObject(blob.name, stat, blob.content_encoding == "gzip")
 
         return [*map(item, blobs)]
 
-    def describe(self, place: "InBucket") -> Item:
+    def describe(self, place: Place) -> StoredObject:
         blob = self._blob(place)
         self._ask(place, lambda: blob.reload(**_once()))
         return self._items([blob])[0]
 
     def pages(
-        self, place: "InBucket", delimiter: str | None = None, size: int | None = None
-    ) -> Iterator[tuple[list[Item], Sequence[str]]]:
-        """The objects and the prefixes in a folder."""
+        self, place: Place, delimiter: str | None = None, size: int | None = None
+    ) -> Iterator[tuple[list[StoredObject], Sequence[str]]]:
+        """Yields the objects and the prefixes in a folder, a page at a time."""
         query = {"prefix": place.prefix, "delimiter": delimiter, "page_size": size}
 
-        def page_at(token: str | None) -> tuple[Any, str | None]:
+        def page_at(token: str | None) -> tuple[Page, str | None]:
             listing = self._client.list_blobs(
                 place.bucket, page_token=token, fields=_LISTED, **query, **_once()
             )
@@ -230,7 +245,7 @@ class Service:
             if not token:
                 return
 
-    def download(self, place: "InBucket", file: IO[bytes], if_version: str | None = None) -> bool:
+    def download(self, place: Place, file: IO[bytes], if_version: str | None = None) -> bool:
         """Writes the stored bytes, whose checksum is verified. Returns whether they are gzipped."""
 
         def whole() -> bool:
@@ -259,7 +274,7 @@ class Service:
             preload_content=False,
         )
 
-    def _range(self, place: "InBucket", start: int, length: int | None) -> bytes | None:
+    def _range(self, place: Place, start: int, length: int | None) -> bytes | None:
         """Uses the library's connections directly, which takes under half of its CPU time.
 
         A run from a token store makes thousands of these requests a second.
@@ -286,14 +301,14 @@ class Service:
             return None
         return got.read() if got.status == 206 else got.read()[start:][:length]
 
-    def read(self, place: "InBucket", start: int, length: int | None) -> bytes | None:
+    def read(self, place: Place, start: int, length: int | None) -> bytes | None:
         """Returns None if the object comes gzipped."""
         if place.key and (start or length):
             return self._ask(place, lambda: self._range(place, start, length))
         is_gzipped = self.download(place, content := io.BytesIO())
         return None if is_gzipped else content.getvalue()
 
-    def upload(self, place: "InBucket", file: IO[bytes], if_version: str | None) -> str:
+    def upload(self, place: Place, file: IO[bytes], if_version: str | None) -> str:
         """Sends the whole file with its checksum, and returns the object's version."""
         blob, size = self._blob(place), file.seek(0, io.SEEK_END)
         send = functools.partial(
@@ -309,20 +324,20 @@ class Service:
         self._ask(place, send)
         return str(blob.generation)
 
-    def join(self, place: "InBucket", version: str, addition: "InBucket") -> None:
+    def join(self, place: Place, version: str, addition: Place) -> None:
         """Puts another object's bytes behind those of that version."""
         joined, parts = self._blob(place), [self._blob(place), self._blob(addition)]
         joined.content_type = "application/octet-stream"
         self._ask(place, lambda: joined.compose(parts, if_generation_match=int(version), **_once()))
 
-    def copy(self, source: "InBucket", target: "InBucket") -> None:
-        """Within the service. A large object may take several requests."""
+    def copy(self, source: Place, target: Place) -> None:
+        """Copies within the service. A large object may take several requests."""
         rewrite = functools.partial(self._blob(target).rewrite, self._blob(source), **_once())
         token = None
         while token := self._ask(source, functools.partial(rewrite, token))[0]:
             pass
 
-    def delete(self, place: "InBucket") -> None:
+    def delete(self, place: Place) -> None:
         self._ask(place, lambda: self._blob(place).delete(**_once()))
 
 

@@ -51,7 +51,7 @@ def _is_googles_machine() -> bool:
 
 
 def may_have_metadata_server() -> bool:
-    """False on a laptop, where asking for that server would stall."""
+    """Returns False on a laptop, where asking for that server would stall."""
     return _is_googles_machine() or any(map(os.environ.get, _SIGNS_OF_A_SERVER))
 
 

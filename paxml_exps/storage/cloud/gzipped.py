@@ -28,7 +28,7 @@ _Key = tuple[str, str]  # an object's address and its version
 
 
 class Copy:
-    """An unpacked object. Its file is deleted with it."""
+    """Holds an unpacked object in a temporary file, which is deleted with it."""
 
     def __init__(self, address: str, download: Download) -> None:
         self.size = self.crc32c = 0
