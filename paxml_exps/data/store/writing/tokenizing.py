@@ -15,7 +15,6 @@ from typing import IO
 
 import numpy as np
 
-import paxml_exps
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data.readers import documents, record_files, token_files
@@ -23,6 +22,7 @@ from paxml_exps.data.readers.selection import Source
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
 from paxml_exps.storage import disk
+from paxml_exps.version import VERSION
 
 TOKENIZED = ".tokenized"  # the folder of the parts
 SMALL_PART = 2 << 20  # bytes
@@ -86,7 +86,7 @@ class TokenizingJob:
     validation_share: float
     batch_bytes: int
     threads: int
-    version: str = paxml_exps.__version__
+    version: str = VERSION
 
     @property
     def token_bytes(self) -> int:
@@ -169,10 +169,8 @@ def _encoded(job: TokenizingJob, batch: list[Document], empty_texts: int = 0) ->
 
 def work(job: TokenizingJob, task: Task) -> bytes | None:
     """Tokenizes a task. Returns its part, or None if the part was written into `job.parts`."""
-    if job.version != paxml_exps.__version__:
-        raise InputError(
-            f"A worker has paxml_exps {paxml_exps.__version__}. Install {job.version} on each node."
-        )
+    if job.version != VERSION:
+        raise InputError(f"A worker has paxml_exps {VERSION}. Install {job.version} on each node.")
     _encoder(job.out, job.tokenizer_file, job.tokenizer_sha256)
     tallies = [documents.Tally() for _ in task.sources]
     found = itertools.chain.from_iterable(map(job.read, task.sources, tallies))
