@@ -15,7 +15,10 @@ _NAMING = ("--exp", "-exp", "--fdl_config")
 
 
 def _full_name(name: str) -> str:
-    """Ours, even where Pax's own module is loaded too. Pax imports any other full name."""
+    """A short name means our experiment, even where Pax's own module is loaded too.
+
+    Pax imports any other full name.
+    """
     built_in = [spec.path for spec in index.built_in()]
     if "." in name and not any(path.endswith(f".{name}") for path in built_in):
         return name
@@ -50,9 +53,10 @@ def main() -> None:
         keep_off_metadata_server(*sys.argv)
         os.environ.update(libtpu_variables(os.environ))
         from paxml_exps import params
-        from paxml_exps.training import hosts
+        from paxml_exps.training import hosts, pax_patches
 
         params.register_all()
+        pax_patches.install()
         hosts.limit_the_wait_of_pax()
         runpy.run_module("paxml.main", run_name="__main__", alter_sys=True)
     except ExpsError as problem:

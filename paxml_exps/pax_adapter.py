@@ -4,28 +4,33 @@ No other module reads them. tests/test_pax_adapter.py holds each against the ins
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import tensorflow as tf
 from etils import epath
 from fiddle._src import signatures
 from paxml import (
     checkpoint_creators,
     checkpoints,
     executors,
+    partitioning,
     programs,
     seqio_input,
+    tasks_lib,
     train,
     trainer_lib,
 )
+from paxml.train_states import TrainState
+from praxis import base_input, base_layer, pax_fiddle, py_utils, pytypes
 
 create_checkpointer = checkpoint_creators._create_checkpointer
 parse_duration = checkpoint_creators._parse_duration
 restore_external = checkpoint_creators._restore_from_external_checkpoint
 
 
-def replace_checkpointer(create: Callable[..., Any]) -> None:
+def replace_checkpointer(create: Callable[..., object]) -> None:
     train._create_checkpointer = create
 
 
@@ -37,19 +42,28 @@ def remember_type_hints() -> None:
     signatures._type_hints_cache = {}
 
 
-def zarr_names(state: Any) -> list[str]:
+def zarr_names(state: TrainState) -> list[str]:
     return list(checkpoints._tensorstore_prepare(state)[1])
 
 
-def write_tree_files(handler: Any, folder: epath.Path, state: Any, arguments: Any) -> None:
-    """All that Orbax writes beside the arrays."""
+def write_tree_files(
+    handler: checkpoints.PaxCheckpointHandler,
+    folder: epath.Path,
+    state: TrainState,
+    arguments: TrainState,
+) -> None:
+    """Writes the files that Orbax keeps beside the arrays."""
     handler._write_metadata_file(folder, state, arguments)
     infos, _ = handler._get_param_infos(state, folder, arguments)
     asyncio.run(handler._write_aggregate_file(folder, state, infos, arguments)).result()
 
 
-def in_bfloat16(variables: Any, weights_p: Any, batch: Any) -> tuple[Any, Any]:
-    """As Pax's own steps cast them."""
+def in_bfloat16(
+    variables: pytypes.NestedJTensor,
+    weights_p: base_layer.NestedWeightHParams,
+    batch: py_utils.NestedMap,
+) -> tuple[pytypes.NestedJTensor, py_utils.NestedMap]:
+    """Casts the weights and the batch to bfloat16, as Pax's own steps do."""
     cast = trainer_lib._maybe_to_bfloat16_vars(variables, weights_p)
     return cast, jax.tree.map(trainer_lib._maybe_to_bfloat16, batch)
 
@@ -58,25 +72,41 @@ def passes_features_through(converter: seqio_input.LanguageModelFeatures) -> boo
     return bool(converter._passthrough_features)
 
 
-def step_without_data(program: Any, task: Any, partitioner: Any) -> Callable[[Any], Any]:
-    """What partitions a train or eval program's step. Its `setup` would build the input."""
+def step_without_data(
+    program: programs.Program, task: tasks_lib.SingleTask, partitioner: partitioning.Partitioner
+) -> Callable[
+    [pytypes.NestedShapeDtypeLike],
+    tuple[partitioning.PartitionedStepFn, pytypes.NestedPartitionSpec],
+]:
+    """Returns the function that partitions a train or eval program's step.
+
+    This spares the program's `setup`, which would build its input.
+    """
     program._task, program._partitioner = task, partitioner
     is_eval = isinstance(program, programs.BaseEvalProgram)
     return program._get_eval_step if is_eval else program._get_train_step
 
 
-def compile_train_step(program: Any, state: Any, shapes: Any) -> None:
-    """From the shapes of a global batch. JAX keeps the result for the step's first call."""
+def compile_train_step(
+    program: programs.BaseTrainProgram, state: TrainState, shapes: pytypes.NestedShapeDtypeLike
+) -> None:
+    """Compiles the step for the shapes of a global batch. JAX keeps it for the first call."""
     mesh = program._partitioner.global_mesh
     step, specs = program._get_train_step(shapes)
     static = trainer_lib.BaseStepFnStaticArgs(program.train_unpadded_global_batch_size)
     step.lower(state, program._train_prng_seed, placed(shapes, specs, mesh), static).compile()
 
 
-def placed(shapes: Any, specs: Any, mesh: Any) -> Any:
-    """Stands for arrays on the mesh."""
+def placed(
+    shapes: pytypes.NestedShapeDtypeLike,
+    specs: pytypes.NestedPartitionSpec,
+    mesh: jax.sharding.Mesh,
+) -> pytypes.NestedShapeDtypeStruct:
+    """Returns abstract arrays of these shapes, which are sharded over the mesh."""
 
-    def place(shape: Any, spec: Any) -> Any:
+    def place(
+        shape: jax.ShapeDtypeStruct, spec: jax.sharding.PartitionSpec
+    ) -> jax.ShapeDtypeStruct:
         sharding = jax.sharding.NamedSharding(mesh, spec)
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 
@@ -90,40 +120,40 @@ def _public(name: str) -> Any:
 
 
 class InputInsides:
-    """The state of one of Praxis's inputs."""
+    """Gives access to the private state of one of Praxis's inputs."""
 
-    def __init__(self, pipeline: Any) -> None:
+    def __init__(self, pipeline: base_input.BaseInput) -> None:
         self._pipeline = pipeline
 
     @property
-    def stream(self) -> Any:
-        """SeqIO's iterator over NumPy batches."""
+    def stream(self) -> Iterator[py_utils.NestedMap]:
+        """This is SeqIO's iterator over NumPy batches."""
         return self._pipeline._iter
 
     @stream.setter
-    def stream(self, stream: Any) -> None:
+    def stream(self, stream: Iterator[py_utils.NestedMap]) -> None:
         self._pipeline._iter = stream
 
     @property
-    def peeked(self) -> Any:
+    def peeked(self) -> py_utils.NestedMap | None:
         return self._pipeline._peek
 
     @peeked.setter
-    def peeked(self, batch: Any) -> None:
+    def peeked(self, batch: py_utils.NestedMap) -> None:
         self._pipeline._peek = batch
 
 
-def tensor_iterator(stream: Any) -> Any:
-    """The tf.data iterator inside one over NumPy batches."""
+def tensor_iterator(stream: Any) -> tf.data.Iterator:
+    """Returns the tf.data iterator that an iterator over NumPy batches wraps."""
     return stream._iterator
 
 
 class SeqIOInput(seqio_input.SeqIOInput):
-    def edit_examples(self, examples: Any) -> Any:
-        """A hook for this host's examples, before they are batched."""
+    def edit_examples(self, examples: tf.data.Dataset) -> tf.data.Dataset:
+        """A subclass can change this host's examples here, before they are batched."""
         return examples
 
-    def _get_backing_ds(self, *args: Any, **kwargs: Any) -> Any:
+    def _get_backing_ds(self, *args: object, **kwargs: object) -> tf.data.Dataset:
         return self.edit_examples(super()._get_backing_ds(*args, **kwargs))
 
 
@@ -136,10 +166,12 @@ class Executor(executors.DefaultExecutor):
     train_program = _public("_train_program")
     eval_programs = _public("_eval_programs")
 
-    def has_train_input(self, config: Any, pipeline: Any) -> None:
-        """A hook for when `setup` has built it."""
+    def has_train_input(self, config: pax_fiddle.Config, pipeline: base_input.BaseInput) -> None:
+        """`setup` calls this hook as soon as it has built the training input."""
 
-    def _maybe_create_train_input(self, task: Any, step: Any, train_input_p: Any) -> Any:
+    def _maybe_create_train_input(
+        self, task: tasks_lib.SingleTask, step: int | None, train_input_p: pax_fiddle.Config
+    ) -> tuple[base_input.BaseInput | None, ...]:
         inputs = super()._maybe_create_train_input(task, step, train_input_p)
         self.has_train_input(train_input_p, inputs[0])
         return inputs
@@ -154,9 +186,9 @@ class EvalProgram(programs.SingleTaskEvalProgram):
     writer = _public("_eval_summary_writer")
     partitioned_step = _public("_get_eval_step")
 
-    def after_loop(self, *results: Any) -> tuple[Any, ...]:
-        """A hook for what the batches gave, before Pax sums it up."""
+    def after_loop(self, *results: object) -> tuple[object, ...]:
+        """A subclass can change the batches' results here, before Pax sums them up."""
         return results
 
-    def _run_eval_loop(self, state: Any) -> tuple[Any, ...]:
+    def _run_eval_loop(self, state: TrainState) -> tuple[object, ...]:
         return self.after_loop(*super()._run_eval_loop(state))

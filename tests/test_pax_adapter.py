@@ -1,8 +1,12 @@
 """The private names that we rely on exist in the installed Pax, Praxis and Orbax."""
 
 import ast
+import importlib
 import inspect
 import re
+import runpy
+import sys
+from unittest import mock
 
 import pytest
 from helpers import ROOT
@@ -45,8 +49,9 @@ def test_fiddle_reads_the_annotations_of_a_class_once():
     from fiddle._src import signatures
     from praxis import layers
 
-    from paxml_exps.training import pax_patches  # noqa: F401
+    from paxml_exps.training import pax_patches
 
+    pax_patches.install()
     assert signatures.get_type_hints(layers.Linear) is signatures.get_type_hints(layers.Linear)
 
 
@@ -79,8 +84,9 @@ def test_a_summary_writer_that_closes_during_a_trace_stays_out_of_the_graph(tmp_
     import tensorflow as tf
     from paxml import summary_utils
 
-    from paxml_exps.training import pax_patches  # noqa: F401
+    from paxml_exps.training import pax_patches
 
+    pax_patches.install()
     (abandoned := summary_utils.get_summary_writer(tmp_path)).__enter__()
 
     @tf.function(autograph=False)
@@ -88,3 +94,53 @@ def test_a_summary_writer_that_closes_during_a_trace_stays_out_of_the_graph(tmp_
         abandoned.__exit__(None, None, None)
 
     assert not traced.get_concrete_function().graph.get_operations()
+
+
+def functions_of_the_libraries():
+    libraries = ("paxml", "praxis", "fiddle", "jax")
+    return {
+        (module_name, name): value
+        for module_name, module in list(sys.modules.items())
+        if module_name.partition(".")[0] in libraries
+        for name, value in vars(module).items()
+        if callable(value) or name == "_type_hints_cache"
+    }
+
+
+def replaced_since(before):
+    now = functions_of_the_libraries()
+    return [key for key, value in before.items() if now[key] is not value]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "modeling.offload",
+        "pax_adapter",
+        "training.compiled.compilation_cache",
+        "training.pax_patches",
+    ],
+)
+def test_importing_replaces_nothing(name):
+    file = importlib.import_module(f"paxml_exps.{name}").__file__
+    before = functions_of_the_libraries()
+    runpy.run_path(file)  # as its first import ran it
+    assert replaced_since(before) == []
+
+
+def test_making_an_experiment_installs_the_patches_once():
+    from paxml import train
+
+    from paxml_exps.params.smol import SmolTiny
+    from paxml_exps.training import pax_patches
+
+    class WithOwnInit(SmolTiny):
+        def __init__(self):
+            pass
+
+    with mock.patch.object(pax_patches, "install", wraps=pax_patches.install) as install:
+        WithOwnInit()
+    assert install.called and train._create_checkpointer is pax_patches.UnbuiltCheckpointer
+    before = functions_of_the_libraries()
+    pax_patches.install()
+    assert replaced_since(before) == []

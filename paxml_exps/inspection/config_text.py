@@ -1,14 +1,15 @@
 """Fiddle configs as sorted `path: value` lines."""
 
-from typing import Any
-
+from paxml import base_experiment
 from praxis import base_hyperparams
 
 from paxml_exps.catalog.describe import describe
+from paxml_exps.training import pax_patches
 
 
-def config_fields(experiment: Any) -> dict[str, str]:
-    """Every field of the task and of each dataset, defaults included."""
+def config_fields(experiment: base_experiment.BaseExperiment) -> dict[str, str]:
+    """Returns every field of the task and of each dataset, defaults included."""
+    pax_patches.install()  # also for an experiment that is not ours
     describe(experiment)  # which notes its secrets, so that the text leaves them out
     configs = {"task": experiment.task()}
     configs.update({f"datasets[{i}]": p for i, p in enumerate(experiment.datasets())})

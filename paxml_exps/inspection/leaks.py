@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,8 @@ import numpy as np
 from fiddle import selectors
 from flax import linen as nn
 from jax import numpy as jnp
-from praxis import base_hyperparams, base_layer, layers, py_utils
+from paxml import base_experiment
+from praxis import base_hyperparams, base_layer, layers, pax_fiddle, py_utils, pytypes
 
 from paxml_exps.catalog import inputs, miniature, source
 from paxml_exps.errors import InputError
@@ -50,7 +51,7 @@ class _Probe(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """A layer's method while it is traced."""
+    """Describes a call of a layer's method while it is traced."""
 
     title: str
     is_own: bool
@@ -67,8 +68,11 @@ def _moved(before: np.ndarray, after: np.ndarray, where: np.ndarray) -> bool:
     return not np.allclose(before, after, rtol=0, atol=_ROUNDING * scale, equal_nan=True)
 
 
-def _small_model(experiment: Any) -> Any:
-    """In float32, whose rounding cannot pass for a leak. One stage stands for a whole pipeline."""
+def _small_model(experiment: base_experiment.BaseExperiment) -> pax_fiddle.Config:
+    """Returns the model's config in float32, whose rounding cannot pass for a leak.
+
+    One stage stands for a whole pipeline.
+    """
     task_p = experiment.task().clone()
     if (pipeline := config_parts.stack_of(task_p)[0]) is not None:
         task_p.model.lm_tpl.stacked_transformer_tpl = pipeline.pipeline_stage
@@ -76,15 +80,17 @@ def _small_model(experiment: Any) -> Any:
     return task_p.model
 
 
-def _keeps_documents_apart(experiment: Any, model_p: Any) -> bool:
+def _keeps_documents_apart(
+    experiment: base_experiment.BaseExperiment, model_p: pax_fiddle.Config
+) -> bool:
     is_marked = any(getattr(experiment, n, None) for n in ("RESET_AT_DOCUMENTS", "TRAIN_MIXTURE"))
     return is_marked and getattr(getattr(model_p, "lm_tpl", None), "packed_input", False)
 
 
 class _Subject:
-    """A model with random weights, and the batches to try on it."""
+    """Holds a model with random weights, and the batches to try on it."""
 
-    def __init__(self, experiment: Any, length: int) -> None:
+    def __init__(self, experiment: base_experiment.BaseExperiment, length: int) -> None:
         model_p = _small_model(experiment)
         self.model, self.shape = base_layer.instantiate(model_p), (_BATCH, length)
         self.has_own_layers = bool(own_layers.layers_in(model_p))
@@ -125,7 +131,7 @@ class _Subject:
         return frozenset(stated)
 
     def batch(self, probe: _Probe | None = None) -> py_utils.NestedMap:
-        """With other tokens and labels wherever the probe does not hold them."""
+        """Returns the batch, with other tokens and labels wherever the probe does not hold them."""
         ids, labels = self._tokens[:, :-1], self._tokens[:, 1:]
         if probe:
             ids = np.where(probe.held, ids, self._others[:, :-1]).astype(np.int32)
@@ -154,8 +160,8 @@ class _Subject:
         for document in range(3):
             yield _Probe(DOCUMENTS, self._documents == document, self._documents == document)
 
-    def weights(self) -> Any:
-        """None is zero, since a gate that starts closed would hide what lies behind it."""
+    def weights(self) -> pytypes.NestedNpTensor:
+        """Draws weights, none of them zero, since a closed gate would hide what lies behind it."""
 
         def drawn(weight: base_layer.WeightHParams) -> np.ndarray:
             shape = (*(weight.repeat_prefix or ()), *weight.shape)
@@ -172,14 +178,16 @@ class _Subject:
             raise _UncheckableError("Its own code sets sizes, so its miniature is too large.")
         return jax.tree.map(drawn, described)
 
-    def _by_token(self, tree: Any) -> list[jax.Array]:
+    def _by_token(self, tree: object) -> list[jax.Array]:
         arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
         return [array for array in arrays if array.shape[:2] == self.shape]
 
-    def _passed_over(self, given: jax.Array, result: Any, where: jax.Array) -> Any:
-        """A layer's result with its input in those places, so that other layers' leaks show."""
+    def _passed_over(
+        self, given: jax.Array, result: pytypes.NestedJTensor, where: jax.Array
+    ) -> pytypes.NestedJTensor:
+        """Puts a layer's input in those places of its result, so that other layers' leaks show."""
 
-        def replaced(array: Any) -> Any:
+        def replaced(array: jax.Array) -> jax.Array:
             if not self._by_token(array):
                 return array
             features = given.reshape(*self.shape, -1)
@@ -190,14 +198,24 @@ class _Subject:
         return jax.tree.map(replaced, result)
 
     def program(
-        self, weights: Any, do_eval: bool, watch: Callable[..., None] | None = None
+        self,
+        weights: pytypes.NestedNpTensor,
+        do_eval: bool,
+        watch: Callable[..., None] | None = None,
     ) -> Callable[[_Probe, py_utils.NestedMap], dict[str, jax.Array]]:
         """`watch` gets each call of a layer: a number, its callers, and what went in and out."""
 
-        def forward(weights: Any, held: dict[str, jax.Array], batch: Any) -> dict[str, jax.Array]:
+        def forward(
+            weights: pytypes.NestedNpTensor, held: dict[str, jax.Array], batch: py_utils.NestedMap
+        ) -> dict[str, jax.Array]:
             calls, numbers = list[_Call](), itertools.count()
 
-            def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            def intercept(
+                method: Callable[..., object],
+                args: Sequence[object],
+                kwargs: Mapping[str, object],
+                context: nn.module.InterceptorContext,
+            ) -> object:
                 if (layer := context.module).scope is None:  # it is still being configured
                     return method(*args, **kwargs)
                 meant = self._meant_by(layer)
@@ -243,11 +261,13 @@ class _Subject:
         )
 
 
-def _culprit(subject: _Subject, weights: Any, do_eval: bool, probe: _Probe) -> str:
-    """The first and innermost layer whose outputs moved although its inputs did not."""
+def _culprit(
+    subject: _Subject, weights: pytypes.NestedNpTensor, do_eval: bool, probe: _Probe
+) -> str:
+    """Names the first and innermost layer whose outputs moved although its inputs did not."""
     seen: dict[int, list[Any]] = collections.defaultdict(list)  # a scanned layer comes many times
 
-    def watch(number: int, stack: Sequence[_Call], *arrays: Any) -> None:
+    def watch(number: int, stack: Sequence[_Call], *arrays: list[jax.Array]) -> None:
         seen[number].append((stack, *jax.tree.map(np.array, arrays)))
 
     program = subject.program(weights, do_eval, watch)
@@ -304,7 +324,7 @@ def _on_one_device(axes: Sequence[str] | None) -> Iterator[None]:
         yield
 
 
-def check(load: Callable[..., Any]) -> Verdict:
+def check(load: Callable[..., base_experiment.BaseExperiment]) -> Verdict:
     """`load(**attributes)` makes a miniature. A model that this cannot run is `unchecked`."""
     experiment = load()
     modules = [cls.__module__ for cls in type(experiment).__mro__]

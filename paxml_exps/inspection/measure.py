@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 from jax import numpy as jnp
-from paxml import base_experiment
-from praxis import base_hyperparams, base_layer, optimizers
+from paxml import base_experiment, tasks_lib
+from praxis import base_hyperparams, base_layer, optimizers, pax_fiddle
 
 from paxml_exps.catalog.figures import Figures, Pipeline
 from paxml_exps.catalog.mesh import accumulation_steps
@@ -24,15 +23,19 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    sharding: tuple[Any, ...]  # for each dimension: a mesh axis, several, or None
+    sharding: tuple[
+        str | tuple[str, ...] | None, ...
+    ]  # for each dimension: a mesh axis, several, or None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
 
-def _abstract(experiment: base_experiment.BaseExperiment) -> tuple[Any, Any]:
-    """The real task and its variables, from an initialisation that allocates nothing."""
+def _abstract(
+    experiment: base_experiment.BaseExperiment,
+) -> tuple[tasks_lib.SingleTask, base_layer.NestedWeightHParams]:
+    """Returns the real task and its variables, from an initialisation that allocates nothing."""
     task = base_hyperparams.instantiate(experiment.task())
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     shapes = provider.get_input_specs()
@@ -43,11 +46,11 @@ def _abstract(experiment: base_experiment.BaseExperiment) -> tuple[Any, Any]:
 
 
 def weights(experiment: base_experiment.BaseExperiment) -> list[Weight]:
-    """The trained weights of the real model."""
+    """Lists the trained weights of the real model."""
     return _weights(*_abstract(experiment))
 
 
-def _weights(task: Any, variables: Any) -> list[Weight]:
+def _weights(task: tasks_lib.SingleTask, variables: base_layer.NestedWeightHParams) -> list[Weight]:
     result = []
     for path, weight in jax.tree_util.tree_flatten_with_path(variables[base_layer.PARAMS])[0]:
         prefix = list(weight.repeat_prefix or ())
@@ -64,15 +67,20 @@ def _weights(task: Any, variables: Any) -> list[Weight]:
     return result
 
 
-def _pipeline(stack_p: Any, batch: int | None) -> Pipeline | None:
+def _pipeline(stack_p: pax_fiddle.Config, batch: int | None) -> Pipeline | None:
     if not batch or stack_p is None:
         return None
     count = stack_p.num_pipeline_microbatches or batch // stack_p.pipeline_microbatch_size
     return Pipeline(stack_p.num_pipeline_stages, stack_p.circular_repeat, count)
 
 
-def _optimizer_bytes(learner_p: Any, task: Any, variables: Any, params: int) -> float | None:
-    """None for Pax's Adam and for ours, whose state the formulas know."""
+def _optimizer_bytes(
+    learner_p: pax_fiddle.Config,
+    task: tasks_lib.SingleTask,
+    variables: base_layer.NestedWeightHParams,
+    params: int,
+) -> float | None:
+    """Returns the state's bytes for each weight, or None where the formulas know the optimizer."""
     optimizer_p = learner_p.optimizer
     is_adam = is_a(optimizer_p, optimizers.Adam) and not optimizer_p.ema_decay
     is_alone = not getattr(learner_p, "auxiliary_optimizers", None)

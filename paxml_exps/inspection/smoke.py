@@ -8,6 +8,7 @@ from typing import Any
 
 import fiddle as fdl
 import jax
+from etils import epath
 from praxis import optimizers, pax_fiddle, schedules
 
 from paxml_exps.catalog import miniature
@@ -17,6 +18,7 @@ from paxml_exps.errors import ExpsError, LeakError
 from paxml_exps.inspection import leaks
 from paxml_exps.training import trainer
 from paxml_exps.training.configs.config_facts import SCHEDULES
+from paxml_exps.training.experiment import Experiment
 from paxml_exps.training.tracking.trackers import Summary, Tracker, Validation
 
 _VALIDATION_WINDOWS = 256
@@ -46,8 +48,8 @@ class _Results(Tracker):
         self.scores.setdefault(validation.step, validation.eval_log_pplx)
 
 
-def _speed_up(task_p: Any, steps: int) -> Any:
-    """On the config, so that it also holds where attributes do not set these."""
+def _speed_up(task_p: pax_fiddle.Config, steps: int) -> pax_fiddle.Config:
+    """Shortens the run on its config, so that this also holds where no attribute sets it."""
     optimizer_p = task_p.train.learner.optimizer
     is_sgd = fdl.get_callable(optimizer_p) in (optimizers.Sgd, optimizers.ShardedSgd)
     optimizer_p.learning_rate = miniature.SGD_RATE if is_sgd else miniature.LEARNING_RATE
@@ -68,20 +70,20 @@ def _speed_up(task_p: Any, steps: int) -> Any:
     return task_p
 
 
-def _train(load: Callable[..., Any], job_dir: str, steps: int) -> _Results:
+def _train(load: Callable[..., Experiment], job_dir: str, steps: int) -> _Results:
     results = _Results()
 
-    def task(self: Any) -> Any:
+    def task(self: Any) -> pax_fiddle.Config:
         return _speed_up(super(type(self), self).task(), steps)
 
-    def datasets(self: Any) -> list[Any]:
+    def datasets(self: Any) -> list[pax_fiddle.Config]:
         configs = super(type(self), self).datasets()
         for input_p in configs:
             if issubclass(input_p.cls, C4Input | StoreInput) and not input_p.is_training:
                 input_p.max_windows = _VALIDATION_WINDOWS
         return configs
 
-    def trackers(self: Any, folder: Any) -> list[Tracker]:
+    def trackers(self: Any, folder: epath.Path) -> list[Tracker]:
         return [*super(type(self), self).trackers(folder), results]
 
     experiment = load(
@@ -107,7 +109,7 @@ def _fall(results: _Results, verdict: leaks.Verdict) -> SmokeResult:
     return SmokeResult(measure, first, last, jax.device_count(), *checked)
 
 
-def smoke(load: Callable[..., Any], job_dir: str) -> SmokeResult:
+def smoke(load: Callable[..., Experiment], job_dir: str) -> SmokeResult:
     """Looks for leaks, trains, saves, restores and trains on. `load(**methods)` makes the class."""
     trainer.prepare()
     if (verdict := leaks.check(load)).leak:

@@ -77,8 +77,9 @@ def _any_policy(policy: Policy | AutodiffCheckpointType) -> Callable[..., object
     return policy
 
 
-# Praxis's stacks look their policy up with this function, and have no hook for another policy.
-checkpoint_policy.custom_policy = _any_policy
+def install() -> None:
+    """Lets Praxis's stacks take a `Policy`. They have no hook for one that is not their own."""
+    checkpoint_policy.custom_policy = _any_policy
 
 
 class NamedInputTransformer(layers.Transformer):

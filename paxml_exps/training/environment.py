@@ -23,7 +23,7 @@ def exit_without_collecting() -> None:
 
 
 def flags_for_tiny_models(devices: int) -> str:
-    """XLA_FLAGS for that many virtual CPU devices, where compiling takes longer than running."""
+    """Returns XLA_FLAGS for that many virtual CPU devices, with compilation made quick."""
     flags = [
         f"--xla_force_host_platform_device_count={devices}",
         "--xla_backend_optimization_level=0",
@@ -35,7 +35,10 @@ def flags_for_tiny_models(devices: int) -> str:
 
 
 def let_tensorstore_notice_stalls() -> None:
-    """It would wait for ever on a silent connection. It reads these at its first request."""
+    """TensorStore would wait for ever on a silent connection.
+
+    It reads these variables at its first request.
+    """
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
     os.environ.setdefault(
         "TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(retrying.SECONDS_OF_SILENCE)
@@ -56,7 +59,7 @@ def allow_credentials_for(*values: object) -> None:
 
 
 def keep_off_metadata_server(*paths: object) -> None:
-    """TensorFlow and libtpu ask it by default, which stalls on any other machine."""
+    """TensorFlow and libtpu ask Google Cloud's metadata server, which stalls on other machines."""
     if on_tpu_vm():
         return
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from absl import flags
 from etils import epath
-from paxml import base_experiment, programs
+from paxml import base_experiment, partitioning, programs
+from praxis import pax_fiddle
 
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import ATTRIBUTES
@@ -23,7 +24,7 @@ from paxml_exps.training import pax_patches
 from paxml_exps.training.compiled import compilation_cache
 from paxml_exps.training.evaluation import hellaswag, samples
 from paxml_exps.training.evaluation.hooks import Evaluation
-from paxml_exps.training.evaluation.validation import Limits, ValidationProgram
+from paxml_exps.training.evaluation.validation import ValidationLimits, ValidationProgram
 from paxml_exps.training.feeding import epochs
 from paxml_exps.training.hosts import compiler_options
 from paxml_exps.training.hosts.device_mesh import fallback_partitioner
@@ -86,7 +87,12 @@ class Experiment(base_experiment.BaseExperiment):
     WANDB_ENTITY: str | None = None
     WANDB_MODE = "online"
 
-    def __init_subclass__(cls, **more: Any) -> None:
+    def __new__(cls, *_: object, **__: object) -> "Experiment":
+        """Every entry point makes an experiment before it calls Pax, so this protects them all."""
+        pax_patches.install()
+        return super().__new__(cls)
+
+    def __init_subclass__(cls, **more: object) -> None:
         super().__init_subclass__(**more)
         _declare(cls)
 
@@ -149,15 +155,15 @@ class Experiment(base_experiment.BaseExperiment):
     def prepare_data(self) -> None:
         """Lets a dataset mixin do slow work on its data, once its attributes are found sound."""
 
-    def fit_task_to_data(self, task_p: Any) -> None:
+    def fit_task_to_data(self, task_p: pax_fiddle.Config) -> None:
         """Lets a dataset mixin tell the model what depends on its data."""
 
-    def resolved_attributes(self) -> dict[str, Any]:
-        """The attributes whose value in effect comes from outside the class."""
+    def resolved_attributes(self) -> Mapping[str, object]:
+        """Returns the attributes whose value in effect comes from outside the class."""
         return {}
 
     def spec(self) -> Spec:
-        """The attributes as they are in effect."""
+        """Returns the attributes as they are in effect."""
         spec = describe(self)
         resolved = {
             name: dataclasses.replace(spec.settings[name], value=value)
@@ -166,7 +172,7 @@ class Experiment(base_experiment.BaseExperiment):
         return dataclasses.replace(spec, settings={**spec.settings, **resolved})
 
     def trackers(self, job_dir: epath.Path) -> list[Tracker]:
-        """Who hears of the run's progress, on the first host. Extend it to add your own."""
+        """Returns the first host's listeners to the run's progress. Extend it to add your own."""
         spec, taken = self.spec(), self._claim
         facts, mirror = (taken.facts, taken.mirror) if taken else ({}, None)
         trackers: list[Tracker] = [JobFolder(job_dir, spec, facts, mirror)]
@@ -174,21 +180,23 @@ class Experiment(base_experiment.BaseExperiment):
             trackers.append(WandbTracker(job_dir, spec, facts["run_id"]))
         return trackers
 
-    def get_input_specs_provider_params(self) -> Any:
+    def get_input_specs_provider_params(self) -> pax_fiddle.Config:
         return static_specs(self.train_datasets()[0]) or super().get_input_specs_provider_params()
 
     def eval_programs(self) -> list[programs.BaseEvalProgram]:
-        limits = Limits(self.EVAL_STEPS, self.EVAL_TIMEOUT_SECONDS, self.EVAL_LOG_INTERVAL_STEPS)
+        limits = ValidationLimits(
+            self.EVAL_STEPS, self.EVAL_TIMEOUT_SECONDS, self.EVAL_LOG_INTERVAL_STEPS
+        )
         return [ValidationProgram(input_p, limits) for input_p in self.eval_datasets()]
 
     def hellaswag_rows(self) -> Rows | None:
-        """The items that training scores at its interval, if it has one."""
+        """Returns the items that training scores, or None without HELLASWAG_INTERVAL_STEPS."""
         if self.HELLASWAG_INTERVAL_STEPS and self._hellaswag_rows is None:
             self._hellaswag_rows = hellaswag.prepare_rows(self, self.HELLASWAG_FILE)
         return self._hellaswag_rows
 
     def evaluations(self) -> list[Evaluation]:
-        """What is scored during training, beside validation. Extend it to add your own."""
+        """Returns what training scores beside validation. Extend it to add your own."""
         every, rows = self.HELLASWAG_INTERVAL_STEPS, self.hellaswag_rows()
         hooks = list[Evaluation]()
         if every and rows:
@@ -198,33 +206,33 @@ class Experiment(base_experiment.BaseExperiment):
         return hooks
 
     def writes_samples(self) -> bool:
-        """Whether Pax is in a decoding mode, with no input of the user's own to decode."""
+        """Tells whether Pax is in a decoding mode, with no input of the user's own to decode."""
         hooks = ("decode_datasets", "decoder_datasets", "decode_programs")
         is_ours = all(getattr(type(self), hook) is getattr(Experiment, hook) for hook in hooks)
         return pax_flags.is_decoding() and is_ours and samples.can_write(self)
 
-    def decode_datasets(self) -> list[Any]:
-        if self.writes_samples():  # which read no input, but Pax lays out the model by one
+    def decode_datasets(self) -> list[pax_fiddle.Config]:
+        if self.writes_samples():  # samples read no input, but Pax lays out the model by one
             return (self.eval_datasets() or self.train_datasets())[:1]
         return super().decode_datasets()
 
-    def decode_programs(self) -> list[Any]:
+    def decode_programs(self) -> list[programs.Program]:
         if self.writes_samples():
             return [samples.SampleProgram(self, self._earlier_input.get("tokenizer"))]
         return super().decode_programs()
 
     def validates_before(self, first_step: int) -> bool:
-        """Whether a run that has taken this many steps first scores the weights that it has."""
+        """Tells whether a run that has taken this many steps first scores its present weights."""
         return self.EVAL_AT_START and first_step == 0
 
     def executor(self) -> Executor:
         return Executor(self)
 
-    def partitioner(self) -> Any:
+    def partitioner(self) -> partitioning.Partitioner | None:
         return fallback_partitioner(self)
 
     def tpu_compiler_options(self) -> dict[str, str]:
-        """The options of the programs that Pax jits. Every host must ask at the same point.
+        """Returns the options of the programs that Pax jits. All hosts must ask at one point.
 
         There are none off a TPU, and none for a model without a mesh, since pmap takes none.
         """

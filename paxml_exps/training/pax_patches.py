@@ -4,6 +4,8 @@ Before it asks for an executor, Pax builds a checkpointer that deletes every che
 that lacks a commit file, and writes to the bucket through TensorFlow. Its other modes, and its
 loading rules, read checkpoints without verifying them. Its dumps and its log show every value of a
 config, even a secret. It has no way to give the compiler options.
+
+Importing this module changes nothing. `install` makes the replacements.
 """
 
 import contextlib
@@ -13,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 import tensorflow as tf
 from absl import flags
@@ -27,11 +30,14 @@ from paxml import (
     train,
     trainer_lib,
 )
-from praxis import base_hyperparams
+from paxml.train_states import TrainState
+from praxis import base_hyperparams, pax_fiddle
 
 from paxml_exps import pax_adapter, secrecy, storage
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import checkpoint_files as files
+from paxml_exps.modeling import offload
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import fit, restoring
 from paxml_exps.training.steps import failures
@@ -42,18 +48,26 @@ _stock_partitioner = partitioning.create_experiment_or_default_partitioner
 _local_folders: dict[str, Path] = {}
 
 
-def given_flag(name: str, otherwise: Any) -> Any:
-    """The value of one of Pax's flags, if the command line has it."""
+def given_flag(name: str, otherwise: object) -> object:
+    """Returns the value of one of Pax's flags, if the command line has it."""
     return (
         flags.FLAGS[name].value if name in flags.FLAGS and flags.FLAGS[name].present else otherwise
     )
 
 
 class UnbuiltCheckpointer:
-    """What Pax wants of its checkpointer. Any executor but ours gets the real one by using this."""
+    """Holds the settings of Pax's checkpointer.
+
+    It builds the real one only if an executor other than ours uses it.
+    """
 
     def __init__(
-        self, task_p: Any, job_log_dir: Any, checkpoint_type: Any, trash: str | None, **options: Any
+        self,
+        task_p: pax_fiddle.Config,
+        job_log_dir: epath.Path,
+        checkpoint_type: checkpoint_types.CheckpointType,
+        trash: str | None,
+        **options: Any,
     ) -> None:
         build = pax_adapter.create_checkpointer
         self._build = functools.partial(
@@ -75,14 +89,16 @@ class UnbuiltCheckpointer:
                 )
 
     @functools.cached_property
-    def _built(self) -> Any:
+    def _built(self) -> checkpoints.TrainingCheckpointer:
         return self._build()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._built, name)
 
-    def external_state(self, metadata: Any, partitioner: Any) -> Any:
-        """The state that the task's `external_checkpoint_path` names, if it names one."""
+    def external_state(
+        self, metadata: trainer_lib.TrainStateMetadata, partitioner: partitioning.Partitioner
+    ) -> TrainState | None:
+        """Reads the state that the task's `external_checkpoint_path` names, if it names one."""
         if (path := self.train_p.external_checkpoint_path) is None:
             return None
         return pax_adapter.restore_external(
@@ -106,15 +122,17 @@ def writing_locally(job_dir: object, folder: Path) -> Iterator[None]:
 
 def _locally(write: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(write)
-    def diverted(what: Any, job_log_dir: Any, *more: Any, **named: Any) -> None:
+    def diverted(what: object, job_log_dir: epath.Path, *more: object, **named: object) -> None:
         write(what, epath.Path(_local_folders.get(str(job_log_dir), job_log_dir)), *more, **named)
 
     return diverted
 
 
-def _without_secrets(dump: Callable[..., Any]) -> Callable[..., Any]:
+def _without_secrets(
+    dump: Callable[..., str | tuple[str, ...]],
+) -> Callable[..., str | tuple[str, ...]]:
     @functools.wraps(dump)
-    def scrubbed(*arguments: Any, **named: Any) -> Any:
+    def scrubbed(*arguments: object, **named: object) -> str | tuple[str, ...]:
         text = dump(*arguments, **named)
         if isinstance(text, tuple):  # with the types
             return secrecy.scrubbed_dump(text[0]), *text[1:]
@@ -124,14 +142,14 @@ def _without_secrets(dump: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _restore(
-    state_global_shapes: Any,
-    checkpoint_dir: Any,
-    global_mesh: Any = None,
-    checkpoint_type: Any = checkpoint_types.CheckpointType.FLAX,
-    state_specs: Any = None,
+    state_global_shapes: TrainState,
+    checkpoint_dir: epath.Path,
+    global_mesh: jax.sharding.Mesh | None = None,
+    checkpoint_type: checkpoint_types.CheckpointType = checkpoint_types.CheckpointType.FLAX,
+    state_specs: TrainState | None = None,
     step: int | None = None,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> TrainState:
     wanted, mesh = state_global_shapes, global_mesh if state_specs is not None else None
     if options.get("restore_transformations") is not None:
         given = wanted, checkpoint_dir, global_mesh, checkpoint_type, state_specs, step
@@ -144,8 +162,11 @@ def _restore(
             raise InputError(f"Cannot read {checkpoint}: {problem}. Use another one.") from None
 
 
-def require_readable(experiment: Any, folder: storage.Address) -> None:
-    """For Pax's modes that read checkpoints. They wait for one that is not there yet."""
+def require_readable(experiment: Experiment, folder: storage.Address) -> None:
+    """Refuses a checkpoint that Pax's reading modes would misread or overlook.
+
+    A folder without one passes, since those modes wait for it.
+    """
     place = storage.at(folder)
     if not (
         found := files.checkpoints_in(place / files.CHECKPOINTS) or files.checkpoints_in(place)
@@ -160,12 +181,17 @@ def require_readable(experiment: Any, folder: storage.Address) -> None:
 
 
 def verify_every_restore() -> None:
-    """Pax's own reader also cannot take the weights alone out of OCDBT."""
+    """Makes Pax restore through our reader, which verifies what it reads.
+
+    Pax's own also cannot take the weights alone out of an OCDBT checkpoint.
+    """
     checkpoints.restore_checkpoint = _restore
 
 
 @contextlib.contextmanager
-def _summary_writer(summary_dir: epath.Path, enable_summary_writer: bool = True) -> Iterator[Any]:
+def _summary_writer(
+    summary_dir: epath.Path, enable_summary_writer: bool = True
+) -> Iterator[tf.summary.SummaryWriter]:
     """The garbage collector may close a failed run's writer while a later run traces its input.
 
     Pax's would then become a part of that input's graph, and break it.
@@ -196,7 +222,7 @@ def _jitting_with(options: Mapping[str, str]) -> Iterator[None]:
 def give_compiler_options(
     partitioner: partitioning.Partitioner, experiment: object
 ) -> partitioning.Partitioner:
-    """Makes it compile its steps, and the initial weights, with the experiment's options."""
+    """Makes the partitioner compile steps and initial weights with the experiment's options."""
     options: Mapping[str, str] = getattr(experiment, "tpu_compiler_options", dict)()
     if options:
         for name in ("partition", "initialize_prng_key_and_train_state"):
@@ -210,12 +236,17 @@ def _partitioner(*, experiment_config: object, **more: object) -> partitioning.P
     return give_compiler_options(made, experiment_config)
 
 
-base_hyperparams.nested_struct_to_text = _without_secrets(base_hyperparams.nested_struct_to_text)
-experiment_utils.get_cls_vars_summary = _without_secrets(experiment_utils.get_cls_vars_summary)
-# These change nothing for an experiment that is not ours.
-pax_adapter.remember_type_hints()
-pax_adapter.replace_checkpointer(UnbuiltCheckpointer)
-partitioning.create_experiment_or_default_partitioner = _partitioner
-train.write_hparams_file = _locally(train.write_hparams_file)
-train.write_experiment_class_vars_file = _locally(train.write_experiment_class_vars_file)
-summary_utils.get_summary_writer = _summary_writer
+@functools.cache
+def install() -> None:
+    """Makes the replacements, once in a process. Making one of our experiments calls this."""
+    dump, summary = base_hyperparams.nested_struct_to_text, experiment_utils.get_cls_vars_summary
+    base_hyperparams.nested_struct_to_text = _without_secrets(dump)
+    experiment_utils.get_cls_vars_summary = _without_secrets(summary)
+    # The rest change nothing for an experiment that is not ours.
+    offload.install()
+    pax_adapter.remember_type_hints()
+    pax_adapter.replace_checkpointer(UnbuiltCheckpointer)
+    partitioning.create_experiment_or_default_partitioner = _partitioner
+    train.write_hparams_file = _locally(train.write_hparams_file)
+    train.write_experiment_class_vars_file = _locally(train.write_experiment_class_vars_file)
+    summary_utils.get_summary_writer = _summary_writer

@@ -13,9 +13,12 @@ from paxml_exps.errors import InputError
 
 
 def derived(
-    cls: type, bases: tuple[type, ...], namespace: Mapping[str, Any], overrides: Iterable[str] = ()
-) -> Any:
-    """It keeps the name of `cls`. `overrides` names the attributes that the user has set."""
+    cls: type,
+    bases: tuple[type, ...],
+    namespace: Mapping[str, object],
+    overrides: Iterable[str] = (),
+) -> type:
+    """Makes a class with the name of `cls`. `overrides` names the attributes that the user set."""
     marks = {
         "_derived_from": cls,
         "_overrides": (*getattr(cls, "_overrides", ()), *overrides),
@@ -25,7 +28,7 @@ def derived(
     return type(cls)(cls.__name__, bases, {**namespace, **marks})
 
 
-def _import_class(name: str, path: str) -> Any:
+def _import_class(name: str, path: str) -> type:
     module, _, member = path.rpartition(".")
     try:
         return getattr(importlib.import_module(module), member)
@@ -34,7 +37,7 @@ def _import_class(name: str, path: str) -> Any:
 
 
 def realize(name: str, value: Any) -> Any:
-    """The object that a plain value stands for."""
+    """Returns the object that an attribute's plain value stands for, such as a dtype or a class."""
     type_ = attributes.ATTRIBUTES[name].type if name in attributes.ATTRIBUTES else None
     if type_ is attributes.DTYPES or type_ is attributes.STORED_DTYPES:
         return getattr(jnp, value)

@@ -7,12 +7,14 @@ from absl.testing import flagsaver
 from paxml import main as pax_main
 from paxml import setup_jax
 
+from paxml_exps.training import pax_patches
 from paxml_exps.training.compiled import compilation_cache
 from paxml_exps.training.experiment import Experiment
 
 
 def prepare() -> None:
     """Sets up JAX and Pax's log, with the defaults of `paxml.main`."""
+    pax_patches.install()
     flags.FLAGS.mark_as_parsed()
     logging.use_absl_handler()
     logging.set_verbosity(logging.INFO)

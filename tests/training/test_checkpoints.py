@@ -25,8 +25,8 @@ from paxml_exps.training import pax_patches
 from paxml_exps.training.checkpoints import restoring
 from paxml_exps.training.checkpoints.checksum import Sums
 from paxml_exps.training.checkpoints.layouts import Layout
-from paxml_exps.training.checkpoints.pruning import Keeping, Pruner
-from paxml_exps.training.checkpoints.saving import Save, Writing
+from paxml_exps.training.checkpoints.pruning import Pruner, RetentionPolicy
+from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
 from paxml_exps.training.checkpoints.snapshot import copy_to_host
 
 NOTE = checkpoint_files.CheckpointRecord(3, "", "", {}, run_id="ours")
@@ -62,7 +62,7 @@ def placed(values=VALUES):
 
 def save(folder, layout=Layout.OCDBT, name=NAME, note=NOTE, values=VALUES):
     checkpoint = storage.at(folder) / "checkpoints" / name
-    Save(placed(values), SHAPES, Writing(layout)).write(checkpoint, note)
+    PendingSave(placed(values), SHAPES, SaveSettings(layout)).write(checkpoint, note)
     return checkpoint
 
 
@@ -96,7 +96,7 @@ def test_a_copy_verifies_itself_on_another_mesh_and_stock_pax_reads_it(layout, b
 def test_the_number_of_objects_does_not_grow_with_the_arrays(bucket):
     many = TrainState(np.uint32(3), {f"w{n}": np.full(999, n * 1.0) for n in range(200)}, [], ())
     state, folder = jax.device_put(many), storage.at(bucket / NAME)
-    Save(state, trees.get_shape_dtype(state), Writing()).write(folder, NOTE)
+    PendingSave(state, trees.get_shape_dtype(state), SaveSettings()).write(folder, NOTE)
     assert len(folder.walk()) <= 11
 
 
@@ -105,7 +105,7 @@ def test_padding_is_left_out_of_the_checksums_and_made_anew(tmp_path):
         return trees.get_shape_dtype(tree(np.uint32(0), np.zeros((rows, 48), "f4"), *others))
 
     others = VALUES.mdl_vars["params"]["scale"], np.int32(0)
-    Save(placed(), shapes(61), Writing()).write(storage.at(tmp_path / NAME), NOTE)
+    PendingSave(placed(), shapes(61), SaveSettings()).write(storage.at(tmp_path / NAME), NOTE)
     stored = restoring.Stored(tmp_path / NAME)
     state = restoring.read_state(stored, shapes(68), mesh_of(4, 1), SPECS, shapes(61))
     found = np.asarray(state.mdl_vars["params"]["w"])
@@ -227,7 +227,7 @@ def test_pruning_keeps_milestones_of_earlier_settings_and_all_that_is_not_ours(t
     for step, note in notes.items():
         save(tmp_path, name=f"checkpoint_{step:08}", note=note)
     job = checkpoint_files.CheckpointFiles(tmp_path)
-    Pruner(job, "ours", Keeping(1, 12 * 3600, milestone_steps=4), None).prune(6)
+    Pruner(job, "ours", RetentionPolicy(1, 12 * 3600, milestone_steps=4), None).prune(6)
     assert list(job.steps()) == [0, 1, 3, 4, 6, 7]
     assert len(job.folder.children()) == 6
 
@@ -237,7 +237,7 @@ def test_a_deletion_that_failed_half_way_is_finished_at_the_next_save(bucket):
     for step in (1, 2):
         save(bucket / "job", name=f"checkpoint_{step:08}")
     job = checkpoint_files.CheckpointFiles(bucket / "job")
-    pruner = Pruner(job, "ours", Keeping(1, None, None), None)
+    pruner = Pruner(job, "ours", RetentionPolicy(1, None, None), None)
     bucket.fail(403, "DELETE", skip=3)
     with pytest.raises(storage.ForbiddenError):
         pruner.prune(2)
@@ -253,6 +253,6 @@ def test_a_run_that_lost_its_folder_leaves_its_successors_checkpoint_alone(bucke
     before = contents(checkpoint := save(bucket / "job"))
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0)  # as after a long outage
     with pytest.raises(storage.ConflictError, match="took over"):
-        Save(placed(), SHAPES, Writing(lock=held)).write(checkpoint, NOTE)
+        PendingSave(placed(), SHAPES, SaveSettings(lock=held)).write(checkpoint, NOTE)
     held.release()
     assert contents(checkpoint) == before

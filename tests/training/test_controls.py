@@ -14,7 +14,7 @@ from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.formats import checkpoint_files
 from paxml_exps.params import c4, lm_cloud
 from paxml_exps.training.evaluation import scoring
-from paxml_exps.training.steps.controls import Controls
+from paxml_exps.training.steps.controls import RunControls
 
 SMALL = {
     **TINY_GPT,
@@ -120,7 +120,7 @@ def test_initial_weights_start_the_schedule_at_the_given_step(gpt3, whole, tmp_p
 )
 def test_mlperf_starts_where_its_rules_say(name, step):
     spec = SPECS[f"C4SpmdPipelineGpt3AdamMLPerfHP{name}Replicas"]
-    assert Controls.of(spec.overridden({"INITIAL_CHECKPOINT": "x"})).initial_step == step
+    assert RunControls.of(spec.overridden({"INITIAL_CHECKPOINT": "x"})).initial_step == step
 
 
 @pytest.mark.slow

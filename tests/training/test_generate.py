@@ -207,7 +207,7 @@ def test_models_without_text_are_refused(job):
 
 
 def test_the_harness_gets_likelihoods_of_endings_and_of_long_documents(loaded):
-    answers, start = harness_requests.Answers(*loaded), [BOS, *ids_of("abc")]
+    answers, start = harness_requests.HarnessAnswers(*loaded), [BOS, *ids_of("abc")]
     long = [BOS, *ids_of(TEXT * 5)]
     pairs = [(start, ids_of("de")), (start, ids_of("dd")), (start, ids_of("d"))]
     pairs += [(long[:1], long[1:41]), (long[:41], long[41:]), (long[10:41], long[41:])]
@@ -224,7 +224,7 @@ def test_the_harness_gets_likelihoods_of_endings_and_of_long_documents(loaded):
 
 
 def test_the_harness_gets_generations_in_the_order_that_it_asked(loaded):
-    answers = harness_requests.Answers(*loaded)
+    answers = harness_requests.HarnessAnswers(*loaded)
     greedy = {"until": ["", "gh"], "max_gen_toks": 8, "do_sample": False, "num_beams": 1}
     long = f"{TEXT}<|endoftext|>!" * 4 + "abcd"
     asked = [(context, greedy) for context in ("ab", long, "abcdefg")]

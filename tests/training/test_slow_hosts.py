@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paxml_exps.training.hosts import agreement
-from paxml_exps.training.hosts.slow_hosts import Detector
+from paxml_exps.training.hosts.slow_hosts import SlowHostDetector
 
 HOSTS, STEPS, COMPUTE = 8, 400, 1.0
 
@@ -13,7 +13,7 @@ def simulate(*, reading=None, dispatch=None, devices=None, probe=None):
     """Each fault maps a step to a row of seconds. Returns the reports with their steps."""
     noise, reports = np.random.default_rng(0), []
     probed = np.ones(HOSTS) if probe is None else probe
-    detector = Detector(20, lambda: probed[:, None] * noise.uniform(1, 1.03, (HOSTS, 7)))
+    detector = SlowHostDetector(20, lambda: probed[:, None] * noise.uniform(1, 1.03, (HOSTS, 7)))
     for step in range(STEPS):
         before, read, extra = (
             noise.uniform(0, 0.03, HOSTS) + (fault(step) if fault else 0)

@@ -4,8 +4,7 @@ import collections
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorstore as ts
@@ -35,7 +34,7 @@ _OF_THE_WAY = re.compile(r"\[(http_response_code='(?!404|416)|os_error_code='(?!
 
 
 class UnreadableError(InputError):
-    """Proof of damage: the storage answered, and this is not what a checkpoint holds."""
+    """The checkpoint is damaged: the storage answered, but not with what a checkpoint holds."""
 
 
 def _require_plain(folder: storage.Location) -> None:
@@ -67,7 +66,7 @@ def _typed(folder: storage.Location, doing: str) -> Iterator[None]:
 
 
 def _context() -> ts.Context:
-    """A new one, so that nothing that an earlier try has read is trusted."""
+    """Makes a new context each time, so that nothing that an earlier try has read is trusted."""
     environment.let_tensorstore_notice_stalls()
     retries = {
         "max_retries": max(math.ceil(retrying.seconds() / retrying.LONGEST_PAUSE), 1),
@@ -79,11 +78,13 @@ def _context() -> ts.Context:
     )
 
 
-def _keys_in(folder: storage.Location, layout: Layout, *, writes: bool = False) -> dict[str, Any]:
-    """The spec of a key-value store."""
+def _keys_in(
+    folder: storage.Location, layout: Layout, *, writes: bool = False
+) -> Mapping[str, object]:
+    """Returns TensorStore's spec of the key-value store in that folder."""
     if layout is not Layout.OCDBT:
         return folder.kvstore()
-    spec: dict[str, Any] = {
+    spec: dict[str, object] = {
         "driver": "ocdbt",
         "base": folder.kvstore(),
         "cache_pool": "cache_pool#tree",
@@ -97,7 +98,9 @@ def _keys_in(folder: storage.Location, layout: Layout, *, writes: bool = False) 
     return spec
 
 
-def _zarr(keys: dict[str, Any], name: str, metadata_key: str, **more: Any) -> dict[str, Any]:
+def _zarr(
+    keys: Mapping[str, object], name: str, metadata_key: str, **more: object
+) -> dict[str, object]:
     kvstore = {**keys, "path": f"{keys['path']}{name}/"}
     return {"driver": "zarr", "kvstore": kvstore, "metadata_key": metadata_key, **more}
 
@@ -117,7 +120,7 @@ def write(
     metadata_key: str,
     as_host: int | None = None,
 ) -> None:
-    """This host's pieces, which it gives up. OCDBT then needs `join`."""
+    """Writes this host's pieces and frees them. An OCDBT checkpoint then needs `join`."""
     host = hosts.index() if as_host is None else as_host
     is_ocdbt, context = layout is Layout.OCDBT, _context()
     with _typed(folder, "write"):
@@ -150,7 +153,7 @@ def join(folder: storage.Location, writers: Sequence[int]) -> None:
     """Writes one index of what these hosts have written, without copying it."""
     context = _context()
 
-    def opened(place: storage.Location, *, writes: bool = False) -> Any:
+    def opened(place: storage.Location, *, writes: bool = False) -> ts.KvStore:
         return ts.KvStore.open(
             _keys_in(place, Layout.OCDBT, writes=writes), context=context
         ).result()
@@ -164,7 +167,11 @@ def join(folder: storage.Location, writers: Sequence[int]) -> None:
         together.commit_sync()
 
 
-class Reader:
+def chunk_shape(array: ts.TensorStore) -> Shape:
+    return tuple(size or 1 for size in array.chunk_layout.read_chunk.shape or ())
+
+
+class ArrayReader:
     """TensorStore reads a missing chunk as zeros without a word, so this counts them first."""
 
     def __init__(self, folder: storage.Location, layout: Layout) -> None:
@@ -176,7 +183,7 @@ class Reader:
                 name, _, last = key.decode().rpartition("/")
                 self._keys[name].append(last)
 
-    def open(self, name: str) -> Any:
+    def open(self, name: str) -> ts.TensorStore:
         keys = self._keys.get(name, [])
         others = [key for key in keys if not _CHUNK.fullmatch(key)]
         if not others:
@@ -184,8 +191,8 @@ class Reader:
         metadata_key = METADATA_KEY if METADATA_KEY in others else others[0]
         spec = _zarr(self._spec, name, metadata_key, recheck_cached_data=False)
         with _typed(self._folder, "read"):
-            array: Any = ts.open(spec, read=True, context=self._context).result()
-        sizes = zip(array.shape, array.chunk_layout.read_chunk.shape or (), strict=True)
+            array = ts.open(spec, read=True, context=self._context).result()
+        sizes = zip(array.shape, chunk_shape(array), strict=True)
         needed, found = (
             math.prod(-(-size // chunk) for size, chunk in sizes),
             len(keys) - len(others),
@@ -194,8 +201,10 @@ class Reader:
             raise UnreadableError(f"{needed - found} of the {needed} chunks of {name} are missing")
         return array
 
-    def read(self, array: Any, starts: Sequence[Shape], shape: Shape) -> dict[Shape, np.ndarray]:
-        """Pieces of that shape. What lies beyond the stored array is padding, and zero."""
+    def read(
+        self, array: ts.TensorStore, starts: Sequence[Shape], shape: Shape
+    ) -> dict[Shape, np.ndarray]:
+        """Reads pieces of that shape. What lies beyond the stored array is padding, and zero."""
         pieces = {start: np.zeros(shape, array.dtype.numpy_dtype) for start in starts}
         with _typed(self._folder, "read"):
             parts = {start: within(piece, start, array.shape) for start, piece in pieces.items()}

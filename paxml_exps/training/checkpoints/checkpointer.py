@@ -8,10 +8,10 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
-from paxml import checkpoint_paths, checkpoint_types
+from paxml import checkpoint_paths, checkpoint_types, partitioning, trainer_lib
+from paxml.train_states import TrainState, TrainStateProvenance
 from praxis import py_utils
 
 from paxml_exps import storage
@@ -27,19 +27,19 @@ from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import arrays, restoring
 from paxml_exps.training.checkpoints.layouts import Layout
-from paxml_exps.training.checkpoints.pruning import Keeping, Pruner
-from paxml_exps.training.checkpoints.saving import Save, Writing
-from paxml_exps.training.steps.controls import Controls
+from paxml_exps.training.checkpoints.pruning import Pruner, RetentionPolicy
+from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
+from paxml_exps.training.steps.controls import RunControls
 from paxml_exps.training.tracking.recorder import DivergedError
 
 _log = logging.getLogger(__name__)
 
-_Writing = concurrent.futures.Future[CheckpointRecord | None]
+_Written = concurrent.futures.Future[CheckpointRecord | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Hooks:
-    """The rest of the run, as its checkpoints need it."""
+class CheckpointHooks:
+    """This is what the checkpointer needs of the rest of the run."""
 
     run_id: str = ""
     start_id: str = ""
@@ -60,16 +60,16 @@ class Checkpointer:
         self,
         pax: pax_patches.UnbuiltCheckpointer,
         files: CheckpointFiles,
-        controls: Controls,
+        controls: RunControls,
         before_save: Callable[[int], CheckpointRecord],
-        hooks: Hooks | None = None,
+        hooks: CheckpointHooks | None = None,
     ) -> None:
         self._pax, self._files, self._controls = pax, files, controls
-        self._before_save, self._hooks = before_save, hooks or Hooks()
+        self._before_save, self._hooks = before_save, hooks or CheckpointHooks()
         self.checkpoint_type = pax.checkpoint_type
         is_flax = self.checkpoint_type is checkpoint_types.CheckpointType.FLAX
         use_ocdbt = pax_patches.given_flag("tensorstore_use_ocdbt", controls.use_ocdbt)
-        self._how = Writing(
+        self._how = SaveSettings(
             Layout.FLAX if is_flax else Layout.OCDBT if use_ocdbt else Layout.ZARR,
             pax.is_pmap,
             pax.train_p.tensorstore_metadata_key or arrays.METADATA_KEY,
@@ -77,13 +77,13 @@ class Checkpointer:
             pax.seconds_for_hosts or controls.host_timeout_seconds,
             self._hooks.lock,
         )
-        self._keeping = Keeping(
+        self._keeping = RetentionPolicy(
             pax.train_p.save_max_to_keep, pax.keep_every, controls.milestone_steps
         )
         self._pruner = Pruner(files, self._hooks.run_id, self._keeping, pax.trash)
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "Checkpoint")
         self._pruning = concurrent.futures.ThreadPoolExecutor(1, "Pruning")
-        self._writing: _Writing | None = None
+        self._writing: _Written | None = None
         found = hosts.from_first(lambda: [(s, str(path)) for s, path in files.steps().items()])
         self._found: dict[int, str] = dict(found)
         self.step_to_restore = self._newest = max(self._found, default=None)
@@ -91,10 +91,16 @@ class Checkpointer:
         self.saved_step: int | None = None
         # Finite weights can be about to give NaN. Until the next update shows that they are not,
         # nothing older is deleted.
-        self._on_trial: dict[int, _Writing | None] = {}
+        self._on_trial: dict[int, _Written | None] = {}
 
-    def get_model_states(self, partitioner: Any, metadata: Any, key: Any, _: Any = None) -> Any:
-        """The train state, its provenance, the number of weights and a key."""
+    def get_model_states(
+        self,
+        partitioner: partitioning.Partitioner,
+        metadata: trainer_lib.TrainStateMetadata,
+        key: jax.Array,
+        _: object = None,
+    ) -> tuple[TrainState, TrainStateProvenance | None, int, jax.Array]:
+        """Returns the train state, its provenance, the number of weights and a random key."""
         if self._found:
             state = self._newest_whole(metadata, partitioner.global_mesh)
         else:
@@ -108,7 +114,7 @@ class Checkpointer:
             state, provenance = self._initial(state, partitioner), None
         return state, provenance, count, key
 
-    def _initial(self, random: Any, partitioner: Any) -> Any:
+    def _initial(self, random: TrainState, partitioner: partitioning.Partitioner) -> TrainState:
         controls = self._controls
         step, checkpoint = hosts.together(lambda: find_checkpoint(str(controls.initial)))
         weights_only = controls.initial_weights_only
@@ -133,7 +139,9 @@ class Checkpointer:
         _log.info("Starting at step %d with the %s of %s.", step, taken, checkpoint)
         return restoring.at_step(state, step)
 
-    def _newest_whole(self, metadata: Any, mesh: Any) -> Any:
+    def _newest_whole(
+        self, metadata: trainer_lib.TrainStateMetadata, mesh: jax.sharding.Mesh | None
+    ) -> TrainState:
         damaged: dict[int, str] = {}
         for step in sorted(self._found, reverse=True):
             stored = hosts.together(functools.partial(restoring.Stored, self._found[step]))
@@ -159,13 +167,15 @@ class Checkpointer:
             hosts.from_first(lambda: self._files.drop_unused_notes(above=step))
         return state
 
-    def _write(self, save: Save, step: int, note: CheckpointRecord) -> CheckpointRecord | None:
+    def _write(
+        self, save: PendingSave, step: int, note: CheckpointRecord
+    ) -> CheckpointRecord | None:
         name = checkpoint_paths.checkpoint_name(step, self.checkpoint_type)
         if whole := save.write(self._files.folder / name, note):
             self._hooks.after_commit(step)
         return whole
 
-    def _save(self, step: int, state: Any, shapes: Any, *, is_last: bool) -> None:
+    def _save(self, step: int, state: TrainState, shapes: TrainState, *, is_last: bool) -> None:
         if not self._pax.saves or (self._newest is not None and self._newest >= step):
             return
         began = time.monotonic()
@@ -177,7 +187,9 @@ class Checkpointer:
             is_milestone=self._keeping.is_milestone(step),
         )
         began = time.monotonic()  # until here, the devices were finishing their steps
-        self._writing = self._writer.submit(self._write, Save(state, shapes, self._how), step, note)
+        self._writing = self._writer.submit(
+            self._write, PendingSave(state, shapes, self._how), step, note
+        )
         self.saved_step = self._newest = step
         self._on_trial[step] = self._writing
         if is_last:  # the weights come before all else
@@ -209,14 +221,14 @@ class Checkpointer:
         return pax_patches.reached_preemption(step)
 
     def drop_old(self, step: float = math.inf) -> None:
-        """Call it after a good update `step`, or at the end. The work is in the background."""
+        """Prunes in the background. Call it after a good update `step`, or at the end."""
         proved = {
             saved: self._on_trial.pop(saved) for saved in list(self._on_trial) if saved < step
         }
         if proved and hosts.is_first():
             self._pruning.submit(self._prune, newest := max(proved), proved[newest])
 
-    def _prune(self, proved: int, writing: _Writing | None) -> None:
+    def _prune(self, proved: int, writing: _Written | None) -> None:
         if writing and (writing.exception() or writing.result() is None):
             return
         try:
@@ -229,7 +241,7 @@ class Checkpointer:
             _log.warning("Old checkpoints stay until the next save. %s", problem)
 
     def close(self, *, wait: bool) -> None:
-        """What is cut short here, the next start finishes."""
+        """Ends the background threads. The next start finishes whatever this cuts short."""
         if not wait:
             self._how.given_up.set()
         for thread in (self._writer, self._pruning):
@@ -253,7 +265,9 @@ class Checkpointer:
 
         return hosts.from_first(last_good)
 
-    def save_if_needed(self, step: int, state: Any, shapes: Any, specs: Any, _: Any = None) -> None:
+    def save_if_needed(
+        self, step: int, state: TrainState, shapes: TrainState, specs: TrainState, _: object = None
+    ) -> None:
         is_due = step % (self._pax.train_p.save_interval_steps or 1) == 0
         if is_due or self._newest is None or self._keeping.is_milestone(step):
             self._save(step, state, shapes, is_last=False)
@@ -262,9 +276,9 @@ class Checkpointer:
         self,
         step: int,
         *,
-        partitioned_train_state: Any,
-        train_state_unpadded_shape_dtype_struct: Any,
-        **_: Any,
+        partitioned_train_state: TrainState,
+        train_state_unpadded_shape_dtype_struct: TrainState,
+        **_: object,
     ) -> None:
         shapes = train_state_unpadded_shape_dtype_struct
         self._save(step, partitioned_train_state, shapes, is_last=True)

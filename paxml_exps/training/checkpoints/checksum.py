@@ -21,7 +21,7 @@ class Checksum:
 
 @dataclasses.dataclass(frozen=True)
 class Sums:
-    """For each of some arrays. They are modulo 2^32, and leave out the padding of a mesh."""
+    """Holds a sum for each of some arrays, modulo 2^32 and without the padding of a mesh."""
 
     bits: list[int]
     is_finite: list[bool]
@@ -44,12 +44,12 @@ class Sums:
         )
 
     def over_hosts(self) -> "Sums":
-        """Every host calls this."""
+        """Adds up the sums of all hosts. Every host must call this."""
         rows = hosts.gather([self.bits, self.is_finite], np.uint32).tolist()
         return Sums.total([Sums(*row) for row in rows])
 
     def checksum(self, chosen: Sequence[bool]) -> Checksum:
-        """Of the chosen arrays together."""
+        """Returns one checksum for all the chosen arrays."""
         bits = np.array([0, *(b for b, yes in zip(self.bits, chosen, strict=True) if yes)], "u4")
         is_finite = all(ok for ok, yes in zip(self.is_finite, chosen, strict=True) if yes)
         return Checksum(hashlib.sha256(np.sort(bits).tobytes()).hexdigest()[:16], is_finite)

@@ -1,9 +1,9 @@
 """Whether a checkpoint fits an experiment's weights."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
+import numpy.typing as npt
 from etils import epath
 from jax import numpy as jnp
 from paxml import trainer_lib
@@ -12,6 +12,7 @@ from praxis import base_hyperparams, base_layer
 from paxml_exps import storage
 from paxml_exps.data.seqio_tasks import vocabulary_digest
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats.checkpoint_files import saved_weights, step_of
 from paxml_exps.formats.record import Input
 from paxml_exps.provenance import makeup
@@ -21,11 +22,11 @@ from paxml_exps.training.origins import code, pax_dump
 _SHOWN = 3
 
 
-def _described(shape: Any, dtype: Any) -> str:
+def _described(shape: Sequence[int], dtype: npt.DTypeLike) -> str:
     return f"{jnp.dtype(dtype).name}{list(shape)}"
 
 
-def _saved(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+def _saved(tree: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     if isinstance(tree, Mapping) and "unpadded_shape" in tree:
         yield ".".join(path), _described(tree["unpadded_shape"], tree["dtype"])
     elif isinstance(tree, Mapping | list):
@@ -33,7 +34,7 @@ def _saved(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
             yield from _saved(branch, (*path, str(key)))
 
 
-def _needed(experiment: Any) -> Iterator[tuple[str, str]]:
+def _needed(experiment: Experiment) -> Iterator[tuple[str, str]]:
     task = base_hyperparams.instantiate(experiment.task())
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
@@ -44,8 +45,8 @@ def _needed(experiment: Any) -> Iterator[tuple[str, str]]:
         yield name, _described((*(weight.repeat_prefix or ()), *weight.shape), weight.dtype)
 
 
-def misfits(experiment: Any, checkpoint: epath.Path) -> list[str]:
-    """A line for each of the first weights that differ. Traces the model, which takes seconds."""
+def misfits(experiment: Experiment, checkpoint: epath.Path) -> list[str]:
+    """Describes the first few weights that differ. It traces the model, which takes seconds."""
     try:
         saved = dict(_saved(saved_weights(checkpoint)))
     except storage.StorageError:
@@ -63,7 +64,7 @@ def misfits(experiment: Any, checkpoint: epath.Path) -> list[str]:
     return lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more weights"] * (len(lines) > _SHOWN)
 
 
-def require_fit(experiment: Any, checkpoint: epath.Path) -> None:
+def require_fit(experiment: Experiment, checkpoint: epath.Path) -> None:
     """Refuses weights of other shapes, and those that were trained as another model."""
     conditions.require_fit(
         type(experiment).__name__, checkpoint, lambda it: misfits(experiment, it)

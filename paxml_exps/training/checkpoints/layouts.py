@@ -4,12 +4,12 @@ import enum
 import json
 import tempfile
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 from paxml import checkpoint_metadata, checkpoint_version, checkpoints
+from paxml.train_states import TrainState
 
 from paxml_exps import pax_adapter
 from paxml_exps.formats.checkpoint_files import COMMIT_FILE, METADATA_FILE
@@ -25,13 +25,13 @@ class Layout(enum.Enum):
 
     @classmethod
     def of(cls, names: Collection[str]) -> "Layout":
-        """From what a checkpoint's `state` folder holds."""
+        """Tells the layout from the names in a checkpoint's `state` folder."""
         if "manifest.ocdbt" in names or any(name.startswith("ocdbt.") for name in names):
             return cls.OCDBT
         return cls.FLAX if FLAX_FILE in names and "step" not in names else cls.ZARR
 
-    def names(self, state: Any) -> list[str]:
-        """Of the arrays, in the order of the leaves."""
+    def names(self, state: TrainState) -> list[str]:
+        """Returns the names of the arrays, in the order of the state's leaves."""
         if self is Layout.ZARR:
             return pax_adapter.zarr_names(state)
         paths = [path for path, _ in jax.tree_util.tree_flatten_with_path(state)[0]]
@@ -41,8 +41,11 @@ class Layout(enum.Enum):
     def version(self) -> float:
         return checkpoint_version.get_version(self is Layout.OCDBT)
 
-    def describing_files(self, state: Any, unpadded: Any) -> dict[str, bytes]:
-        """What stock Pax reads besides the arrays. Only the types of `state`'s leaves count."""
+    def describing_files(self, state: TrainState, unpadded: TrainState) -> dict[str, bytes]:
+        """Returns the files that stock Pax reads beside the arrays.
+
+        Only the types of the leaves of `state` count.
+        """
         metadata = checkpoint_metadata.make_metadata(self.version, unpadded, unpadded)
         files = {METADATA_FILE: json.dumps(metadata).encode()}
         files |= {f"{item}/{COMMIT_FILE}": b"" for item in ("metadata", STATE)}
@@ -53,8 +56,8 @@ def _files_in(folder: epath.Path) -> dict[str, bytes]:
     return {f"{STATE}/{path.name}": path.read_bytes() for path in folder.iterdir()}
 
 
-def _tree_files(state: Any) -> dict[str, bytes]:
-    def how(leaf: Any) -> Any:
+def _tree_files(state: TrainState) -> dict[str, bytes]:
+    def how(leaf: object) -> ocp.SaveArgs:
         is_known = isinstance(leaf, jax.Array) or ocp.utils.is_supported_empty_aggregation_type(
             leaf
         )
@@ -69,7 +72,7 @@ def _tree_files(state: Any) -> dict[str, bytes]:
         return _files_in(folder)
 
 
-def to_flax(state: Any) -> dict[str, bytes]:
+def to_flax(state: TrainState) -> dict[str, bytes]:
     handler = checkpoints.FlaxCheckpointHandler()
     with tempfile.TemporaryDirectory() as scratch:
         handler.save(epath.Path(scratch), item=state, version=Layout.FLAX.version)
@@ -77,7 +80,7 @@ def to_flax(state: Any) -> dict[str, bytes]:
         return _files_in(epath.Path(scratch))
 
 
-def from_flax(folder: str, shapes: Any) -> Any:
-    """`folder` is on this machine."""
+def from_flax(folder: str, shapes: TrainState) -> TrainState:
+    """Reads a state from Flax's file in `folder`, which must be on this machine."""
     handler = checkpoints.FlaxCheckpointHandler()
     return handler.restore(epath.Path(folder), item=shapes, version=Layout.FLAX.version)

@@ -7,17 +7,17 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from paxml.train_states import TrainState
 
 from paxml_exps import storage
 from paxml_exps.formats import checkpoint_files
 from paxml_exps.training.checkpoints import arrays, layouts
 from paxml_exps.training.checkpoints.checksum import Sums
 from paxml_exps.training.checkpoints.restoring import Stored
-from paxml_exps.training.checkpoints.saving import Save, Writing
+from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
 from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, within
 
 CHUNK_BYTES = 32 << 20
@@ -25,14 +25,14 @@ PART_BYTES = 256 << 20  # of the chunks that are written, or read, together
 SLAB_BYTES = 1 << 30  # a larger slab of several rows lies in a temporary file
 
 
-class SaveInParts(Save):
+class SaveInParts(PendingSave):
     """Writes one part after another, each as a host of its own would.
 
     `contents` gives each leaf of `shapes` in blocks of one shape, which its leading axes stack.
     """
 
-    def __init__(self, shapes: Any, contents: Sequence[Iterable[np.ndarray]]) -> None:
-        self._how, self._unpadded, self._contents = Writing(), shapes, contents
+    def __init__(self, shapes: TrainState, contents: Sequence[Iterable[np.ndarray]]) -> None:
+        self._how, self._unpadded, self._contents = SaveSettings(), shapes, contents
         leaves, self._tree = jax.tree.flatten(shapes)
         self._any_leaf = jax.numpy.zeros(())
         self._names = self._how.layout.names(shapes)
@@ -42,8 +42,10 @@ class SaveInParts(Save):
         ]
 
     @staticmethod
-    def _chunks(array: HostArray, blocks: Iterable[np.ndarray]) -> Iterator[tuple[Shape, Any]]:
-        """Also settles the array's `piece_shape`."""
+    def _chunks(
+        array: HostArray, blocks: Iterable[np.ndarray]
+    ) -> Iterator[tuple[Shape, np.ndarray]]:
+        """Cuts the blocks into chunks, and sets the array's `piece_shape` to theirs."""
         for number, block in enumerate(blocks):
             if not block.ndim:
                 yield (), block
@@ -103,10 +105,13 @@ class StoredInSlabs(Stored):
     Call `expect` first, and trust nothing that was read before `verify_all` has passed.
     """
 
-    def expect(self, unpadded: Any) -> Any:
+    def expect(self, unpadded: TrainState) -> TrainState:
         """Takes the shapes of a train state, and returns one of the arrays' names."""
         leaves, tree = jax.tree.flatten(unpadded)
-        names, self._reader = self.layout.names(unpadded), arrays.Reader(self._state, self.layout)
+        names, self._reader = (
+            self.layout.names(unpadded),
+            arrays.ArrayReader(self._state, self.layout),
+        )
         self._opened = dict(zip(names, storage.in_parallel(self._reader.open, names), strict=True))
         self._shapes = {
             name: self._unpadded(name, tuple(leaf.shape), self._opened[name].shape)
@@ -116,7 +121,7 @@ class StoredInSlabs(Stored):
         return tree.unflatten(names)
 
     def _chunk(self, name: str) -> Shape:
-        return tuple(self._opened[name].chunk_layout.read_chunk.shape or ())
+        return arrays.chunk_shape(self._opened[name])
 
     def _starts(self, name: str) -> list[Shape]:
         sizes = zip(self._shapes[name], self._chunk(name), strict=True)
@@ -148,7 +153,7 @@ class StoredInSlabs(Stored):
         return self._filled(name, self._starts(name), self._shapes[name], on_disk=False)
 
     def slab(self, name: str, row: int) -> tuple[int, np.ndarray]:
-        """The one that has this row, and its own first row."""
+        """Returns the first row of the slab that holds this row, and that slab."""
         (rows, *rest), height = self._shapes[name], self._chunk(name)[0]
         first = row - row % height
         starts = [start for start in self._starts(name) if start[0] == first]

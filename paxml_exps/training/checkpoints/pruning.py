@@ -15,7 +15,7 @@ _IN_USE = "LOCKED"  # Pax's evaluator leaves it in the checkpoint that it reads
 
 
 @dataclasses.dataclass(frozen=True)
-class Keeping:
+class RetentionPolicy:
     newest: int | None  # None: all
     seconds_between: float | None  # one is kept for good so often, and with it the first
     milestone_steps: int | None
@@ -39,7 +39,7 @@ class Pruner:
     """It deletes only checkpoints whose own note says that this run wrote them."""
 
     def __init__(
-        self, files: CheckpointFiles, run_id: str, keeping: Keeping, trash: str | None
+        self, files: CheckpointFiles, run_id: str, keeping: RetentionPolicy, trash: str | None
     ) -> None:
         self._files, self._run_id, self._keeping, self._trash = files, run_id, keeping, trash
         self._notes: dict[str, CheckpointRecord | None] = {}
@@ -63,7 +63,7 @@ class Pruner:
         return own
 
     def prune(self, newest: int) -> None:
-        """`newest` is the step of the checkpoint that has proved good."""
+        """Deletes the surplus checkpoints up to the step `newest`, which has proved good."""
         own = self._own(newest)
         surplus = self._keeping.surplus({step: note for step, (_, note) in own.items()})
         self._doomed += [own[step][0] for step in surplus if own[step][0] not in self._doomed]

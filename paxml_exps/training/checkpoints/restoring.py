@@ -4,12 +4,13 @@ import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax import numpy as jnp
-from paxml import trainer_lib
+from paxml import partitioning, trainer_lib
+from paxml.train_states import TrainState
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
@@ -17,13 +18,15 @@ from paxml_exps.formats import checkpoint_files
 from paxml_exps.modeling.optimizers import schedule_free
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import layouts
-from paxml_exps.training.checkpoints.arrays import Reader, UnreadableError
+from paxml_exps.training.checkpoints.arrays import ArrayReader, UnreadableError
 from paxml_exps.training.checkpoints.checksum import Sums
 from paxml_exps.training.checkpoints.layouts import Layout
-from paxml_exps.training.checkpoints.saving import are_of
+from paxml_exps.training.checkpoints.saving import in_group
 from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, corner
 
 _log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 _NOT_AS_SAVED = {
     "mdl_vars": "its weights are not those that were saved",
@@ -31,23 +34,26 @@ _NOT_AS_SAVED = {
 }
 
 
-def agreed(read: Callable[[], Any]) -> Any:
-    """The result of `read`. If it finds damage on any host, every host raises UnreadableError."""
+def agreed(read: Callable[[], _Result]) -> _Result:
+    """Calls `read`. If it finds damage on any host, every host raises UnreadableError."""
 
-    def attempt() -> tuple[Any, str | None]:
+    def attempt() -> _Result | UnreadableError:
         try:
-            return read(), None
+            return read()
         except UnreadableError as problem:
-            return None, str(problem)
+            return problem
 
-    result, said = hosts.together(attempt)
-    if failed := hosts.those_where(said is not None):
-        raise UnreadableError(said or f"host {failed[0]} cannot read it")
+    result = hosts.together(attempt)
+    failed = hosts.those_where(isinstance(result, UnreadableError))
+    if isinstance(result, UnreadableError):
+        raise result
+    if failed:
+        raise UnreadableError(f"host {failed[0]} cannot read it")
     return result
 
 
 class Stored:
-    """A checkpoint as it lies."""
+    """Reads and verifies the arrays of one checkpoint, in whichever layout it has."""
 
     def __init__(self, checkpoint: storage.Address) -> None:
         self.checkpoint = storage.at(checkpoint)
@@ -81,7 +87,7 @@ class Stored:
             raise UnreadableError(f"{name} has the shape {list(saved)}, not {list(needed)}")
         return needed
 
-    def _from_flax(self, wanted: Any, unpadded: Sequence[Shape | None]) -> list[HostArray]:
+    def _from_flax(self, wanted: TrainState, unpadded: Sequence[Shape | None]) -> list[HostArray]:
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 self._flax_file.download(Path(scratch, layouts.FLAX_FILE))
@@ -107,14 +113,19 @@ class Stored:
         return found
 
     def pieces(
-        self, wanted: Any, unpadded: Sequence[Shape | None], shardings: Sequence[Any]
+        self,
+        wanted: TrainState,
+        unpadded: Sequence[Shape | None],
+        shardings: Sequence[jax.sharding.Sharding | None],
     ) -> list[HostArray]:
-        """Those that this host's devices need, in the dtypes in which they were saved."""
+        """Reads the pieces that this host's devices need, in the dtypes that they were saved in."""
         if self.layout is Layout.FLAX:
             return self._from_flax(wanted, unpadded)
-        reader = Reader(self._state, self.layout)
+        reader = ArrayReader(self._state, self.layout)
 
-        def read(task: tuple[str, Any, Shape | None, Any]) -> HostArray:
+        def read(
+            task: tuple[str, jax.ShapeDtypeStruct, Shape | None, jax.sharding.Sharding | None],
+        ) -> HostArray:
             name, like, given, sharding = task
             name = self._in_place_of.get(name, name)
             array, shape = reader.open(name), tuple(like.shape)
@@ -136,13 +147,13 @@ class Stored:
         return storage.in_parallel(read, zip(names, leaves, unpadded, shardings, strict=True))
 
     def verify(self, arrays: Sequence[HostArray], *, knows_shapes: bool) -> None:
-        """Every host calls this. Raises UnreadableError."""
+        """Raises UnreadableError if the checksums differ. Every host must call this."""
         self._verify([array.name for array in arrays], Sums.of(arrays).over_hosts(), knows_shapes)
 
     def _verify(self, names: list[str], sums: Sums, knows_shapes: bool) -> None:
         note = self.note
         for group, said in _NOT_AS_SAVED.items():
-            chosen = are_of(group, names)
+            chosen = in_group(group, names)
             if note and note.arrays:
                 for name, bits, is_chosen in zip(names, sums.bits, chosen, strict=True):
                     if is_chosen and note.arrays.get(name, {}).get("sum") != bits:
@@ -151,7 +162,7 @@ class Stored:
                 saved = note.weights if group == "mdl_vars" else note.optimizer
                 if sums.checksum(chosen).digest != saved:
                     raise UnreadableError(said)
-        if not sums.checksum(are_of("mdl_vars", names)).is_finite:
+        if not sums.checksum(in_group("mdl_vars", names)).is_finite:
             raise UnreadableError("its weights are not finite")
         if not (note and (note.arrays or knows_shapes)):
             _log.warning(
@@ -161,7 +172,9 @@ class Stored:
             )
 
 
-def _placed(array: HostArray, like: Any, sharding: Any) -> Any:
+def _placed(
+    array: HostArray, like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding | None
+) -> jax.Array | np.ndarray:
     pieces = {start: piece.astype(like.dtype, copy=False) for start, piece in array.pieces.items()}
     array.pieces.clear()
     if sharding is None:
@@ -174,10 +187,16 @@ def _placed(array: HostArray, like: Any, sharding: Any) -> Any:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: pieces[corner(index)])
 
 
-def read_state(stored: Stored, wanted: Any, mesh: Any, specs: Any, unpadded: Any = None) -> Any:
-    """The arrays that `wanted` has shapes for: on the mesh, or in NumPy's if there is none."""
+def read_state(
+    stored: Stored,
+    wanted: TrainState,
+    mesh: jax.sharding.Mesh | None,
+    specs: TrainState | None,
+    unpadded: TrainState | None = None,
+) -> TrainState:
+    """Reads the arrays that `wanted` has shapes for, onto the mesh or else into NumPy arrays."""
     leaves, tree = jax.tree.flatten(wanted)
-    shardings: list[Any] = [None] * len(leaves)
+    shardings: list[jax.sharding.Sharding | None] = [None] * len(leaves)
     if mesh is not None:
         each = tree.flatten_up_to(specs)
         shardings = [
@@ -191,8 +210,10 @@ def read_state(stored: Stored, wanted: Any, mesh: Any, specs: Any, unpadded: Any
     return tree.unflatten(map(_placed, arrays, leaves, shardings))
 
 
-def read_for(stored: Stored, metadata: Any, mesh: Any) -> Any:
-    """`metadata` is a partitioner's. For pmap, the state is not yet replicated."""
+def read_for(
+    stored: Stored, metadata: trainer_lib.TrainStateMetadata, mesh: jax.sharding.Mesh | None
+) -> TrainState:
+    """Reads the state that a partitioner's `metadata` describes. It is not replicated for pmap."""
     unpadded = metadata.unpadded_global_shapes
     wanted = unpadded if mesh is None else metadata.padded_global_shapes
     return read_state(stored, wanted, mesh, metadata.partition_specs, unpadded)
@@ -201,12 +222,12 @@ def read_for(stored: Stored, metadata: Any, mesh: Any) -> Any:
 def load(
     step: int,
     checkpoint: storage.Address,
-    partitioner: Any,
+    partitioner: partitioning.Partitioner,
     *,
     weights_only: bool,
     averaged: bool = False,
-) -> Any:
-    """The train state in a checkpoint of any run, laid out for `partitioner`. Writes nothing."""
+) -> TrainState:
+    """Reads the train state of any run's checkpoint, laid out for `partitioner`."""
     mesh, stored = partitioner.global_mesh, hosts.together(lambda: Stored(checkpoint))
     if averaged:
         stored.take_average()
@@ -222,13 +243,13 @@ def load(
     return state.to_eval_state() if weights_only else state
 
 
-def at_step(state: Any, step: int) -> Any:
-    """Also sets the optimizer's own counters, which are what the schedule follows."""
+def at_step(state: TrainState, step: int) -> TrainState:
+    """Sets the state's step, and the optimizer's own counters, which the schedule follows."""
 
-    def counter(leaf: Any) -> Any:
+    def counter(leaf: jax.Array) -> jax.Array:
         return jax.jit(lambda x: jnp.full_like(x, step), out_shardings=leaf.sharding)(leaf)
 
-    def in_optimizer(path: Any, leaf: Any) -> Any:
+    def in_optimizer(path: Sequence[object], leaf: jax.Array) -> jax.Array:
         name = getattr(path[-1], "key", getattr(path[-1], "name", None))
         return counter(leaf) if name == "count" else leaf
 

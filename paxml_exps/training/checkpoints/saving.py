@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 import jax
+from paxml.train_states import TrainState
 
 from paxml_exps import storage
 from paxml_exps.formats import checkpoint_files
@@ -28,13 +29,13 @@ _log = logging.getLogger(__name__)
 _PATIENCE = 10  # times the usual: giving up would lose the steps since the last checkpoint
 
 
-def are_of(group: str, names: list[str]) -> list[bool]:
+def in_group(group: str, names: list[str]) -> list[bool]:
     return [name.startswith(group) for name in names]
 
 
 @dataclasses.dataclass(frozen=True)
-class Writing:
-    """What is the same for every save of a start."""
+class SaveSettings:
+    """These settings are the same for every save of one start of a run."""
 
     layout: Layout = Layout.OCDBT
     is_pmap: bool = False
@@ -45,15 +46,15 @@ class Writing:
     given_up: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def require_folder(self) -> None:
-        """Another run may have taken it, and have a checkpoint of the same name by now."""
+        """Raises if another run has taken the folder, and so may have a checkpoint of this name."""
         if self.lock:
             self.lock.require_held()
 
 
-class Save:
+class PendingSave:
     """Making one copies the state from the devices. `write` does the rest."""
 
-    def __init__(self, state: Any, unpadded: Any, how: Writing) -> None:
+    def __init__(self, state: TrainState, unpadded: TrainState, how: SaveSettings) -> None:
         self._how, self._unpadded = how, unpadded
         leaves, self._tree = jax.tree.flatten(state)
         self._any_leaf = state.step
@@ -118,7 +119,7 @@ class Save:
         self, note: checkpoint_files.CheckpointRecord, sums: Sums
     ) -> checkpoint_files.CheckpointRecord | None:
         weights, optimizer = (
-            sums.checksum(are_of(g, self._names)) for g in ("mdl_vars", "opt_states")
+            sums.checksum(in_group(g, self._names)) for g in ("mdl_vars", "opt_states")
         )
         if not weights.is_finite:
             return None

@@ -1,8 +1,8 @@
 """The pieces of arrays that one host holds, in its own memory."""
 
 import dataclasses
+import types
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,10 +17,11 @@ def corner(index: Sequence[slice]) -> Shape:
     return tuple(part.start or 0 for part in index)
 
 
-def within(piece: Any, start: Shape, limits: Shape) -> np.ndarray:
-    """A view of the part of a piece at `start` that lies inside an array of that shape."""
+def within(piece: np.ndarray, start: Shape, limits: Shape) -> np.ndarray:
+    """Returns a view of the part of a piece at `start` that lies inside an array of that shape."""
     sizes = (max(limit - first, 0) for limit, first in zip(limits, start, strict=True))
-    return piece[(*map(slice, sizes), ...)]
+    region: tuple[slice | types.EllipsisType, ...] = (*map(slice, sizes), ...)
+    return piece[region]
 
 
 @dataclasses.dataclass
@@ -39,13 +40,17 @@ class HostArray:
 
 
 def copy_to_host(
-    names: Sequence[str], leaves: Sequence[Any], unpadded: Sequence[Any], *, is_pmap: bool
+    names: Sequence[str],
+    leaves: Sequence[jax.Array],
+    unpadded: Sequence[jax.ShapeDtypeStruct],
+    *,
+    is_pmap: bool,
 ) -> list[HostArray]:
-    """Each piece on one host only. The devices are free for the next step once this returns."""
+    """Copies each piece to one host only. The devices are free for the next step afterwards."""
     if is_pmap:
         leaves = py_utils.maybe_unreplicate_for_fully_replicated(list(leaves))
 
-    def own_pieces(leaf: Any) -> dict[Shape, Any]:
+    def own_pieces(leaf: jax.Array) -> dict[Shape, jax.Array]:
         if is_pmap or not isinstance(leaf, jax.Array):
             return {(0,) * leaf.ndim: leaf} if hosts.is_first() else {}
         return {corner(s.index): s.data for s in leaf.addressable_shards if s.replica_id == 0}

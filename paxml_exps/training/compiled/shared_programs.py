@@ -11,7 +11,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 from paxml_exps import storage
 from paxml_exps.training import hosts
@@ -44,14 +44,24 @@ def _in_background(work: Callable[[], object], otherwise: str) -> threading.Thre
     return thread
 
 
+class ProgramCache(Protocol):
+    """JAX keeps its compiled programs in an object with these methods."""
+
+    def get(self, key: str, /) -> bytes | None: ...
+
+    def put(self, key: str, program: bytes, /) -> None: ...
+
+
 class SharedPrograms:
-    """A cache as JAX asks for one. Every host must make it at the same point.
+    """This is a `ProgramCache` in the job folder. Every host must make it at the same point.
 
     An entry is named TIME.PROCESSOR.KEY, and is written once. JAX calls `put` on host 0 alone.
     `machine` is the cache of a run's only host.
     """
 
-    def __init__(self, job_dir: storage.Address, processor: str, machine: Any = None) -> None:
+    def __init__(
+        self, job_dir: storage.Address, processor: str, machine: ProgramCache | None = None
+    ) -> None:
         self._path = storage.at(job_dir) / FOLDER  # JAX logs it by this name
         self._processor, self._machine = processor, machine
         self._held: dict[str, bytes] = {}
@@ -91,7 +101,7 @@ class SharedPrograms:
     def get(self, key: str) -> bytes | None:
         if program := self._held.pop(key, None):
             return program
-        if program := self._machine and self._machine.get(key):
+        if program := self._machine.get(key) if self._machine else None:
             self._store(key, program)
         return program
 

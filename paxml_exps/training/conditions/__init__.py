@@ -19,7 +19,7 @@ Condition = Callable[[], object]  # raises InputError
 
 
 def seen_here(job_dir: str) -> expected.Sees:
-    """For a run that has this machine's files. Its job folder need not exist yet."""
+    """Returns the test of paths for a run on this machine, whose job folder need not exist yet."""
     return lambda path: path == job_dir or storage.at(path).exists()
 
 
@@ -31,7 +31,7 @@ def of_a_run(
     sees: expected.Sees,
     fresh: bool = False,
 ) -> dict[str, Condition]:
-    """Each by what it is about. One on a path that the caller never `sees` holds."""
+    """Returns the conditions by their subjects. One passes if the caller never `sees` its path."""
     spec, goes_on = checked.spec, False
     last_step = None if spec.epochs else checked.require_figures().steps
     now = functools.cache(lambda: expected.of(checked, sees))

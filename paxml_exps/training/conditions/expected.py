@@ -21,7 +21,7 @@ def sees_tokenizer(spec: Spec, sees: Sees) -> bool:
 
 
 def of(checked: CheckedExperiment, sees: Sees) -> Makeup:
-    """Raw files are left to the run."""
+    """Works out the makeup. The digests of raw files are left to the run itself."""
     spec, figures = checked.spec, checked.require_figures()
     known = makeup.of_spec(spec)
     attributes = makeup.of_spec(spec.as_stated()).attributes

@@ -35,13 +35,13 @@ _NEVER_CHANGE = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class FolderContents:
     record: RunRecord | None  # None if the run never got as far as its first checkpoint
     good: dict[int, epath.Path]
     bad: list[int]  # the steps whose checkpoints have damaged metadata
 
 
-def survey(folder: storage.Location) -> Survey:
+def survey(folder: storage.Location) -> FolderContents:
     """Refuses a folder that a run can neither begin in nor go on in."""
     files, earlier = CheckpointFiles(folder), job_folder.read_record(folder)
     if imported.KEY in earlier:
@@ -65,10 +65,10 @@ def survey(folder: storage.Location) -> Survey:
             f"{folder} holds a run, but no checkpoint that it could go on from. "
             "Use another job folder, or move that run aside (--fresh)."
         )
-    return Survey(RunRecord.of(earlier) if earlier and good else None, good, bad)
+    return FolderContents(RunRecord.of(earlier) if earlier and good else None, good, bad)
 
 
-def with_its_hosts(before: Makeup, checkpoint: epath.Path) -> Makeup:
+def with_host_count(before: Makeup, checkpoint: epath.Path) -> Makeup:
     """Formats 1 and 2 have the hosts of a stream only in the notes of their checkpoints."""
     if before.stated is not None or not (note := note_in(checkpoint)):
         return before
@@ -113,13 +113,13 @@ def _may_misfit(earlier: RunRecord, now: Makeup, found: Sequence[Difference]) ->
 
 
 def require_same_run(
-    spec: Spec, now: Makeup, there: Survey, misfits: Misfits, last_step: int | None
+    spec: Spec, now: Makeup, there: FolderContents, misfits: Misfits, last_step: int | None
 ) -> None:
     """Refuses what would change the run's result, unless the user accepts that and it can be."""
     earlier, newest = there.record, there.good[step := max(there.good)]
     head, found = f"{(folder := newest.parent.parent)} holds a different run", list[Difference]()
     if earlier:
-        found = differences(with_its_hosts(earlier, newest), now, spec)
+        found = differences(with_host_count(earlier, newest), now, spec)
         found += _other_source(earlier, now)
     unfit = misfits(newest) if not earlier or _may_misfit(earlier, now, found) else []
     if not (found or unfit):

@@ -10,7 +10,7 @@ from paxml_exps.formats import manifest
 
 
 def require_usable(spec: Spec) -> None:
-    """Of a file that the user named. `check` knows the others by their names."""
+    """Refuses a user's tokenizer file that does not fit. `check` knows the others by name."""
     if not spec.reads_data:
         return
     chosen = inputs.chosen_inputs(spec.values, spec.overrides)
@@ -29,7 +29,7 @@ def require_usable(spec: Spec) -> None:
 
 
 def digest_of(spec: Spec) -> str | None:
-    """As run.json has it. None if it takes a download, or a file that is not here, to know it."""
+    """Returns the digest as run.json has it, or None if that takes a download or an absent file."""
     chosen = inputs.chosen_inputs(spec.values, spec.overrides)
     if inputs.problem_in_bucket(chosen.data):
         return None

@@ -15,7 +15,7 @@ from paxml_exps.formats import imported, job_folder, kept_tokenizer
 from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance import makeup, refusals
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, differences
-from paxml_exps.training.conditions.folder import Misfits, with_its_hosts
+from paxml_exps.training.conditions.folder import Misfits, with_host_count
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def require_same_model(spec: Spec, checkpoint: epath.Path, found: Sequence[Diffe
 
 
 def _is_alike(checkpoint: epath.Path, now: Makeup) -> bool:
-    """Whether the run's tokenizer is that of the weights, in another file's form."""
+    """Tells whether the run's tokenizer is that of the weights, in another file's form."""
     from paxml_exps.data.store import encoders  # whose libraries most launches do not need
 
     folder, ours = storage.at(checkpoint.parent.parent), now.attributes.get("TOKENIZER")
@@ -82,7 +82,7 @@ def _require_branch(
         raise InputError(f"{given} holds no run to go on with. {imported.how_to_train(given)}")
     if (parent := makeup.of_weights(step, checkpoint)) is None:
         return
-    parent = with_its_hosts(parent, checkpoint).replaced(first_weights=None)
+    parent = with_host_count(parent, checkpoint).replaced(first_weights=None)
     found = differences(parent, now, spec)
     if never := [each.subject for each in found if each.kind in (Kind.OPTIMIZER, Kind.TOKENIZER)]:
         raise InputError(
@@ -123,7 +123,7 @@ def require_start_from(
     last_step: int | None,
     fresh: bool,
 ) -> None:
-    """For a new run, with the step and the checkpoint that it has `found` to start from."""
+    """Refuses the checkpoint that a new run has `found`, unless the run can start from it."""
     step, checkpoint = found
     if fresh and epath.Path(str(job_dir)) in checkpoint.parents:
         raise InputError(f"--fresh would move {checkpoint} aside. Use another job folder.")

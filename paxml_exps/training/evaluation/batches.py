@@ -3,30 +3,35 @@
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from jax import numpy as jnp
-from paxml import trainer_lib
-from praxis import base_hyperparams, base_layer, layers, py_utils, trees
+from paxml import partitioning, tasks_lib, trainer_lib
+from paxml.train_states import TrainState
+from praxis import base_hyperparams, base_layer, layers, py_utils, pytypes, trees
 
 from paxml_exps import pax_adapter
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.training import hosts
 
 _NO_ROW = -1
 # From the task, the weights, a batch and Flax's random keys, to arrays with a row for each row.
-Compute = Callable[[Any, Any, py_utils.NestedMap, dict[str, jax.Array]], tuple[jax.Array, ...]]
+Compute = Callable[
+    [tasks_lib.SingleTask, pytypes.NestedJTensor, py_utils.NestedMap, dict[str, jax.Array]],
+    tuple[jax.Array, ...],
+]
 
 
-def is_causal(experiment: Any) -> bool:
+def is_causal(experiment: Experiment) -> bool:
     model_p = experiment.task().model
     is_lm = issubclass(model_p.cls, layers.LanguageModel)
     return is_lm and model_p.model_type == layers.LanguageModelType.CAUSAL
 
 
-def require_causal(experiment: Any, purpose: str) -> None:
+def require_causal(experiment: Experiment, purpose: str) -> None:
     if not is_causal(experiment):
         name = type(experiment).__name__
         raise InputError(f"{purpose} needs a causal language model, and {name} is none.")
@@ -39,32 +44,41 @@ def require_same_on_hosts(value: object, what: str) -> None:
         raise InputError(f"Host {others[0]} has {what} than host 0. Give all hosts the same.")
 
 
-def context_length(experiment: Any) -> int:
+def context_length(experiment: Experiment) -> int:
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     return provider.get_input_specs().ids.shape[1]
 
 
-def validation_batch(experiment: Any) -> int:
-    """What the devices are known to hold, and a pipeline to divide."""
+def validation_batch(experiment: Experiment) -> int:
+    """Returns a global batch size that the devices are known to hold, and a pipeline to divide."""
     input_p = (experiment.eval_datasets() or experiment.train_datasets())[0]
     return input_p.cls.get_batch_size(input_p) * (input_p.num_infeed_hosts or hosts.count())
 
 
-def device_count(partitioner: Any) -> int:
+def device_count(partitioner: partitioning.Partitioner) -> int:
     return jax.device_count() if (mesh := partitioner.global_mesh) is None else mesh.size
 
 
 class BatchedStep:
     """Each host hands its devices their part of a batch, and gets all the results back."""
 
-    def __init__(self, partitioner: Any, compute: Compute, size: int) -> None:
+    def __init__(self, partitioner: partitioning.Partitioner, compute: Compute, size: int) -> None:
         self._partitioner, self._compute, self._size = partitioner, compute, size
         self._key = partitioner.preprocess_prng_key(jax.random.PRNGKey(0))
-        self._partitioned: Any = None
+        self._partitioned: (
+            tuple[partitioning.PartitionedStepFn, pytypes.NestedPartitionSpec] | None
+        ) = None
 
     def _step(
-        self, task: Any, state: Any, key: Any, batch: Any, dtype: Any, weights_p: Any, _: Any
-    ) -> tuple[None, Any]:
+        self,
+        task: tasks_lib.SingleTask,
+        state: TrainState,
+        key: jax.Array,
+        batch: py_utils.NestedMap,
+        dtype: npt.DTypeLike,
+        weights_p: base_layer.NestedWeightHParams,
+        _: object,
+    ) -> tuple[None, tuple[jax.Array, ...]]:
         variables = state.mdl_vars
         if dtype == jnp.bfloat16:
             variables, batch = pax_adapter.in_bfloat16(variables, weights_p, batch)
@@ -76,7 +90,9 @@ class BatchedStep:
             result = jax.lax.all_gather(result, base_layer.PMAP_PARALLEL_AXIS_NAME, tiled=True)
         return None, result
 
-    def _on_devices(self, batch: py_utils.NestedMap, specs: Any) -> py_utils.NestedMap:
+    def _on_devices(
+        self, batch: py_utils.NestedMap, specs: pytypes.NestedPartitionSpec
+    ) -> py_utils.NestedMap:
         if (mesh := self._partitioner.global_mesh) is None:
             shape = hosts.count(), jax.local_device_count(), -1
             return jax.tree.map(
@@ -90,8 +106,8 @@ class BatchedStep:
             specs,
         )
 
-    def over(self, state: Any, rows: Mapping[str, np.ndarray]) -> Iterator[list[np.ndarray]]:
-        """For each batch, the numbers of its rows and then their results.
+    def over(self, state: TrainState, rows: Mapping[str, np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """Yields, for each batch, the numbers of its rows and then their results.
 
         A batch is filled up with copies of the last row, whose results are left out.
         """

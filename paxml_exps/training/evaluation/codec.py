@@ -8,6 +8,7 @@ from paxml_exps import json_input
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported, kept_tokenizer
 from paxml_exps.training.evaluation import batches
 from paxml_exps.training.tracking import run_tokenizer
@@ -22,7 +23,7 @@ class Codec:
 
     @property
     def start_id(self) -> int:
-        """What the model saw before a document's first token of text."""
+        """This is the id that the model saw before a document's first token of text."""
         if self.bos_id is None and not self.eos_ids:
             raise InputError("The tokenizer has no BOS or EOS to begin a text with. Give a prompt.")
         return self.eos_ids[0] if self.bos_id is None else self.bos_id
@@ -48,7 +49,10 @@ def _without_tokenizer(name: str) -> Codec:
 
 
 def _declared_eos(companions: Mapping[str, bytes], file: str) -> list[int]:
-    """The ids that end a text, as a Hugging Face model names them. A chat model has several."""
+    """Returns the ids that a Hugging Face model declares to end a text.
+
+    A chat model has several.
+    """
     for name in (kept_tokenizer.GENERATION, kept_tokenizer.SPECIAL_IDS):
         settings = json_input.object_in(companions.get(name, b"{}"), f"the {name} of {file}")
         if (ids := settings.get("eos_token_id")) is not None:
@@ -57,9 +61,9 @@ def _declared_eos(companions: Mapping[str, bytes], file: str) -> list[int]:
 
 
 def _around_documents(
-    experiment: Any, record: Mapping[str, Any], encoder: encoders.Encoder, file: str
+    experiment: Experiment, record: Mapping[str, Any], encoder: encoders.Encoder, file: str
 ) -> tuple[int | None, Sequence[int | None]]:
-    """The id before each document, and those that end one."""
+    """Returns the id before each document, and the ids that end one."""
     companions, run = run_tokenizer.settings_of(experiment, record, file, encoder.content)
     declared = _declared_eos(companions, file)
     if run is None:
@@ -74,7 +78,7 @@ def _around_documents(
     return run.bos_id, [eos_id, *declared, run.bos_id]
 
 
-def of(experiment: Any, record: Mapping[str, Any], digest: str | None) -> Codec:
+def of(experiment: Experiment, record: Mapping[str, Any], digest: str | None) -> Codec:
     """`record` is run.json, and `digest` that of the run's tokenizer, where they are known."""
     batches.require_causal(experiment, "Generating")
     if (vocabulary := input_tokenizer.own_text_vocabulary(experiment, digest)) is not None:

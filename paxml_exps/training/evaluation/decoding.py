@@ -1,11 +1,10 @@
 """Decoding as a step for a batch of prompts: with Praxis's key-value cache, or by full passes."""
 
 import math
-from typing import Any
 
 import jax
 from jax import numpy as jnp
-from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils
+from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils, pytypes
 
 from paxml_exps.modeling.sampler import Sampler, choose
 from paxml_exps.modeling.softmax import ChunkedSoftmax
@@ -16,9 +15,9 @@ _NO_ID = -1
 
 
 class Decoding:
-    """A model that computes what the task's does, in a form that Praxis can decode with."""
+    """Rebuilds the task's model in an equivalent form that Praxis can decode with."""
 
-    def __init__(self, task_p: Any) -> None:
+    def __init__(self, task_p: pax_fiddle.Config) -> None:
         task_p = task_p.clone()
         lm, (pipeline, scan, stack) = task_p.model.lm_tpl, config_parts.stack_of(task_p)
         if config_parts.is_a(lm.position_emb_tpl, layers.TrainablePositionalEmbedding):
@@ -37,7 +36,7 @@ class Decoding:
         task_p.model.fprop_dtype = jnp.dtype(task_p.model.fprop_dtype)
         self._model = base_layer.instantiate(task_p.model)
 
-    def _without_stages(self, collection: Any) -> Any:
+    def _without_stages(self, collection: pytypes.NestedJTensor) -> pytypes.NestedJTensor:
         if not (self._path and (blocks := collection.get("lm", {}).get("transformer"))):
             return collection
         for name in self._path:
@@ -50,11 +49,11 @@ class Decoding:
         self,
         sampling: Sampling,
         eos_ids: tuple[int, ...],
-        variables: Any,
+        variables: pytypes.NestedJTensor,
         batch: py_utils.NestedMap,
         keys: dict[str, jax.Array],
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The new ids and their log-probabilities, as [batch, max_tokens], and how many count.
+        """Returns new ids and log-probabilities, as [batch, max_tokens], and how many count.
 
         The batch has `ids`, `prefix_lengths`, `per_example_max_decode_steps` and `prompt_numbers`.
         """
@@ -84,9 +83,9 @@ class Decoding:
 
 
 class FullPasses(Decoding):
-    """For layers without a step. Each token takes a forward pass at the length of training."""
+    """Decodes layers that have no step: each token takes a forward pass of the full length."""
 
-    def __init__(self, task_p: Any, context: int) -> None:
+    def __init__(self, task_p: pax_fiddle.Config, context: int) -> None:
         task_p = task_p.clone()
         if config_parts.is_a(softmax := task_p.model.lm_tpl.softmax_tpl, ChunkedSoftmax):
             softmax.chunk_tokens = 0  # so that it gives its logits
@@ -94,9 +93,13 @@ class FullPasses(Decoding):
         self._context, self._mutable = context, task_p.evaluate.apply_mutable_list
 
     def _logits(
-        self, variables: Any, ids: jax.Array, lengths: jax.Array, keys: dict[str, jax.Array]
+        self,
+        variables: pytypes.NestedJTensor,
+        ids: jax.Array,
+        lengths: jax.Array,
+        keys: dict[str, jax.Array],
     ) -> jax.Array:
-        """For the token that follows each text."""
+        """Returns the logits of the token that follows each text."""
         places = jnp.arange(self._context)
         is_text, dtype = places < lengths[:, None], self._model.fprop_dtype
         batch = py_utils.NestedMap(
@@ -118,7 +121,7 @@ class FullPasses(Decoding):
         self,
         sampling: Sampling,
         eos_ids: tuple[int, ...],
-        variables: Any,
+        variables: pytypes.NestedJTensor,
         batch: py_utils.NestedMap,
         keys: dict[str, jax.Array],
     ) -> tuple[jax.Array, jax.Array, jax.Array]:

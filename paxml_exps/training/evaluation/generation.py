@@ -5,11 +5,15 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import numpy as np
+from paxml import partitioning
+from paxml.train_states import TrainState
+from praxis import py_utils, pytypes
 
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.training.configs.config_facts import real_mesh
 from paxml_exps.training.evaluation import batches, own_layers
 from paxml_exps.training.evaluation.codec import Codec
@@ -31,9 +35,9 @@ class Encoded:
 
 
 class Generator:
-    """Every host calls it alike. It keeps its compiled programs between calls."""
+    """Writes text, and keeps its compiled programs between calls. All hosts call it alike."""
 
-    def __init__(self, experiment: Any, codec: Codec) -> None:
+    def __init__(self, experiment: Experiment, codec: Codec) -> None:
         task_p = experiment.task()
         self.codec, self.context = codec, batches.context_length(experiment)
         self.progress: Callable[[], None] = lambda: None
@@ -74,18 +78,27 @@ class Generator:
         return encoded
 
     def _room(self, ids: Sequence[int]) -> int:
-        """For new tokens. The last of them needs no position."""
+        """Counts the new tokens that fit after these. The last of them needs no position."""
         return self.context + 1 - len(ids)
 
-    def _step(self, partitioner: Any, sampling: Sampling, size: int) -> batches.BatchedStep:
-        def compute(_: Any, *arguments: Any) -> Any:
-            return self._decoding.decode(sampling, self.codec.eos_ids, *arguments)
+    def _step(
+        self, partitioner: partitioning.Partitioner, sampling: Sampling, size: int
+    ) -> batches.BatchedStep:
+        def compute(
+            _: object,
+            variables: pytypes.NestedJTensor,
+            batch: py_utils.NestedMap,
+            keys: dict[str, jax.Array],
+        ) -> tuple[jax.Array, ...]:
+            return self._decoding.decode(sampling, self.codec.eos_ids, variables, batch, keys)
 
         if (sampling, size) not in self._steps:
             self._steps[sampling, size] = batches.BatchedStep(partitioner, compute, size)
         return self._steps[sampling, size]
 
-    def _extend(self, step: batches.BatchedStep, state: Any, texts: dict[int, list[int]]) -> None:
+    def _extend(
+        self, step: batches.BatchedStep, state: TrainState, texts: dict[int, list[int]]
+    ) -> None:
         """Adds to each of a batch's texts. Widths double, so that few programs are compiled."""
         lengths = np.array([len(ids) for ids in texts.values()], np.int32)
         width = self._least_width << int((lengths.max() - 1) // self._least_width).bit_length()
@@ -123,9 +136,13 @@ class Generator:
         return Sample(prompt.text, text, ids, "context" if is_cut else "max_tokens")
 
     def generate(
-        self, partitioner: Any, state: Any, prompts: Sequence[Encoded], sampling: Sampling
+        self,
+        partitioner: partitioning.Partitioner,
+        state: TrainState,
+        prompts: Sequence[Encoded],
+        sampling: Sampling,
     ) -> list[Sample]:
-        """`state` is one for evaluation."""
+        """Continues each prompt with the weights of `state`, which is a state for evaluation."""
         texts = {number: [*prompt.ids] for number, prompt in enumerate(prompts)}
         batches.require_same_on_hosts([texts, vars(sampling)], "other prompts or settings")
         held = self._rows_a_device * batches.device_count(partitioner)

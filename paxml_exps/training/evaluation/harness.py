@@ -4,20 +4,26 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import lm_eval
 from etils import epath
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.training.evaluation import codec, likelihood, scoring, task_scores
 from paxml_exps.training.evaluation.generation import Generator
-from paxml_exps.training.evaluation.harness_requests import PURPOSE, Answers, Pair, encode_pair
+from paxml_exps.training.evaluation.harness_requests import (
+    PURPOSE,
+    HarnessAnswers,
+    Pair,
+    encode_pair,
+)
 from paxml_exps.training.starting.preflight import preflight
 
 _log = logging.getLogger(__name__)
@@ -29,12 +35,12 @@ _RESAMPLES = 1000  # for the standard error of a metric that is no mean
 class _Model(TemplateLM):
     """It reads the weights at the first request, so that a mistake in a task shows before that."""
 
-    def __init__(self, text_codec: codec.Codec, load: Callable[[], Answers]) -> None:
+    def __init__(self, text_codec: codec.Codec, load: Callable[[], HarnessAnswers]) -> None:
         super().__init__()
         self._codec, self._load, self.is_asked = text_codec, load, False
 
     @functools.cached_property
-    def answers(self) -> Answers:
+    def answers(self) -> HarnessAnswers:
         self.is_asked = True
         return self._load()
 
@@ -48,13 +54,15 @@ class _Model(TemplateLM):
     def _encode_pair(self, context: str, continuation: str) -> Pair:
         return encode_pair(self._codec, context, continuation)
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[object, list[int], list[int]]], **_: object
+    ) -> list[tuple[float, bool]]:
         return self.answers.likelihoods([request[1:] for request in requests])
 
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         return self.answers.rolling_likelihoods([request.args[0] for request in requests])
 
-    def generate_until(self, requests: list[Any]) -> list[str]:
+    def generate_until(self, requests: list[Instance]) -> list[str]:
         asked = [(each.args[0], normalize_gen_kwargs(each.args[1])) for each in requests]
         return self.answers.generations(asked)
 
@@ -70,13 +78,13 @@ def _names(choice: task_scores.TaskChoice, manager: TaskManager) -> list[str]:
 
 
 def evaluate(
-    experiment: Any,
+    experiment: Experiment,
     step: int,
     checkpoint: epath.Path,
     tokenizer: str | None,
     choice: task_scores.TaskChoice,
 ) -> tuple[dict[str, task_scores.TaskScore], int]:
-    """The scores, and the number of requests that were longer than the model's context."""
+    """Returns the scores, and the number of requests that were longer than the context."""
     preflight(experiment, reads_data=False)
     likelihood.require_scorable(experiment, PURPOSE)
     text_codec = codec.of(experiment, job_folder.read_record(checkpoint.parent.parent), tokenizer)
@@ -85,9 +93,9 @@ def evaluate(
     manager = TaskManager(include_path=choice.include_path)
     with contextlib.ExitStack() as stack:
 
-        def load() -> Answers:
+        def load() -> HarnessAnswers:
             run = stack.enter_context(scoring.restored(experiment, step, checkpoint))
-            return Answers(experiment, generator, run.partitioner, run.state)
+            return HarnessAnswers(experiment, generator, run.partitioner, run.state)
 
         model = _Model(text_codec, load)
         try:

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from paxml import partitioning
+from paxml.train_states import TrainState
 
 from paxml_exps.data import scored_rows
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.training.evaluation import batches
 from paxml_exps.training.evaluation.codec import Codec
 from paxml_exps.training.evaluation.generation import Encoded, Generator
@@ -54,7 +57,7 @@ def encode_pair(codec: Codec, context: str, continuation: str) -> Pair:
 
 
 def sampling_of(settings: Mapping[str, Any]) -> Sampling:
-    """From a task's `generation_kwargs`, once the harness has normalized them."""
+    """Translates a task's `generation_kwargs`, once the harness has normalized them."""
     unknown = [k for k, v in settings.items() if k not in _KNOWN and v != _NEUTRAL.get(k)]
     if unknown:
         raise InputError(
@@ -70,8 +73,14 @@ def sampling_of(settings: Mapping[str, Any]) -> Sampling:
     )
 
 
-class Answers:
-    def __init__(self, experiment: Any, generator: Generator, partitioner: Any, state: Any) -> None:
+class HarnessAnswers:
+    def __init__(
+        self,
+        experiment: Experiment,
+        generator: Generator,
+        partitioner: partitioning.Partitioner,
+        state: TrainState,
+    ) -> None:
         self._generator, self._partitioner, self._state = generator, partitioner, state
         self._scorer = TokenScorer(experiment, partitioner, PURPOSE)
         self._may_pack = experiment.task().model.lm_tpl.packed_input
@@ -86,7 +95,7 @@ class Answers:
         return -sums, rows.sums(~is_best, len(texts)) == 0
 
     def likelihoods(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
-        """Of each continuation after its context, and whether greedy decoding would give it."""
+        """Returns each continuation's log-likelihood, and whether greedy decoding gives it."""
         texts = []
         for context, continuation in pairs:
             context = context or [self._generator.codec.start_id]  # it was only white space

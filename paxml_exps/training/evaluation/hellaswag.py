@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from paxml import partitioning, tasks_lib
+from paxml.train_states import TrainState
 
 from paxml_exps.data import hellaswag_file, hellaswag_rows, input_tokenizer
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.training.evaluation import batches, likelihood
 from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.tracking.recorder import DivergedError
@@ -20,7 +22,11 @@ _NAME = "HellaSwag"
 
 
 def prepare_rows(
-    experiment: Any, file: str | None, *, digest: str | None = None, most_items: int | None = None
+    experiment: Experiment,
+    file: str | None,
+    *,
+    digest: str | None = None,
+    most_items: int | None = None,
 ) -> Rows:
     """Raises InputError for anything that would stop the scoring. Every host calls it."""
     name, model_p = type(experiment).__name__, experiment.task().model
@@ -47,15 +53,17 @@ def prepare_rows(
 
 
 class Scorer(likelihood.TokenScorer):
-    def __init__(self, experiment: Any, rows: Rows, partitioner: Any) -> None:
+    def __init__(
+        self, experiment: Experiment, rows: Rows, partitioner: partitioning.Partitioner
+    ) -> None:
         super().__init__(experiment, partitioner, _NAME)
         self._rows = rows
 
-    def losses(self, state: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The summed and the mean loss of each ending."""
+    def losses(self, state: TrainState) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the summed and the mean loss of each ending."""
         return self._rows.losses(self.token_scores(state, self._rows)[0])
 
-    def score(self, state: Any, step: int) -> HellaSwag:
+    def score(self, state: TrainState, step: int) -> HellaSwag:
         rows, (sums, means) = self._rows, self.losses(state)
         if not np.isfinite(sums).all():  # argmin would choose the NaN
             raise DivergedError(f"The HellaSwag losses at step {step} are not finite.")
@@ -64,13 +72,18 @@ class Scorer(likelihood.TokenScorer):
 
 
 class HellaSwagEvaluation(Evaluation):
-    def __init__(self, every: int, experiment: Any, rows: Rows) -> None:
+    def __init__(self, every: int, experiment: Experiment, rows: Rows) -> None:
         super().__init__(every)
         self._experiment, self._rows = experiment, rows
 
-    def setup(self, task: Any, partitioner: Any, progress: Callable[[], None]) -> None:
+    def setup(
+        self,
+        task: tasks_lib.SingleTask,
+        partitioner: partitioning.Partitioner,
+        progress: Callable[[], None],
+    ) -> None:
         self._scorer = Scorer(self._experiment, self._rows, partitioner)
         self._scorer.progress = progress
 
-    def run(self, state: Any, step: int) -> HellaSwag:
+    def run(self, state: TrainState, step: int) -> HellaSwag:
         return self._scorer.score(state, step)

@@ -1,10 +1,16 @@
 """Evaluations that run during training, each at its own interval."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from paxml_exps.training.tracking.trackers import Scores
+
+if TYPE_CHECKING:
+    from paxml import partitioning, tasks_lib
+    from paxml.train_states import TrainState
 
 
 class Evaluation(abc.ABC):
@@ -13,11 +19,19 @@ class Evaluation(abc.ABC):
     def __init__(self, every: int) -> None:
         self.every = every
 
-    def setup(self, task: Any, partitioner: Any, progress: Callable[[], None]) -> None:  # noqa: B027
-        """Called once, before the first step. Long work calls `progress`, or it counts as hung."""
+    def setup(  # noqa: B027
+        self,
+        task: tasks_lib.SingleTask,
+        partitioner: partitioning.Partitioner,
+        progress: Callable[[], None],
+    ) -> None:
+        """This runs once, before the first step.
+
+        Long work must call `progress`, or the run counts as hung.
+        """
 
     @abc.abstractmethod
-    def run(self, state: Any, step: int) -> Scores:
+    def run(self, state: TrainState, step: int) -> Scores:
         """`state` holds the weights that validation uses."""
 
 
@@ -26,16 +40,16 @@ class EvaluationSchedule:
         self,
         hooks: Sequence[Evaluation],
         last_step: int,
-        run: Callable[[Evaluation, Any, int], None],
+        run: Callable[[Evaluation, TrainState, int], None],
     ) -> None:
         self._hooks, self._last_step, self._run = hooks, last_step, run
-        self._behind: list[tuple[Evaluation, Any, int]] = []  # not run on the newest state
+        self._behind: list[tuple[Evaluation, TrainState, int]] = []  # not run on the newest state
 
-    def run_all(self, state: Any, step: int) -> None:
+    def run_all(self, state: TrainState, step: int) -> None:
         for hook in self._hooks:
             self._run(hook, state, step)
 
-    def after_step(self, state: Any, step: int) -> bool:
+    def after_step(self, state: TrainState, step: int) -> bool:
         """Returns whether any was due."""
         self._behind = []
         for hook in self._hooks:

@@ -3,13 +3,17 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import numpy as np
 from jax import numpy as jnp
+from paxml import partitioning, tasks_lib
+from paxml.train_states import TrainState
+from praxis import py_utils, pytypes
 
 from paxml_exps.data.scored_rows import UNSCORED, ScoredRows
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.training.evaluation import batches
 
 _log = logging.getLogger(__name__)
@@ -17,7 +21,7 @@ _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 60
 
 
-def require_scorable(experiment: Any, purpose: str) -> None:
+def require_scorable(experiment: Experiment, purpose: str) -> None:
     batches.require_causal(experiment, purpose)
     softmax = experiment.task().model.lm_tpl.softmax_tpl
     if getattr(softmax, "label_smoothing_prob", 0) and softmax.label_smoothing_apply_for_eval:
@@ -27,8 +31,13 @@ def require_scorable(experiment: Any, purpose: str) -> None:
         )
 
 
-def _token_scores(task: Any, variables: Any, batch: Any, keys: Any) -> tuple[Any, Any]:
-    """Pax's own eval step sums the losses of a row."""
+def _token_scores(
+    task: tasks_lib.SingleTask,
+    variables: pytypes.NestedJTensor,
+    batch: py_utils.NestedMap,
+    keys: dict[str, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    """Scores each token by itself, whereas Pax's own eval step sums the losses of a row."""
     predictions, _ = task.model.apply(
         variables,
         batch,
@@ -41,13 +50,15 @@ def _token_scores(task: Any, variables: Any, batch: Any, keys: Any) -> tuple[Any
 
 
 class TokenScorer:
-    def __init__(self, experiment: Any, partitioner: Any, purpose: str) -> None:
+    def __init__(
+        self, experiment: Experiment, partitioner: partitioning.Partitioner, purpose: str
+    ) -> None:
         size, self._purpose = batches.validation_batch(experiment), purpose
         self._step = batches.BatchedStep(partitioner, _token_scores, size)
         self.progress: Callable[[], None] = lambda: None
 
-    def token_scores(self, state: Any, rows: ScoredRows) -> tuple[np.ndarray, np.ndarray]:
-        """Each label's loss, and whether it is the likeliest. `state` is one for evaluation."""
+    def token_scores(self, state: TrainState, rows: ScoredRows) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each label's loss, and whether it is the likeliest token."""
         losses, is_best = np.full(rows.ids.shape, np.nan, np.float32), np.zeros_like(rows.ids, bool)
         arrays = {
             "ids": rows.ids,

@@ -1,12 +1,11 @@
 """The layers of a model's config that the user wrote, and whether they can decode step by step."""
 
 import inspect
-from typing import Any
 
 import fiddle as fdl
 from fiddle import daglish
 from flax import linen as nn
-from praxis import base_layer, layers
+from praxis import base_layer, layers, pax_fiddle
 
 from paxml_exps.catalog import source
 
@@ -14,12 +13,12 @@ _STEPS = {"extend_step", "decode_with_params"}  # of a layer, and of a whole mod
 
 
 def own_classes(layer: type) -> list[type]:
-    """The user's among a layer's class and its bases, with subclasses first."""
+    """Returns the user's classes among a layer's class and its bases, with subclasses first."""
     stock = base_layer.BaseLayer.__mro__
     return [c for c in layer.__mro__ if c not in stock and not source.is_library(c.__module__)]
 
 
-def layers_in(model_p: Any) -> list[type]:
+def layers_in(model_p: pax_fiddle.Config) -> list[type]:
     values = (value for value, _ in daglish.iterate(model_p))
     found = (fdl.get_callable(v) if isinstance(v, fdl.Buildable) else type(v) for v in values)
     classes = (cls for cls in found if isinstance(cls, type) and issubclass(cls, nn.Module))
@@ -39,6 +38,6 @@ def _lacks_step(layer: type) -> bool:
     return False
 
 
-def without_step(model_p: Any) -> list[type]:
-    """Those for which Praxis's decoding would run the inherited step, which is another layer's."""
+def without_step(model_p: pax_fiddle.Config) -> list[type]:
+    """Finds the layers for which Praxis would decode with the step of their base class."""
     return [layer for layer in layers_in(model_p) if _lacks_step(layer)]

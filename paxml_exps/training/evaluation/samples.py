@@ -4,12 +4,14 @@ import json
 import logging
 import types
 from collections.abc import Callable
-from typing import Any
 
-from paxml import decode_programs, programs
+from etils import epath
+from paxml import decode_programs, partitioning, programs, tasks_lib
+from paxml.train_states import TrainState
 
 from paxml_exps import storage
 from paxml_exps.data import input_tokenizer
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.training import hosts
 from paxml_exps.training.evaluation import batches, codec
 from paxml_exps.training.evaluation.generation import Generator
@@ -21,8 +23,8 @@ _log = logging.getLogger(__name__)
 _NAME = "samples"
 
 
-def can_write(experiment: Any) -> bool:
-    """Whether it is a causal language model with a tokenizer."""
+def can_write(experiment: Experiment) -> bool:
+    """Tells whether the experiment is a causal language model with a tokenizer."""
     return batches.is_causal(experiment) and (
         input_tokenizer.own_text_vocabulary(experiment) is not None
         or input_tokenizer.tokenizer_file(experiment) is not None
@@ -32,7 +34,7 @@ def can_write(experiment: Any) -> bool:
 class SampleEvaluation(Evaluation):
     """Making one raises InputError for anything that would stop it."""
 
-    def __init__(self, every: int, experiment: Any, digest: str | None = None) -> None:
+    def __init__(self, every: int, experiment: Experiment, digest: str | None = None) -> None:
         super().__init__(every)
         a = experiment.spec().values
         prompts = a.SAMPLE_PROMPTS or ""
@@ -40,31 +42,43 @@ class SampleEvaluation(Evaluation):
         self._prompts = self._generator.encode([prompts] if isinstance(prompts, str) else prompts)
         self._sampling = Sampling(a.SAMPLE_MAX_TOKENS, a.SAMPLE_TEMPERATURE)
 
-    def setup(self, task: Any, partitioner: Any, progress: Callable[[], None]) -> None:
+    def setup(
+        self,
+        task: tasks_lib.SingleTask,
+        partitioner: partitioning.Partitioner,
+        progress: Callable[[], None],
+    ) -> None:
         self._partitioner, self._generator.progress = partitioner, progress
 
-    def run(self, state: Any, step: int) -> Samples:
+    def run(self, state: TrainState, step: int) -> Samples:
         found = self._generator.generate(self._partitioner, state, self._prompts, self._sampling)
         return Samples(step, found)
 
 
 class SampleProgram(programs.Program):
-    """In place of Pax's decode program, and with its names for the files."""
+    """Takes the place of Pax's decode program, and names its files as Pax does."""
 
     # Pax reads only the name of a program's input.
     decode_input = types.SimpleNamespace(name=_NAME, hparams=types.SimpleNamespace(name=_NAME))
 
-    def __init__(self, experiment: Any, digest: str | None) -> None:
+    def __init__(self, experiment: Experiment, digest: str | None) -> None:
         self._samples = SampleEvaluation(1, experiment, digest)
 
-    def setup(self, task: Any, partitioner: Any, job_log_dir: Any, *_: Any, **__: Any) -> None:
+    def setup(
+        self,
+        task: tasks_lib.SingleTask,
+        partitioner: partitioning.Partitioner,
+        job_log_dir: epath.Path,
+        *_: object,
+        **__: object,
+    ) -> None:
         self._samples.setup(task, partitioner, lambda: None)
         self._folder = storage.at(job_log_dir) / "decoder_out" / _NAME
 
-    def should_run(self, state: Any, train_step: int) -> bool:
+    def should_run(self, state: TrainState, train_step: int) -> bool:
         return True
 
-    def run(self, state: Any, train_step: int) -> decode_programs.DecodeProgramOutput:
+    def run(self, state: TrainState, train_step: int) -> decode_programs.DecodeProgramOutput:
         found = self._samples.run(state.to_eval_state(), train_step)
         if hosts.is_first():
             file = self._folder / f"{programs.get_filename(train_step, 'decoder')}.jsonl"

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.terms.value_types import COUNT, NON_NEGATIVE, POSITIVE, WHOLE
@@ -51,12 +51,12 @@ class Sample:
 class Samples(Scores):
     samples: list[Sample]
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> dict[str, object]:
         texts = [{"prompt": each.prompt, "text": each.text} for each in self.samples]
         return {"step": self.step, "samples": texts}
 
     def describe(self) -> str:
-        """Quoted, so that each is one line."""
+        """Quotes the texts, so that each sample takes one line."""
         quoted = (
             " -> ".join(json.dumps(text, ensure_ascii=False) for text in (each.prompt, each.text))
             for each in self.samples

@@ -4,19 +4,20 @@ import contextlib
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 from etils import epath
 from jax import numpy as jnp
-from paxml import checkpoint_types, partitioning, programs, trainer_lib
-from praxis import base_hyperparams
+from paxml import checkpoint_types, partitioning, programs, tasks_lib, trainer_lib
+from paxml.train_states import TrainState
+from praxis import base_hyperparams, pax_fiddle
 
 from paxml_exps.catalog import checks
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder, kept_tokenizer, metrics_file
 from paxml_exps.training import environment, hosts, pax_patches
 from paxml_exps.training.checkpoints import fit, restoring
@@ -30,8 +31,10 @@ from paxml_exps.training.tracking.trackers import HellaSwag, Validation
 
 _log = logging.getLogger(__name__)
 
+PartitionerFor = Callable[[Experiment, tasks_lib.SingleTask], partitioning.Partitioner]
 
-def _partitioner(experiment: Any, task: Any) -> Any:
+
+def _partitioner(experiment: Experiment, task: tasks_lib.SingleTask) -> partitioning.Partitioner:
     return partitioning.create_experiment_or_default_partitioner(
         experiment_config=experiment,
         jax_task=task,
@@ -42,8 +45,8 @@ def _partitioner(experiment: Any, task: Any) -> Any:
     )
 
 
-def on_one_device(experiment: Any, task: Any) -> Any:
-    """With the axes of the declared mesh, so that any machine can read a pod's checkpoint."""
+def on_one_device(experiment: Experiment, task: tasks_lib.SingleTask) -> partitioning.Partitioner:
+    """Puts all the declared axes on one device, so that any machine reads a pod's checkpoint."""
     if task.model.ici_mesh_shape is None:
         return partitioning.PmapPartitioner(init_is_eval=False)
     mesh = np.reshape(jax.local_devices()[:1], [1] * len(task.model.ici_mesh_shape))
@@ -55,17 +58,20 @@ def on_one_device(experiment: Any, task: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    task: Any
-    partitioner: Any
-    state: Any  # the weights to evaluate: the averaged ones, where the run keeps such
+    task: tasks_lib.SingleTask
+    partitioner: partitioning.Partitioner
+    state: TrainState  # the weights to evaluate: the averaged ones, where the run keeps such
     scratch: epath.Path  # in place of the job folder
 
 
 @contextlib.contextmanager
 def restored(
-    experiment: Any, step: int, checkpoint: epath.Path, partitioner_for: Any = _partitioner
+    experiment: Experiment,
+    step: int,
+    checkpoint: epath.Path,
+    partitioner_for: PartitionerFor = _partitioner,
 ) -> Iterator[Restored]:
-    """Within the mesh of `partitioner_for(experiment, task)`."""
+    """Reads the weights, and enters the mesh of `partitioner_for(experiment, task)`."""
     fit.require_fit(experiment, checkpoint)
     task_p = experiment.task()
     task_p.model.fprop_dtype = jnp.dtype(task_p.model.fprop_dtype)
@@ -81,8 +87,8 @@ def restored(
         yield Restored(task, partitioner, state, epath.Path(out))
 
 
-def _other_set(input_p: Any, job_dir: epath.Path) -> str | None:
-    """The digest of a validation set, if the run is known to have been validated on other data."""
+def _other_set(input_p: pax_fiddle.Config, job_dir: epath.Path) -> str | None:
+    """Returns the set's digest, if the run is known to have been validated on other data."""
     recorded = job_folder.read_record(job_dir).get("validation")
     if not (recorded and isinstance(input_p.cls, HasOrigin)):
         return None
@@ -106,7 +112,7 @@ def _named_apart(score: Validation, digest: str | None, job_dir: epath.Path) -> 
 
 
 def evaluate(
-    experiment: Any, step: int, checkpoint: epath.Path, tokenizer: str | None
+    experiment: Experiment, step: int, checkpoint: epath.Path, tokenizer: str | None
 ) -> list[Validation]:
     """`tokenizer` is the digest of the one that the run was trained with, if that is known."""
     experiment.follow(job_dir := checkpoint.parent.parent)
@@ -134,7 +140,7 @@ def evaluate(
 
 
 def evaluate_hellaswag(
-    experiment: Any,
+    experiment: Experiment,
     step: int,
     checkpoint: epath.Path,
     tokenizer: str | None,
@@ -142,15 +148,15 @@ def evaluate_hellaswag(
     file: str | None,
     most_items: int | None = None,
 ) -> HellaSwag:
-    """Needs the run's tokenizer, but none of its data."""
+    """This needs the run's tokenizer, but none of its data."""
     preflight(experiment, reads_data=False)
     rows = hellaswag.prepare_rows(experiment, file, digest=tokenizer, most_items=most_items)
     with restored(experiment, step, checkpoint) as run:
         return hellaswag.Scorer(experiment, rows, run.partitioner).score(run.state, step)
 
 
-def _for_generating(experiment: Any) -> Any:
-    """The declared mesh where these devices make it up, and otherwise one of them."""
+def _for_generating(experiment: Experiment) -> PartitionerFor:
+    """Chooses the declared mesh where these devices make it up, and otherwise one device."""
     mesh = real_mesh(experiment.task().model)
     if mesh is None or mesh.devices == jax.device_count() or hosts.several():
         preflight(experiment, reads_data=False)
@@ -167,14 +173,14 @@ def _for_generating(experiment: Any) -> Any:
 
 
 def generate(
-    experiment: Any,
+    experiment: Experiment,
     step: int,
     checkpoint: epath.Path,
     tokenizer: str | None,
     prompts: Sequence[Prompt],
     sampling: Sampling,
 ) -> list[Sample]:
-    """Needs the run's tokenizer, but none of its data."""
+    """This needs the run's tokenizer, but none of its data."""
     partitioner_for = _for_generating(experiment)
     record = job_folder.read_record(checkpoint.parent.parent)
     generator = generation.Generator(experiment, codec.of(experiment, record, tokenizer))

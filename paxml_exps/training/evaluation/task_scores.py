@@ -50,7 +50,7 @@ class TaskScore:
 
 
 def read(results: Mapping[str, Any]) -> dict[str, TaskScore]:
-    """From what the harness's `simple_evaluate` returns."""
+    """Takes the scores out of what the harness's `simple_evaluate` returns."""
     scores = {}
     for task, found in results["results"].items():
         metrics, stderr = dict[str, float | None](), dict[str, float | None]()

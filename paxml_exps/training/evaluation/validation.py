@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
-from paxml import programs, seqio_input, summary_utils
-from praxis import py_utils
+from paxml import programs, seqio_input, summary_utils, trainer_lib
+from paxml.train_states import TrainState
+from praxis import pax_fiddle, py_utils
 
 from paxml_exps import pax_adapter, storage
 from paxml_exps.data import seqio_tasks
@@ -34,14 +35,14 @@ def _log_validation(validation: Validation) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class ValidationLimits:
     batches: int = -1  # negative: all
     seconds: float | None = None
     batches_between_lines: int | None = None
 
 
 def _first_rows(job_dir: epath.Path, name: str) -> list[dict[str, Any]]:
-    """The validations of one set among the first rows of metrics.jsonl."""
+    """Returns the validations of one set among the first rows of metrics.jsonl."""
     try:
         start = (storage.at(str(job_dir)) / job_folder.METRICS_FILE).read(0, _FIRST_ROWS_BYTES)
     except storage.MissingError:
@@ -52,7 +53,7 @@ def _first_rows(job_dir: epath.Path, name: str) -> list[dict[str, Any]]:
 
 
 def _scored_as_c4(job_dir: epath.Path) -> set[int | None]:
-    """The sizes of the sets that the first rows call C4Validation, as they once called any."""
+    """Returns the sizes of the sets called C4Validation, as earlier releases called every set."""
     return {row.get("eval_tokens") for row in _first_rows(job_dir, C4_VALIDATION)}
 
 
@@ -61,7 +62,7 @@ def _earlier_whole_tokens(job_dir: epath.Path, name: str) -> int | None:
     return whole[-1].get("eval_tokens") if whole else None
 
 
-def _without_filler(batch: Any) -> Any:
+def _without_filler(batch: py_utils.NestedMap) -> py_utils.NestedMap:
     """Pax fills the last batch with copies of an example, which its models score by default."""
     if np.ndim(batch.get("weights")) == 2 and np.ndim(batch.get("eval_sample_weights")) == 1:
         batch["weights"] = batch["weights"] * (batch["eval_sample_weights"] > 0)[:, None]
@@ -71,18 +72,18 @@ def _without_filler(batch: Any) -> Any:
 class ValidationProgram(pax_adapter.EvalProgram):
     """Reports a row for each set. Its metrics, which a target reads, cover all of them."""
 
-    def __init__(self, input_p: Any, limits: Limits | None = None) -> None:
+    def __init__(self, input_p: pax_fiddle.Config, limits: ValidationLimits | None = None) -> None:
         super().__init__(validation_sets.for_a_whole_pass(input_p))
         self.report: Callable[[Validation], None] = _log_validation
         self.progress: Callable[[], None] = lambda: None
-        self._limits = limits or Limits()
+        self._limits = limits or ValidationLimits()
         self._parts: list[ValidationProgram] = []  # of a mixture
         self._score: tuple[float, int] | None = None
         self._whole_tokens: int | None = None  # of the last pass that read to the end
         self._batches, self._began = 0, 0.0
         self._is_cut = self._timed_out = False
 
-    def setup(self, *args: Any, **kwargs: Any) -> None:
+    def setup(self, *args: object, **kwargs: object) -> None:
         sets = validation_sets.sets_of(self.input_p)
         if not validation_sets.is_mixture(self.input_p):
             self._open(sets[0], *args, **kwargs)
@@ -96,7 +97,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
         self.input_p = self.input_p.clone().set(eval_auto_pad=False)  # which would read it all
         super().setup(*args, **kwargs)
 
-    def _open(self, one: validation_sets.ValidationSet, *args: Any, **kwargs: Any) -> None:
+    def _open(self, one: validation_sets.ValidationSet, *args: object, **kwargs: object) -> None:
         self.input_p = one.input_p
         super().setup(*args, **kwargs)
         self._set_name = one.name or self.input_name
@@ -122,7 +123,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
                 "Give its input repeat=False."
             )
 
-    def _next(self) -> Any:
+    def _next(self) -> py_utils.NestedMap:
         limits, done = self._limits, self._batches
         if done == self._own_count and not self.eval_input.reset_for_eval:
             self._is_cut = True  # the next batch is the next validation's
@@ -144,19 +145,19 @@ class ValidationProgram(pax_adapter.EvalProgram):
 
     @property
     def _needs_examples(self) -> bool:
-        """Whether SeqIO metrics are computed from each example's output."""
+        """Tells whether SeqIO's metrics are computed from each example's output."""
         if not isinstance(self.eval_input, seqio_input.SeqIOInput):
             return False
         return bool(getattr(self.eval_input.mixture_or_task_inst, "metric_objs", None))
 
-    def eval_step(self, *args: Any, **kwargs: Any) -> Any:
+    def eval_step(self, *args: object, **kwargs: object) -> trainer_lib.StepFnOutput:
         output = super().eval_step(*args, **kwargs)
         # Pax would write every label of the set to disk, at every validation.
         return (
             output if self._needs_examples else output.replace(per_example_out=py_utils.NestedMap())
         )
 
-    def after_loop(self, *results: Any) -> tuple[Any, ...]:
+    def after_loop(self, *results: Any) -> tuple[object, ...]:
         steps, losses, summaries, metrics, examples, clu_metrics = results
         scored = metrics.get("log_pplx") or metrics.get(self.task.learners[0].loss_name)
         if scored or not steps:
@@ -182,7 +183,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
         return Validation(step, loss, tokens, name, not (self._is_cut or self._lacks_tokens))
 
     def _run_set(
-        self, state: Any, step: int, report: Callable[[Validation], None]
+        self, state: TrainState, step: int, report: Callable[[Validation], None]
     ) -> programs.EvalProgramOutput:
         # Pax skips a step whose outputs it finds, though they may be of other weights.
         folder = self.job_dir / "eval_out" / self.input_name
@@ -202,7 +203,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
             report(self._row(step, *self._score))
         return output
 
-    def _run_mixture(self, state: Any, step: int) -> programs.EvalProgramOutput:
+    def _run_mixture(self, state: TrainState, step: int) -> programs.EvalProgramOutput:
         outputs = [part._run_set(state, step, self.report) for part in self._parts]
         metrics = {}
         if scores := [part._score for part in self._parts if part._score]:
@@ -220,7 +221,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
         steps = sum(output.num_eval_steps for output in outputs)
         return programs.EvalProgramOutput(state, eval_metrics=metrics, num_eval_steps=steps)
 
-    def run(self, state: Any, step: int) -> programs.EvalProgramOutput:
+    def run(self, state: TrainState, step: int) -> programs.EvalProgramOutput:
         if self._parts:
             output = self._run_mixture(state, step)
         else:

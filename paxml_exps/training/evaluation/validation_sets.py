@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from typing import Any
 
 import seqio
 from paxml import seqio_input
+from praxis import pax_fiddle
 
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import Named
@@ -15,11 +15,11 @@ from paxml_exps.data.readers.corpus import C4_VALIDATION
 @dataclasses.dataclass(frozen=True)
 class ValidationSet:
     name: str  # in metrics.jsonl
-    input_p: Any
-    task: Any = None  # a SeqIO task of the user's own
+    input_p: pax_fiddle.Config
+    task: seqio.Task | None = None  # a SeqIO task of the user's own
 
 
-def for_a_whole_pass(input_p: Any) -> Any:
+def for_a_whole_pass(input_p: pax_fiddle.Config) -> pax_fiddle.Config:
     """By Pax's defaults, a validation scores one batch, and the next validation the next one."""
     if getattr(input_p, "repeat", False):
         return input_p
@@ -34,13 +34,13 @@ def for_a_whole_pass(input_p: Any) -> Any:
     return whole
 
 
-def is_mixture(input_p: Any) -> bool:
+def is_mixture(input_p: pax_fiddle.Config) -> bool:
     return seqio_tasks.has_own_task(input_p) and isinstance(
         seqio_tasks.mixture_or_task(input_p), seqio.Mixture
     )
 
 
-def _of_task(input_p: Any, task: Any) -> ValidationSet:
+def _of_task(input_p: pax_fiddle.Config, task: seqio.Task) -> ValidationSet:
     """A mixture computes no metrics, and Pax would refuse some of them for a task alone."""
     is_named = input_p.name not in (C4_VALIDATION, "", None)
     name = f"{input_p.name}.{task.name}" if is_named else task.name
@@ -52,7 +52,7 @@ def _of_task(input_p: Any, task: Any) -> ValidationSet:
     return ValidationSet(name, alone, task)
 
 
-def sets_of(input_p: Any) -> list[ValidationSet]:
+def sets_of(input_p: pax_fiddle.Config) -> list[ValidationSet]:
     """A mixture ends with its first task to end, so each task is a set of its own.
 
     Our experiments call their input C4Validation whatever it reads, since Pax's keys and

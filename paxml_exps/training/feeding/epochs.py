@@ -3,10 +3,9 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from paxml import seqio_input
-from praxis import base_hyperparams
+from praxis import base_hyperparams, pax_fiddle
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks.optimizer import schedule_against_epochs
@@ -25,7 +24,7 @@ _log = logging.getLogger(__name__)
 _MOST_TOKENS_TO_COUNT = 200_000_000  # some minutes of tokenizing, at every start
 
 
-def _count_stream(input_p: Any) -> int:
+def _count_stream(input_p: pax_fiddle.Config) -> int:
     _log.info("Counting the training data, for NUM_TRAIN_EPOCHS.")
     once = input_p.clone().set(
         repeat=False,
@@ -48,11 +47,11 @@ def _count_stream(input_p: Any) -> int:
     return sequences
 
 
-def _global_batch(input_p: Any) -> int:
+def _global_batch(input_p: pax_fiddle.Config) -> int:
     return input_p.batch_size * (input_p.num_infeed_hosts or hosts.count())
 
 
-def _announce_shares(input_p: Any, rows: Sequence[int]) -> None:
+def _announce_shares(input_p: pax_fiddle.Config, rows: Sequence[int]) -> None:
     *own, former = rows
     corpora = inputs.corpora_in(list(input_p.mixture or [input_p.data]))
     for (name, path), count in zip(corpora.items(), own, strict=True):
@@ -63,7 +62,7 @@ def _announce_shares(input_p: Any, rows: Sequence[int]) -> None:
         _log.info("Corpora that it reads no more supplied %.1f%%.", 100 * former / sum(rows))
 
 
-def announce_coverage(input_p: Any, steps: int, rows: Sequence[int] | None) -> None:
+def announce_coverage(input_p: pax_fiddle.Config, steps: int, rows: Sequence[int] | None) -> None:
     """Says what Pax does not: what each corpus supplies, and what is repeated or cut.
 
     `rows` are those that the run will really have drawn, as `rows_trained_on` gives them.
@@ -78,7 +77,7 @@ def announce_coverage(input_p: Any, steps: int, rows: Sequence[int] | None) -> N
         seqio_tasks.warn_of_training_left_out(input_p)
 
 
-def steps_for(epochs: float, input_p: Any) -> int:
+def steps_for(epochs: float, input_p: pax_fiddle.Config) -> int:
     if isinstance(input_p.cls, Counted):
         sequences = input_p.cls.sequences_per_epoch(input_p)
     elif issubclass(input_p.cls, seqio_input.SeqIOInput):
@@ -92,8 +91,8 @@ def steps_for(epochs: float, input_p: Any) -> int:
     return steps
 
 
-def check_schedule(spec: Spec, task_p: Any) -> None:
-    """What could not be checked until the epochs were steps."""
+def check_schedule(spec: Spec, task_p: pax_fiddle.Config) -> None:
+    """Warns of a schedule that does not fit the run, now that its epochs are known as steps."""
     if schedule := real_schedule(task_p):
         for found in schedule_against_epochs(spec, schedule, int(task_p.train.num_train_steps)):
             _log.warning("%s", found.message)

@@ -7,13 +7,13 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import tensorflow as tf
-from praxis import base_hyperparams
+from praxis import base_hyperparams, base_input, pax_fiddle, pytypes
 
 from paxml_exps import storage
 from paxml_exps.data.c4_input import C4Input
@@ -44,8 +44,8 @@ _UNSAVABLE = (
 _LATER_KEYS = ("shape", "asked")
 
 
-def with_facts_of(then: Makeup, note: CheckpointRecord) -> CheckpointRecord:
-    """The note of format 1 or 2, with what the record of its run adds to it."""
+def completed_from_record(then: Makeup, note: CheckpointRecord) -> CheckpointRecord:
+    """Completes a checkpoint's note of format 1 or 2 from the record of its run."""
     batch, stream, rows = then.input.global_batch, note.stream, note.rows
     skip = stream.get("skip", 0)
     if rows is None and stream.get("hosts", 0) is None and batch:  # format 1 counted no rows
@@ -55,7 +55,7 @@ def with_facts_of(then: Makeup, note: CheckpointRecord) -> CheckpointRecord:
     return dataclasses.replace(note, stream=stream, rows=rows)
 
 
-def _order_of(stream: dict[str, Any]) -> dict[str, Any]:
+def _order_of(stream: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in stream.items() if key not in _LATER_KEYS}
 
 
@@ -66,7 +66,9 @@ class DataPosition:
     batches from there on. Where the order itself has changed, it begins anew, and says so.
     """
 
-    def __init__(self, config: Any, pipeline: Any, batches: Input) -> None:
+    def __init__(
+        self, config: pax_fiddle.Config, pipeline: base_input.BaseInput, batches: Input
+    ) -> None:
         self._config, self.pipeline = config, pipeline
         self._can_save = not isinstance(pipeline, Seekable)
         skip = getattr(config, "num_batches_to_skip", None) or 0
@@ -91,7 +93,7 @@ class DataPosition:
         self._saving: concurrent.futures.Future[None] | None = None
 
     def begin_at(self, step: int) -> None:
-        """The step at which the run took its first batch."""
+        """Tells the input the step at which the run took its first batch."""
         self._first_step = step
         if isinstance(self.pipeline, Drawn):
             self.pipeline.begin_at(step - self.stream["ahead"])
@@ -103,7 +105,10 @@ class DataPosition:
         return {**self._rows_before, **self.pipeline.rows_given(batches + self.stream["ahead"])}
 
     def rows_trained_on(self, batches: int) -> list[int] | None:
-        """By then, with any parent's: those of each corpus, and last those of all former ones."""
+        """Counts each corpus's rows after so many batches, with those of any parent.
+
+        The last entry counts all the corpora that the run no longer reads.
+        """
         if not isinstance(self.pipeline, Drawn):
             return None
         given = self.pipeline.rows_given(batches + self.stream["ahead"])
@@ -123,8 +128,8 @@ class DataPosition:
         """Call it once the input is at its place."""
         self._reader = input_state.read_ahead(self.pipeline)
 
-    def begin_first_batch(self) -> Any:
-        """In the background. Returns the shapes of a global batch, for a stream of raw files."""
+    def begin_first_batch(self) -> pytypes.NestedShapeDtypeStruct | None:
+        """Starts to read a stream of raw files, and returns the shapes of its global batch."""
         if not (self._reader and isinstance(self.pipeline, C4Input)):
             return None
         rows = self.pipeline.batch_size + self.pipeline.batch_padding_size
@@ -181,7 +186,7 @@ class DataPosition:
             self._reader.close()
 
     def warn_of_repeats(self, source: str, batches: int, theirs: dict[str, Any]) -> None:
-        """For a run that starts from the weights of another, which took so many batches."""
+        """Warns if the run that gave the first weights has already trained on this data."""
         if not batches or not self.stream["data"] or theirs.get("data") != self.stream["data"]:
             return
         had = theirs.get("skip", 0) + theirs.get("ahead", 0) + batches
@@ -224,9 +229,9 @@ class DataPosition:
                 _log.info("Dropped %s of %s batches.", f"{done:,}", f"{count:,}")
 
     def _saved_places(
-        self, folder: storage.Location, batches: int, saved: dict[str, Any]
+        self, folder: storage.Location, batches: int, saved: Mapping[str, object]
     ) -> Iterator[tuple[storage.Location, int, dict[str, str | None]]]:
-        """Those of this order, nearest first: each with its batches and its files."""
+        """Yields the saved states of this order, nearest first, with their batches and files."""
         if files := input_state.of_format_1(folder):
             yield folder, batches, files
         steps = [int(name) for name in folder.parent.children() if name.isdigit()]

@@ -2,10 +2,11 @@
 
 import collections
 import concurrent.futures
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
+import tensorflow as tf
+from praxis import py_utils, pytypes
 
 from paxml_exps.pax_adapter import tensor_iterator
 
@@ -18,17 +19,19 @@ _Future = concurrent.futures.Future
 class StreamBuffer:
     """Stands in for the stream's iterator. `first` are batches that come before the iterator's."""
 
-    def __init__(self, iterator: Any, first: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, iterator: Iterator[py_utils.NestedMap], first: Iterable[py_utils.NestedMap] = ()
+    ) -> None:
         self.iterator = iterator
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "StreamBuffer")
         self._ahead = collections.deque(self._thread.submit(lambda b=b: b) for b in first)
 
-    def begin(self, ids: tuple[int, ...]) -> Any:
+    def begin(self, ids: tuple[int, ...]) -> pytypes.NestedShapeDtypeStruct:
         """Starts on the first batch, which takes longest. Returns its shapes, given that of ids."""
         if not self._ahead:
             self._ahead.append(self._thread.submit(next, self.iterator))
 
-        def shape(spec: Any) -> jax.ShapeDtypeStruct:
+        def shape(spec: tf.TensorSpec) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(spec.dtype.as_numpy_dtype)
             return jax.ShapeDtypeStruct(ids[: spec.shape.rank], dtype)
 
@@ -37,7 +40,7 @@ class StreamBuffer:
     def __iter__(self) -> "StreamBuffer":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> py_utils.NestedMap:
         reading = self._ahead.popleft() if self._ahead else self._thread.submit(next, self.iterator)
         batch = reading.result()
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(batch))
@@ -45,15 +48,15 @@ class StreamBuffer:
             self._ahead.append(self._thread.submit(next, self.iterator))
         return batch
 
-    def _save(self) -> Any:
+    def _save(self) -> bytes:
         """Praxis would ask for all of the state each time that it peeks at a batch."""
         raise NotImplementedError
 
-    def in_turn(self, save: Callable[[Sequence[Any]], None]) -> "_Future[None]":
+    def in_turn(self, save: Callable[[Sequence[py_utils.NestedMap]], None]) -> "_Future[None]":
         """Calls `save` while the iterator rests, with the batches that lie between here and it."""
         ahead = list(self._ahead)
 
-        def batches() -> list[Any]:
+        def batches() -> list[py_utils.NestedMap]:
             return [
                 each.result() for each in ahead if not isinstance(each.exception(), StopIteration)
             ]

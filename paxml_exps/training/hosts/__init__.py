@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -56,7 +56,7 @@ def join(coordinator: str | None, size: int | None, index: int | None) -> None:
 
 
 def have_met() -> bool:
-    """As `several`, but it is safe to ask after JAX has failed to start its devices."""
+    """Tells whether there are several hosts, even after JAX has failed to start its devices."""
     try:
         return several()
     except RuntimeError:
@@ -79,14 +79,14 @@ def is_first() -> bool:
     return index() == 0
 
 
-def gather(values: Sequence[Any], dtype: type = np.float32) -> np.ndarray:
-    """A row for each host. Every host must call this at the same point."""
+def gather(values: Sequence[object], dtype: type = np.float32) -> np.ndarray:
+    """Returns a row of values from each host. Every host must call this at the same point."""
     row: np.ndarray = np.asarray(values, dtype)
     return np.asarray(multihost_utils.process_allgather(row)) if several() else row[None]
 
 
-class Exchange:
-    """`gather` in two halves. The devices do it in their turn, between the steps around it."""
+class DeferredGather:
+    """Does `gather` in two halves, so that the devices do it between the steps around it."""
 
     def __init__(self) -> None:
         devices = np.array(sorted(jax.devices(), key=lambda device: device.process_index))
@@ -94,7 +94,7 @@ class Exchange:
         self._apart = jax.sharding.NamedSharding(mesh, spec("all"))
         self._to_all = jax.jit(lambda x: x, out_shardings=jax.sharding.NamedSharding(mesh, spec()))
         self._firsts = np.unique([device.process_index for device in devices], return_index=True)[1]
-        self._rows: Any = None
+        self._rows: jax.Array
 
     def send(self, values: Sequence[float]) -> None:
         row = np.asarray([values], np.float32)
@@ -102,7 +102,7 @@ class Exchange:
         self._rows = self._to_all(jax.make_array_from_callback(shape, self._apart, lambda _: row))
 
     def receive(self) -> np.ndarray:
-        """What the hosts sent last. It waits for no step that was dispatched after that."""
+        """Returns what the hosts sent last. It waits for no step that was dispatched after that."""
         return np.asarray(self._rows.addressable_data(0))[self._firsts]
 
 
@@ -111,14 +111,14 @@ def those_where(condition: bool) -> list[int]:
 
 
 def _error(status: int, text: str) -> ExpsError:
-    """Another host's, with its exit status."""
+    """Makes the error that another host has raised, with the same exit status."""
     problem = InputError(text) if status == InputError.exit_status else ExpsError(text)
     problem.exit_status = status
     return problem
 
 
 def together(function: Callable[[], _Result]) -> _Result:
-    """Calls it on every host. If it raises an ExpsError on any, all raise."""
+    """Calls the function on every host. If it raises an ExpsError on any, all hosts raise."""
     try:
         result = function()
     except ExpsError as problem:
@@ -130,8 +130,11 @@ def together(function: Callable[[], _Result]) -> _Result:
     return result
 
 
-def from_first(function: Callable[[], Any]) -> Any:
-    """Calls it on the first host alone. All get its result, as JSON holds it, or its ExpsError."""
+def from_first(function: Callable[[], _Result]) -> _Result:
+    """Calls the function on the first host alone.
+
+    All hosts get its ExpsError or its result, which travels as JSON.
+    """
     if not several():
         return function()
     text, own = b"", None
@@ -158,7 +161,10 @@ def exit_now(status: int) -> NoReturn:
 
 
 def exit_together(status: int) -> NoReturn:
-    """After a stop on all hosts. TensorFlow can take minutes to let go of a stream."""
+    """Exits once all hosts have stopped.
+
+    A normal exit can take minutes, while TensorFlow lets go of a stream.
+    """
     _exit_within(_SECONDS_TO_LEAVE, status)
     if not joining.is_waiting():
         with contextlib.suppress(Exception):
@@ -173,7 +179,7 @@ def _exit_within(seconds: float, status: int) -> None:
 
 
 def leave_soon(status: int) -> None:
-    """After a failure that the other hosts may not share.
+    """Makes sure that the process ends after a failure that the other hosts may not share.
 
     A normal exit would wait for them at JAX's last barrier, while they wait in a collective.
     """

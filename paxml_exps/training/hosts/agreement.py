@@ -14,8 +14,8 @@ from jax import numpy as jnp
 
 from paxml_exps.training import hosts
 from paxml_exps.training.hosts.signals import StopRequest
-from paxml_exps.training.hosts.slow_hosts import Detector, Timing
-from paxml_exps.training.steps.controls import Controls
+from paxml_exps.training.hosts.slow_hosts import SlowHostDetector, Timing
+from paxml_exps.training.steps.controls import RunControls
 
 _log = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ def _probe() -> np.ndarray:
 
 
 class StepAgreement:
-    def __init__(self, request: StopRequest, controls: Controls) -> None:
+    def __init__(self, request: StopRequest, controls: RunControls) -> None:
         self._request, self._action = request, controls.slow_host_action
-        self._detector = Detector(controls.slow_host_window, _probe)
-        self._exchange = hosts.Exchange()
+        self._detector = SlowHostDetector(controls.slow_host_window, _probe)
+        self._exchange = hosts.DeferredGather()
         self._ended: float | None = None
         self._before_step = 0.0
 

@@ -28,7 +28,7 @@ def on_tpu() -> bool:
 
 
 def _refusal(options: Mapping[str, str], device: jax.Device) -> str | None:
-    """What the compiler says against these options, when it gets them with a trivial program."""
+    """Compiles a trivial program with these options, and returns the compiler's objection."""
     sharding = jax.sharding.SingleDeviceSharding(device)
     shape = jax.ShapeDtypeStruct((), np.float32, sharding=sharding)
     lowered = jax.jit(lambda x: x + 1).lower(shape)
@@ -40,7 +40,7 @@ def _refusal(options: Mapping[str, str], device: jax.Device) -> str | None:
 
 
 def refusals(options: Mapping[str, str], device: jax.Device) -> dict[str, str]:
-    """The options that this device's compiler does not take, each with what it says."""
+    """Returns the options that this device's compiler refuses, each with its reason."""
     if not options or _refusal(options, device) is None:
         return {}
     if _refusal({}, device):  # then no option is to blame
@@ -86,7 +86,7 @@ def _choose(spec: Spec) -> dict[str, str]:
 
 
 def for_attached_tpus(spec: Spec) -> dict[str, str]:
-    """The options that all hosts' compilers take. Every host must call this at the same point."""
+    """Returns the options that all hosts' compilers take. All must call this at the same point."""
     given = compiler_flags.flags_in(os.environ)
     for name in sorted(given.keys() & (spec.values.TPU_COMPILER_OPTIONS or {})):
         _log.warning("%s overrules TPU_COMPILER_OPTIONS on %s.", compiler_flags.VARIABLE, name)
@@ -103,6 +103,6 @@ def for_attached_tpus(spec: Spec) -> dict[str, str]:
 
 
 def in_effect(options: Mapping[str, str]) -> dict[str, str]:
-    """These options together with those that libtpu read as it loaded, for the record."""
+    """Adds the options that libtpu read as it loaded, for the run's record."""
     together = compiler_flags.flags_in(os.environ) | dict(options)
     return {name: secrecy.scrubbed(value) for name, value in sorted(together.items())}

@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
-from paxml import partitioning
+from paxml import partitioning, tasks_lib
+from praxis import base_model, pax_fiddle
+
+from paxml_exps.experiment_protocol import Experiment
 
 
-def device_mesh(model: Any, devices: Sequence[Any], *, split_axes: bool = True) -> Any:
-    """Pax's arrangement wherever it has one.
+def device_mesh(
+    model: pax_fiddle.Config | base_model.BaseModel,
+    devices: Sequence[jax.Device],
+    *,
+    split_axes: bool = True,
+) -> np.ndarray:
+    """Arranges the devices as the model's mesh, in Pax's way wherever Pax has one.
 
     Pax wants each mesh axis to be a product of whole axes of the slice. Where it is not, as with
     [1, 64, 24] on 8x12x16, `split_axes` lets JAX share an axis of the slice between mesh axes.
@@ -28,7 +36,7 @@ def device_mesh(model: Any, devices: Sequence[Any], *, split_axes: bool = True) 
     )
 
 
-def pax_can_arrange(model: Any, devices: Sequence[Any]) -> bool:
+def pax_can_arrange(model: pax_fiddle.Config, devices: Sequence[jax.Device]) -> bool:
     try:
         device_mesh(model, devices, split_axes=False)
     except NotImplementedError:
@@ -36,8 +44,10 @@ def pax_can_arrange(model: Any, devices: Sequence[Any]) -> bool:
     return True
 
 
-def partitioner_on(task: Any, devices: Sequence[Any]) -> partitioning.Partitioner:
-    """What Pax makes for training, on these devices. `task` may be a config."""
+def partitioner_on(
+    task: tasks_lib.SingleTask | pax_fiddle.Config, devices: Sequence[jax.Device]
+) -> partitioning.Partitioner:
+    """Returns the partitioner that Pax would make for training, on these devices."""
     return partitioning.PjitPartitioner(
         init_is_eval=False,
         reshard_inputs=True,
@@ -46,8 +56,8 @@ def partitioner_on(task: Any, devices: Sequence[Any]) -> partitioning.Partitione
     )
 
 
-def fallback_partitioner(experiment: Any) -> partitioning.Partitioner | None:
-    """For the `partitioner` hook: None, which leaves it to Pax, unless Pax would fail."""
+def fallback_partitioner(experiment: Experiment) -> partitioning.Partitioner | None:
+    """Returns a partitioner only where Pax would fail to make one. None leaves it to Pax."""
     devices = jax.devices()
     if devices[0].platform != "tpu":
         return None

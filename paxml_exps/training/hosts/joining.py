@@ -39,7 +39,7 @@ def is_waiting() -> bool:
 
 
 def initialize(*arguments: object, **options: object) -> None:
-    """`jax.distributed.initialize`, which raises LostHostError if a host does not come in time."""
+    """Calls `jax.distributed.initialize`, and raises LostHostError if a host comes too late."""
     seconds, outcome = _limit(), concurrent.futures.Future[None]()
     options = {**options, "initialization_timeout": seconds + _SECONDS_MORE_FOR_JAX}
 

@@ -2,7 +2,8 @@
 
 import signal
 import threading
-from typing import Any
+import types
+from collections.abc import Callable
 
 from paxml_exps.errors import StoppedError
 
@@ -12,18 +13,21 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 class StopRequest:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
-        self._before: dict[int, Any] = {}
+        self._before: dict[int, Callable[[int, types.FrameType | None], object] | int | None] = {}
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
             self._before = {number: signal.signal(number, self._note) for number in _SIGNALS}
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: types.FrameType | None) -> None:
         # Schedulers repeat SIGTERM, but a second Ctrl-C is a person who will not wait.
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = signal.Signals(number)
 
     def check(self) -> None:
-        """For long work before the first step, which leaves nothing to save."""
+        """Raises if a signal has come.
+
+        Long work before the first step calls this, since it has nothing to save.
+        """
         if self.signal:
             raise StoppedError(f"Stopped by {self.signal.name} before training began.")
 

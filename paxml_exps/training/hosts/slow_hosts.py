@@ -18,7 +18,7 @@ _WINDOWS = 2  # that a slowdown must last
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """One host's seconds in one step."""
+    """These are one host's seconds in one step."""
 
     period: float = 0.0  # from one meeting of the hosts to the next
     before_step: float = 0.0  # from the meeting until it handed the step to its devices
@@ -32,18 +32,18 @@ class Slowdown:
 
 
 def _typical(samples: np.ndarray) -> np.ndarray:
-    """The mean over the first axis, without the outliers."""
+    """Returns the mean over the first axis, without the outliers."""
     cut = int(len(samples) * _OUTLIERS)
     return np.sort(samples, axis=0)[cut : len(samples) - cut].mean(axis=0)
 
 
 def _slowest(seconds: np.ndarray) -> tuple[int, float, float]:
-    """The host, its figure, and the median of the others'."""
+    """Returns the slowest host, its figure, and the median of the others' figures."""
     host = int(np.argmax(seconds))
     return host, float(seconds[host]), float(np.median(np.delete(seconds, host)))
 
 
-class Detector:
+class SlowHostDetector:
     """`probe()` times the same work on every host's own devices: a row a host, a column a round."""
 
     def __init__(self, window: int, probe: Callable[[], np.ndarray]) -> None:

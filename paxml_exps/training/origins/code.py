@@ -19,11 +19,13 @@ from typing import Any
 import fiddle as fdl
 import numpy as np
 from paxml import base_experiment
+from praxis import pax_fiddle
 
 from paxml_exps import secrecy
 from paxml_exps.catalog import source
 from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.spec import CODE, Spec, Trait
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.definitions import Definitions
 
@@ -79,8 +81,11 @@ class _Reader:
     def __init__(self, definitions: Definitions) -> None:
         self._definitions = definitions
 
-    def _used_by(self, function: Any, holder: object) -> dict[str, object]:
-        """Of an experiment that a function can reach, only the members that it names."""
+    def _used_by(self, function: Callable[..., object], holder: object) -> dict[str, object]:
+        """Returns what the function uses of its holder.
+
+        Of an experiment, only the members that the function names count.
+        """
         if not isinstance(holder, base_experiment.BaseExperiment):
             return {"self": holder}
         members = {name: getattr(type(holder), name, None) for name in _names_in(function.__code__)}
@@ -105,7 +110,7 @@ class _Reader:
         return found
 
     def _opened(self, value: Any) -> tuple[str | None, Mapping[Any, object]]:
-        """What a value is, and what it holds."""
+        """Returns a text that says what the value is, and the values that it holds."""
         name_of, is_own = self._definitions.name_of, self._definitions.is_own
         if isinstance(value, Mapping):
             return None, value
@@ -125,13 +130,13 @@ class _Reader:
             return name_of(type(value)), {name: getattr(value, name, None) for name in names}
         return f"{_OPAQUE}, of {name_of(type(value))}", {}
 
-    def leaves(self, value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[_Leaf]:
+    def leaves(self, value: object, path: str = "", above: tuple[int, ...] = ()) -> Iterator[_Leaf]:
         if (text := _scalar(value)) is not None:
             yield _Leaf(path, text)
             return
         if id(value) in above or len(above) > _DEEPEST:
             return
-        explicit: Any = None
+        explicit: Mapping[str, object] | None = None
         if isinstance(value, fdl.Buildable):
             explicit = fdl.ordered_arguments(value)
             parts = fdl.ordered_arguments(value, include_defaults=True)
@@ -151,8 +156,8 @@ def _is_ours(cls: type) -> bool:
     return source.is_library(cls.__module__) and "_derived_from" not in vars(cls)
 
 
-def _without_own_code(experiment: Any, spec: Spec) -> Any:
-    """An experiment with the same attributes, on the same recipes."""
+def _without_own_code(experiment: Experiment, spec: Spec) -> Experiment:
+    """Makes an experiment with the same attributes on the same recipes, without the user's code."""
     ours = [cls for cls in type(experiment).__mro__ if _is_ours(cls)]
     bases = (cls for cls in ours if not any(cls in other.__mro__[1:] for other in ours))
     values = {
@@ -167,13 +172,18 @@ def _without_own_code(experiment: Any, spec: Spec) -> Any:
     return twin
 
 
-def _own_methods(experiment: Any, name: str, definitions: Definitions) -> list[Any]:
+def _own_methods(
+    experiment: Experiment, name: str, definitions: Definitions
+) -> list[types.MethodType]:
     found = (vars(cls)[name] for cls in type(experiment).__mro__ if name in vars(cls))
     return [types.MethodType(each, experiment) for each in found if definitions.is_own(each)]
 
 
-def of(experiment: Any, spec: Spec, *, only_task: bool = False) -> dict[str, dict[str, str]]:
-    """The `code` of a makeup. An input may be another on other machines, and a task may not."""
+def of(experiment: Experiment, spec: Spec, *, only_task: bool = False) -> dict[str, dict[str, str]]:
+    """Returns the `code` of a makeup.
+
+    `only_task` leaves out the input, which may differ between machines.
+    """
     if not spec.has_own_code:
         return makeup.without_own_code()
     modules = (cls.__module__ for cls in type(experiment).__mro__)
@@ -184,7 +194,10 @@ def of(experiment: Any, spec: Spec, *, only_task: bool = False) -> dict[str, dic
         return {leaf.path: leaf.text for leaf in reader.leaves(value, path)}
 
     def beyond_recipes(
-        method: str, build: Callable[[Any], Any], path: str, counts: Callable[[str], object]
+        method: str,
+        build: Callable[[Experiment], pax_fiddle.Config],
+        path: str,
+        counts: Callable[[str], object],
     ) -> dict[str, str]:
         usual: dict[str, str] = {}
         with contextlib.suppress(Exception):  # no recipe of ours builds it

@@ -2,20 +2,22 @@
 
 import contextlib
 import json
-from typing import Any
+from typing import TypedDict
 
 import msgspec
+from praxis import pax_fiddle
 
 from paxml_exps import storage
 from paxml_exps.data import seqio_tasks
 from paxml_exps.data.protocols import Counted, HasContents, HasOrigin, Seekable
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats.job_folder import DIGESTS_FILE
 from paxml_exps.formats.record import Input
 from paxml_exps.training import hosts
 
 
 class KnownFiles:
-    """The digests of raw files, which a job folder keeps so that no start reads them again."""
+    """A job folder keeps the digests of raw files, so that no later start reads them again."""
 
     def __init__(self, job_dir: storage.Location) -> None:
         self._file, self.known = job_dir / DIGESTS_FILE, dict[str, str]()
@@ -29,14 +31,14 @@ class KnownFiles:
             self._file.write(content)
 
 
-def _contents(input_p: Any, known: dict[str, str]) -> str | None:
+def _contents(input_p: pax_fiddle.Config, known: dict[str, str]) -> str | None:
     if isinstance(input_p.cls, HasContents):
         return input_p.cls.contents(input_p, known)
     return seqio_tasks.contents(input_p, known)
 
 
-def of_training(experiment: Any) -> Input:
-    """Without the `contents`, for which files may have to be read."""
+def of_training(experiment: Experiment) -> Input:
+    """Describes the training batches, except for `contents`, for which files must be read."""
     input_p = experiment.train_datasets()[0]
     origin = input_p.cls.origin(input_p) if isinstance(input_p.cls, HasOrigin) else None
     size = getattr(input_p, "batch_size", None)
@@ -51,8 +53,14 @@ def of_training(experiment: Any) -> Input:
     )
 
 
-def of(experiment: Any, known: dict[str, str]) -> dict[str, Any]:
-    """The fields of a makeup that tell of its data."""
+class DataFields(TypedDict):
+    input: Input
+    validation: dict[str, str]
+    validation_contents: dict[str, str]
+
+
+def of(experiment: Experiment, known: dict[str, str]) -> DataFields:
+    """Returns the fields of a makeup that describe its data."""
     contents = _contents(experiment.train_datasets()[0], known)
     sets = experiment.eval_datasets() if experiment.task().train.eval_interval_steps else []
     return {

@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-from typing import Any
 
 from etils import epath
 from praxis import base_hyperparams
 
 from paxml_exps import storage
 from paxml_exps.catalog import weights_meaning
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, code_of
@@ -44,8 +44,13 @@ def _is_of_last_start(before: Makeup, folder: epath.Path) -> bool:
     return not weights_meaning.differences(before.attributes, last, is_same_class=True)
 
 
-def differences(experiment: Any, checkpoint: epath.Path, before: Makeup | None) -> list[Difference]:
-    """For weights of stock Pax, and for those of a user's class whose code was not recorded."""
+def differences(
+    experiment: Experiment, checkpoint: epath.Path, before: Makeup | None
+) -> list[Difference]:
+    """Compares the experiment with Pax's dump of the config that the weights were trained with.
+
+    This serves runs of stock Pax, and users' classes whose code was not recorded.
+    """
     folder = checkpoint.parent.parent
     if before and (TASK in code_of(before) or not _is_of_last_start(before, folder)):
         return []

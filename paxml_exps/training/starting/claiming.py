@@ -17,6 +17,7 @@ from paxml_exps import storage
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import CheckpointFiles
 from paxml_exps.formats.pins import Pinned
@@ -59,15 +60,18 @@ class FolderClaim:
         self.cleanup.close()
 
 
-def makeup_of(experiment: Any, spec: Spec, known_files: dict[str, str]) -> Makeup:
-    """All but its first weights."""
+def makeup_of(experiment: Experiment, spec: Spec, known_files: dict[str, str]) -> Makeup:
+    """Returns what the run is made of, except for its first weights."""
     return makeup.of_spec(spec, code=code.of(experiment, spec), **data.of(experiment, known_files))
 
 
 class _Admission:
-    """The first host's part. It changes the folder only once nothing can be refused any more."""
+    """Does the first host's part of a claim.
 
-    def __init__(self, experiment: Any, spec: Spec, folder: storage.Location) -> None:
+    It changes the folder only once nothing can be refused any more.
+    """
+
+    def __init__(self, experiment: Experiment, spec: Spec, folder: storage.Location) -> None:
         self._experiment, self._spec, self._folder = experiment, spec, folder
         self._misfits = functools.partial(fit.misfits, experiment)
         self.lock: FolderLock | None = None
@@ -90,7 +94,7 @@ class _Admission:
         weights_conditions.require_same_model(self._spec, checkpoint, found)
 
     def _begin(self, now: Makeup, *, fresh: bool) -> dict[str, Any]:
-        """The record of a new run."""
+        """Checks the first weights of a new run, and returns the start of its record."""
         if (given := source_of_weights(self._spec.attributes)) is None:
             return now.to_json()
         self.pinned = Pinned(given)
@@ -105,7 +109,7 @@ class _Admission:
         history = msgspec.to_builtins(parent.up_to(found[0]))
         return makeup.descending(parent.at(found[0]), now).to_json() | {"history": history}
 
-    def _resume(self, now: Makeup, there: folder_conditions.Survey) -> dict[str, Any]:
+    def _resume(self, now: Makeup, there: folder_conditions.FolderContents) -> dict[str, Any]:
         folder_conditions.require_same_run(self._spec, now, there, self._misfits, self._last_step)
         self._require_recorded_model(step := max(there.good), there.good[step])
         if there.record is None:
@@ -131,7 +135,7 @@ class _Admission:
         if aside:
             _log.info("Moved the earlier run to %s", aside)
 
-    def _tidy(self, there: folder_conditions.Survey) -> None:
+    def _tidy(self, there: folder_conditions.FolderContents) -> None:
         files = CheckpointFiles(self._folder)
         files.drop_unfinished()
         for step in there.bad:
@@ -142,7 +146,7 @@ class _Admission:
         files.drop_unused_notes(above=max(there.good, default=-1))
 
     def decide(self, *, fresh: bool) -> dict[str, Any]:
-        """The fields of the claim that all hosts need."""
+        """Checks and locks the folder, and returns the parts of the claim that all hosts need."""
         known = data.KnownFiles(self._folder)
         now = makeup_of(self._experiment, self._spec, known.known)
         is_new = fresh or not CheckpointFiles(self._folder).steps()
@@ -168,7 +172,7 @@ class _Admission:
 
 
 def _require_shared(folder: storage.Location, start_id: str) -> None:
-    """Each host writes its own part of a checkpoint."""
+    """Refuses a folder that not all hosts see, since each writes its own part of a checkpoint."""
     mark = folder / f".mark-{start_id}"
 
     def sees_mark() -> bool:
@@ -188,8 +192,10 @@ def _require_shared(folder: storage.Location, start_id: str) -> None:
         )
 
 
-def admit(experiment: Any, spec: Spec, folder: epath.Path, *, fresh: bool = False) -> FolderClaim:
-    """Every host calls this. Raises InputError, with the folder as it was."""
+def admit(
+    experiment: Experiment, spec: Spec, folder: epath.Path, *, fresh: bool = False
+) -> FolderClaim:
+    """Claims the folder on every host. A refusal raises InputError and leaves it as it was."""
     place, warnings = storage.at(folder), collections.deque[str]()
     place.require_direct_access()
     admission = _Admission(experiment, spec, place)

@@ -7,12 +7,14 @@ from typing import Any
 from absl import flags
 from jax.experimental import pjit
 from paxml import tuning_lib
+from praxis import pax_fiddle
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.terms.finding import Finding, error, warning
 from paxml_exps.data import seqio_tasks
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.training.configs import config_parts
 from paxml_exps.training.subclasses import derived
@@ -64,14 +66,14 @@ def _idle(name: str, why: str) -> Finding:
     return warning(None, f"--{name} has no effect: {why}.")
 
 
-def adopt_overrides(experiment: Any) -> None:
+def adopt_overrides(experiment: Experiment) -> None:
     """`--fdl.NAME=VALUE` sets an attribute on the instance, where no check would see it."""
     names = [assignment.partition("=")[0].strip() for assignment in value("fdl_set") or ()]
     if given := {name: vars(experiment).pop(name) for name in names if name in vars(experiment)}:
         experiment.__class__ = derived(type(experiment), (type(experiment),), given, given)
 
 
-def _choice_of_experiment(experiment: Any) -> Iterator[Finding]:
+def _choice_of_experiment(experiment: Experiment) -> Iterator[Finding]:
     sources = _given("exp", "fdl_config", "fdl_config_file", "fdl")
     if len(sources) > 1:
         yield error(None, f"Pax takes --{sources[0]}, and ignores --{sources[1]}. Give only one.")
@@ -104,8 +106,11 @@ def _weights_for(mode: str) -> Iterator[Finding]:
                 yield warning(None, f"{folder} has no checkpoint yet. --mode={mode} waits for one.")
 
 
-def _beyond_praxis(task_p: Any) -> Iterator[Finding]:
-    """Of decoding with the model as it trains, which a user's own decode_datasets() does."""
+def _beyond_praxis(task_p: pax_fiddle.Config) -> Iterator[Finding]:
+    """Finds what Praxis cannot decode in the model as it trains.
+
+    A user's own `decode_datasets()` decodes with that model.
+    """
     if config_parts.stack_of(task_p)[0] is not None:
         yield error(None, "Praxis cannot decode with a pipeline. Use `paxml-exps generate`.")
     positions = getattr(getattr(task_p.model, "lm_tpl", None), "position_emb_tpl", None)
@@ -117,7 +122,7 @@ def _beyond_praxis(task_p: Any) -> Iterator[Finding]:
         )
 
 
-def _work_of(mode: str, experiment: Any) -> Iterator[Finding]:
+def _work_of(mode: str, experiment: Experiment) -> Iterator[Finding]:
     name, task_p = type(experiment).__name__, experiment.task()
     decodes, scores = bool(experiment.decode_datasets()), bool(experiment.eval_datasets())
     nothing = f"{name} has nothing to decode, since its decode_datasets() is empty"
@@ -144,7 +149,7 @@ def _work_of(mode: str, experiment: Any) -> Iterator[Finding]:
         yield error(None, "--mode=infer needs a pmap model whose task() sets infer_writer.")
 
 
-def _without_their_use(experiment: Any) -> Iterator[Finding]:
+def _without_their_use(experiment: Experiment) -> Iterator[Finding]:
     if (given := _given(*_OF_HOSTS)) and not (
         value("multiprocess_gpu") or value("jax_fully_async_checkpoint")
     ):
@@ -171,11 +176,11 @@ def _without_their_use(experiment: Any) -> Iterator[Finding]:
         yield warning(None, f"JOB_DIR ({own}) has no effect: --job_log_dir is {folder}.")
 
 
-def _is_users_own(input_p: Any) -> bool:
+def _is_users_own(input_p: pax_fiddle.Config) -> bool:
     return seqio_tasks.has_own_task(input_p) or not input_p.cls.__module__.startswith("paxml_exps.")
 
 
-def require_effect(experiment: Any) -> None:
+def require_effect(experiment: Experiment) -> None:
     """Refuses a flag without which the result would mislead, and warns of the others."""
     if not _given("job_log_dir"):  # which `paxml.main` demands
         return

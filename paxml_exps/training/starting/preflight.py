@@ -3,11 +3,12 @@
 import logging
 import math
 import os
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import jax
 import seqio
 from paxml import seqio_input
+from praxis import pax_fiddle
 
 from paxml_exps.catalog import checks, figures, inputs
 from paxml_exps.catalog.checks import devices, mixture, repeats
@@ -17,6 +18,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.training import environment
 from paxml_exps.training.conditions import tokenizer
 from paxml_exps.training.configs.built_attributes import in_effect
@@ -41,7 +43,7 @@ def _check_mesh(spec: Spec, mesh: Mesh | None) -> None:
         )
 
 
-def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
+def _check_dataset(input_p: pax_fiddle.Config, vocab_size: int | None) -> None:
     if issubclass(input_p.cls, C4Input):
         name = C4Input.register_task(input_p)
     elif isinstance(input_p.cls, HasOrigin):
@@ -62,11 +64,23 @@ def _check_dataset(input_p: Any, vocab_size: int | None) -> None:
             raise InputError(inputs.too_small(vocab_size, pieces, f"of the task {task.name}"))
 
 
-def _mixture_findings(spec: Spec, experiment: Any) -> list[checks.Finding]:
-    """Also says which of the corpora the run is judged on."""
+@runtime_checkable
+class _HasCorpora(Protocol):
+    def corpora(self) -> object: ...
+
+
+def _with_stores(spec: Spec, experiment: Experiment) -> Spec:
+    """Puts the token stores into DATA, which raw files too have by now."""
+    if isinstance(experiment, _HasCorpora):
+        return spec.overridden({"DATA": experiment.corpora()})
+    return spec
+
+
+def _mixture_findings(spec: Spec, experiment: Experiment) -> list[checks.Finding]:
+    """Checks the stores of a mixture, and logs which of them the run's target is held against."""
     if not getattr(experiment.train_datasets()[0], "mixture", None):
         return []
-    stored = spec.overridden({"DATA": experiment.corpora()})  # raw files have a store by now
+    stored = _with_stores(spec, experiment)
     first = next(iter(experiment.eval_datasets()), None)
     if spec.attributes.get("TARGET_LOG_PPLX") is not None and (
         name := getattr(first, "corpus_name", None)
@@ -75,12 +89,11 @@ def _mixture_findings(spec: Spec, experiment: Any) -> list[checks.Finding]:
     return list(mixture.stores(stored))
 
 
-def _repeats(spec: Spec, experiment: Any) -> list[checks.Finding]:
+def _repeats(spec: Spec, experiment: Experiment) -> list[checks.Finding]:
     is_ours = not spec.has(Trait.UPSTREAM) and spec.traits & {Trait.MLP, Trait.TRANSFORMER}
     if not (is_ours and spec.reads_data):
         return []
-    stored = spec.overridden({"DATA": experiment.corpora()})
-    return list(repeats.heavy(stored, figures.derive(spec)))
+    return list(repeats.heavy(_with_stores(spec, experiment), figures.derive(spec)))
 
 
 def set_precision(allow_tf32: bool) -> None:
@@ -89,7 +102,7 @@ def set_precision(allow_tf32: bool) -> None:
         jax.config.update("jax_default_matmul_precision", None if allow_tf32 else "float32")
 
 
-def preflight(experiment: Any, *, reads_data: bool = True) -> None:
+def preflight(experiment: Experiment, *, reads_data: bool = True) -> None:
     """Raises InputError for a mistake in the attributes, the devices or the data."""
     spec = describe(experiment)
     environment.allow_credentials_for(*spec.attributes.values())

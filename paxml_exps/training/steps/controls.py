@@ -8,7 +8,7 @@ from paxml_exps.catalog.starting import stated_step
 
 
 @dataclasses.dataclass(frozen=True)
-class Controls:
+class RunControls:
     initial: str | None
     initial_weights_only: bool
     initial_step: int | None  # None: the checkpoint's own, or 0 for weights alone
@@ -22,8 +22,8 @@ class Controls:
     is_branch: bool = False  # it also takes over the place in the data
 
     @classmethod
-    def of(cls, spec: Spec, initial: str | None = None) -> "Controls":
-        """`initial` is the very checkpoint, where the attribute may name a run that moves on."""
+    def of(cls, spec: Spec, initial: str | None = None) -> "RunControls":
+        """`initial` is the exact checkpoint, since the attribute may name a run that moves on."""
         a = spec.values
         return cls(
             initial=initial or source_of_weights(spec.attributes),

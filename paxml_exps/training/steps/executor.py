@@ -4,39 +4,53 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from etils import epath
-from paxml import eval_lib, programs, summary_utils
-from praxis import base_layer
+from paxml import eval_lib, partitioning, programs, summary_utils, tasks_lib
+from paxml.train_states import TrainState
+from praxis import base_input, base_layer, pax_fiddle
 
 from paxml_exps import pax_adapter
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.errors import ExpsError, StoppedError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
-from paxml_exps.training import hosts
-from paxml_exps.training.checkpoints.checkpointer import Checkpointer, Hooks
+from paxml_exps.training import hosts, pax_patches
+from paxml_exps.training.checkpoints.checkpointer import Checkpointer, CheckpointHooks
 from paxml_exps.training.evaluation.hooks import Evaluation, EvaluationSchedule
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.feeding import epochs
-from paxml_exps.training.feeding.position import DataPosition, with_facts_of
+from paxml_exps.training.feeding.position import DataPosition, completed_from_record
 from paxml_exps.training.hosts.agreement import StepAgreement
 from paxml_exps.training.hosts.signals import StopRequest
+from paxml_exps.training.starting.claiming import FolderClaim
 from paxml_exps.training.steps import failures
-from paxml_exps.training.steps.controls import Controls
+from paxml_exps.training.steps.controls import RunControls
 from paxml_exps.training.steps.program import GuardedProgram
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.recorder import DivergedError, Recorder, scalar
-from paxml_exps.training.tracking.trackers import RunState
+from paxml_exps.training.tracking.trackers import RunState, Tracker
 from paxml_exps.training.tracking.updates import Updates
-
-if TYPE_CHECKING:
-    from paxml_exps.training.experiment import Experiment
 
 _log = logging.getLogger(__name__)
 
 _SECONDS_FOR_THE_INPUT = 10  # to save its place after a stop, once the weights are safe
+
+
+class ExecutedExperiment(Experiment, Protocol):
+    """An experiment with the further hooks that the executor calls."""
+
+    def claim(self, job_dir: epath.PathLike) -> FolderClaim: ...
+
+    def release(self) -> None: ...
+
+    def evaluations(self) -> list[Evaluation]: ...
+
+    def trackers(self, job_dir: epath.Path) -> list[Tracker]: ...
+
+    def validates_before(self, first_step: int) -> bool: ...
 
 
 class _StopWatcher:
@@ -49,7 +63,7 @@ class _StopWatcher:
         self.train_to_end = getattr(should_stop, "train_to_end", False)
         self.stopped = False
 
-    def __call__(self, *args: Any) -> bool:
+    def __call__(self, *args: object) -> bool:
         # Pax's last argument is the checkpoints' folder, but it knows only the local mirror.
         self.stopped = bool(self._should_stop(*args[:-1], self._checkpoints))
         if self.stopped:
@@ -67,7 +81,7 @@ def _still_at_target(note: CheckpointRecord | None, target: float | None) -> boo
 
 
 class Executor(pax_adapter.Executor):
-    def __init__(self, experiment: "Experiment") -> None:
+    def __init__(self, experiment: ExecutedExperiment) -> None:
         super().__init__()
         self._experiment = experiment
         self._cleanup = contextlib.ExitStack()
@@ -75,28 +89,28 @@ class Executor(pax_adapter.Executor):
         self._watcher: _StopWatcher | None = None
         self._at_target = False
 
-    def has_train_input(self, config: Any, pipeline: Any) -> None:
+    def has_train_input(self, config: pax_fiddle.Config, pipeline: base_input.BaseInput) -> None:
         self._position = DataPosition(config, pipeline, self._claim.makeup.input)
         self._cleanup.callback(self._position.close)
 
     def setup(
         self,
-        jax_task: Any,
-        job_log_dir: Any,
-        checkpointer: Any,
-        partitioner: Any,
-        input_specs_provider: Any,
-        train_input_p: Any,
-        train_program: Any,
-        eval_programs: Sequence[Any],
-        decode_programs: Sequence[Any],
+        jax_task: tasks_lib.SingleTask,
+        job_log_dir: epath.Path,
+        checkpointer: pax_patches.UnbuiltCheckpointer,
+        partitioner: partitioning.Partitioner,
+        input_specs_provider: base_input.BaseInputSpecsProvider,
+        train_input_p: pax_fiddle.Config,
+        train_program: programs.BaseTrainProgram,
+        eval_programs: Sequence[programs.BaseEvalProgram],
+        decode_programs: Sequence[programs.Program],
         early_stopping_fn: Callable[..., bool] | None,
-        **options: Any,
+        **options: object,
     ) -> None:
         with failures.without_traceback():
             self._hooks = self._experiment.evaluations()
             self._claim = self._experiment.claim(job_log_dir)
-        self._controls = Controls.of(self._experiment.spec(), self._claim.initial)
+        self._controls = RunControls.of(self._experiment.spec(), self._claim.initial)
         self._files = CheckpointFiles(self._claim.folder)
         self._request = self._cleanup.enter_context(contextlib.closing(StopRequest()))
         self._cleanup.callback(self._experiment.release)  # which no further signal interrupts
@@ -123,8 +137,8 @@ class Executor(pax_adapter.Executor):
             )
             self._begin(int(scalar(self.train_state.step)))
 
-    def _our_checkpointer(self, unbuilt: Any) -> Checkpointer:
-        hooks = Hooks(
+    def _our_checkpointer(self, unbuilt: pax_patches.UnbuiltCheckpointer) -> Checkpointer:
+        hooks = CheckpointHooks(
             self._claim.facts["run_id"],
             self._claim.start_id,
             self._claim.lock,
@@ -171,11 +185,11 @@ class Executor(pax_adapter.Executor):
     def _restore_position(
         self, step: int, note: CheckpointRecord | None, *, is_resumed: bool
     ) -> None:
-        """From the run's own checkpoint, or from that of a new branch's parent."""
+        """Moves the input to its place in the run's checkpoint, or in a new branch's parent's."""
         parent = epath.Path(str(self._controls.initial)).parent.parent
         folder = self._claim.folder if is_resumed else parent
         if note and "shape" not in note.stream and (record := job_folder.read_typed(folder)):
-            note = with_facts_of(record.at(step), note)
+            note = completed_from_record(record.at(step), note)
         place = CheckpointFiles(folder).notes_of(step)
         self._position.restore(place, step - self._origin, note, self._request.check)
         self.train_input = self._position.pipeline
@@ -228,7 +242,7 @@ class Executor(pax_adapter.Executor):
         )
         program = self.train_program
 
-        def before_first(state: Any, step: int) -> None:
+        def before_first(state: TrainState, step: int) -> None:
             is_plain = type(program) is programs.SingleTaskTrainProgram
             compiles = is_plain and self.partitioner.global_mesh is not None
             if compiles and (shapes := self._position.begin_first_batch()):
@@ -267,11 +281,11 @@ class Executor(pax_adapter.Executor):
             self._position.wait()  # for the one before
         self._position.save(self._files.notes_of(step), step - self._origin)
 
-    def _for_evaluation(self, state: Any) -> Any:
+    def _for_evaluation(self, state: TrainState) -> TrainState:
         use_ema = self.task.train.eval_use_ema_states
         return programs.get_eval_train_state(self.task, state, use_ema)
 
-    def _validate_initial_weights(self, state: Any, step: int) -> None:
+    def _validate_initial_weights(self, state: TrainState, step: int) -> None:
         if not self._experiment.validates_before(step - self._origin):
             return
         self._evaluations.run_all(state, step)
@@ -282,7 +296,7 @@ class Executor(pax_adapter.Executor):
                 step=step,
             )
 
-    def _evaluate(self, hook: Evaluation, state: Any, step: int) -> None:
+    def _evaluate(self, hook: Evaluation, state: TrainState, step: int) -> None:
         self._recorder.wait()  # which raises if the training loss is not finite
         self._recorder.evaluated(scores := hook.run(self._for_evaluation(state), step))
         with self.train_program.summary_writer.as_default():

@@ -29,7 +29,10 @@ class LostHostError(StoppedError):
 
 
 def _hosts() -> ModuleType | None:
-    """Unless it is loaded there are no others, and loading it would import JAX."""
+    """Returns the `hosts` module only if it is loaded, since loading it would import JAX.
+
+    Without it, the run has no other hosts.
+    """
     return sys.modules.get("paxml_exps.training.hosts")
 
 
@@ -40,12 +43,12 @@ def _is_lost_host(problem: BaseException) -> bool:
 
 
 def is_full_disk(problem: BaseException) -> bool:
-    """By the text, since TensorFlow raises its own kinds."""
+    """This also goes by the error's text, since TensorFlow raises errors of its own kinds."""
     return isinstance(problem, storage.FullError) or bool(_FULL_DISK.search(str(problem)))
 
 
 def explained(problem: BaseException, folder: object) -> BaseException:
-    """An ExpsError for the faults that a pod has, and anything else as it is."""
+    """Turns a full disk or a lost host into an ExpsError, and returns any other error as it is."""
     if is_full_disk(problem):
         return ExpsError(
             f"The disk that holds {folder} is full. Free some space, or lower "
@@ -65,7 +68,10 @@ def _under_plain_paxml_main() -> bool:
 
 
 def exit_with(problem: ExpsError) -> NoReturn:
-    """For an entry point. A machine that is being taken away gives a stopped run only seconds."""
+    """Prints the error and exits at once.
+
+    A machine that is being taken away gives a stopped run only seconds.
+    """
     print(problem.report, file=sys.stderr)
     if isinstance(problem, StoppedError) and (hosts := _hosts()):
         leave = hosts.exit_now if isinstance(problem, LostHostError) else hosts.exit_together

@@ -1,11 +1,14 @@
 """Any train program, with our checks between its steps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from paxml import programs
+from etils import epath
+from paxml import partitioning, programs, tasks_lib, trainer_lib
+from paxml.train_states import TrainState
+from praxis import base_input
 
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer
@@ -21,15 +24,15 @@ class GuardedProgram:
 
     def __init__(
         self,
-        program: Any,
+        program: programs.BaseTrainProgram,
         *,
         last_step: int,
         recorder: Recorder,
         checkpointer: Checkpointer,
         agreement: StepAgreement,
         watchdog: hosts.Watchdog,
-        before_first: Callable[[Any, int], None],
-        after_step: Callable[[Any, int], bool],
+        before_first: Callable[[TrainState, int], None],
+        after_step: Callable[[TrainState, int], bool],
         job_dir: object = None,
     ) -> None:
         """`after_step` says whether it did any work."""
@@ -38,12 +41,14 @@ class GuardedProgram:
         self._recorder, self._checkpointer = recorder, checkpointer
         self._agreement, self._watchdog, self._before_first = agreement, watchdog, before_first
         self._steps_run, self._job_dir = 0, job_dir
-        self._summaries: Any = None
+        self._summaries: Mapping[str, jax.Array] | None = None
         self.profiler: Profiler | None = None
         self.stopped_by: str | None = None
         if train_step := getattr(program, "train_step", None):
 
-            def timed(*args: Any, **kwargs: Any) -> Any:
+            def timed(
+                *args: object, **kwargs: object
+            ) -> tuple[int, TrainState, trainer_lib.StepFnOutput]:
                 agreement.step_is_dispatched()
                 result = train_step(*args, **kwargs)
                 self._summaries = getattr(result[-1], "summary_tensors", None)
@@ -55,7 +60,12 @@ class GuardedProgram:
         return getattr(self._program, name)
 
     def setup(
-        self, task: Any, train_input: Any, partitioner: Any, job_dir: Any, *args: Any
+        self,
+        task: tasks_lib.SingleTask,
+        train_input: base_input.BaseInput,
+        partitioner: partitioning.Partitioner,
+        job_dir: epath.Path,
+        *args: object,
     ) -> None:
         self._program.setup(task, train_input, partitioner, job_dir, *args)
         self._train_p = task.train
@@ -71,13 +81,13 @@ class GuardedProgram:
         saved = self._checkpointer.saved_step == step or self._checkpointer.is_writing
         return self._steps_run > 1 and not validated and not saved
 
-    def _rate(self, step: int) -> Callable[[int], Any]:
+    def _rate(self, step: int) -> Callable[[int], jax.Array]:
         """The schedule follows the optimizer's own count, which leaves out skipped updates."""
         known = self._recorder.updates.skipped
         likely = self._rate_at(step - 1 - known)  # from the other thread, it would wait its turn
         return lambda skipped: likely if skipped == known else self._rate_at(step - 1 - skipped)
 
-    def should_run(self, state: Any, step: int) -> bool:
+    def should_run(self, state: TrainState, step: int) -> bool:
         if step >= self._last_step or not self._program.should_run(state, step):
             return False
         self.stopped_by = self._agreement.hold(was_plain_step=self._was_plain(step))
@@ -90,7 +100,7 @@ class GuardedProgram:
         self._watchdog.arm() if self._steps_run else self._watchdog.progress()
         return not self.stopped_by
 
-    def run(self, state: Any, step: int) -> programs.TrainProgramOutput:
+    def run(self, state: TrainState, step: int) -> programs.TrainProgramOutput:
         if not self._steps_run:
             self._before_first(state, step)
             self._recorder.restart_clock()

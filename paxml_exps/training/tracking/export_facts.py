@@ -6,6 +6,7 @@ from typing import Any
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported, job_folder
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.training.tracking import run_tokenizer
@@ -15,7 +16,7 @@ INITIAL_POSITIONS = "initial_positions"
 
 
 def _positions_at(initial: str) -> int | None:
-    """The longest sequence that these weights are known to take. None where a record is lacking."""
+    """Returns the longest sequence that these weights are known to take, if records tell."""
     try:
         record = job_folder.read_record(find_checkpoint(initial)[1].parent.parent)
     except InputError:
@@ -29,7 +30,7 @@ def _positions_at(initial: str) -> int | None:
 
 
 def initial_positions(record: Mapping[str, Any], attributes: Mapping[str, Any]) -> int | None:
-    """The context of the weights that a run started from: 0 if random, and None if unknown."""
+    """Returns the context of a run's first weights: 0 if they were random, None if unknown."""
     if imported.KEY in record:
         return record[imported.KEY]["positions"]
     if known := record.get(INITIAL_POSITIONS):
@@ -39,7 +40,7 @@ def initial_positions(record: Mapping[str, Any], attributes: Mapping[str, Any]) 
 
 
 def to_record(
-    earlier: Mapping[str, Any], experiment: Any, folder: storage.Location
+    earlier: Mapping[str, Any], experiment: Experiment, folder: storage.Location
 ) -> dict[str, Any]:
     """Keeps the tokenizer in `folder`, and returns the facts for run.json.
 

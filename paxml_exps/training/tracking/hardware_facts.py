@@ -1,8 +1,10 @@
 """What run.json says of the devices, and of what `plan` expected of them."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
@@ -11,12 +13,15 @@ from paxml_exps.planning.estimate import estimate
 from paxml_exps.planning.hardware import CHIPS, Target
 from paxml_exps.planning.workload import workload_of
 
+if TYPE_CHECKING:
+    import jax
 
-def slices(devices: Sequence[Any]) -> int:
+
+def slices(devices: Sequence[jax.Device]) -> int:
     return len({getattr(device, "slice_index", 0) for device in devices})
 
 
-def _target(devices: Sequence[Any]) -> Target | None:
+def _target(devices: Sequence[jax.Device]) -> Target | None:
     if (chip := CHIPS.get(GENERATIONS.get(devices[0].device_kind, ""))) is None:
         return None
     axes = zip(*(device.coords for device in devices), strict=True)
@@ -26,7 +31,7 @@ def _target(devices: Sequence[Any]) -> Target | None:
     return target if target.devices == len(devices) else None
 
 
-def to_record(spec: Spec, devices: Sequence[Any]) -> dict[str, Any]:
+def to_record(spec: Spec, devices: Sequence[jax.Device]) -> dict[str, Any]:
     """The formulas know nothing of a class's own code, so such a class gets no `plan`."""
     target, plan = _target(devices), None
     if target and not spec.has(Trait.CUSTOM):

@@ -2,8 +2,8 @@
 
 import logging
 import time
+import types
 from pathlib import Path
-from typing import Any
 
 from paxml_exps.catalog import figures
 from paxml_exps.catalog.attributes import COSINE
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 _LOADED_AT = time.time()
 
 
-def require_library() -> Any:
+def require_library() -> types.ModuleType:
     try:
         from mlperf_logging.mllog import mllog
     except ImportError:
@@ -30,7 +30,7 @@ def require_library() -> Any:
 
 
 def _settings(spec: Spec, platform: str) -> dict[str, object]:
-    """As the run has them, whatever the rules ask for."""
+    """Returns the settings as the run has them, whatever the benchmark's rules ask for."""
     a, found = spec.values, figures.derive(spec)
     schedule, mesh, batch = found.schedule, found.mesh, found.global_batch
     if not (schedule and mesh and batch):

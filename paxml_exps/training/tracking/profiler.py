@@ -2,22 +2,25 @@
 
 import logging
 import time
-from typing import Any
 
 import jax
 from etils import epath
+from paxml import tasks_lib
+from paxml.train_states import TrainState
 
 _log = logging.getLogger(__name__)
 
 
 class Profiler:
-    def __init__(self, train_p: Any, job_dir: epath.Path, shown_as: object = None) -> None:
+    def __init__(
+        self, train_p: tasks_lib.SingleTask.Train, job_dir: epath.Path, shown_as: object = None
+    ) -> None:
         """`shown_as` is the job folder, where `job_dir` is its mirror on this machine."""
         self._shown = f"{shown_as or job_dir}/summaries/train/plugins/profile"
         self._train_p, self._folder = train_p, job_dir / "summaries" / "train"
         self._began: float | None = None
 
-    def before_step(self, step: int, state: Any) -> None:
+    def before_step(self, step: int, state: TrainState) -> None:
         """`step` is the number of updates done."""
         first = self._train_p.profiler_capture_step
         if self._began is not None:

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from paxml_exps.training.tracking.updates import Gradients, Updates
 
 _SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
 
+_Rate: TypeAlias = jax.Array | Callable[[int], jax.Array]
+
 
 class DivergedError(ExpsError):
     def __init__(self, message: str, step: int = 0) -> None:
@@ -26,8 +28,8 @@ class DivergedError(ExpsError):
         self.step = step
 
 
-def scalar(value: Any) -> float:
-    """The value of a replicated array, under pjit or pmap."""
+def scalar(value: jax.Array | float) -> float:
+    """Returns the value of a replicated array, under pjit or pmap."""
     local = value.addressable_data(0) if isinstance(value, jax.Array) else value
     return float(np.asarray(local).flat[0])
 
@@ -89,11 +91,11 @@ class Recorder:
     def step(
         self,
         step: int,
-        loss: Any,
+        loss: jax.Array,
         tokens: int,
-        learning_rate: Any | None,
+        learning_rate: _Rate | None,
         gradients: Gradients | None = None,
-        loads: dict[str, list[Any]] | None = None,
+        loads: dict[str, list[jax.Array]] | None = None,
     ) -> None:
         """`learning_rate`, on summary steps, may be a function of the updates skipped so far."""
         gradients = gradients or Gradients([], [])
@@ -106,11 +108,11 @@ class Recorder:
     def _record(
         self,
         step: int,
-        device_loss: Any,
+        device_loss: jax.Array,
         tokens: int,
-        rate: Any | None,
+        rate: _Rate | None,
         gradients: Gradients,
-        loads: dict[str, list[Any]],
+        loads: dict[str, list[jax.Array]],
         dispatching: float,
     ) -> None:
         if self._has_failed:

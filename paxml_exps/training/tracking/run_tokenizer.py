@@ -13,6 +13,7 @@ from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported, job_folder, kept_tokenizer
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.formats.kept_tokenizer import ImportedModel, Separators
@@ -25,8 +26,8 @@ Record = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
-    """What a run inherits from the folders that its first weights came from."""
+class TokenizerOrigin:
+    """A run inherits this from the folders that its first weights came from."""
 
     tokenizer: storage.Location | None = None
     imported: ImportedModel | None = None
@@ -41,26 +42,26 @@ def parent_of(record: Record) -> str | None:
     return os.path.join(record.get("working_directory", ""), os.path.expanduser(initial))
 
 
-def origin_of(record: Record, folder: storage.Location | None = None) -> Origin:
-    """From the nearest folder that has its own tokenizer, beginning with the run's `folder`."""
+def origin_of(record: Record, folder: storage.Location | None = None) -> TokenizerOrigin:
+    """Looks for the nearest folder with a tokenizer, from the run's `folder` up its ancestors."""
     for _ in range(_MOST_ANCESTORS):
         if about := record.get(imported.KEY):
             model = ImportedModel(about["model_type"], about.get("dtype"))
-            return Origin(folder and folder / about["tokenizer"], model)
+            return TokenizerOrigin(folder and folder / about["tokenizer"], model)
         if folder and (kept := kept_tokenizer.find(folder)):
-            return Origin(kept.file, kept.note.imported, kept.note.unread)
+            return TokenizerOrigin(kept.file, kept.note.imported, kept.note.unread)
         if not (parent := parent_of(record)):
             break
         try:
             folder = storage.at(find_checkpoint(parent)[1].parent.parent)
             record = job_folder.read_record(folder)
         except InputError:
-            return Origin(unread=parent)
-    return Origin()
+            return TokenizerOrigin(unread=parent)
+    return TokenizerOrigin()
 
 
-def stores_separators(experiment: Any) -> Separators | None:
-    """Those of the token store that the experiment trains on. None if it has none within reach."""
+def stores_separators(experiment: Experiment) -> Separators | None:
+    """Returns the ids around the documents of the experiment's token store, if it can be read."""
     data = getattr(experiment.train_datasets()[0], "data", None)
     if not isinstance(data, str):
         data = inputs.main_corpus(experiment.spec().attributes.get("DATA"))
@@ -70,8 +71,11 @@ def stores_separators(experiment: Any) -> Separators | None:
     return Separators(bos_id, store.tokenizer.eos_id, store.eos_after_documents)
 
 
-def _separators(experiment: Any, record: Record) -> Separators | None:
-    """For a folder without a copy. None where the tokenizer's own settings decide."""
+def _separators(experiment: Experiment, record: Record) -> Separators | None:
+    """Works out the ids around documents for a folder that keeps no copy of its tokenizer.
+
+    None leaves them to the tokenizer's own settings.
+    """
     if imported.KEY in record or (
         BOS_ID not in record and record.get("input", {}).get("is_stored")
     ):
@@ -83,8 +87,8 @@ def _separators(experiment: Any, record: Record) -> Separators | None:
     return Separators(record.get(BOS_ID, found.bos_id), found.eos_id, adds_eos)
 
 
-def _companions(file: str, content: bytes, origin: Origin) -> dict[str, bytes]:
-    """Those beside the file, unless the origin has the same tokenizer with these and more."""
+def _companions(file: str, content: bytes, origin: TokenizerOrigin) -> dict[str, bytes]:
+    """Returns the files beside a tokenizer's, or the origin's if it has all of these and more."""
     own = kept_tokenizer.companions_of(file)
     theirs = origin.tokenizer and origin.tokenizer.read_if_present()
     if not (origin.tokenizer and theirs and encoders.are_alike(content, theirs)):
@@ -95,9 +99,9 @@ def _companions(file: str, content: bytes, origin: Origin) -> dict[str, bytes]:
 
 
 def settings_of(
-    experiment: Any, record: Record, file: str, content: bytes
+    experiment: Experiment, record: Record, file: str, content: bytes
 ) -> tuple[dict[str, bytes], Separators | None]:
-    """The files that belong to the experiment's tokenizer, and the ids around its documents.
+    """Returns the files of the experiment's tokenizer, and the ids around its documents.
 
     `record` is run.json, or empty for a run that is only starting.
     """
@@ -107,7 +111,7 @@ def settings_of(
     return _companions(file, content, origin), _separators(experiment, record)
 
 
-def _file_of(experiment: Any) -> str | None:
+def _file_of(experiment: Experiment) -> str | None:
     """An input of the user's own may name anything as its tokenizer, and trains all the same."""
     if input_tokenizer.is_of_ours(experiment.train_datasets()[0]):
         return input_tokenizer.tokenizer_file(experiment)
@@ -118,8 +122,11 @@ def _file_of(experiment: Any) -> str | None:
     return None
 
 
-def keep(experiment: Any, earlier: Record, folder: storage.Location) -> None:
-    """`earlier` is the run's record if it resumes, and then what it has kept stays."""
+def keep(experiment: Experiment, earlier: Record, folder: storage.Location) -> None:
+    """Copies the tokenizer into `folder`.
+
+    A resumed run, with its `earlier` record, keeps its copy.
+    """
     if (file := _file_of(experiment)) is None:
         return
     content = storage.at(file).read()
@@ -129,12 +136,14 @@ def keep(experiment: Any, earlier: Record, folder: storage.Location) -> None:
         kept = kept_tokenizer.noted(folder) if earlier else None
     before = kept.note if kept and kept.note.sha256 == digest else None
     if before and not before.unread and kept_tokenizer.find(folder):
-        origin, companions = Origin(), dict[str, bytes]()
+        origin, companions = TokenizerOrigin(), dict[str, bytes]()
     else:
         origin = origin_of(earlier or {"attributes": experiment.spec().attributes})
         companions = _companions(file, content, origin)
     if before:
-        origin = Origin(None, before.imported or origin.imported, before.unread and origin.unread)
+        origin = TokenizerOrigin(
+            None, before.imported or origin.imported, before.unread and origin.unread
+        )
     separators = stores_separators(experiment) or Separators()
     note = kept_tokenizer.Note(name, digest, separators, origin.imported, origin.unread)
     replaces = not earlier or bool(kept and not before)

@@ -1,14 +1,13 @@
 """What a run reports, and the interface of whatever listens."""
 
 import dataclasses
-from typing import Any
 
 from paxml_exps.formats.record import RunState as RunState
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """Update number `step`, counted from 1: the loss of its batch, and the rate it applied."""
+    """Reports update number `step`, counted from 1: its batch's loss, and the rate it applied."""
 
     step: int
     loss: float
@@ -27,7 +26,7 @@ class Summary:
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
-    """A pass over a validation set, after `step` updates."""
+    """Reports a pass over a validation set, after `step` updates."""
 
     step: int
     eval_log_pplx: float
@@ -38,20 +37,23 @@ class Validation:
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """What an evaluation found after `step` updates. A subclass adds a field for each figure."""
+    """Holds an evaluation's result after `step` updates.
+
+    A subclass adds a field for each figure.
+    """
 
     step: int
 
     def _figures(self) -> dict[str, float]:
         return {key: value for key, value in vars(self).items() if key != "step"}
 
-    def row(self) -> dict[str, Any]:
-        """For metrics.jsonl, with names that stand apart from a run's other figures."""
+    def row(self) -> dict[str, object]:
+        """Returns a row for metrics.jsonl, with the class's name before that of each figure."""
         prefix = type(self).__name__.lower()
-        return {"step": self.step} | {f"{prefix}_{k}": v for k, v in self._figures().items()}
+        return {"step": self.step, **{f"{prefix}_{k}": v for k, v in self._figures().items()}}
 
     def curves(self) -> dict[str, float]:
-        """For TensorBoard, which draws no counts."""
+        """Returns the figures that TensorBoard draws, which are those that are no counts."""
         name, figures = type(self).__name__, self._figures().items()
         return {f"{name}/{key}": value for key, value in figures if isinstance(value, float)}
 
@@ -62,7 +64,7 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True)
 class HellaSwag(Scores):
-    """The shares of the items whose right ending has the lowest summed and mean loss."""
+    """Holds the shares of the items whose right ending has the lowest summed and mean loss."""
 
     items: int
     acc: float
@@ -84,24 +86,24 @@ class Tracker:
         """Training begins from `step`, which is above 0 after a resume."""
 
     def step(self, step: int, loss: float, tokens_per_second: float) -> None:
-        """Every step, as the devices finish it."""
+        """This is called for every step, as the devices finish it."""
 
     def summary(self, summary: Summary) -> None:
-        """Every SUMMARY_INTERVAL_STEPS, and the last step."""
+        """This is called every SUMMARY_INTERVAL_STEPS, and after the last step."""
 
     def validation(self, validation: Validation) -> None:
         pass
 
     def evaluated(self, scores: Scores) -> None:
-        """What each of the experiment's `evaluations` finds."""
+        """This is called with each result of the experiment's `evaluations`."""
         if isinstance(scores, HellaSwag):
             self.hellaswag(scores)
 
     def hellaswag(self, score: HellaSwag) -> None:
-        """For a tracker that wants no other scores."""
+        """Override this in place of `evaluated` to get only HellaSwag's scores."""
 
     def notice(self, step: int, text: str) -> None:
-        """A warning that belongs in the run's record: a damaged checkpoint, a slow host."""
+        """This is called with each warning for the run's record, such as one of a slow host."""
 
     def finish(self, state: RunState, step: int) -> None:
         pass

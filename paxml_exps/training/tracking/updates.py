@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any
+
+import jax
 
 _log = logging.getLogger(__name__)
 
@@ -12,14 +13,14 @@ _STILL_STEPS = 10  # with no gradient at all, before a warning
 
 @dataclasses.dataclass(frozen=True)
 class Gradients:
-    """Of one step, still on the devices. A learner with several optimizers has several of each."""
+    """Holds one step's figures, still on the devices. Each optimizer of a learner has its own."""
 
-    norms: list[Any]
-    are_valid: list[Any]
+    norms: list[jax.Array]
+    are_valid: list[jax.Array]
 
     @classmethod
-    def among(cls, summaries: Mapping[str, Any] | None) -> "Gradients":
-        def named(part: str) -> list[Any]:
+    def among(cls, summaries: Mapping[str, jax.Array] | None) -> "Gradients":
+        def named(part: str) -> list[jax.Array]:
             items = (summaries or {}).items()
             return [value for key, value in items if key.startswith("learning/") and part in key]
 
@@ -68,7 +69,7 @@ class Updates:
 
     @property
     def verdict(self) -> str | None:
-        """Why the run must end."""
+        """Says why the run must end, or is None if it may go on."""
         if not self._most_in_a_row or self.in_a_row < self._most_in_a_row:
             return None
         return (

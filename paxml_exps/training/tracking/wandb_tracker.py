@@ -1,17 +1,22 @@
 """Weights & Biases, on a thread of its own so that it can neither stop nor stall the training."""
 
+from __future__ import annotations
+
 import logging
 import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from etils import epath
 
 from paxml_exps.cache import folder_for
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
+
+if TYPE_CHECKING:
+    from wandb import Run
 
 _log = logging.getLogger(__name__)
 
@@ -23,10 +28,10 @@ class WandbTracker(Tracker):
 
     def __init__(self, job_dir: epath.Path, spec: Spec, run_id: str) -> None:
         self._job_dir, self._spec, self._run_id = job_dir, spec, run_id
-        self._calls: queue.SimpleQueue[Callable[[Any], None] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[Run], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="W&B", daemon=True)
 
-    def _open(self) -> Any:
+    def _open(self) -> Run:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
@@ -60,7 +65,7 @@ class WandbTracker(Tracker):
                 "it is not installed. Run `pip install wandb`." if is_absent else problem,
             )
 
-    def _send(self, call: Callable[[Any], None] | None) -> None:
+    def _send(self, call: Callable[[Run], None] | None) -> None:
         if self._thread.is_alive():
             self._calls.put(call)
 
@@ -83,7 +88,7 @@ class WandbTracker(Tracker):
         self._send(lambda run: run.log(scores.row()))
 
     def finish(self, state: RunState, step: int) -> None:
-        def close(run: Any) -> None:
+        def close(run: Run) -> None:
             run.summary["state"] = state.value
             if state is RunState.PREEMPTED:
                 run.mark_preempting()
