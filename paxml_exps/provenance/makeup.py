@@ -1,10 +1,11 @@
 """The makeup of a start: from its Spec, and from the record of the run that it goes on with."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from paxml_exps import storage, version
-from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, Fact
+from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, Fact, source_of_weights
 from paxml_exps.catalog.checks import effect
 from paxml_exps.catalog.spec import ACCEPT, CODE, Spec, Trait
 from paxml_exps.errors import InputError
@@ -60,6 +61,14 @@ def first_weights(given: str, step: int, checkpoint: storage.Address) -> FirstWe
     if (note := checkpoint_files.note_in(checkpoint)) is None:
         return FirstWeights(given, step)
     return FirstWeights(given, step, note.weights, note.run_id)
+
+
+def parent_of(attributes: Mapping[str, object], working_directory: str = "") -> str | None:
+    """Returns the checkpoint or folder that a run started from, as a path that holds from here."""
+    initial = source_of_weights(attributes)
+    if not initial or "://" in initial:
+        return initial
+    return os.path.join(working_directory, os.path.expanduser(initial))
 
 
 def of_weights(step: int, checkpoint: storage.Address) -> Makeup | None:

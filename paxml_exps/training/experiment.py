@@ -177,7 +177,7 @@ class Experiment(base_experiment.BaseExperiment):
         facts, mirror = (taken.facts, taken.mirror) if taken else ({}, None)
         trackers: list[Tracker] = [JobFolder(job_dir, spec, facts, mirror)]
         if self.WANDB_PROJECT and self.WANDB_MODE != "disabled":
-            trackers.append(WandbTracker(job_dir, spec, facts["run_id"]))
+            trackers.append(WandbTracker(job_dir, spec, str(facts["run_id"])))
         return trackers
 
     def get_input_specs_provider_params(self) -> pax_fiddle.Config:

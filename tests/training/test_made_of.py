@@ -119,6 +119,16 @@ def test_a_start_that_trains_nothing_changes_nothing(job, flags, trained):
     assert (record["state"], record["attributes"]) == ("failed", json.loads(before)["attributes"])
 
 
+def test_an_old_records_parent_in_the_home_folder_is_checked(job, flags, trained, monkeypatch):
+    monkeypatch.setenv("HOME", str(trained.parent))
+    record = run_record(job)  # which has no `first_weights`, like those of formats 1 and 2
+    record["attributes"]["INITIAL_WEIGHTS"] = f"~/{trained.name}"
+    (job / "run.json").write_text(json.dumps(record))
+    other = shutil.copytree(trained, job.with_name("other"))
+    assert "the first weights: ~/job there" in refusal(job, **flags, INITIAL_WEIGHTS=str(other))
+    claim(job, **flags, INITIAL_WEIGHTS=str(trained))
+
+
 def test_what_cannot_change_the_result_needs_no_flag(job, flags, stores, tmp_path):
     moved = [str(shutil.copytree(store, tmp_path / Path(store).name)) for store in stores]
     free = {"ICI_MESH_SHAPE": [1, 4, 1], "EVAL_INTERVAL_STEPS": 3, "CHECKPOINT_MAX_TO_KEEP": 9}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -85,7 +84,7 @@ def _is_its_source(earlier: RunRecord, given: str) -> bool:
     with contextlib.suppress(InputError):
         step, checkpoint = find_checkpoint(given)
         if first is None:  # formats 1 and 2 know it only by its path
-            named = named if "://" in named else os.path.join(earlier.working_directory, named)
+            named = makeup.parent_of(earlier.attributes, earlier.working_directory) or named
             return find_checkpoint(named)[1].parent == checkpoint.parent
         found = makeup.first_weights(given, step, checkpoint)
         is_whole_run = checkpoint.name != storage.at(given).name

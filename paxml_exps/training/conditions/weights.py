@@ -43,8 +43,9 @@ def _is_alike(checkpoint: epath.Path, now: Makeup) -> bool:
     from paxml_exps.data.store import encoders  # whose libraries most launches do not need
 
     folder, ours = storage.at(checkpoint.parent.parent), now.attributes.get("TOKENIZER")
-    about, kept = job_folder.read_record(folder).get(imported.KEY), kept_tokenizer.find(folder)
-    theirs = folder / about["tokenizer"] if about else kept.file if kept else None
+    record, kept = job_folder.read_typed(folder), kept_tokenizer.find(folder)
+    about = record.imported if record else None
+    theirs = folder / about.tokenizer if about else kept.file if kept else None
     files = (theirs, storage.at(ours) if ours else None)
     there, here = (file.read_if_present() if file else None for file in files)
     return bool(there and here and encoders.are_alike(there, here))
@@ -78,7 +79,7 @@ def _require_branch(
     spec: Spec, now: Makeup, step: int, checkpoint: epath.Path, job_dir: storage.Address
 ) -> None:
     given = spec.values.BRANCH_FROM
-    if imported.KEY in job_folder.read_record(checkpoint.parent.parent):
+    if (record := job_folder.read_typed(checkpoint.parent.parent)) and record.imported:
         raise InputError(f"{given} holds no run to go on with. {imported.how_to_train(given)}")
     if (parent := makeup.of_weights(step, checkpoint)) is None:
         return

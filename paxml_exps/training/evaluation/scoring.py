@@ -89,7 +89,7 @@ def restored(
 
 def _other_set(input_p: pax_fiddle.Config, job_dir: epath.Path) -> str | None:
     """Returns the set's digest, if the run is known to have been validated on other data."""
-    recorded = job_folder.read_record(job_dir).get("validation")
+    recorded = record.validation if (record := job_folder.read_typed(job_dir)) else {}
     if not (recorded and isinstance(input_p.cls, HasOrigin)):
         return None
     digest = input_p.cls.origin(input_p).data

@@ -21,6 +21,7 @@ from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.data.readers.corpus import C4_VALIDATION
 from paxml_exps.errors import InputError
 from paxml_exps.formats import job_folder
+from paxml_exps.formats.metrics_file import Row
 from paxml_exps.training import hosts
 from paxml_exps.training.evaluation import validation_sets
 from paxml_exps.training.tracking.trackers import Validation
@@ -41,7 +42,7 @@ class ValidationLimits:
     batches_between_lines: int | None = None
 
 
-def _first_rows(job_dir: epath.Path, name: str) -> list[dict[str, Any]]:
+def _first_rows(job_dir: epath.Path, name: str) -> list[Row]:
     """Returns the validations of one set among the first rows of metrics.jsonl."""
     try:
         start = (storage.at(str(job_dir)) / job_folder.METRICS_FILE).read(0, _FIRST_ROWS_BYTES)

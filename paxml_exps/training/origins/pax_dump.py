@@ -40,7 +40,7 @@ def _meant(value: str) -> object:
 
 
 def _is_of_last_start(before: Makeup, folder: epath.Path) -> bool:
-    last = job_folder.read_record(folder)["attributes"]
+    last = (job_folder.read_typed(folder) or before).attributes
     return not weights_meaning.differences(before.attributes, last, is_same_class=True)
 
 

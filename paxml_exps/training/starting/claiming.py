@@ -7,7 +7,6 @@ import functools
 import logging
 import time
 import uuid
-from typing import Any
 
 import jax
 import msgspec
@@ -21,7 +20,7 @@ from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import CheckpointFiles
 from paxml_exps.formats.pins import Pinned
-from paxml_exps.formats.record import Makeup
+from paxml_exps.formats.record import Ending, Makeup
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.comparison import changed_attributes
 from paxml_exps.storage.lock import LEASE_FILE, FolderLock
@@ -42,8 +41,10 @@ _SECONDS_TO_SEE_A_FILE = 70  # NFS may remember for a minute that a file is abse
 @dataclasses.dataclass(frozen=True)
 class FolderClaim:
     folder: epath.Path
-    facts: dict[str, Any]  # for run.json: `run_id`, the makeup, and those of *_facts.py
-    earlier: dict[str, Any]  # how the run last ended, if it resumes: `state`, `step`, `first_step`
+    run_id: str
+    facts: dict[str, object]  # for run.json: `run_id`, the makeup, and those of *_facts.py
+    earlier: Ending | None  # how the run last ended, if it resumes
+    first_step: int  # at which its first start began, if it resumes
     initial: str | None  # the checkpoint that a new run starts from
     pinned: Pinned | None  # that one, on the first host
     lock: FolderLock | None  # on the first host
@@ -60,9 +61,24 @@ class FolderClaim:
         self.cleanup.close()
 
 
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 def makeup_of(experiment: Experiment, spec: Spec, known_files: dict[str, str]) -> Makeup:
     """Returns what the run is made of, except for its first weights."""
     return makeup.of_spec(spec, code=code.of(experiment, spec), **data.of(experiment, known_files))
+
+
+class _Decision(msgspec.Struct, frozen=True):
+    """These are the fields of a claim that the first host sends to all."""
+
+    run_id: str
+    facts: dict[str, object]
+    earlier: Ending | None
+    first_step: int
+    initial: str | None
+    start_id: str
 
 
 class _Admission:
@@ -93,14 +109,21 @@ class _Admission:
         )
         weights_conditions.require_same_model(self._spec, checkpoint, found)
 
-    def _begin(self, now: Makeup, *, fresh: bool) -> dict[str, Any]:
+    def _begin(self, now: Makeup, *, fresh: bool) -> dict[str, object]:
         """Checks the first weights of a new run, and returns the start of its record."""
         if (given := source_of_weights(self._spec.attributes)) is None:
             return now.to_json()
         self.pinned = Pinned(given)
         found = self.pinned.step, self.pinned.checkpoint
-        how: Any = {"misfits": self._misfits, "last_step": self._last_step, "fresh": fresh}
-        weights_conditions.require_start_from(self._spec, now, found, self._folder, **how)
+        weights_conditions.require_start_from(
+            self._spec,
+            now,
+            found,
+            self._folder,
+            misfits=self._misfits,
+            last_step=self._last_step,
+            fresh=fresh,
+        )
         self._require_recorded_model(*found)
         now = now.replaced(first_weights=makeup.first_weights(given, *found))
         parent = self._spec.values.BRANCH_FROM and job_folder.read_typed(found[1].parent.parent)
@@ -109,7 +132,7 @@ class _Admission:
         history = msgspec.to_builtins(parent.up_to(found[0]))
         return makeup.descending(parent.at(found[0]), now).to_json() | {"history": history}
 
-    def _resume(self, now: Makeup, there: folder_conditions.FolderContents) -> dict[str, Any]:
+    def _resume(self, now: Makeup, there: folder_conditions.FolderContents) -> dict[str, object]:
         folder_conditions.require_same_run(self._spec, now, there, self._misfits, self._last_step)
         self._require_recorded_model(step := max(there.good), there.good[step])
         if there.record is None:
@@ -145,7 +168,7 @@ class _Admission:
             )
         files.drop_unused_notes(above=max(there.good, default=-1))
 
-    def decide(self, *, fresh: bool) -> dict[str, Any]:
+    def decide(self, *, fresh: bool) -> _Decision:
         """Checks and locks the folder, and returns the parts of the claim that all hosts need."""
         known = data.KnownFiles(self._folder)
         now = makeup_of(self._experiment, self._spec, known.known)
@@ -157,18 +180,17 @@ class _Admission:
         facts = facts or self._begin(now, fresh=False)  # an earlier --fresh has just emptied it
         self._tidy(there)
         known.save()
-        record, ended = there.record, dict[str, Any]()
-        if record:
-            ended = {"state": record.state.value, "step": record.step}
-            ended |= {"first_step": record.starts[0].step} if record.starts else {}
+        record = there.record
         earlier = job_folder.read_record(self._folder) if record else {}
-        facts["run_id"] = earlier.get("run_id") or uuid.uuid4().hex[:12]
-        return {
-            "facts": facts | export_facts.to_record(earlier, self._experiment, self._folder),
-            "earlier": ended,
-            "initial": str(self.pinned.checkpoint) if self.pinned and not there.good else None,
-            "start_id": uuid.uuid4().hex[:12],
-        }
+        facts["run_id"] = run_id = record.run_id if record and record.run_id else _new_id()
+        return _Decision(
+            run_id=run_id,
+            facts=facts | export_facts.to_record(earlier, self._experiment, self._folder),
+            earlier=Ending(record.state, record.step) if record else None,
+            first_step=record.starts[0].step if record and record.starts else 0,
+            initial=str(self.pinned.checkpoint) if self.pinned and not there.good else None,
+            start_id=_new_id(),
+        )
 
 
 def _require_shared(folder: storage.Location, start_id: str) -> None:
@@ -202,14 +224,15 @@ def admit(
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(admission.release)
         cleanup.enter_context(noting_warnings(warnings))
-        decided = hosts.from_first(lambda: admission.decide(fresh=fresh))
+        sent = hosts.from_first(lambda: msgspec.to_builtins(admission.decide(fresh=fresh)))
+        decided = msgspec.convert(sent, _Decision)
         if hosts.several():
-            _require_shared(place, decided["start_id"])
+            _require_shared(place, decided.start_id)
         lock = admission.lock
         mirror = job_folder.mirror_of(place, lock.require_held if lock else lambda: None)
         cleanup.callback(mirror.close)
         cleanup.enter_context(pax_patches.writing_locally(folder, mirror.path))
-        decided["facts"] |= hardware_facts.to_record(spec, jax.devices())
+        decided.facts.update(hardware_facts.to_record(spec, jax.devices()))
         return FolderClaim(
             folder=folder,
             pinned=admission.pinned,
@@ -217,5 +240,5 @@ def admit(
             mirror=mirror,
             warnings=warnings,
             cleanup=cleanup.pop_all(),
-            **decided,
+            **msgspec.structs.asdict(decided),
         )

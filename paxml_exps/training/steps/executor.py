@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from etils import epath
 from paxml import eval_lib, partitioning, programs, summary_utils, tasks_lib
@@ -17,6 +17,7 @@ from paxml_exps.errors import ExpsError, StoppedError
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
+from paxml_exps.formats.record import Ending
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer, CheckpointHooks
 from paxml_exps.training.evaluation.hooks import Evaluation, EvaluationSchedule
@@ -139,7 +140,7 @@ class Executor(pax_adapter.Executor):
 
     def _our_checkpointer(self, unbuilt: pax_patches.UnbuiltCheckpointer) -> Checkpointer:
         hooks = CheckpointHooks(
-            self._claim.facts["run_id"],
+            self._claim.run_id,
             self._claim.start_id,
             self._claim.lock,
             after_copy=self._save_position,
@@ -158,9 +159,9 @@ class Executor(pax_adapter.Executor):
         note = self.checkpointer.note if goes_on else None
         # The step at which the run took its first batch.
         self._origin = step - note.batches if note else 0 if goes_on else step
-        facts = self._claim.facts["attributes"]  # a resume need not name its first weights again
+        facts = self._claim.makeup.attributes  # a resume need not name its first weights again
         if is_resumed and not note and source_of_weights(facts) and not facts.get("BRANCH_FROM"):
-            self._origin = earlier.get("first_step", 0)
+            self._origin = self._claim.first_step
         self._position.begin_at(self._origin)
         self._at_target = is_resumed and _still_at_target(note, self._controls.target)
         if self._at_target:
@@ -221,10 +222,10 @@ class Executor(pax_adapter.Executor):
         if self._record:
             self._record.stood_still_to_save(seconds)
 
-    def _announce_resume(self, step: int, earlier: dict[str, Any]) -> None:
-        if earlier.get("state") in (RunState.RUNNING, RunState.FAILED):
-            how = "was killed" if earlier["state"] == RunState.RUNNING else "failed"
-            _log.warning("The last start %s at step %d or later.", how, max(earlier["step"], step))
+    def _announce_resume(self, step: int, earlier: Ending | None) -> None:
+        if earlier and earlier.state in (RunState.RUNNING, RunState.FAILED):
+            how = "was killed" if earlier.state == RunState.RUNNING else "failed"
+            _log.warning("The last start %s at step %d or later.", how, max(earlier.step, step))
         _log.info("Resuming from the checkpoint of step %d.", step)
 
     def _guard(self, total: int) -> None:
@@ -304,7 +305,8 @@ class Executor(pax_adapter.Executor):
                 summary_utils.write_summary_tensor(step, name, value, base_layer.SummaryType.SCALAR)
 
     def _diverged(self, problem: DivergedError) -> DivergedError:
-        good = self.checkpointer.after_divergence(problem.step, self._claim.earlier.get("step", 0))
+        reached_before = self._claim.earlier.step if self._claim.earlier else 0
+        good = self.checkpointer.after_divergence(problem.step, reached_before)
         kept = "" if good is None else f" The last good checkpoint is that of step {good}."
         return DivergedError(
             f"{problem} Lower LEARNING_RATE, or lengthen the warm-up.{kept}", problem.step

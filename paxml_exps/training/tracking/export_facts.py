@@ -9,6 +9,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported, job_folder
 from paxml_exps.formats.checkpoint_files import find_checkpoint
+from paxml_exps.provenance import makeup
 from paxml_exps.training.tracking import run_tokenizer
 from paxml_exps.training.tracking.run_tokenizer import BOS_ID, EOS_ID
 
@@ -35,7 +36,7 @@ def initial_positions(record: Mapping[str, Any], attributes: Mapping[str, Any]) 
         return record[imported.KEY]["positions"]
     if known := record.get(INITIAL_POSITIONS):
         return known
-    initial = run_tokenizer.parent_of({**record, "attributes": attributes})
+    initial = makeup.parent_of(attributes, record.get("working_directory", ""))
     return _positions_at(initial) if initial else 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import InputError
@@ -31,7 +31,7 @@ def _target(devices: Sequence[jax.Device]) -> Target | None:
     return target if target.devices == len(devices) else None
 
 
-def to_record(spec: Spec, devices: Sequence[jax.Device]) -> dict[str, Any]:
+def to_record(spec: Spec, devices: Sequence[jax.Device]) -> dict[str, object]:
     """The formulas know nothing of a class's own code, so such a class gets no `plan`."""
     target, plan = _target(devices), None
     if target and not spec.has(Trait.CUSTOM):

@@ -48,11 +48,11 @@ class JobFolder(Tracker):
         self,
         folder: storage.Address,
         spec: Spec,
-        facts: Mapping[str, Any] | None = None,
+        facts: Mapping[str, object] | None = None,
         mirror: Mirror | None = None,
     ) -> None:
         self._folder, self._spec, self._shared_mirror = storage.at(folder), spec, mirror
-        self._facts: dict[str, Any] = {
+        self._facts: dict[str, object] = {
             "format_version": FORMAT_VERSION,
             **makeup.of_spec(spec).to_json(),
             "history": [],
@@ -61,11 +61,11 @@ class JobFolder(Tracker):
         }
         self._written = self._facts  # the earlier record, until this start has a result
         self._diary: dict[str, Any] = {"starts": [], "notices": []}
-        self._changed: dict[str, list[Any]] = {}
+        self._changed: dict[str, list[object]] = {}
         self._is_idle = False  # the run had ended, and this start has nothing to add
         self._saved_at, self._recorded_step = 0.0, 0
         self._clock = clock.StartClock()
-        self._this_start: dict[str, Any] = {}  # its entry in `starts`
+        self._this_start: dict[str, object] = {}  # its entry in `starts`
         self.unsent_before: Unsent | None = None  # from the checkpoint that it resumes
 
     def _save(self, state: RunState, step: int) -> None:
@@ -86,14 +86,14 @@ class JobFolder(Tracker):
             self._written, self._this_start["changed"] = self._facts, self._changed
             self._save_running(self._recorded_step)
 
-    def _append(self, row: dict[str, Any]) -> None:
+    def _append(self, step: int, row: dict[str, object]) -> None:
         self._has_result()
         self._metrics.add(row)
-        self._recorded_step = row["step"]
+        self._recorded_step = step
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
-            self._save_running(row["step"])
+            self._save_running(step)
 
-    def _go_on_with(self, earlier: dict[str, Any], step: int, total: int) -> None:
+    def _go_on_with(self, earlier: dict[str, object], step: int, total: int) -> None:
         before, now = RunRecord.of(earlier), msgspec.convert(self._facts, Makeup)
         found = differences(before, now, self._spec)
         self._changed = changed_attributes(before.attributes, now.attributes)
@@ -147,7 +147,7 @@ class JobFolder(Tracker):
         return self._metrics.unsent()
 
     def has_checkpoint(self, step: int | None) -> None:
-        """None says that the first one is on its way, so a kill leaves nothing to go on from."""
+        """Records the newest checkpoint's step, or None while the first one is on its way."""
         self._diary[SAVED_STEP] = step
 
     def notice(self, step: int, text: str) -> None:
@@ -156,13 +156,13 @@ class JobFolder(Tracker):
         self._save_running(step)
 
     def summary(self, summary: Summary) -> None:
-        self._append(summary.row())
+        self._append(summary.step, summary.row())
 
     def validation(self, validation: Validation) -> None:
-        self._append(dataclasses.asdict(validation))
+        self._append(validation.step, dataclasses.asdict(validation))
 
     def evaluated(self, scores: Scores) -> None:
-        self._append(scores.row())
+        self._append(scores.step, scores.row())
 
     def finish(self, state: RunState, step: int) -> None:
         self._metrics.add(None)

@@ -3,13 +3,11 @@
 import contextlib
 import dataclasses
 import hashlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import ExpsError, InputError
@@ -17,6 +15,7 @@ from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported, job_folder, kept_tokenizer
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.formats.kept_tokenizer import ImportedModel, Separators
+from paxml_exps.provenance import makeup
 
 # The keys of run.json for the id before each document, and the one after it.
 BOS_ID, EOS_ID = "bos_id", "eos_id"
@@ -34,14 +33,6 @@ class TokenizerOrigin:
     unread: str | None = None  # the one of them that is gone
 
 
-def parent_of(record: Record) -> str | None:
-    """The checkpoint or the folder that a run started from, as a path that holds from here."""
-    initial = source_of_weights(record.get("attributes", {}))
-    if not initial or "://" in initial:
-        return initial
-    return os.path.join(record.get("working_directory", ""), os.path.expanduser(initial))
-
-
 def origin_of(record: Record, folder: storage.Location | None = None) -> TokenizerOrigin:
     """Looks for the nearest folder with a tokenizer, from the run's `folder` up its ancestors."""
     for _ in range(_MOST_ANCESTORS):
@@ -50,7 +41,8 @@ def origin_of(record: Record, folder: storage.Location | None = None) -> Tokeniz
             return TokenizerOrigin(folder and folder / about["tokenizer"], model)
         if folder and (kept := kept_tokenizer.find(folder)):
             return TokenizerOrigin(kept.file, kept.note.imported, kept.note.unread)
-        if not (parent := parent_of(record)):
+        parent = makeup.parent_of(record.get("attributes", {}), record.get("working_directory", ""))
+        if not parent:
             break
         try:
             folder = storage.at(find_checkpoint(parent)[1].parent.parent)
