@@ -21,7 +21,9 @@ import ml_dtypes
 import numpy as np
 import tokenizers
 
-from paxml_exps.exchange.hf import hf_config, hf_weights, tensor_files
+from paxml_exps.exchange.hf import hf_config, tensor_files
+from paxml_exps.exchange.hf.families import FAMILIES
+from paxml_exps.exchange.hf.mapping.pieces import pieces_of
 
 CONFIG = {
     "model_type": "llama",
@@ -43,12 +45,7 @@ def write_model(folder: Path, layers: int) -> int:
     (folder / "config.json").write_text(json.dumps(config))
     tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
     decoder, rng = hf_config.read(config, "it"), np.random.default_rng(0)
-    names = [
-        f"{i}.{w.name}" if w.layers else w.name
-        for w in decoder.weights
-        for i in range(w.layers or 1)
-    ]
-    shapes = hf_weights.FromPax(decoder, "llama", dict.fromkeys(names, np.empty(0))).shapes
+    shapes = {piece.tensor: piece.tensor_shape for piece in pieces_of(decoder, FAMILIES["llama"])}
     pool = (0.02 * rng.standard_normal(2**24 + 1, np.float32)).astype(BFLOAT16)
 
     def tensor(name: str) -> np.ndarray:

@@ -60,20 +60,20 @@ def test_a_family_gives_its_logits_and_comes_back(tmp_path, name, is_scanned, at
 @pytest.mark.parametrize("name", CASES)
 def test_the_keys_of_transformers_4_and_5_give_one_model(name):
     older, newer = (hf_config.read(c, name) for c in (CASES[name], saved()["configs"][name]))
-    assert older.attributes() == newer.attributes()
+    assert older.attributes == newer.attributes
 
 
-@pytest.mark.parametrize("kind", [*families.FAMILIES, families.GEMMA3])
+@pytest.mark.parametrize("kind", families.FAMILIES)
 def test_a_key_that_is_left_out_has_transformers_default(kind):
     ours, theirs = (
         hf_config.read(c, kind) for c in ({"model_type": kind}, saved()["defaults"][kind])
     )
-    assert (ours, ours.balance_loss) == (theirs, theirs.balance_loss)
+    assert ours == theirs
 
 
 def test_the_balancing_loss_is_converted_both_ways():
     decoder = hf_config.read(CASES["qwen3_moe"] | {"router_aux_loss_coef": 0.25}, "it")
-    assert decoder.attributes()["BALANCE_LOSS"] == 0.75
+    assert decoder.attributes["BALANCE_LOSS"] == 0.75
     assert hf_config.write(decoder)["router_aux_loss_coef"] == 0.25
 
 
@@ -87,10 +87,13 @@ def test_the_balancing_loss_is_converted_both_ways():
 def test_experts_that_are_saved_together_give_the_same_weights(tmp_path, kind, block, names):
     decoder, apart = hf_config.read(CASES[kind], kind), tensors_of(saved()["shapes"][kind])
     fused = {key.replace(block, "mlp"): t for key, t in apart.items() if ".experts." not in key}
-    for layer in (f"model.layers.{i}" for i in range(decoder.layers)):
+    for layer in (f"model.layers.{i}" for i in range(decoder.values.NUM_LAYERS)):
         gate, up, down = (
             np.stack(
-                [apart[f"{layer}.{block}.experts.{e}.{n}.weight"] for e in range(decoder.experts)]
+                [
+                    apart[f"{layer}.{block}.experts.{e}.{n}.weight"]
+                    for e in range(decoder.values.NUM_EXPERTS)
+                ]
             )
             for n in names
         )

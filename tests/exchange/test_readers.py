@@ -25,7 +25,7 @@ def written(name, pattern=None, **changes):
         changes |= {"layer_types": [kinds[k] for k in pattern], "num_hidden_layers": len(pattern)}
     decoder = hf_config.read(CASES[name] | changes, name)
     config = readers.config_for(decoder, families.text_kind(CASES[name]["model_type"]), "float16")
-    assert hf_config.read(config, name).attributes() == decoder.attributes()
+    assert hf_config.read(config, name).attributes == decoder.attributes
     return config
 
 

@@ -154,7 +154,7 @@ def test_what_a_users_code_changes_is_refused_too():
 )
 def test_the_catalogues_gpt3_and_smol_can_be_expressed(cls):
     decoder = pax_config.decoder_of(cls(), 16)
-    assert decoder.layers == SPECS[cls.__name__].values.NUM_LAYERS
+    assert decoder.values.NUM_LAYERS == SPECS[cls.__name__].values.NUM_LAYERS
     assert hf_config.read(hf_config.write(decoder), "it") == decoder
 
 

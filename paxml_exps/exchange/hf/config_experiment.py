@@ -1,7 +1,6 @@
 """A config.json as an experiment that starts from random weights. None of this needs JAX."""
 
 import dataclasses
-from typing import Any
 
 from paxml_exps import json_input, storage
 from paxml_exps.catalog import index
@@ -26,8 +25,8 @@ _TO_TRAIN = {
 }
 
 
-def config_at(name: str) -> Any:
-    """What a JSON file, or the config.json in a folder, holds. None for any other name."""
+def config_at(name: str) -> object:
+    """Returns what a JSON file, or a folder's config.json, holds, and None for any other name."""
     file = storage.at(name)
     if not name.lower().endswith(".json") or file.is_folder():
         file /= hf_config.CONFIG
@@ -43,12 +42,13 @@ def config_at(name: str) -> Any:
         raise InputError(f"Cannot read {file} as JSON ({problem}). Get it again.") from None
 
 
-def experiment_for(config: Any, name: str) -> tuple[Spec, dict[str, Any]]:
-    """The built-in experiment that lends its recipe, and the overrides that give this model."""
+def experiment_for(config: object, name: str) -> tuple[Spec, dict[str, object]]:
+    """Returns the built-in experiment that lends its recipe, and the overrides for this model."""
     decoder = hf_config.read(config, name)
+    assert isinstance(config, dict)
     recipe = _FOR_LLAMA if decoder.is_llama else _FOR_GPT2
     base = next(spec for spec in index.built_in() if spec.name == recipe)
-    wanted = decoder.attributes() | _TO_TRAIN
+    wanted = {**decoder.attributes, **_TO_TRAIN}
     wanted["MAX_SEQ_LEN"] = min(decoder.positions, _LONGEST_SEQUENCE)
     summary = f"The {config['model_type']} of {name}, from random weights, on {recipe}'s recipe."
     changes = {key: value for key, value in wanted.items() if base.attributes[key] != value}

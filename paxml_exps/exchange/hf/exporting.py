@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from paxml_exps.exchange.hf import (
     hf_config,
     hf_weights,
     new_folder,
+    pax_arrays,
     pax_config,
     pax_weights,
     readers,
@@ -29,7 +29,7 @@ from paxml_exps.exchange.hf import (
     tokenizer_files,
 )
 from paxml_exps.exchange.hf.decoder import Decoder
-from paxml_exps.exchange.hf.families import FAMILIES
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported, job_folder, kept_tokenizer
 from paxml_exps.training import environment
 from paxml_exps.training.checkpoints import fit
@@ -43,21 +43,23 @@ from paxml_exps.training.tracking import export_facts, run_tokenizer
 _log = logging.getLogger(__name__)
 
 
-def read_weights(experiment: Any, step: int, checkpoint: epath.Path) -> hf_weights.Weights:
-    """Those that validation uses."""
+def read_weights(
+    experiment: Experiment, step: int, checkpoint: epath.Path
+) -> dict[str, np.ndarray]:
+    """Returns the weights that validation uses."""
     with scoring.restored(experiment, step, checkpoint, on_one_device) as run:
-        params = run.state.mdl_vars[base_layer.PARAMS]
+        params = pax_arrays.in_one_tree(run.state.mdl_vars)
         if run.partitioner.global_mesh is None:
             params = py_utils.maybe_unreplicate_for_fully_replicated(params)
         params_p = run.partitioner.get_train_state_metadata().var_weight_hparams
-        return pax_weights.by_layer(params, params_p[base_layer.PARAMS])
+        return pax_weights.by_layer(params, pax_arrays.in_one_tree(params_p))
 
 
 @contextlib.contextmanager
 def _weights_in(
-    experiment: Any, step: int, checkpoint: epath.Path
+    experiment: Experiment, step: int, checkpoint: epath.Path
 ) -> Iterator[Mapping[str, np.ndarray]]:
-    """As `read_weights`, but each when it is asked for. They are verified as the block ends."""
+    """Reads each weight when it is asked for. They are all verified as the block ends."""
     if (stored := StoredInSlabs(checkpoint)).layout is Layout.FLAX:  # one file, for one device
         yield read_weights(experiment, step, checkpoint)
         return
@@ -70,14 +72,14 @@ def _weights_in(
         weights_p = task.model.abstract_init_with_metadata(specs)
     try:
         names = stored.expect(task.create_train_state_unpadded_shapes(weights_p, not use_ema))
-        arrays = programs.get_eval_train_state(task, names, use_ema).mdl_vars[base_layer.PARAMS]
-        yield pax_weights.InCheckpoint(stored, arrays, weights_p[base_layer.PARAMS])
+        arrays = programs.get_eval_train_state(task, names, use_ema).mdl_vars
+        yield pax_weights.InCheckpoint(stored, *map(pax_arrays.in_one_tree, (arrays, weights_p)))
         stored.verify_all()
     except UnreadableError as problem:
         raise InputError(f"Cannot read {checkpoint}: {problem}. Use another one.") from None
 
 
-def _decoder(experiment: Any, record: dict[str, Any]) -> Decoder:
+def _decoder(experiment: Experiment, record: dict[str, Any]) -> Decoder:
     """A model keeps its context, even if it has since trained on shorter sequences."""
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     before = export_facts.initial_positions(record, experiment.spec().attributes)
@@ -94,8 +96,13 @@ def _decoder(experiment: Any, record: dict[str, Any]) -> Decoder:
 
 
 def _write_tokenizer(
-    experiment: Any, job_dir: storage.Location, digest: str | None, vocabulary: int, folder: Path
-) -> dict[str, Any]:
+    experiment: Experiment,
+    job_dir: storage.Location,
+    record: dict[str, Any],
+    digest: str | None,
+    vocabulary: int,
+    folder: Path,
+) -> dict[str, object]:
     """Returns the special ids, as config.json has them."""
     has_own_task = seqio_tasks.has_own_task(experiment.train_datasets()[0])
     file: str | None
@@ -105,7 +112,6 @@ def _write_tokenizer(
         _log.warning("The run's input has no tokenizer file, so the export has none.")
         return {}
     encoder = input_tokenizer.checked_encoder(file, vocabulary, digest)
-    record = job_folder.read_record(job_dir)
     companions, separators = run_tokenizer.settings_of(experiment, record, file, encoder.content)
     if not companions and (unread := run_tokenizer.origin_of(record, job_dir).unread):
         _log.warning(
@@ -117,7 +123,7 @@ def _write_tokenizer(
 
 
 def _dtype(source: kept_tokenizer.ImportedModel | None, is_rounded: bool) -> str:
-    """That of the imported model. `is_rounded` says that the run has trained on in float32."""
+    """Returns the imported model's type. `is_rounded` says that the run trained on in float32."""
     dtype = (source and source.dtype) or "float32"
     if dtype != "float32" and is_rounded:
         _log.warning(
@@ -129,20 +135,22 @@ def _dtype(source: kept_tokenizer.ImportedModel | None, is_rounded: bool) -> str
 
 
 def _kind(decoder: Decoder, preferred: str | None, weights: Mapping[str, np.ndarray]) -> str:
-    """That of the import, unless the model has changed, or has learnt a bias that it lacks."""
+    """Keeps the imported family, unless the model has changed or has learnt what that lacks."""
     kind = hf_config.kind_for(decoder, preferred)
-    lacked = [] if FAMILIES[kind].has_output_bias else hf_weights.output_biases(decoder)
-    if not [name for name in lacked if weights[name].any()]:
+    lacked = hf_weights.lacked(decoder, kind)
+    if not (learnt := [said for name, said in lacked.items() if weights[name].any()]):
         return kind
     other = hf_config.kind_for(decoder)
-    _log.warning(
-        "It has learnt a bias after attention, which %s lacks, so it is a %s.", kind, other
-    )
+    if lines := hf_config.obstacles(decoder, other):
+        raise InputError(
+            f"It has learnt {learnt[0]}, which {kind} lacks, and {other} cannot express {lines[0]}."
+        )
+    _log.warning("It has learnt %s, which %s lacks, so it is a %s.", learnt[0], kind, other)
     return other
 
 
 def export_model(
-    experiment: Any,
+    experiment: Experiment,
     step: int,
     checkpoint: epath.Path,
     tokenizer: str | None,
@@ -165,14 +173,22 @@ def export_model(
     if dtype == export_options.DTYPE:
         is_precise = spec.attributes.get("FPROP_DTYPE") == "float32"
         dtype = _dtype(source, is_precise and imported.KEY not in record)
-    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    ids: dict[str, object] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     with new_folder.filling(place, direct=[tensor_files.EVERY_SHARD]) as folder:
-        ids |= _write_tokenizer(experiment, job_dir, tokenizer, decoder.vocabulary, folder)
-        with _weights_in(experiment, step, checkpoint) as weights:
+        ids |= _write_tokenizer(
+            experiment, job_dir, record, tokenizer, decoder.values.VOCAB_SIZE, folder
+        )
+        with _weights_in(experiment, step, checkpoint) as arrays:
+            weights = pax_arrays.Apart(arrays)
             kind = _kind(decoder, source.model_type if source else None, weights)
             tensors = hf_weights.FromPax(decoder, kind, weights)
             for shard in tensor_files.write(
-                folder, tensors.shapes, tensors.tensor, np.dtype(dtype), shard_bytes
+                folder,
+                tensors.shapes,
+                tensors.tensor,
+                np.dtype(dtype),
+                shard_bytes,
+                tensors.buffers,
             ):
                 if isinstance(place, storage.Location):
                     (place / shard.name).upload(shard)
@@ -181,5 +197,4 @@ def export_model(
         if spec.reads_data:
             config[hf_config.RESETS] = spec.values.RESET_AT_DOCUMENTS
         (folder / hf_config.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    params = sum(map(math.prod, tensors.shapes.values()))
-    return {"model_type": kind, "step": step, "params": params}
+    return {"model_type": kind, "step": step, "params": tensors.params}

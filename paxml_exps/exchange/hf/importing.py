@@ -1,8 +1,9 @@
 """From a Hugging Face model to a job folder: run.json, the tokenizer, and the weights at step 0."""
 
+import functools
 import hashlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,13 +19,17 @@ from paxml_exps.exchange.hf import (
     hf_config,
     hf_weights,
     new_folder,
+    pax_arrays,
     pax_config,
     pax_weights,
+    quantized,
     tensor_files,
     tokenizer_files,
 )
 from paxml_exps.exchange.hf.decoder import Decoder
+from paxml_exps.exchange.hf.mapping import quantization
 from paxml_exps.exchange.hf.model_files import ModelFiles
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported
 from paxml_exps.formats.checkpoint_files import CheckpointFiles, CheckpointRecord
 from paxml_exps.recipes.variants import variant
@@ -47,17 +52,18 @@ _FOR_LLAMA = {
 }
 
 
-def _dtype_of(tensors: Mapping[str, tensor_files.Saved]) -> str:
-    """The type that holds every weight as it was saved. Masks and rotary rates are no weights."""
-    weights = (t for name, t in tensors.items() if 0 < len(t.shape) < 4 and "inv_freq" not in name)
-    codes = {tensor.code for tensor in weights if "F" in tensor.code}
+def _dtype_of(tensors: Iterable[object]) -> str:
+    """Returns the type that holds every tensor as it was saved, leaving out quantized ones."""
+    codes = {tensor.code for tensor in tensors if isinstance(tensor, tensor_files.Saved)}
     return "bfloat16" if codes == {"BF16"} else "float16" if codes == {"F16"} else "float32"
 
 
-def _experiment(decoder: Decoder, tokenizer: object, is_scanned: bool, resets: object) -> Any:
+def _experiment(
+    decoder: Decoder, tokenizer: object, is_scanned: bool, resets: object
+) -> Experiment:
     """Today's models keep documents apart, unless an export says that its run did not."""
     attributes = {
-        **decoder.attributes(),
+        **decoder.attributes,
         **_TO_TRAIN_ON,
         **(_FOR_LLAMA if decoder.is_llama else {}),
         "MAX_SEQ_LEN": min(decoder.positions, _LONGEST_SEQUENCE),
@@ -69,22 +75,31 @@ def _experiment(decoder: Decoder, tokenizer: object, is_scanned: bool, resets: o
     return variant(pax_config.recipe_for(decoder), attributes)()
 
 
-def _save(experiment: Any, weights: Mapping[str, np.ndarray], folder: storage.Location) -> int:
-    """Returns the number of parameters."""
+def _paths(tree: object) -> list[tuple[str, ...]]:
+    leaves = jax.tree_util.tree_flatten_with_path(tree)[0]
+    return [tuple(key.key for key in path) for path, _ in leaves]
+
+
+def _save(
+    experiment: Experiment, weights: Mapping[str, np.ndarray], folder: storage.Location
+) -> None:
     task = base_hyperparams.instantiate(experiment.task())
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
     with base_layer.JaxContext.new_context():
-        params_p = task.model.abstract_init_with_metadata(specs)[base_layer.PARAMS]
-    variables = {base_layer.PARAMS: pax_weights.shapes(params_p)}
+        every = task.model.abstract_init_with_metadata(specs)
+    variables_p = {name: every[name] for name in pax_arrays.COLLECTIONS if name in every}
+    variables = pax_weights.shapes(variables_p)
     shapes = train_states.TrainState(jax.ShapeDtypeStruct((), np.uint32), variables, [], ())
-    names = pax_weights.in_order(params_p)
-    assert {name for each in names for name in each} == set(weights)
-    contents = [[np.zeros((), np.uint32)], *(map(weights.__getitem__, each) for each in names)]
+    in_one = pax_arrays.in_one_tree(variables_p)
+    by_path = dict(zip(_paths(in_one), pax_weights.in_order(in_one), strict=True))
+    names = [by_path[path[1:]] for path in _paths(variables_p)]
+    assert {n for each in names for array in each for n in pax_arrays.held_by(array)} == {*weights}
+    array_of = functools.partial(pax_arrays.array_of, weights)
+    contents = [[np.zeros((), np.uint32)], *(map(array_of, each) for each in names)]
     checkpoint = CheckpointFiles(folder).folder / checkpoint_paths.checkpoint_name(0)
     if not SaveInParts(shapes, contents).write(checkpoint, CheckpointRecord(0, "", "", {})):
         raise InputError("The model has weights that are not finite. Download it again.")
-    return sum(array.size for array in jax.tree.leaves(variables))
 
 
 def import_model(
@@ -98,26 +113,30 @@ def import_model(
     """Returns what run.json says of the import. Call `trainer.prepare()` first."""
     place, model = new_folder.free_place(out), ModelFiles(name, revision)
     config = model.config()
-    decoder, kind = hf_config.read(config, name), families.text_kind(config["model_type"])
+    decoder, model_type = hf_config.read(config, name), str(config["model_type"])
+    family, kind = families.FAMILIES[model_type], families.text_kind(model_type)
+    packing, vocabulary = quantization.read(family.config(config, name)), decoder.values.VOCAB_SIZE
     with new_folder.filling(place, direct=["checkpoints/*"]) as folder:
-        encoder = tokenizer_files.take(model, kind, tokenizer, folder, decoder.vocabulary)
-        if encoder.pieces > decoder.vocabulary:
+        encoder = tokenizer_files.take(model, kind, tokenizer, folder, vocabulary)
+        if encoder.pieces > vocabulary:
             raise InputError(
                 f"The tokenizer has {encoder.pieces:,} pieces, but {name} has embeddings for only "
-                f"{decoder.vocabulary:,}. Pass the one that it was trained with as --tokenizer."
+                f"{vocabulary:,}. Pass the one that it was trained with as --tokenizer."
             )
         experiment = _experiment(
             decoder, place / encoder.file_name, is_scanned, config.get(hf_config.RESETS)
         )
         checks.require_no_errors(checks.check_structure(spec := experiment.spec()))
-        weights = hf_weights.ToPax(decoder, kind, tensors := model.tensors().saved, name)
+        tensors = quantized.restored(model.tensors().saved, packing, name)
+        weights = hf_weights.ToPax(decoder, model_type, tensors, name)
         home = place if isinstance(place, storage.Location) else storage.at(folder)
+        _save(experiment, weights, home)
         about = {
             "model": name,
             "revision": revision,
             "model_type": kind,
-            "params": _save(experiment, weights, home),
-            "dtype": _dtype_of(tensors),
+            "params": weights.params,
+            "dtype": _dtype_of(tensors[each] for each in weights.parameter_tensors),
             "positions": decoder.positions,
             "tokenizer": encoder.file_name,
         }

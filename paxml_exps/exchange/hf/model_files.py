@@ -28,7 +28,7 @@ def _stays_inside(name: object) -> bool:
 
 
 def _is_offline() -> bool:
-    """The user has then chosen the files in the hub's cache, as if they were a folder."""
+    """If so, the user has chosen the files in the hub's cache, as if they were a folder."""
     from huggingface_hub import constants
 
     return bool(constants.HF_HUB_OFFLINE)
@@ -57,7 +57,7 @@ class ModelFiles:
 
     @functools.cached_property
     def _listed(self) -> list[str] | None:
-        """None without the hub. A mirror may answer for an absent file as if it were down."""
+        """It is None without the hub. A mirror may answer for an absent file as if it were down."""
         import huggingface_hub
 
         try:
@@ -70,7 +70,7 @@ class ModelFiles:
         return tempfile.TemporaryDirectory(prefix="paxml-exps-")
 
     def find(self, file: str) -> Path | None:
-        """On this machine, so a bucket's is downloaded."""
+        """Returns a path on this machine, so a file in a bucket is downloaded."""
         if (place := self._place(file)) is None:
             return None
         if not place.is_remote:
@@ -98,7 +98,7 @@ class ModelFiles:
             ) from None
         return storage.at(fetched)
 
-    def config(self) -> Any:
+    def config(self) -> dict[str, object]:
         if (path := self.find(CONFIG)) is None:
             is_local = self._folder and not self._folder.is_remote
             patterns = (f"*/{CONFIG}", f"snapshots/*/{CONFIG}") if is_local else ()

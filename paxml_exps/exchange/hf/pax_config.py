@@ -4,21 +4,21 @@ The real config is read, not the attributes, since a user's code may have change
 Decoder is built again on our recipes, and any field in which the two differ is refused.
 """
 
-import dataclasses
 import re
-import types
 from collections.abc import Iterator
-from typing import Any, cast
 
 import fiddle as fdl
-from praxis import base_hyperparams, layers
+from praxis import base_hyperparams, layers, pax_fiddle
 
-from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes, Fact
+from paxml_exps.catalog.attributes import ATTRIBUTES, Fact
 from paxml_exps.catalog.describe import plain
-from paxml_exps.catalog.shape import Shape
+from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import hf_config
-from paxml_exps.exchange.hf.decoder import ACTIVATIONS, EXACT_GELU, Decoder
+from paxml_exps.exchange.hf.decoder import STATED, Decoder
+from paxml_exps.exchange.hf.families import FAMILIES
+from paxml_exps.exchange.hf.mapping.family import EXACT_GELU, Values
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.modeling import precise
 from paxml_exps.params import c4, smol
 from paxml_exps.recipes import configs
@@ -63,26 +63,27 @@ _NAMED_BY = {
     "feed_forward_tpl.has_bias": "a bias on the logits",
     "per_dim_scale": "a learned scale on the queries",
 }
-_SPELLED = ("SLIDING_WINDOW", "WINDOW_PATTERN", "LOCAL_ROPE_THETA", "QUERY_SCALE_WIDTH")
+_ACTIVATIONS = {name for family in FAMILIES.values() for name in family.activations.values()}
+_NO_MATHS = {Fact.SAME_SCORES, Fact.FREE, Fact.ARRANGEMENT}
 
 
 def recipe_for(decoder: Decoder) -> type:
-    """The experiment that the Decoder's attributes are overrides of."""
+    """Returns the experiment that the Decoder's attributes are overrides of."""
     return smol.SmolTiny if decoder.is_llama else c4.C4SpmdGpt3Tiny
 
 
-def _activation(config: Any) -> str | None:
+def _activation(config: pax_fiddle.Config) -> str | None:
     if config.cls is layers.GELU and not config.approximate:
         return EXACT_GELU
     name = plain(config.cls).replace("Swish", "SiLU")
-    return name if name in ACTIVATIONS.values() else None
+    return name if name in _ACTIVATIONS else None
 
 
 def _cap(value: float | None) -> float | None:
     return value if value and value > 0 else None
 
 
-def _require_praxis_stack(stack: Any) -> None:
+def _require_praxis_stack(stack: pax_fiddle.Config) -> None:
     """A class of the user's may run its layers in any way."""
     inner = {
         layers.PipelinedTransformer: "pipeline_stage",
@@ -94,47 +95,53 @@ def _require_praxis_stack(stack: Any) -> None:
         raise AttributeError(f"{stack.cls.__name__} runs them")
 
 
-def _read(task_p: Any, positions: int) -> Decoder:
-    """The nearest model that transformers has."""
+def _changes_the_maths(name: str) -> bool:
+    row = ATTRIBUTES.get(name)
+    return row is not None and row.is_optional and not row.facts & _NO_MATHS
+
+
+def _spelled(experiment: Experiment, task_p: pax_fiddle.Config) -> Values:
+    """Returns the attributes of the real config, and the class's where the config has no field."""
+    stated = {
+        name: value
+        for name, value in experiment.spec().attributes.items()
+        if _changes_the_maths(name)
+        and (ATTRIBUTES[name].group == "Model" or Fact.SHAPES in ATTRIBUTES[name].facts)
+    }
+    return stated | model_attributes(task_p)
+
+
+def _read(task_p: pax_fiddle.Config, spelled: Values, positions: int) -> Decoder:
+    """Returns the nearest model that one of our two recipes builds."""
     _require_praxis_stack(task_p.model.lm_tpl.stacked_transformer_tpl)
-    layer, built = configs.transformer_layer(task_p), model_attributes(task_p)
-    is_llama = is_a(layer.ln_tpl, layers.RmsNorm)
-    built.update(MAX_SEQ_LEN=positions, USE_ROTARY_POSITION_EMB=is_llama)
-    built["ACTIVATION_CLS"] = _activation(layer.tr_fflayer_tpl.activation_tpl) or "GELU"
-    if is_llama:
-        built["TRAINABLE_POSITION_EMB"] = False
-    else:
-        built.update(SCALE_EMBEDDING=False, ATTEN_LOGIT_CAP=None, SOFTMAX_CAP_LOGITS=None)
-        built.update(QK_NORM=False, NORM_POLICY="pre")
-    shape = Shape.of(cast(Attributes, types.SimpleNamespace(**built)))
-    if configs.layer_stack(task_p).num_layers % shape.period:
+    layer = configs.transformer_layer(task_p)
+    recipe = Trait.LLAMA if is_a(layer.ln_tpl, layers.RmsNorm) else Trait.GPT3
+    found = {
+        **dict.fromkeys(("MAX_SEQ_LEN", "TRAINABLE_PE_MAX_SEQ_LEN"), positions),
+        **{n: v for n, v in spelled.items() if n in STATED[recipe] or _changes_the_maths(n)},
+        "ACTIVATION_CLS": _activation(layer.tr_fflayer_tpl.activation_tpl) or "GELU",
+    }
+    decoder, block = Decoder.of(recipe, found), configs.layer_stack(task_p).num_layers
+    if any(window != decoder.windows[i % block] for i, window in enumerate(decoder.windows)):
         raise AttributeError("its blocks of layers cut the pattern of windows short")
-    if shape.head_width != shape.width // shape.heads and not is_llama:
-        raise AttributeError("dim_per_head is not the width over the number of heads")
-    if shape.kv_heads != shape.heads and not is_llama:
-        raise AttributeError("num_kv_heads is set, and GPT-2 has a key for every head")
-    fields = {field.name: getattr(shape, field.name) for field in dataclasses.fields(shape)}
-    return Decoder(**fields, balance_loss=built["BALANCE_LOSS"])
+    if not decoder.is_llama:
+        if decoder.head_width != decoder.values.MODEL_DIMS // decoder.heads:
+            raise AttributeError("dim_per_head is not the width over the number of heads")
+        if spelled.get("NUM_KV_HEADS") not in (None, decoder.heads):
+            raise AttributeError("num_kv_heads is set, and GPT-2 has a key for every head")
+        return decoder.changed({"DIMS_PER_HEAD": None})
+    return decoder
 
 
-def _rebuilt(decoder: Decoder, task_p: Any) -> Any:
-    """On our recipe, with the experiment's own spelling where a model has several."""
-    built = model_attributes(task_p)
-    spelled = {name: built[name] for name in _SPELLED} if decoder.is_llama else {}
-    return variant(recipe_for(decoder), decoder.attributes() | spelled)().architecture()
+def _rebuilt(decoder: Decoder, spelled: Values) -> pax_fiddle.Config:
+    """Builds it on our recipe, with the experiment's own spelling where a model has several."""
+    recipe = recipe_for(decoder)
+    own = {n: v for n, v in spelled.items() if _changes_the_maths(n) and hasattr(recipe, n)}
+    return variant(recipe, {**decoder.attributes, **own})().architecture()
 
 
-def _other_attributes(task_p: Any, target_p: Any) -> Iterator[str]:
-    ours, theirs = model_attributes(task_p), model_attributes(target_p)
-    for name, value in ours.items():
-        row = ATTRIBUTES[name]
-        matters = row.is_optional and not row.facts & {Fact.SAME_SCORES, Fact.FREE}
-        if matters and value != theirs[name]:
-            yield f"  {name}: it is {value}, and would have to be {theirs[name]}"
-
-
-def _fields(task_p: Any) -> dict[str, str]:
-    """What decides the model's logits, by its path in a config whose layers are unrolled."""
+def _fields(task_p: pax_fiddle.Config) -> dict[str, str]:
+    """Returns what decides the logits, by its path in a config whose layers are unrolled."""
     task_p = fdl.deepcopy_with(task_p)
     lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
     lm.stacked_transformer_tpl = configs.layer_stack(task_p)
@@ -153,7 +160,7 @@ def _fields(task_p: Any) -> dict[str, str]:
 
 
 def _differences(ours: dict[str, str], target: dict[str, str]) -> Iterator[str]:
-    """One line for a part of another class, and none for that part's fields."""
+    """Yields one line for a part of another class, and none for that part's fields."""
     paths = [p for p in sorted({*ours, *target}) if ours.get(p, "None") != target.get(p, "None")]
     said = set()
     for path in paths:
@@ -167,7 +174,7 @@ def _differences(ours: dict[str, str], target: dict[str, str]) -> Iterator[str]:
             yield f"  {name}: {path.rpartition('.')[2]} is {here}, and would have to be {there}"
 
 
-def decoder_of(experiment: Any, positions: int) -> Decoder:
+def decoder_of(experiment: Experiment, positions: int) -> Decoder:
     """Raises InputError with all that transformers cannot express.
 
     `positions` is the context of a model that has no table of them.
@@ -178,16 +185,18 @@ def decoder_of(experiment: Any, positions: int) -> Decoder:
     ):
         raise InputError(f"{name} is no transformer language model, so it cannot be exported.")
     try:
-        decoder, ours = _read(task_p, positions), _fields(task_p)
+        spelled = _spelled(experiment, task_p)
+        decoder, ours = _read(task_p, spelled, positions), _fields(task_p)
     except AttributeError as problem:
         raise InputError(
             f"{name} cannot be exported: its layers are not GPT-2's or Llama's ({problem})."
         ) from None
-    target_p, kind = _rebuilt(decoder, task_p), hf_config.kind_for(decoder)
-    named = list(_other_attributes(task_p, target_p))
-    lines = named or list(_differences(ours, _fields(target_p)))
-    if lines := [*lines, *(f"  {line}" for line in hf_config.obstacles(decoder, kind))]:
+    kind, lines = (
+        hf_config.kind_for(decoder),
+        _differences(ours, _fields(_rebuilt(decoder, spelled))),
+    )
+    if said := [*lines, *(f"  {line}" for line in hf_config.obstacles(decoder, kind))]:
         head = f"{name} cannot be exported. Transformers' {kind} cannot express:"
         tail = "To export a model, train it on the recipe Gpt3 or Llama without these."
-        raise InputError("\n".join([head, *lines, tail]))
+        raise InputError("\n".join([head, *said, tail]))
     return decoder

@@ -7,9 +7,8 @@ once to write it.
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -26,6 +25,12 @@ _FLOATS: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+# Quantized tensors have these types, whose numbers mean nothing without their scales.
+_PACKED: dict[str, np.dtype] = {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "U8": np.dtype(np.uint8),
+}
+_TYPES = _FLOATS | _PACKED
 _LONGEST_HEADER = 10**8
 _BYTES_A_REQUEST = 16 << 20
 
@@ -41,14 +46,19 @@ class Saved:
     code: str
     shape: Sizes
     start: int
+    is_packed: bool = False
 
     @property
     def dtype(self) -> np.dtype:
-        if self.code not in _FLOATS:
+        if self.code not in (_PACKED if self.is_packed else _FLOATS):
             raise InputError(
                 f"{self.name} is of the type {self.code}. Use a model that is not quantized."
             )
-        return _FLOATS[self.code]
+        return _TYPES[self.code]
+
+    def as_packed(self) -> "Saved":
+        """Returns the same tensor for a reader that will apply its scales."""
+        return dataclasses.replace(self, is_packed=True)
 
     def __getitem__(self, index: int | slice) -> "Saved":
         rows, rest = range(self.shape[0])[index], self.shape[1:]
@@ -56,7 +66,7 @@ class Saved:
         start = self.start + first * math.prod(rest) * self.dtype.itemsize
         return dataclasses.replace(self, shape=shape, start=start)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         content = np.empty(math.prod(self.shape) * self.dtype.itemsize, np.uint8)
 
         def fetch(at: int) -> None:
@@ -80,7 +90,7 @@ def _listed_in(file: storage.Location) -> Iterator[Saved]:
         (start, end), shape = about["data_offsets"], tuple(about["shape"])
         if not all(type(number) is int and number >= 0 for number in (start, end, *shape)):
             raise ValueError(f"{name} has a place or a size that is no whole number")
-        dtype = _FLOATS.get(about["dtype"])
+        dtype = _TYPES.get(about["dtype"])
         if start != at or (dtype is not None and end - start != math.prod(shape) * dtype.itemsize):
             raise ValueError(f"{name} has the wrong place or size")
         yield Saved(file, name, about["dtype"], shape, 8 + length + start)
@@ -137,7 +147,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
 
 def _shards(sizes: Mapping[str, int], most: int) -> dict[str, list[str]]:
-    """The tensors of each file. One that is over the limit gets a file of its own."""
+    """Returns the tensors of each file. One that is over the limit gets a file of its own."""
     groups, room = list[list[str]](), -1
     for name, size in sizes.items():
         if size > room:
@@ -150,13 +160,13 @@ def _shards(sizes: Mapping[str, int], most: int) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
 
 
-def _header(shapes: Mapping[str, Sizes], dtype: np.dtype) -> bytes:
-    code = next(code for code, each in _FLOATS.items() if each == dtype)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def _header(shapes: Mapping[str, Sizes], dtypes: Mapping[str, np.dtype]) -> bytes:
+    codes = {dtype: code for code, dtype in _FLOATS.items()}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+        start, end = end, end + math.prod(shape) * dtypes[name].itemsize
+        header[name] = {"dtype": codes[dtypes[name]], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
@@ -176,15 +186,17 @@ def write(
     tensor_of: Callable[[str], np.ndarray],
     dtype: np.dtype,
     shard_bytes: int,
+    in_float32: Container[str] = (),
 ) -> Iterator[Path]:
     """Asks for the tensors in order, and yields each file of them when it is complete."""
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    dtypes = {name: np.dtype(np.float32) if name in in_float32 else dtype for name in shapes}
+    sizes = {name: math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items()}
     shards = _shards(sizes, shard_bytes)
     for shard, names in shards.items():
         with (folder / shard).open("wb") as file:
-            file.write(_header({name: shapes[name] for name in names}, dtype))
+            file.write(_header({name: shapes[name] for name in names}, dtypes))
             for name in names:
-                file.write(_cast(tensor_of(name), name, dtype).view(np.uint8).data)
+                file.write(_cast(tensor_of(name), name, dtypes[name]).view(np.uint8).data)
         yield folder / shard
     if len(shards) > 1:
         files = {name: shard for shard, names in shards.items() for name in names}

@@ -13,9 +13,10 @@ from paxml_exps.data import tokenizers
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import tokenizer_json
-from paxml_exps.exchange.hf.families import GPT2
+from paxml_exps.exchange.hf.families import FAMILIES
 from paxml_exps.exchange.hf.hf_config import CONFIG
 from paxml_exps.exchange.hf.model_files import ModelFiles, read_json
+from paxml_exps.exchange.hf.tokenizer_json import AddedToken
 from paxml_exps.formats import kept_tokenizer, manifest
 from paxml_exps.formats.kept_tokenizer import GENERATION, SPECIAL_IDS, Separators
 
@@ -39,20 +40,21 @@ _ROLES = ("bos", "eos", "pad")
 _MOST_NAMED = 5
 
 
-def _write_json(path: Path, value: Any) -> None:
+def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _read_any(path: Path | None) -> Any:
+def _read_any(path: Path | None) -> dict[str, Any]:
     return read_json(path) if path else {}
 
 
-def _added_tokens(model: ModelFiles) -> list[dict[str, Any]]:
-    """Those that transformers keeps outside the vocabulary's files, as tokenizer.json has them."""
+def _added_tokens(model: ModelFiles) -> list[AddedToken]:
+    """Returns the tokens that transformers keeps outside the vocabulary's files."""
     older, settings = (_read_any(model.find(name)) for name in (_ADDED, _SETTINGS))
     try:
-        declared = {int(n): {"content": text, "special": False} for text, n in older.items()}
-        declared |= {int(n): t for n, t in (settings.get("added_tokens_decoder") or {}).items()}
+        declared = {int(n): t for n, t in (settings.get("added_tokens_decoder") or {}).items()}
+        for text, n in older.items():
+            declared.setdefault(int(n), {"content": text, "special": False})
         tokens = [tokenizer_json.added_token(n, **declared[n]) for n in sorted(declared)]
         if all(token["id"] >= 0 and isinstance(token["content"], str) for token in tokens):
             return tokens
@@ -63,7 +65,7 @@ def _added_tokens(model: ModelFiles) -> list[dict[str, Any]]:
     )
 
 
-def _check_added(model: ModelFiles, encoder: encoders.Encoder, added: list[dict[str, Any]]) -> None:
+def _check_added(model: ModelFiles, encoder: encoders.Encoder, added: list[AddedToken]) -> None:
     lost = [
         f"{t['content']!r} ({t['id']})" for t in added if encoder.id_of(t["content"]) != t["id"]
     ]
@@ -83,11 +85,11 @@ def _check_added(model: ModelFiles, encoder: encoders.Encoder, added: list[dict[
     )
 
 
-def _own_file(model: ModelFiles, kind: str, added: list[dict[str, Any]], folder: Path) -> Path:
+def _own_file(model: ModelFiles, kind: str, added: list[AddedToken], folder: Path) -> Path:
     if found := model.find(manifest.HUGGING_FACE_FILE) or model.find(manifest.SENTENCEPIECE_FILE):
         return found
     vocabulary, merges = model.find("vocab.json"), model.find("merges.txt")
-    if not (kind == GPT2 and vocabulary and merges):  # others split text in other ways
+    if not (FAMILIES[kind].has_gpt2s_tokenizer and vocabulary and merges):
         raise InputError(
             f"{model.name} has no {manifest.HUGGING_FACE_FILE} or {manifest.SENTENCEPIECE_FILE}. "
             "Pass the tokenizer that it was trained with as --tokenizer FILE."
@@ -97,7 +99,7 @@ def _own_file(model: ModelFiles, kind: str, added: list[dict[str, Any]], folder:
     return path
 
 
-def _special_ids(model: ModelFiles) -> dict[str, Any]:
+def _special_ids(model: ModelFiles) -> dict[str, object]:
     """A chat model ends its turns with one id and its texts with another, so EOS may be a list."""
     config = _read_any(model.find(CONFIG))
     given = {key: config.get(key) for key in (f"{role}_token_id" for role in _ROLES)}
@@ -115,7 +117,7 @@ def _write_all(files: Mapping[str, bytes], folder: Path) -> None:
 
 
 def _within(vocabulary: int, encoder: encoders.Encoder, folder: Path) -> encoders.Encoder:
-    """Without added tokens that have no embedding, such as an image's in a model for text."""
+    """Drops added tokens that have no embedding, such as an image's in a model for text."""
     if encoder.pieces <= vocabulary or isinstance(encoder, encoders.SentencePiece):
         return encoder
     config = json.loads(encoder.content)
@@ -168,13 +170,13 @@ def _warn_of_other_ids(original: encoders.Encoder, converted: encoders.Encoder) 
         )
 
 
-def _ending_with(number: int, config: dict[str, Any]) -> dict[str, Any]:
+def _ending_with(number: int, config: dict[str, object]) -> dict[str, object]:
     is_among = isinstance(ends := config.get("eos_token_id"), list) and number in ends
     return config if is_among else {**config, "eos_token_id": number}
 
 
 def _end_texts_with(number: int, token: str, folder: Path) -> None:
-    """In the companions, which speak of the model as it was before this run."""
+    """Changes the companion files, which describe the model as it was before this run."""
     if (path := folder / _SPECIAL).exists():
         _write_json(path, {**read_json(path), "eos_token": token})
     for path in (folder / GENERATION, folder / SPECIAL_IDS):
@@ -182,14 +184,15 @@ def _end_texts_with(number: int, token: str, folder: Path) -> None:
             _write_json(path, _ending_with(number, read_json(path)))
 
 
-def _named(settings: dict[str, Any], role: str, encoder: encoders.Encoder) -> dict[str, int]:
-    """The token that has this role, with its id, if there is one."""
+def _named(settings: dict[str, object], role: str, encoder: encoders.Encoder) -> dict[str, int]:
+    """Returns the token that has this role, with its id, if there is one."""
     token = settings.get(f"{role}_token")
     text = token["content"] if isinstance(token, dict) else token
-    return {text: number} if text and (number := encoder.id_of(text)) is not None else {}
+    number = encoder.id_of(text) if text and isinstance(text, str) else None
+    return {} if number is None else {str(text): number}
 
 
-def _add_framing(settings: dict[str, Any], path: Path) -> None:
+def _add_framing(settings: dict[str, object], path: Path) -> None:
     """Beside a tokenizer.json, transformers ignores add_bos_token and add_eos_token."""
     encoder = encoders.load_encoder(str(path))
     wanted = dict(present := framing.templated(encoder))
@@ -209,15 +212,17 @@ def _by_id(encoder: encoders.Encoder) -> dict[int, str]:
     return {number: token for token, number in encoder.vocabulary().items()}
 
 
-def _in_words_of_4(settings: dict[str, Any]) -> dict[str, Any]:
+def _in_words_of_4(settings: dict[str, object]) -> dict[str, object]:
     """Transformers 5 renamed two kinds of special tokens, and still reads the names of 4."""
     settings = {key: value for key, value in settings.items() if key not in _OF_ITS_ORIGIN}
-    if isinstance(settings.get("extra_special_tokens"), list):
-        listed = settings.get("additional_special_tokens") or []
-        more = [token for token in settings.pop("extra_special_tokens") if token not in listed]
+    extra, older = settings.get("extra_special_tokens"), settings.get("additional_special_tokens")
+    if isinstance(extra, list):
+        del settings["extra_special_tokens"]
+        listed = older if isinstance(older, list) else []
+        more = [token for token in extra if token not in listed]
         settings["additional_special_tokens"] = [*listed, *more]
     if isinstance(named := settings.pop("model_specific_special_tokens", None), dict):
-        settings["extra_special_tokens"] = named | (settings.get("extra_special_tokens") or {})
+        settings["extra_special_tokens"] = named | (extra if isinstance(extra, dict) else {})
     return settings
 
 
@@ -230,7 +235,7 @@ def _prefix_space(encoder: encoders.Encoder, folder: Path) -> dict[str, bool]:
 
 
 def _warn_of_unseen_bos(encoder: encoders.Encoder, file: str) -> None:
-    """For a run whose documents had none. The weights that it started from may still want it."""
+    """The run's documents had no BOS, but the weights that it started from may still want it."""
     with contextlib.suppress(InputError):
         if framing.chosen(encoder, file, eos=False).bos.is_added:
             _log.warning(
@@ -260,8 +265,10 @@ def _write_both_forms(encoder: encoders.Encoder, folder: Path) -> dict[str, str]
     return {}
 
 
-def _learnt_eos(run: Separators, settings: dict[str, Any], encoder: encoders.Encoder) -> int | None:
-    """The id that ended documents in training, unless the store only repeats a default."""
+def _learnt_eos(
+    run: Separators, settings: dict[str, object], encoder: encoders.Encoder
+) -> int | None:
+    """Returns the id that ended documents in training, unless the store only repeats a default."""
     if run.adds_eos or run.eos_id in (None, *_named(settings, "eos", encoder).values()):
         return run.eos_id if run.adds_eos else None
     bare = encoders.parsed(encoder.content)
@@ -273,10 +280,10 @@ def give(
     companions: Mapping[str, bytes],
     folder: Path,
     separators: Separators | None = None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Writes a tokenizer with its files. Returns the special ids, as config.json has them."""
     _write_all({**companions, encoder.file_name: encoder.content}, folder)
-    settings: dict[str, Any] = _write_both_forms(encoder, folder)
+    settings = dict[str, object](_write_both_forms(encoder, folder))
     if (folder / _SETTINGS).exists():
         settings |= read_json(folder / _SETTINGS)
     if (path := folder / _SPECIAL).exists():
@@ -285,7 +292,7 @@ def give(
     tokens, run = _by_id(encoder), separators or Separators()
     if (eos_id := _learnt_eos(run, settings, encoder)) is not None:
         settings["eos_token"] = tokens[eos_id]
-        _end_texts_with(eos_id, settings["eos_token"], folder)
+        _end_texts_with(eos_id, tokens[eos_id], folder)
     elif encoder.eos_id is not None and not settings.get("eos_token"):
         settings["eos_token"] = tokens[encoder.eos_id]
     if (opener := run.bos_id) is not None:
@@ -297,7 +304,9 @@ def give(
     _write_json(folder / _SETTINGS, settings)
     if separators and opener is None:
         _warn_of_unseen_bos(encoder, str(folder / encoder.file_name))
-    ids = {f"{r}_token_id": n for r in _ROLES for n in _named(settings, r, encoder).values()}
+    ids: dict[str, object] = {
+        f"{r}_token_id": n for r in _ROLES for n in _named(settings, r, encoder).values()
+    }
     if (path := folder / SPECIAL_IDS).exists():
         ids |= read_json(path)
         path.unlink()

@@ -3,28 +3,43 @@
 import base64
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 from paxml_exps.errors import InputError
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
 
 _SPACE = "\u2581"
 
 
-def added_token(number: int, content: str, **given: Any) -> dict[str, Any]:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    flags["special"] = True
-    return {
-        "id": number,
-        "content": content,
-        **{k: bool(given.get(k, v)) for k, v in flags.items()},
-    }
+class AddedToken(TypedDict):
+    id: int
+    content: str
+    single_word: bool
+    lstrip: bool
+    rstrip: bool
+    normalized: bool
+    special: bool
 
 
-def _replace(kind: str, pattern: str, content: str) -> dict[str, Any]:
+def added_token(number: int, content: str, **given: object) -> AddedToken:
+    return AddedToken(
+        id=number,
+        content=content,
+        single_word=bool(given.get("single_word")),
+        lstrip=bool(given.get("lstrip")),
+        rstrip=bool(given.get("rstrip")),
+        normalized=bool(given.get("normalized")),
+        special=bool(given.get("special", True)),
+    )
+
+
+def _replace(kind: str, pattern: str, content: str) -> dict[str, object]:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
-def _normalizers(spec: Any) -> Iterator[dict[str, Any]]:
+def _normalizers(spec: "Message") -> Iterator[dict[str, object]]:
     if spec.precompiled_charsmap:
         table = base64.b64encode(spec.precompiled_charsmap).decode()
         yield {"type": "Precompiled", "precompiled_charsmap": table}
@@ -36,7 +51,7 @@ def _normalizers(spec: Any) -> Iterator[dict[str, Any]]:
     yield _replace("String", " ", _SPACE)
 
 
-def _model(proto: Any) -> dict[str, Any]:
+def _model(proto: "Message") -> dict[str, object]:
     trainer, pieces = proto.trainer_spec, proto.pieces
     unknown = next(n for n, piece in enumerate(pieces) if piece.type == piece.UNKNOWN)
     if trainer.model_type == trainer.UNIGRAM:
@@ -64,14 +79,14 @@ def _model(proto: Any) -> dict[str, Any]:
     }
 
 
-def _parsed(content: bytes) -> Any:
+def _parsed(content: bytes) -> "Message":
     from sentencepiece import sentencepiece_model_pb2
 
     return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
 
 
 def user_defined(content: bytes) -> list[str]:
-    """The pieces that a SentencePiece model never splits or joins."""
+    """Returns the pieces that a SentencePiece model never splits or joins."""
     return [piece.piece for piece in _parsed(content).pieces if piece.type == piece.USER_DEFINED]
 
 
@@ -80,20 +95,21 @@ def adds_space(content: bytes) -> bool:
     return _parsed(content).normalizer_spec.add_dummy_prefix
 
 
-def _isolating(pieces: list[str]) -> dict[str, Any]:
+def _isolating(pieces: list[str]) -> dict[str, object]:
     """Added tokens would not do: the text after each would get a space, as a whole text does."""
     longest_first = sorted(pieces, key=len, reverse=True)
     pattern = "|".join(re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", piece) for piece in longest_first)
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-def from_sentencepiece(content: bytes) -> tuple[dict[str, Any], dict[str, str]]:
+def from_sentencepiece(content: bytes) -> tuple[dict[str, object], dict[str, str]]:
     """Also returns the special tokens, as tokenizer_config.json names them."""
     proto = _parsed(content)
     decoders = [_replace("String", _SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if proto.normalizer_spec.add_dummy_prefix:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    config: dict[str, Any] = {
+    model = {**_model(proto), "byte_fallback": proto.trainer_spec.byte_fallback}
+    config: dict[str, object] = {
         "version": "1.0",
         "added_tokens": [
             added_token(number, piece.piece)
@@ -102,25 +118,24 @@ def from_sentencepiece(content: bytes) -> tuple[dict[str, Any], dict[str, str]]:
         ],
         "normalizer": {"type": "Sequence", "normalizers": [*_normalizers(proto.normalizer_spec)]},
         "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": {**_model(proto), "byte_fallback": proto.trainer_spec.byte_fallback},
+        "model": model,
     }
     if whole := user_defined(content):
         config["pre_tokenizer"] = _isolating(whole)
-        if config["model"]["type"] == "BPE":
-            config["model"]["ignore_merges"] = True  # no merge leads to these pieces
+        if model["type"] == "BPE":
+            model["ignore_merges"] = True  # no merge leads to these pieces
     ids = {role: getattr(proto.trainer_spec, f"{role}_id") for role in ("pad", "bos", "eos", "unk")}
     return config, {f"{role}_token": proto.pieces[i].piece for role, i in ids.items() if i >= 0}
 
 
-def framing(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
-    """The post-processor that puts these tokens, given with their ids, round each text."""
+def framing(before: dict[str, int], after: dict[str, int]) -> dict[str, object]:
+    """Returns the post-processor that puts these tokens, given with their ids, round each text."""
 
-    def template(text: str, type_id: int) -> list[dict[str, Any]]:
-        first, last = (
-            [{"SpecialToken": {"id": token, "type_id": type_id}} for token in tokens]
-            for tokens in (before, after)
-        )
-        return [*first, {"Sequence": {"id": text, "type_id": type_id}}, *last]
+    def template(text: str, type_id: int) -> list[object]:
+        def special(tokens: Iterable[str]) -> list[object]:
+            return [{"SpecialToken": {"id": token, "type_id": type_id}} for token in tokens]
+
+        return [*special(before), {"Sequence": {"id": text, "type_id": type_id}}, *special(after)]
 
     return {
         "type": "TemplateProcessing",
@@ -134,8 +149,8 @@ def framing(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
 
 
 def from_gpt2_files(
-    vocabulary: dict[str, int], merges: str, added: Iterable[dict[str, Any]] = ()
-) -> dict[str, Any]:
+    vocabulary: dict[str, int], merges: str, added: Iterable[AddedToken] = ()
+) -> dict[str, object]:
     bytes_ = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     end = "<|endoftext|>"
     lines = merges.removeprefix("\ufeff").splitlines()
