@@ -148,6 +148,10 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
     plan: PlannedSpeed | None = None
     versions: dict[str, str | None] = {}
     imported: Import | None = None
+    initial_positions: int | None = None  # the longest sequence that its first weights took
+    # These are the ids before and after each document. Earlier releases did not record them.
+    bos_id: int | msgspec.UnsetType | None = msgspec.UNSET
+    eos_id: int | msgspec.UnsetType | None = msgspec.UNSET
 
     @classmethod
     def of(cls, record: Mapping[str, object]) -> "RunRecord":

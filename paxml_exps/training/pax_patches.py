@@ -157,7 +157,9 @@ def _restore(
     with failures.without_traceback():
         _, checkpoint = files.find_checkpoint(str(checkpoint_dir), step)
         try:
-            return restoring.read_state(restoring.Stored(checkpoint), wanted, mesh, state_specs)
+            return restoring.read_state(
+                restoring.StoredCheckpoint(checkpoint), wanted, mesh, state_specs
+            )
         except restoring.UnreadableError as problem:
             raise InputError(f"Cannot read {checkpoint}: {problem}. Use another one.") from None
 

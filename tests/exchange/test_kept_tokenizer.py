@@ -14,7 +14,8 @@ import paxml_exps as px
 from paxml_exps import storage
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
-from paxml_exps.formats import kept_tokenizer
+from paxml_exps.formats import job_folder, kept_tokenizer
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.lookup.stored_run import find_run, with_parents_data
 from paxml_exps.params import smol
@@ -73,7 +74,9 @@ def job(tuned, tmp_path):
 
 def eos_ids(job, tokenizer=None):
     run = find_run(str(job), None, None, tokenizer, (), ())
-    return codec.of(run.without_data.load(), run_record(job), run.tokenizer_digest).eos_ids
+    return codec.of(
+        run.without_data.load(), job_folder.read_typed(job), run.tokenizer_digest
+    ).eos_ids
 
 
 @pytest.mark.families
@@ -113,7 +116,7 @@ def test_a_score_on_remade_validation_text_has_another_name(job, tmp_path):
 def start(job, folder, earlier=None, **changes):
     """What a start of the job's experiment keeps in a folder."""
     entry = find_run(str(job), None, None, None, [f"{k}={v}" for k, v in changes.items()], ()).entry
-    export_facts.to_record(earlier or {}, entry.load(), storage.at(folder))
+    export_facts.to_record(earlier and RunRecord.of(earlier), entry.load(), storage.at(folder))
     return kept_tokenizer.find(folder)
 
 

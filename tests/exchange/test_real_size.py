@@ -72,7 +72,7 @@ def test_a_checkpoint_in_parts_is_read_on_a_mesh_and_by_stock_pax(tmp_path):
     assert piecewise.SaveInParts(shapes, [[state.step], blocks]).write(checkpoint, note)
     mesh, split = jax.sharding.Mesh(jax.devices(), "all"), jax.sharding.PartitionSpec
     specs = TrainState(split(), {"w": split(None, None, "all")}, [], ())
-    ours = restoring.read_state(restoring.Stored(checkpoint), shapes, mesh, specs, shapes)
+    ours = restoring.read_state(restoring.StoredCheckpoint(checkpoint), shapes, mesh, specs, shapes)
     stock = pax_patches.stock_restore(
         shapes,
         str(tmp_path),

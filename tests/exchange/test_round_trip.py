@@ -33,6 +33,7 @@ from safetensors.numpy import load_file
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.params import c4, smol
 from paxml_exps.training.tracking import export_facts
@@ -156,7 +157,8 @@ def test_a_chain_of_fine_tunes_keeps_its_context_and_its_stores_eos(corpus, tmp_
     assert export("unknown")["max_position_embeddings"] == 8
     assert "max_position_embeddings is its MAX_SEQ_LEN, 8" in caplog.text
     relative = {"INITIAL_WEIGHTS": "moved"}
-    assert export_facts.initial_positions({"working_directory": str(tmp_path)}, relative) == 4096
+    record = RunRecord.of(older | {"working_directory": str(tmp_path)})
+    assert export_facts.initial_positions(record, relative) == 4096
 
 
 def test_an_imported_folder_stands_for_a_name_and_is_never_trained_in(gpt2, corpus, tmp_path):

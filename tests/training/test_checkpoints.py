@@ -24,14 +24,14 @@ from paxml_exps.storage import lock, retrying
 from paxml_exps.training import pax_patches
 from paxml_exps.training.checkpoints import restoring
 from paxml_exps.training.checkpoints.checksum import Sums
-from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.pruning import Pruner, RetentionPolicy
 from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
 from paxml_exps.training.checkpoints.snapshot import copy_to_host
 
 NOTE = checkpoint_files.CheckpointRecord(3, "", "", {}, run_id="ours")
 NAME = "checkpoint_00000003"
-ON_A_MESH = [Layout.OCDBT, Layout.ZARR]
+ON_A_MESH = [CheckpointLayout.OCDBT, CheckpointLayout.ZARR]
 
 
 def mesh_of(*shape):
@@ -60,14 +60,16 @@ def placed(values=VALUES):
     )
 
 
-def save(folder, layout=Layout.OCDBT, name=NAME, note=NOTE, values=VALUES):
+def save(folder, layout=CheckpointLayout.OCDBT, name=NAME, note=NOTE, values=VALUES):
     checkpoint = storage.at(folder) / "checkpoints" / name
     PendingSave(placed(values), SHAPES, SaveSettings(layout)).write(checkpoint, note)
     return checkpoint
 
 
 def read(checkpoint):
-    return restoring.read_state(restoring.Stored(checkpoint), SHAPES, mesh_of(4, 1), SPECS, SHAPES)
+    return restoring.read_state(
+        restoring.StoredCheckpoint(checkpoint), SHAPES, mesh_of(4, 1), SPECS, SHAPES
+    )
 
 
 def assert_whole(state):
@@ -85,7 +87,7 @@ def test_a_copy_verifies_itself_on_another_mesh_and_stock_pax_reads_it(layout, b
     weights = jax.tree.leaves(VALUES.mdl_vars)
     whole = copy_to_host(["", ""], weights, jax.tree.leaves(SHAPES.mdl_vars), is_pmap=False)
     assert checkpoint_files.note_in(copy).weights == Sums.of(whole).checksum([True, True]).digest
-    options = {"tensorstore_use_ocdbt": layout is Layout.OCDBT, "state_specs": SPECS}
+    options = {"tensorstore_use_ocdbt": layout is CheckpointLayout.OCDBT, "state_specs": SPECS}
     assert_whole(
         pax_patches.stock_restore(
             SHAPES, bucket / "job/checkpoints", mesh_of(1, 4), CheckpointType.GDA, **options
@@ -106,7 +108,7 @@ def test_padding_is_left_out_of_the_checksums_and_made_anew(tmp_path):
 
     others = VALUES.mdl_vars["params"]["scale"], np.int32(0)
     PendingSave(placed(), shapes(61), SaveSettings()).write(storage.at(tmp_path / NAME), NOTE)
-    stored = restoring.Stored(tmp_path / NAME)
+    stored = restoring.StoredCheckpoint(tmp_path / NAME)
     state = restoring.read_state(stored, shapes(68), mesh_of(4, 1), SPECS, shapes(61))
     found = np.asarray(state.mdl_vars["params"]["w"])
     assert (found[:61] == VALUES.mdl_vars["params"]["w"][:61]).all() and not found[64:].any()
@@ -115,15 +117,15 @@ def test_padding_is_left_out_of_the_checksums_and_made_anew(tmp_path):
 
 
 @pytest.mark.short
-@pytest.mark.parametrize("layout", list(Layout))
+@pytest.mark.parametrize("layout", list(CheckpointLayout))
 def test_stock_checkpoints_are_read_from_a_bucket_and_called_unverified(
     layout, bucket, tmp_path, caplog
 ):
-    kind = CheckpointType.FLAX if layout is Layout.FLAX else CheckpointType.GDA
-    options = {"checkpoint_type": kind, "tensorstore_use_ocdbt": layout is Layout.OCDBT}
+    kind = CheckpointType.FLAX if layout is CheckpointLayout.FLAX else CheckpointType.GDA
+    options = {"checkpoint_type": kind, "tensorstore_use_ocdbt": layout is CheckpointLayout.OCDBT}
     checkpoints.save_checkpoint(placed(), tmp_path, **options)
     step, checkpoint = checkpoint_files.find_checkpoint(bucket.upload(tmp_path, "stock"))
-    assert (step, restoring.Stored(checkpoint).layout) == (3, layout)
+    assert (step, restoring.StoredCheckpoint(checkpoint).layout) == (3, layout)
     assert_whole(read(checkpoint))
     assert "its values are not verified" in caplog.text
 

@@ -23,6 +23,8 @@ from helpers import (
 import paxml_exps as px
 from paxml_exps.catalog import checks
 from paxml_exps.errors import InputError
+from paxml_exps.formats import job_folder
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.lookup.stored_run import find_run
 from paxml_exps.params import c4, lm_cloud
 from paxml_exps.training.evaluation import codec, harness_requests, scoring, task_scores
@@ -72,7 +74,9 @@ def loaded(job):
     """The experiment, its generator, and the partitioner and state that it works with."""
     run = find_run(str(job), None, None, None, (), ())
     experiment = run.entry.load()
-    generator = Generator(experiment, codec.of(experiment, run_record(job), run.tokenizer_digest))
+    generator = Generator(
+        experiment, codec.of(experiment, job_folder.read_typed(job), run.tokenizer_digest)
+    )
     with scoring.restored(experiment, run.step, run.checkpoint) as restored:
         pass
     return experiment, generator, restored.partitioner, restored.state
@@ -115,17 +119,24 @@ def test_prompts_begin_as_the_stores_documents_did(loaded):
         *[[BOS, *ids_of("ab")]] * 2,
         [5],
     ]
+    least = {
+        "experiment": "",
+        "attributes": {},
+        "format_version": 3,
+        "state": "finished",
+        "step": 1,
+    }
     for record, expected in (
         ({}, (BOS, (EOS,))),  # from the store
         ({"bos_id": None, "eos_id": 7}, (None, (7,))),
         ({"bos_id": 3, "eos_id": None}, (3, (EOS, 3))),
     ):
-        found = codec.of(experiment, record, None)
+        found = codec.of(experiment, RunRecord.of(least | record), None)
         assert (found.bos_id, found.eos_ids) == expected
 
 
 def test_a_sentencepiece_text_keeps_its_first_space_and_gets_no_bos(corpus):
-    found = codec.of(make(c4.C4SpmdGpt3Tiny, **corpus.settings()), {}, None)
+    found = codec.of(make(c4.C4SpmdGpt3Tiny, **corpus.settings()), None, None)
     first, second = corpus.train[0].split()[:2]
     assert (found.encode(first), found.start_id) == (corpus.encode(first), 1)
     assert found.continuation(found.encode(first), found.encode(second)) == f" {second}"
@@ -197,9 +208,9 @@ def test_models_without_text_are_refused(job):
     with pytest.raises(InputError, match="Pass several as separate arguments"):
         px.open_run(job).generate(PROMPTS)
     with pytest.raises(InputError, match="causal language model, and SmallMlp is none"):
-        codec.of(make(lm_cloud.SmallMlp), {}, None)
+        codec.of(make(lm_cloud.SmallMlp), None, None)
     with pytest.raises(InputError, match=r"no tokenizer.*--ids"):
-        codec.of(make(lm_cloud.LmCloudSpmdTest), {}, None).encode("a")
+        codec.of(make(lm_cloud.LmCloudSpmdTest), None, None).encode("a")
     spec = SPECS["LmCloudSpmdTest"].overridden({"SAMPLE_INTERVAL_STEPS": 5})
     assert [each.attribute for each in checks.errors_in(checks.check(spec))] == [
         "SAMPLE_INTERVAL_STEPS"

@@ -30,11 +30,12 @@ from paxml_exps.exchange.hf import (
 )
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.formats import imported, job_folder, kept_tokenizer
+from paxml_exps.formats import job_folder, kept_tokenizer
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.training import environment
 from paxml_exps.training.checkpoints import fit
 from paxml_exps.training.checkpoints.arrays import UnreadableError
-from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.piecewise import StoredInSlabs
 from paxml_exps.training.evaluation import scoring
 from paxml_exps.training.evaluation.scoring import on_one_device
@@ -60,7 +61,8 @@ def _weights_in(
     experiment: Experiment, step: int, checkpoint: epath.Path
 ) -> Iterator[Mapping[str, np.ndarray]]:
     """Reads each weight when it is asked for. They are all verified as the block ends."""
-    if (stored := StoredInSlabs(checkpoint)).layout is Layout.FLAX:  # one file, for one device
+    stored = StoredInSlabs(checkpoint)
+    if stored.layout is CheckpointLayout.FLAX:  # one file, for one device
         yield read_weights(experiment, step, checkpoint)
         return
     fit.require_fit(experiment, checkpoint)
@@ -79,7 +81,7 @@ def _weights_in(
         raise InputError(f"Cannot read {checkpoint}: {problem}. Use another one.") from None
 
 
-def _decoder(experiment: Experiment, record: dict[str, Any]) -> Decoder:
+def _decoder(experiment: Experiment, record: RunRecord | None) -> Decoder:
     """A model keeps its context, even if it has since trained on shorter sequences."""
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     before = export_facts.initial_positions(record, experiment.spec().attributes)
@@ -98,7 +100,7 @@ def _decoder(experiment: Experiment, record: dict[str, Any]) -> Decoder:
 def _write_tokenizer(
     experiment: Experiment,
     job_dir: storage.Location,
-    record: dict[str, Any],
+    record: RunRecord | None,
     digest: str | None,
     vocabulary: int,
     folder: Path,
@@ -165,14 +167,14 @@ def export_model(
     place, spec = new_folder.free_place(out), experiment.spec()
     checks.require_no_errors(checks.check_structure(spec))
     environment.allow_credentials_for(*spec.attributes.values())
-    record = job_folder.read_record(job_dir := storage.at(checkpoint.parent.parent))
+    record = job_folder.read_typed(job_dir := storage.at(checkpoint.parent.parent))
     decoder, source = (
         _decoder(experiment, record),
         run_tokenizer.origin_of(record, job_dir).imported,
     )
     if dtype == export_options.DTYPE:
         is_precise = spec.attributes.get("FPROP_DTYPE") == "float32"
-        dtype = _dtype(source, is_precise and imported.KEY not in record)
+        dtype = _dtype(source, is_precise and not (record and record.imported))
     ids: dict[str, object] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     with new_folder.filling(place, direct=[tensor_files.EVERY_SHARD]) as folder:
         ids |= _write_tokenizer(

@@ -14,7 +14,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.stack import support
 from paxml_exps.storage import retrying
 from paxml_exps.training import environment, hosts
-from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, within
 
 METADATA_KEY = ".zarray"
@@ -79,10 +79,10 @@ def _context() -> ts.Context:
 
 
 def _keys_in(
-    folder: storage.Location, layout: Layout, *, writes: bool = False
+    folder: storage.Location, layout: CheckpointLayout, *, writes: bool = False
 ) -> Mapping[str, object]:
     """Returns TensorStore's spec of the key-value store in that folder."""
-    if layout is not Layout.OCDBT:
+    if layout is not CheckpointLayout.OCDBT:
         return folder.kvstore()
     spec: dict[str, object] = {
         "driver": "ocdbt",
@@ -115,14 +115,14 @@ def _region(start: Shape, shape: Shape) -> tuple[slice, ...]:
 
 def write(
     folder: storage.Location,
-    layout: Layout,
+    layout: CheckpointLayout,
     arrays: Sequence[HostArray],
     metadata_key: str,
     as_host: int | None = None,
 ) -> None:
     """Writes this host's pieces and frees them. An OCDBT checkpoint then needs `join`."""
     host = hosts.index() if as_host is None else as_host
-    is_ocdbt, context = layout is Layout.OCDBT, _context()
+    is_ocdbt, context = layout is CheckpointLayout.OCDBT, _context()
     with _typed(folder, "write"):
         own = _of_host(folder, host) if is_ocdbt else folder
         keys = _keys_in(own, layout, writes=True)
@@ -155,7 +155,7 @@ def join(folder: storage.Location, writers: Sequence[int]) -> None:
 
     def opened(place: storage.Location, *, writes: bool = False) -> ts.KvStore:
         return ts.KvStore.open(
-            _keys_in(place, Layout.OCDBT, writes=writes), context=context
+            _keys_in(place, CheckpointLayout.OCDBT, writes=writes), context=context
         ).result()
 
     with _typed(folder, "write"):
@@ -174,7 +174,7 @@ def chunk_shape(array: ts.TensorStore) -> Shape:
 class ArrayReader:
     """TensorStore reads a missing chunk as zeros without a word, so this counts them first."""
 
-    def __init__(self, folder: storage.Location, layout: Layout) -> None:
+    def __init__(self, folder: storage.Location, layout: CheckpointLayout) -> None:
         self._folder, self._spec, self._context = folder, _keys_in(folder, layout), _context()
         self._keys = collections.defaultdict[str, list[str]](list)
         with _typed(folder, "read"):

@@ -26,7 +26,7 @@ from paxml_exps.modeling.optimizers import schedule_free
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import arrays, restoring
-from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.pruning import Pruner, RetentionPolicy
 from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
 from paxml_exps.training.steps.controls import RunControls
@@ -70,7 +70,11 @@ class Checkpointer:
         is_flax = self.checkpoint_type is checkpoint_types.CheckpointType.FLAX
         use_ocdbt = pax_patches.given_flag("tensorstore_use_ocdbt", controls.use_ocdbt)
         self._how = SaveSettings(
-            Layout.FLAX if is_flax else Layout.OCDBT if use_ocdbt else Layout.ZARR,
+            CheckpointLayout.FLAX
+            if is_flax
+            else CheckpointLayout.OCDBT
+            if use_ocdbt
+            else CheckpointLayout.ZARR,
             pax.is_pmap,
             pax.train_p.tensorstore_metadata_key or arrays.METADATA_KEY,
             self._hooks.start_id,
@@ -144,7 +148,9 @@ class Checkpointer:
     ) -> TrainState:
         damaged: dict[int, str] = {}
         for step in sorted(self._found, reverse=True):
-            stored = hosts.together(functools.partial(restoring.Stored, self._found[step]))
+            stored = hosts.together(
+                functools.partial(restoring.StoredCheckpoint, self._found[step])
+            )
             try:
                 state = restoring.read_for(stored, metadata, mesh)
                 break

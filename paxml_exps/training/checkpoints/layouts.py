@@ -18,13 +18,13 @@ STATE = "state"
 FLAX_FILE = "checkpoint"
 
 
-class Layout(enum.Enum):
+class CheckpointLayout(enum.Enum):
     OCDBT = "a few files for each host"
     ZARR = "a file for each piece of each array"
     FLAX = "one file, for pmap"
 
     @classmethod
-    def of(cls, names: Collection[str]) -> "Layout":
+    def of(cls, names: Collection[str]) -> "CheckpointLayout":
         """Tells the layout from the names in a checkpoint's `state` folder."""
         if "manifest.ocdbt" in names or any(name.startswith("ocdbt.") for name in names):
             return cls.OCDBT
@@ -32,14 +32,14 @@ class Layout(enum.Enum):
 
     def names(self, state: TrainState) -> list[str]:
         """Returns the names of the arrays, in the order of the state's leaves."""
-        if self is Layout.ZARR:
+        if self is CheckpointLayout.ZARR:
             return pax_adapter.zarr_names(state)
         paths = [path for path, _ in jax.tree_util.tree_flatten_with_path(state)[0]]
         return [".".join(str(ocp.utils.get_key_name(key)) for key in path) for path in paths]
 
     @property
     def version(self) -> float:
-        return checkpoint_version.get_version(self is Layout.OCDBT)
+        return checkpoint_version.get_version(self is CheckpointLayout.OCDBT)
 
     def describing_files(self, state: TrainState, unpadded: TrainState) -> dict[str, bytes]:
         """Returns the files that stock Pax reads beside the arrays.
@@ -49,7 +49,7 @@ class Layout(enum.Enum):
         metadata = checkpoint_metadata.make_metadata(self.version, unpadded, unpadded)
         files = {METADATA_FILE: json.dumps(metadata).encode()}
         files |= {f"{item}/{COMMIT_FILE}": b"" for item in ("metadata", STATE)}
-        return files | (_tree_files(state) if self is Layout.OCDBT else {})
+        return files | (_tree_files(state) if self is CheckpointLayout.OCDBT else {})
 
 
 def _files_in(folder: epath.Path) -> dict[str, bytes]:
@@ -75,7 +75,7 @@ def _tree_files(state: TrainState) -> dict[str, bytes]:
 def to_flax(state: TrainState) -> dict[str, bytes]:
     handler = checkpoints.FlaxCheckpointHandler()
     with tempfile.TemporaryDirectory() as scratch:
-        handler.save(epath.Path(scratch), item=state, version=Layout.FLAX.version)
+        handler.save(epath.Path(scratch), item=state, version=CheckpointLayout.FLAX.version)
         handler.close()
         return _files_in(epath.Path(scratch))
 
@@ -83,4 +83,4 @@ def to_flax(state: TrainState) -> dict[str, bytes]:
 def from_flax(folder: str, shapes: TrainState) -> TrainState:
     """Reads a state from Flax's file in `folder`, which must be on this machine."""
     handler = checkpoints.FlaxCheckpointHandler()
-    return handler.restore(epath.Path(folder), item=shapes, version=Layout.FLAX.version)
+    return handler.restore(epath.Path(folder), item=shapes, version=CheckpointLayout.FLAX.version)

@@ -16,7 +16,7 @@ from paxml_exps import storage
 from paxml_exps.formats import checkpoint_files
 from paxml_exps.training.checkpoints import arrays, layouts
 from paxml_exps.training.checkpoints.checksum import Sums
-from paxml_exps.training.checkpoints.restoring import Stored
+from paxml_exps.training.checkpoints.restoring import StoredCheckpoint
 from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
 from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, within
 
@@ -99,7 +99,7 @@ def _room(shape: Shape, dtype: np.dtype, may_be_on_disk: bool) -> np.ndarray:
         return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
 
 
-class StoredInSlabs(Stored):
+class StoredInSlabs(StoredCheckpoint):
     """A slab is the rows of an array that share their chunks, without the padding of a mesh.
 
     Call `expect` first, and trust nothing that was read before `verify_all` has passed.

@@ -20,7 +20,7 @@ from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import layouts
 from paxml_exps.training.checkpoints.arrays import ArrayReader, UnreadableError
 from paxml_exps.training.checkpoints.checksum import Sums
-from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.saving import in_group
 from paxml_exps.training.checkpoints.snapshot import HostArray, Shape, corner
 
@@ -52,7 +52,7 @@ def agreed(read: Callable[[], _Result]) -> _Result:
     return result
 
 
-class Stored:
+class StoredCheckpoint:
     """Reads and verifies the arrays of one checkpoint, in whichever layout it has."""
 
     def __init__(self, checkpoint: storage.Address) -> None:
@@ -64,12 +64,14 @@ class Stored:
             self.checkpoint / layouts.STATE if layouts.STATE in inside else self.checkpoint
         )
         self._flax_file = self._state / layouts.FLAX_FILE if inside else self.checkpoint
-        self.layout = Layout.of(self._state.children()) if inside else Layout.FLAX
+        self.layout = (
+            CheckpointLayout.of(self._state.children()) if inside else CheckpointLayout.FLAX
+        )
         self._in_place_of: dict[str, str] = {}  # the arrays that are read for others, by name
 
     def take_average(self) -> None:
         """Reads the average of a schedule-free run as its weights, since that is what it scored."""
-        is_listed = self.layout is not Layout.FLAX and self.note and self.note.arrays
+        is_listed = self.layout is not CheckpointLayout.FLAX and self.note and self.note.arrays
         names = self.note.arrays if self.note and is_listed else ()
         self._in_place_of = schedule_free.averages_among(names)
         if not self._in_place_of:
@@ -119,7 +121,7 @@ class Stored:
         shardings: Sequence[jax.sharding.Sharding | None],
     ) -> list[HostArray]:
         """Reads the pieces that this host's devices need, in the dtypes that they were saved in."""
-        if self.layout is Layout.FLAX:
+        if self.layout is CheckpointLayout.FLAX:
             return self._from_flax(wanted, unpadded)
         reader = ArrayReader(self._state, self.layout)
 
@@ -188,7 +190,7 @@ def _placed(
 
 
 def read_state(
-    stored: Stored,
+    stored: StoredCheckpoint,
     wanted: TrainState,
     mesh: jax.sharding.Mesh | None,
     specs: TrainState | None,
@@ -211,7 +213,9 @@ def read_state(
 
 
 def read_for(
-    stored: Stored, metadata: trainer_lib.TrainStateMetadata, mesh: jax.sharding.Mesh | None
+    stored: StoredCheckpoint,
+    metadata: trainer_lib.TrainStateMetadata,
+    mesh: jax.sharding.Mesh | None,
 ) -> TrainState:
     """Reads the state that a partitioner's `metadata` describes. It is not replicated for pmap."""
     unpadded = metadata.unpadded_global_shapes
@@ -228,11 +232,11 @@ def load(
     averaged: bool = False,
 ) -> TrainState:
     """Reads the train state of any run's checkpoint, laid out for `partitioner`."""
-    mesh, stored = partitioner.global_mesh, hosts.together(lambda: Stored(checkpoint))
+    mesh, stored = partitioner.global_mesh, hosts.together(lambda: StoredCheckpoint(checkpoint))
     if averaged:
         stored.take_average()
     metadata = partitioner.get_train_state_metadata(
-        weights_only and stored.layout is not Layout.FLAX
+        weights_only and stored.layout is not CheckpointLayout.FLAX
     )
     try:
         state = read_for(stored, metadata, mesh)

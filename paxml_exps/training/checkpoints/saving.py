@@ -20,7 +20,7 @@ from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import arrays, layouts
 from paxml_exps.training.checkpoints.checksum import Sums
-from paxml_exps.training.checkpoints.layouts import Layout
+from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.snapshot import copy_to_host
 from paxml_exps.training.steps.failures import LostHostError
 
@@ -37,7 +37,7 @@ def in_group(group: str, names: list[str]) -> list[bool]:
 class SaveSettings:
     """These settings are the same for every save of one start of a run."""
 
-    layout: Layout = Layout.OCDBT
+    layout: CheckpointLayout = CheckpointLayout.OCDBT
     is_pmap: bool = False
     metadata_key: str = arrays.METADATA_KEY
     start_id: str = ""  # equal on all hosts, so that none of an earlier start is counted
@@ -72,7 +72,7 @@ class PendingSave:
             how.require_folder()
             (marks / f"host-{host}").write(b"")
             part = {**vars(Sums.of(self._arrays)), "wrote": any(a.pieces for a in self._arrays)}
-            if how.layout is not Layout.FLAX:
+            if how.layout is not CheckpointLayout.FLAX:
                 arrays.write(folder / layouts.STATE, how.layout, self._arrays, how.metadata_key)
             if host:
                 (marks / f"{how.start_id}-{host}.json").write(json.dumps(part).encode())
@@ -84,7 +84,7 @@ class PendingSave:
             if (whole := self._completed(note, sums)) is None:
                 checkpoint_files.delete_unfinished(folder)
                 return None
-            if how.layout is Layout.OCDBT:
+            if how.layout is CheckpointLayout.OCDBT:
                 writers = [
                     number for number, each in enumerate(parts) if each["wrote"] or not number
                 ]
@@ -97,7 +97,7 @@ class PendingSave:
     def _describe(self, folder: storage.Location) -> None:
         like = self._tree.unflatten([self._any_leaf] * self._tree.num_leaves)
         found = self._how.layout.describing_files(like, self._unpadded)
-        if self._how.layout is Layout.FLAX:
+        if self._how.layout is CheckpointLayout.FLAX:
             found |= layouts.to_flax(
                 self._tree.unflatten(a.pieces.popitem()[1] for a in self._arrays)
             )

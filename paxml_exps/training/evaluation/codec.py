@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from paxml_exps import json_input
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.formats import imported, kept_tokenizer
+from paxml_exps.formats import kept_tokenizer
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.training.evaluation import batches
 from paxml_exps.training.tracking import run_tokenizer
 
@@ -61,14 +61,14 @@ def _declared_eos(companions: Mapping[str, bytes], file: str) -> list[int]:
 
 
 def _around_documents(
-    experiment: Experiment, record: Mapping[str, Any], encoder: encoders.Encoder, file: str
+    experiment: Experiment, record: RunRecord | None, encoder: encoders.Encoder, file: str
 ) -> tuple[int | None, Sequence[int | None]]:
     """Returns the id before each document, and the ids that end one."""
     companions, run = run_tokenizer.settings_of(experiment, record, file, encoder.content)
     declared = _declared_eos(companions, file)
     if run is None:
         own = framing.chosen(encoder, file, eos=False)
-        if imported.KEY in record and declared:
+        if record and record.imported and declared:
             return own.bos.added, declared
         run = kept_tokenizer.Separators(own.bos.added, own.eos.id, adds_eos=True)
     eos_id = encoder.eos_id if run.eos_id is None else run.eos_id
@@ -78,7 +78,7 @@ def _around_documents(
     return run.bos_id, [eos_id, *declared, run.bos_id]
 
 
-def of(experiment: Experiment, record: Mapping[str, Any], digest: str | None) -> Codec:
+def of(experiment: Experiment, record: RunRecord | None, digest: str | None) -> Codec:
     """`record` is run.json, and `digest` that of the run's tokenizer, where they are known."""
     batches.require_causal(experiment, "Generating")
     if (vocabulary := input_tokenizer.own_text_vocabulary(experiment, digest)) is not None:

@@ -87,7 +87,7 @@ def evaluate(
     """Returns the scores, and the number of requests that were longer than the context."""
     preflight(experiment, reads_data=False)
     likelihood.require_scorable(experiment, PURPOSE)
-    text_codec = codec.of(experiment, job_folder.read_record(checkpoint.parent.parent), tokenizer)
+    text_codec = codec.of(experiment, job_folder.read_typed(checkpoint.parent.parent), tokenizer)
     text_codec.tokenize("")  # which fails without a tokenizer
     generator = Generator(experiment, text_codec)
     manager = TaskManager(include_path=choice.include_path)

@@ -38,7 +38,7 @@ class SampleEvaluation(Evaluation):
         super().__init__(every)
         a = experiment.spec().values
         prompts = a.SAMPLE_PROMPTS or ""
-        self._generator = Generator(experiment, codec.of(experiment, {}, digest))
+        self._generator = Generator(experiment, codec.of(experiment, None, digest))
         self._prompts = self._generator.encode([prompts] if isinstance(prompts, str) else prompts)
         self._sampling = Sampling(a.SAMPLE_MAX_TOKENS, a.SAMPLE_TEMPERATURE)
 

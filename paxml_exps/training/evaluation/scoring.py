@@ -182,7 +182,7 @@ def generate(
 ) -> list[Sample]:
     """This needs the run's tokenizer, but none of its data."""
     partitioner_for = _for_generating(experiment)
-    record = job_folder.read_record(checkpoint.parent.parent)
+    record = job_folder.read_typed(checkpoint.parent.parent)
     generator = generation.Generator(experiment, codec.of(experiment, record, tokenizer))
     encoded = generator.encode(prompts)
     with restored(experiment, step, checkpoint, partitioner_for) as run:

@@ -181,11 +181,10 @@ class _Admission:
         self._tidy(there)
         known.save()
         record = there.record
-        earlier = job_folder.read_record(self._folder) if record else {}
         facts["run_id"] = run_id = record.run_id if record and record.run_id else _new_id()
         return _Decision(
             run_id=run_id,
-            facts=facts | export_facts.to_record(earlier, self._experiment, self._folder),
+            facts=facts | export_facts.to_record(record, self._experiment, self._folder),
             earlier=Ending(record.state, record.step) if record else None,
             first_step=record.starts[0].step if record and record.starts else 0,
             initial=str(self.pinned.checkpoint) if self.pinned and not there.good else None,

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Mapping
-from typing import Any
+
+from msgspec import UNSET
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
@@ -12,16 +12,13 @@ from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.formats import imported, job_folder, kept_tokenizer
+from paxml_exps.formats import job_folder, kept_tokenizer
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.formats.kept_tokenizer import ImportedModel, Separators
+from paxml_exps.formats.record import RunRecord
 from paxml_exps.provenance import makeup
 
-# The keys of run.json for the id before each document, and the one after it.
-BOS_ID, EOS_ID = "bos_id", "eos_id"
 _MOST_ANCESTORS = 20  # a folder may have been replaced by a run that started from it
-
-Record = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,23 +30,37 @@ class TokenizerOrigin:
     unread: str | None = None  # the one of them that is gone
 
 
-def origin_of(record: Record, folder: storage.Location | None = None) -> TokenizerOrigin:
+def origin_of(
+    record: RunRecord | None,
+    folder: storage.Location | None = None,
+    ancestors: int = _MOST_ANCESTORS,
+) -> TokenizerOrigin:
     """Looks for the nearest folder with a tokenizer, from the run's `folder` up its ancestors."""
-    for _ in range(_MOST_ANCESTORS):
-        if about := record.get(imported.KEY):
-            model = ImportedModel(about["model_type"], about.get("dtype"))
-            return TokenizerOrigin(folder and folder / about["tokenizer"], model)
-        if folder and (kept := kept_tokenizer.find(folder)):
-            return TokenizerOrigin(kept.file, kept.note.imported, kept.note.unread)
-        parent = makeup.parent_of(record.get("attributes", {}), record.get("working_directory", ""))
-        if not parent:
-            break
-        try:
-            folder = storage.at(find_checkpoint(parent)[1].parent.parent)
-            record = job_folder.read_record(folder)
-        except InputError:
-            return TokenizerOrigin(unread=parent)
-    return TokenizerOrigin()
+    if record and (about := record.imported):
+        model = ImportedModel(about.model_type, about.dtype)
+        return TokenizerOrigin(folder and folder / about.tokenizer, model)
+    if folder and (kept := kept_tokenizer.find(folder)):
+        return TokenizerOrigin(kept.file, kept.note.imported, kept.note.unread)
+    parent = makeup.parent_of(record.attributes, record.working_directory) if record else None
+    return _origin_in(parent, ancestors)
+
+
+def _origin_in(parent: str | None, ancestors: int = _MOST_ANCESTORS) -> TokenizerOrigin:
+    if not (parent and ancestors):
+        return TokenizerOrigin()
+    try:
+        folder = storage.at(find_checkpoint(parent)[1].parent.parent)
+        record = job_folder.read_typed(folder)
+    except InputError:
+        return TokenizerOrigin(unread=parent)
+    return origin_of(record, folder, ancestors - 1)
+
+
+def _inherited(experiment: Experiment, record: RunRecord | None) -> TokenizerOrigin:
+    """A run that is only starting has no record yet, so its attributes name its parent."""
+    if record:
+        return origin_of(record)
+    return _origin_in(makeup.parent_of(experiment.spec().attributes))
 
 
 def stores_separators(experiment: Experiment) -> Separators | None:
@@ -63,20 +74,20 @@ def stores_separators(experiment: Experiment) -> Separators | None:
     return Separators(bos_id, store.tokenizer.eos_id, store.eos_after_documents)
 
 
-def _separators(experiment: Experiment, record: Record) -> Separators | None:
+def _separators(experiment: Experiment, record: RunRecord | None) -> Separators | None:
     """Works out the ids around documents for a folder that keeps no copy of its tokenizer.
 
     None leaves them to the tokenizer's own settings.
     """
-    if imported.KEY in record or (
-        BOS_ID not in record and record.get("input", {}).get("is_stored")
-    ):
+    if record is None:
+        return stores_separators(experiment) or Separators()
+    if record.imported or (record.bos_id is UNSET and record.input.is_stored):
         return None  # the second is a store that an earlier release made of raw data
     found = stores_separators(experiment) or Separators()
-    if (eos_id := record.get(EOS_ID)) is not None:
-        return Separators(record.get(BOS_ID, found.bos_id), eos_id, adds_eos=True)
-    adds_eos = found.adds_eos and EOS_ID not in record
-    return Separators(record.get(BOS_ID, found.bos_id), found.eos_id, adds_eos)
+    bos_id = found.bos_id if record.bos_id is UNSET else record.bos_id
+    if isinstance(record.eos_id, int):
+        return Separators(bos_id, record.eos_id, adds_eos=True)
+    return Separators(bos_id, found.eos_id, found.adds_eos and record.eos_id is UNSET)
 
 
 def _companions(file: str, content: bytes, origin: TokenizerOrigin) -> dict[str, bytes]:
@@ -91,15 +102,15 @@ def _companions(file: str, content: bytes, origin: TokenizerOrigin) -> dict[str,
 
 
 def settings_of(
-    experiment: Experiment, record: Record, file: str, content: bytes
+    experiment: Experiment, record: RunRecord | None, file: str, content: bytes
 ) -> tuple[dict[str, bytes], Separators | None]:
     """Returns the files of the experiment's tokenizer, and the ids around its documents.
 
-    `record` is run.json, or empty for a run that is only starting.
+    `record` is run.json, or None for a run that is only starting.
     """
     if record and (note := kept_tokenizer.note_beside(file, content)):
         return kept_tokenizer.companions_of(file), note.separators
-    origin = origin_of(record or {"attributes": experiment.spec().attributes})
+    origin = _inherited(experiment, record)
     return _companions(file, content, origin), _separators(experiment, record)
 
 
@@ -114,7 +125,7 @@ def _file_of(experiment: Experiment) -> str | None:
     return None
 
 
-def keep(experiment: Experiment, earlier: Record, folder: storage.Location) -> None:
+def keep(experiment: Experiment, earlier: RunRecord | None, folder: storage.Location) -> None:
     """Copies the tokenizer into `folder`.
 
     A resumed run, with its `earlier` record, keeps its copy.
@@ -130,7 +141,7 @@ def keep(experiment: Experiment, earlier: Record, folder: storage.Location) -> N
     if before and not before.unread and kept_tokenizer.find(folder):
         origin, companions = TokenizerOrigin(), dict[str, bytes]()
     else:
-        origin = origin_of(earlier or {"attributes": experiment.spec().attributes})
+        origin = _inherited(experiment, earlier)
         companions = _companions(file, content, origin)
     if before:
         origin = TokenizerOrigin(
