@@ -15,7 +15,16 @@ _API = {
     "api.compiling": ["Compilation"],
     "api.experiments": ["FoundExperiment", "experiments", "find"],
     "api.generating": ["Generation", "TaskScores"],
+    "api.installation": ["Health", "doctor", "setup"],
+    "api.launching.gke": ["Gke", "GkeRun"],
+    "api.launching.launcher": ["Launched"],
+    "api.launching.local": ["Local"],
+    "api.launching.slurm": ["Slurm"],
+    "api.launching.tpu": ["Tpu", "TpuRun"],
+    "api.megatron": ["MegatronExport"],
     "api.planning": ["Plan"],
+    "api.reviewing.differences": ["Diff"],
+    "api.reviewing.golden_files": ["Golden", "golden"],
     "api.runs": ["Run", "import_hf", "open_run", "report"],
     "api.searching": ["Search"],
     "api.smoking": ["Smoke"],
@@ -23,7 +32,7 @@ _API = {
     "api.stored": ["Evaluation"],
     "api.stores.inspecting": ["Store", "StoreContents", "add_checksums", "inspect_data"],
     "api.stores.preparing": ["prepare_data"],
-    "api.sweeping": ["Ladder", "Sweep", "Trial"],
+    "api.sweeping.results": ["Ladder", "Sweep", "Trial"],
     "api.training": ["Peers"],
     "catalog.checks": ["Finding"],
     "errors": ["ExpsError", "InputError", "StoppedError"],
@@ -38,7 +47,21 @@ if TYPE_CHECKING:
     from paxml_exps.api.experiments import find as find
     from paxml_exps.api.generating import Generation as Generation
     from paxml_exps.api.generating import TaskScores as TaskScores
+    from paxml_exps.api.installation import Health as Health
+    from paxml_exps.api.installation import doctor as doctor
+    from paxml_exps.api.installation import setup as setup
+    from paxml_exps.api.launching.gke import Gke as Gke
+    from paxml_exps.api.launching.gke import GkeRun as GkeRun
+    from paxml_exps.api.launching.launcher import Launched as Launched
+    from paxml_exps.api.launching.local import Local as Local
+    from paxml_exps.api.launching.slurm import Slurm as Slurm
+    from paxml_exps.api.launching.tpu import Tpu as Tpu
+    from paxml_exps.api.launching.tpu import TpuRun as TpuRun
+    from paxml_exps.api.megatron import MegatronExport as MegatronExport
     from paxml_exps.api.planning import Plan as Plan
+    from paxml_exps.api.reviewing.differences import Diff as Diff
+    from paxml_exps.api.reviewing.golden_files import Golden as Golden
+    from paxml_exps.api.reviewing.golden_files import golden as golden
     from paxml_exps.api.runs import Run as Run
     from paxml_exps.api.runs import import_hf as import_hf
     from paxml_exps.api.runs import open_run as open_run
@@ -52,9 +75,9 @@ if TYPE_CHECKING:
     from paxml_exps.api.stores.inspecting import add_checksums as add_checksums
     from paxml_exps.api.stores.inspecting import inspect_data as inspect_data
     from paxml_exps.api.stores.preparing import prepare_data as prepare_data
-    from paxml_exps.api.sweeping import Ladder as Ladder
-    from paxml_exps.api.sweeping import Sweep as Sweep
-    from paxml_exps.api.sweeping import Trial as Trial
+    from paxml_exps.api.sweeping.results import Ladder as Ladder
+    from paxml_exps.api.sweeping.results import Sweep as Sweep
+    from paxml_exps.api.sweeping.results import Trial as Trial
     from paxml_exps.api.training import Peers as Peers
     from paxml_exps.catalog.checks import Finding as Finding
     from paxml_exps.errors import ExpsError as ExpsError

@@ -17,14 +17,15 @@ from launching import GKE, ZONE, Cloud, dry_run, shellcheck, write_program
 
 from paxml_exps import secrecy
 from paxml_exps.api.launching import vetting as launching
+from paxml_exps.api.sweeping.launched import TrialLauncher
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.spec import Setting
 from paxml_exps.errors import InputError
 from paxml_exps.formats import job_folder
 from paxml_exps.launch import shipping
+from paxml_exps.lookup.entries import Catalog
 from paxml_exps.provenance.comparison import changed_attributes
 from paxml_exps.secrecy import WITHHELD
-from paxml_exps.sweeps.launcher import Launcher
 from paxml_exps.sweeps.space import space_of
 
 MARK = "made-up"  # in every secret here
@@ -198,10 +199,18 @@ def test_sbatch_gets_a_secret_in_its_environment(tmp_path, monkeypatch):
     assert leaks(tmp_path) == [tmp_path / "got"]
 
 
-def test_a_sweep_keeps_a_secret_off_its_launchers_command_line():
-    launcher = Launcher.of(f"slurm {ENV} --env HF_TOKEN={MARK} --env A=1", 1)
-    assert launcher.words[1:6] == ("--env=WANDB_API_KEY", "--env", "HF_TOKEN", "--env", "A=1")
-    assert launcher.environment["HF_TOKEN"] == MARK
+def test_a_sweep_keeps_a_secret_off_its_launchers_command_line(monkeypatch, tmp_path):
+    calls = []
+
+    def run(command, *, input, **_):
+        calls.append((" ".join(command), input))
+        return subprocess.CompletedProcess(command, 0)
+
+    launcher = TrialLauncher.of(f"slurm --env HF_TOKEN={MARK}", 1)
+    monkeypatch.setattr(subprocess, "run", run)
+    launcher._rehearse(Catalog().find("SmallMlp"), str(tmp_path))
+    [(command, given)] = calls
+    assert MARK not in command + repr(launcher) and MARK.encode() in given
 
 
 def test_a_secret_that_is_set_is_neither_shown_nor_swept_nor_launched():

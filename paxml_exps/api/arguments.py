@@ -27,3 +27,9 @@ def several(given: Path | Sequence[Path]) -> tuple[str, ...]:
     if isinstance(given, str | os.PathLike):
         return (os.fspath(given),)
     return tuple(os.fspath(each) for each in given)
+
+
+def require_on_disk(flag: str, path: str | None) -> None:
+    """Refuses a bucket's address, for which a local folder `gs:` would otherwise be made."""
+    if path and ("://" in path or path.lower().startswith("gs:")):
+        raise InputError(f"{flag} takes a path on a disk, not {path}. Copy the result there.")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from paxml_exps import notes, secrecy, storage
+from paxml_exps.api.arguments import several
 from paxml_exps.catalog import names
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.data import from_environment
@@ -20,11 +21,14 @@ from paxml_exps.lookup.entries import Catalog, ClassEntry, Entry
 if TYPE_CHECKING:
     from paxml_exps.api.checking import Findings
     from paxml_exps.api.compiling import Compilation
+    from paxml_exps.api.launching.launcher import Launched, Launcher
+    from paxml_exps.api.megatron import MegatronExport
     from paxml_exps.api.planning import Plan
+    from paxml_exps.api.reviewing.differences import Diff
     from paxml_exps.api.runs import Run
     from paxml_exps.api.searching import Search
     from paxml_exps.api.smoking import Smoke
-    from paxml_exps.api.sweeping import Ladder, Sweep
+    from paxml_exps.api.sweeping.results import Ladder, Sweep
     from paxml_exps.api.training import Peers
     from paxml_exps.inspection.measure import Weight
     from paxml_exps.sweeps.space import Over
@@ -34,8 +38,10 @@ if TYPE_CHECKING:
 class FoundExperiment(FlatFigures):
     """An experiment with its overrides. Reading a figure raises InputError if it has errors."""
 
-    def __init__(self, entry: Entry, noted: Sequence[str] = ()) -> None:
-        self.entry, self._noted = entry, tuple(noted)
+    def __init__(
+        self, entry: Entry, noted: Sequence[str] = (), modules: Sequence[str] = ()
+    ) -> None:
+        self.entry, self._noted, self._modules = entry, tuple(noted), several(modules)
         self.name, self.path, self.summary = entry.name, entry.base.path, entry.base.summary
 
     def __repr__(self) -> str:
@@ -74,7 +80,7 @@ class FoundExperiment(FlatFigures):
         return dataclasses.replace(spec, settings=settings)
 
     @property
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         return self.spec.attributes
 
     @property
@@ -82,7 +88,7 @@ class FoundExperiment(FlatFigures):
         return {name: setting.origin for name, setting in self.spec.settings.items()}
 
     @property
-    def overruled(self) -> dict[str, Any]:
+    def overruled(self) -> dict[str, object]:
         """What the class states, where its own code builds something else."""
         return {name: setting.value for name, setting in self.spec.stated.items()}
 
@@ -97,7 +103,7 @@ class FoundExperiment(FlatFigures):
         said = (*self.checked.notes, *self.entry.consequences(), self.entry.why_uncached())
         return (*self._noted, *filter(None, said))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         """What `show --json` prints."""
         keys = (
             "name",
@@ -194,6 +200,41 @@ class FoundExperiment(FlatFigures):
             return runs.Run(folder, experiment=entry.cls)
         return runs.Run(folder)
 
+    def launch(
+        self,
+        launcher: "Launcher",
+        job_dir: Path | None = None,
+        *,
+        data: Data | None = None,
+        tokenizer: Path | None = None,
+        steps: int | None = None,
+        branch_from: Path | None = None,
+        accept_changes: bool = False,
+        dry_run: bool = False,
+    ) -> "Launched":
+        """Checks the run, and starts it with a `px.Tpu`, `px.Gke`, `px.Slurm` or `px.Local`."""
+        from paxml_exps.api.launching.launcher import launch_entry
+
+        sets = as_sets({"BRANCH_FROM": branch_from} if branch_from is not None else {})
+        entry = self.entry.with_options(sets + as_accepted(accept_changes), data, tokenizer, steps)
+        folder = None if job_dir is None else os.fspath(job_dir)
+        return launch_entry(launcher, entry, folder, self._modules, dry_run=dry_run)
+
+    def diff(self, other: "FoundExperiment", *, fiddle: bool = False) -> "Diff":
+        """Finds the attributes and figures that differ, or with `fiddle` the configs' fields."""
+        from paxml_exps.api.reviewing import differences
+
+        return differences.diff(self.entry, other.entry, fiddle=fiddle)
+
+    def export_megatron(
+        self, out: Path | None = None, *, steps: int | None = None, **flags: object
+    ) -> "MegatronExport":
+        """Makes a script that trains the same model with Megatron-LM, and writes it to `out`."""
+        from paxml_exps.api.megatron import export_megatron
+
+        file = None if out is None else os.fspath(out)
+        return export_megatron(self.entry.with_options(steps=steps), file, flags)
+
     def sweep(
         self,
         job_dir: Path | None = None,
@@ -206,14 +247,14 @@ class FoundExperiment(FlatFigures):
         tokenizer: Path | None = None,
         steps: int | None = None,
         accept_changes: bool = False,
-        **conduct: Any,
+        **flags: Any,
     ) -> "Sweep":
-        """Checks, trains and ranks a trial for each point. `conduct`: see sweeping.Conduct."""
-        from paxml_exps.api import sweeping
+        """Checks, trains and ranks a trial for each point. It takes the other flags too."""
+        from paxml_exps.api.sweeping import options, studies
 
         entry = self.entry.with_options(as_accepted(accept_changes), data, tokenizer, steps)
-        how = sweeping.Conduct(job_dir=job_dir, **conduct)
-        return sweeping.sweep(entry, over, how, trials=trials, seed=seed, halve_at=halve_at)
+        how = options.TrialOptions(job_dir=job_dir, **flags)
+        return studies.sweep(entry, over, how, trials=trials, seed=seed, halve_at=halve_at)
 
     def ladder(
         self,
@@ -226,14 +267,14 @@ class FoundExperiment(FlatFigures):
         tokenizer: Path | None = None,
         steps: int | None = None,
         accept_changes: bool = False,
-        **conduct: Any,
+        **flags: Any,
     ) -> "Ladder":
         """Trains smaller versions of it as `sweep` does, and forecasts its loss from theirs."""
-        from paxml_exps.api import sweeping
+        from paxml_exps.api.sweeping import options, studies
 
         entry = self.entry.with_options(as_accepted(accept_changes), data, tokenizer, steps)
-        how = sweeping.Conduct(job_dir=job_dir, **conduct)
-        return sweeping.ladder(entry, how, rungs=rungs, smallest=smallest, largest=largest)
+        how = options.TrialOptions(job_dir=job_dir, **flags)
+        return studies.ladder(entry, how, rungs=rungs, smallest=smallest, largest=largest)
 
 
 def experiments(pattern: str = "*", *, modules: Sequence[str] = ()) -> list[FoundExperiment]:
@@ -249,4 +290,4 @@ def find(
     noted = list[str]()
     with notes.listening(noted.append):
         named = name if isinstance(name, type) else os.fspath(name)
-        return FoundExperiment(Catalog(modules).find(named, as_sets(overrides)), noted)
+        return FoundExperiment(Catalog(modules).find(named, as_sets(overrides)), noted, modules)

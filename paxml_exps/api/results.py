@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from paxml_exps import notes
 
@@ -30,7 +30,7 @@ class Result:
         default=(), metadata=BESIDE_JSON
     )  # the command's notes and warnings
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         fields = (field for field in dataclasses.fields(self) if not field.metadata)
         return {field.name: _plain(getattr(self, field.name)) for field in fields}
 

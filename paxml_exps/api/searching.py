@@ -28,7 +28,7 @@ from paxml_exps.planning.workload import Workload, workload_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout(Estimated):
+class RankedLayout(Estimated):
     ici_mesh: list[int]
     dcn_mesh: list[int]
     mesh_axes: dict[str, int]
@@ -42,7 +42,7 @@ class Layout(Estimated):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Search(Layout, targets.OnTarget):
+class Search(RankedLayout, targets.OnTarget):
     """The best layout, and all that were ranked. Unless it `fits`, `problem` says why."""
 
     capacity_bytes: int
@@ -50,7 +50,7 @@ class Search(Layout, targets.OnTarget):
     cost: float | None
     cost_range: list[float] | None
     subclass: str | None  # the source of a class with the best layout
-    candidates: list[Layout] = dataclasses.field(repr=False)
+    candidates: list[RankedLayout] = dataclasses.field(repr=False)
     problem: str | None = dataclasses.field(metadata=BESIDE_JSON)
 
 
@@ -102,7 +102,7 @@ class Ranked:
             notes.note(self.failure)
 
     def record(self) -> dict[str, Any]:
-        """The fields of Layout."""
+        """The fields of RankedLayout."""
         estimate, found = self.candidate.estimate, self.compiled
         work, mesh = estimate.work, estimate.work.layout.mesh
         return {
@@ -199,6 +199,6 @@ def search(
         cost=cost_of(best.candidate.estimate.chip_hours, price),
         cost_range=cost_range_of(best.candidate.estimate.chip_hours, price),
         subclass=source,
-        candidates=[Layout(**each.record()) for each in ranking],
+        candidates=[RankedLayout(**each.record()) for each in ranking],
         problem=None if has_winner else _no_winner(best, where, verify),
     )

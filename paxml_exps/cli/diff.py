@@ -1,27 +1,16 @@
 """`paxml-exps diff`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import click
 
 from paxml_exps import secrecy
-from paxml_exps.catalog.spec import Trait
+from paxml_exps.api.reviewing import differences
 from paxml_exps.cli import options, output
 from paxml_exps.lookup.entries import Catalog
 
 
-def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """By key, the value of each side that has one."""
-    sides = {"a": a, "b": b}
-    return {
-        key: {side: values[key] for side, values in sides.items() if key in values}
-        for key in {**a, **b}
-        if key not in a or key not in b or a[key] != b[key]
-    }
-
-
-def _cell(values: Mapping[str, Any], side: str) -> str:
+def _cell(values: Mapping[str, object], side: str) -> str:
     value = values.get(side, "(none)")
     if isinstance(value, dict):
         return " ".join(f"{axis}={size}" for axis, size in value.items())
@@ -51,21 +40,13 @@ def command(
     """
     catalog = Catalog(modules)
     entries = (catalog.find(a), catalog.find(b, sets))
-    sides = [entry.examine() for entry in entries]
-    figures = [side.require_figures().flat() for side in sides]
-    if fiddle:
-        sections = {"config": _differences(*(entry.config_fields() for entry in entries))}
-    else:
-        attributes = _differences(*(side.spec.attributes for side in sides))
-        sections = {"attributes": attributes, "figures": _differences(*figures)}
-        if a != b and any(side.spec.has(Trait.CUSTOM) for side in sides):
-            output.note("Their own code may differ in more than this. --fiddle compares all of it.")
+    found = differences.diff(*entries, fiddle=fiddle)
     if as_json:
-        output.print_json({"a": sides[0].spec.path, "b": sides[1].spec.path, **sections})
+        output.print_json(found.to_json())
         return
     first, second = (n if e.imported else e.base.path for n, e in zip((a, b), entries, strict=True))
     print(f"A: {first}\nB: {' --set '.join((second, *map(_shown, sets)))}")
-    for title, rows in sections.items():
+    for title, rows in found.sections.items():
         print()
         if rows:
             cells = [(key, _cell(row, "a"), _cell(row, "b")) for key, row in rows.items()]

@@ -2,6 +2,7 @@
 
 import click
 
+from paxml_exps.api.installation import doctor
 from paxml_exps.cli import options, output
 
 
@@ -9,11 +10,9 @@ from paxml_exps.cli import options, output
 @options.as_json
 def command(as_json: bool) -> None:
     """Report versions, devices and what is wrong."""
-    from paxml_exps.inspection.health import diagnose
-
-    health = diagnose()
+    health = doctor()
     if as_json:
-        output.print_json(vars(health))
+        output.print_json(health.to_json())
     else:
         output.print_table(("Package", "Version"), health.versions.items())
         print(f"\nDevices: {health.devices or 'unknown'}")

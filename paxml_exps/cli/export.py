@@ -1,16 +1,11 @@
 """`paxml-exps export`."""
 
-import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import click
 
-from paxml_exps.api import checking
-from paxml_exps.catalog.checks import precision
+from paxml_exps.api.megatron import BACKENDS, export_megatron
 from paxml_exps.cli import buckets, launch_job, options, output
-from paxml_exps.errors import InputError
-from paxml_exps.exchange.megatron.command import export
 from paxml_exps.exchange.megatron.translation import Choices
 from paxml_exps.lookup.entries import Catalog
 
@@ -26,24 +21,13 @@ def _word(context: click.Context, option: click.Parameter, value: str | None) ->
     return value
 
 
-def _choice(flag: str, text: str, **settings: Any) -> Any:
-    """An option for the field of Choices that has its name, and with its default."""
+def _choice(flag: str, text: str, **settings: object) -> options.Decorator:
+    """Returns an option for the field of Choices that has its name, and with its default."""
     default = getattr(Choices, flag.partition("/")[0][2:].replace("-", "_"))
     if settings.get("type") in (_COUNT, _WHOLE):
         settings["metavar"] = "N"
-    return click.option(flag, help=text, default=default, show_default=bool(default), **settings)
-
-
-def _write(script: str, out: str) -> None:
-    path = Path(os.path.expanduser(out))
-    try:
-        with path.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.write(script)
-        path.chmod(path.stat().st_mode | 0o111)
-    except FileExistsError:
-        raise InputError(f"{out} exists already. Remove it, or name another --out.") from None
-    except OSError as problem:
-        raise InputError(f"Cannot write {out}: {problem.strerror}.") from None
+    option: Callable[..., options.Decorator] = click.option
+    return option(flag, help=text, default=default, show_default=bool(default), **settings)
 
 
 @click.group("export")
@@ -78,7 +62,7 @@ def command() -> None:
 @_choice("--micro-batch-size", "Sequences that a replica takes at once.", type=_COUNT)
 @_choice("--sequence-parallel/--no-sequence-parallel", "In place of TRAINING_OPTIMIZED_SHARDING.")
 @_choice("--fsdp/--no-fsdp", "Shard weights. By default, with a data axis and one stage.")
-@_choice("--distributed-backend", "PyTorch's.", type=click.Choice(["nccl", "gloo"]))
+@_choice("--distributed-backend", "PyTorch's.", type=click.Choice(BACKENDS))
 @_choice(
     "--lr-warmup-fraction",
     "Warm up for this share of the schedule instead.",
@@ -115,23 +99,12 @@ def megatron(
     out: str | None,
     dry_run: bool,
     as_json: bool,
-    **choices: Any,
+    **choices: object,
 ) -> None:
     """Print a script that trains the same model with Megatron-LM, and what differs there."""
-    if choices["extra"] and not choices["extra"][0].startswith("--"):
-        raise InputError(
-            f"Give one NAME. Megatron's own flags follow --, not {choices['extra'][0]}."
-        )
     entry = Catalog(modules).find(name).with_options(sets, steps=steps)
-    examined = entry.examine()
-    only_in_pax = list(precision.activations(examined.spec))  # Megatron scales a float16 loss
-    checking.report(each for each in examined.findings if each not in only_in_pax)
-    for change in entry.consequences():
-        output.note(change)
-    exported = export(examined, Choices(**choices))
     prints = out is None or dry_run
-    if out is not None and not prints:
-        _write(exported.script, out)
+    exported = export_megatron(entry, None if prints else out, choices)
     if as_json:
         output.print_json(exported.to_json())
     else:

@@ -2,7 +2,8 @@
 
 import click
 
-from paxml_exps.api import sweeping
+from paxml_exps.api.sweeping import studies
+from paxml_exps.api.sweeping.options import TrialOptions
 from paxml_exps.cli import output, trials
 from paxml_exps.errors import ExpsError
 from paxml_exps.lookup.entries import Entry
@@ -23,7 +24,7 @@ from paxml_exps.sweeps.ladder import LARGEST, RUNGS, SPAN
 @trials.of_an_experiment
 def command(
     entry: Entry,
-    conduct: sweeping.Conduct,
+    how: TrialOptions,
     rungs: int,
     largest: float | None,
     smallest: float | None,
@@ -34,8 +35,8 @@ def command(
     It exits 1 if their losses cannot support a fit.
     """
     found = trials.shown(
-        lambda how: sweeping.ladder(entry, how, rungs=rungs, smallest=smallest, largest=largest),
-        conduct,
+        lambda how: studies.ladder(entry, how, rungs=rungs, smallest=smallest, largest=largest),
+        how,
         as_json,
     )
     if as_json:
@@ -50,5 +51,5 @@ def command(
                 print(found.held_out)
             print(f"The forecast for {found.name} is {found.forecast}.")
     trials.require_no_failures(found)
-    if found.problem and found.is_complete and not conduct.dry_run:
+    if found.problem and found.is_complete and not how.dry_run:
         raise ExpsError(found.problem)

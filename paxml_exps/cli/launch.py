@@ -1,7 +1,5 @@
 """`paxml-exps launch`."""
 
-from typing import Any
-
 import click
 
 from paxml_exps.cli import launch_gke, launch_local, launch_slurm, launch_tpu
@@ -15,7 +13,9 @@ class _Launchers(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)
 
-    def resolve_command(self, context: click.Context, words: list[str]) -> Any:
+    def resolve_command(
+        self, context: click.Context, words: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
         """`launch tpu stop` is `launch stop`. `gke stop` is one command, of two words."""
         if (both := " ".join(words[:2])) in self.commands:
             return super().resolve_command(context, [both, *words[2:]])

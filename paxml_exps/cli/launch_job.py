@@ -3,18 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import click
 
-from paxml_exps.api.launching.vetting import Launch, Request, prepare
-from paxml_exps.cli import buckets, options
-from paxml_exps.launch import shell
+from paxml_exps.api.launching.flags import settings_for
+from paxml_exps.api.launching.launcher import (
+    BOUNDS,
+    OWN_PROCESS,
+    POLL_BOUNDS,
+    POLL_SECONDS,
+    Launcher,
+)
+from paxml_exps.api.launching.tpu import LOG_LINES
+from paxml_exps.api.launching.vetting import Request
+from paxml_exps.cli import options
+from paxml_exps.cli.options import Decorator
 
 dry_run = click.option("--dry-run", is_flag=True, help="Print what would run, and run nothing.")
 includes = click.option(
-    "--include", "includes", multiple=True, metavar="PATH", help="Also ship this. Repeatable."
+    "--include", multiple=True, metavar="PATH", help="Also ship this. Repeatable."
 )
 it_fits = click.option("--it-fits", is_flag=True, help="Overrule the estimate of its memory.")
 now = click.option("--now", is_flag=True, help="Kill the run, without a new checkpoint.")
@@ -34,7 +42,6 @@ _OPTIONS = (
     options.modules,
     click.option(
         "--env",
-        "variables",
         multiple=True,
         metavar="KEY[=VALUE]",
         help="A variable for the run; without VALUE, as it is here. Repeatable.",
@@ -47,23 +54,12 @@ def choice_of_log(command: Callable[..., None]) -> Callable[..., None]:
     index, lines = click.IntRange(min=0), click.IntRange(min=1)
     for option in (
         click.option("--worker", type=index, metavar="I", help="Of that slice, from 0."),
-        click.option("--slice", "index", type=index, metavar="I", help="From 0."),
+        click.option("--slice", type=index, metavar="I", help="From 0."),
         click.option("--follow", is_flag=True, help="Keep printing new lines."),
-        click.option("--lines", type=lines, default=50, show_default=True, metavar="N"),
+        click.option("--lines", type=lines, default=LOG_LINES, show_default=True, metavar="N"),
     ):
         command = option(command)
     return command
-
-
-def start(launch: Launch, script: str) -> None:
-    run_or_print(script, launch.dry_run, launch.environment)
-
-
-def run_or_print(script: str, is_dry: bool, environment: Mapping[str, str]) -> None:
-    if is_dry:
-        print(script, end="")
-    else:
-        shell.become(script, environment)
 
 
 def finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -75,8 +71,8 @@ def finite(context: click.Context, option: click.Parameter, value: float | None)
 
 poll = click.option(
     "--poll",
-    type=click.FloatRange(0.1, 3600),
-    default=60,
+    type=click.FloatRange(*POLL_BOUNDS[BOUNDS]),
+    default=POLL_SECONDS,
     show_default=True,
     metavar="SECONDS",
     callback=finite,
@@ -84,21 +80,34 @@ poll = click.option(
 )
 
 
-def launcher(command: Callable[..., None], *, runs_here: bool = True) -> Callable[..., None]:
-    """Adds the shared options, and calls `command` with a Launch that has passed `check`.
+def flag(kind: type[Launcher], name: str, metavar: str | None = None, text: str = "") -> Decorator:
+    """Returns the option for a launcher's field, which has its type and its default."""
+    [field] = (f for f in dataclasses.fields(kind) if f.name == name[2:].replace("-", "_"))
+    settings = settings_for(field)
+    shown = "default" in settings
+    return click.option(name, metavar=metavar, help=text or None, show_default=shown, **settings)
 
-    A job that `runs_here`, in the current folder, has a default job folder below it.
+
+def launcher(kind: Callable[..., Launcher]) -> Decorator:
+    """Makes a command that starts that kind of launcher, with the options that all of them take.
+
+    The function that it decorates gives only its help and the launcher's own options.
     """
 
-    @functools.wraps(command)
-    def checked(**values: Any) -> None:
-        shared = {field.name: values.pop(field.name) for field in dataclasses.fields(Request)}
-        if shared["dry_run"]:
-            buckets.ask_briefly()
-        fresh = values.get("fresh", False)
-        command(prepare(Request(**shared), runs_here=runs_here, fresh=fresh), **values)
+    def decorate(described: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(described)
+        def start(**values: object) -> None:
+            make_request: Callable[..., Request] = Request
+            request = make_request(
+                **{field.name: values.pop(field.name) for field in dataclasses.fields(Request)}
+            )
+            launched = kind(**values).launch(request, OWN_PROCESS)
+            if request.dry_run:
+                print(launched.script, end="")
 
-    result: Callable[..., None] = checked
-    for option in reversed(_OPTIONS):
-        result = option(result)
-    return result
+        command: Callable[..., None] = start
+        for option in reversed(_OPTIONS):
+            command = option(command)
+        return command
+
+    return decorate

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import click
 
@@ -11,6 +10,8 @@ from paxml_exps.catalog.overrides import Data, as_accepted, as_sets
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Catalog, Entry
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 sets = click.option(
     "--set", "sets", multiple=True, metavar="KEY=VALUE", help="Override an attribute. Repeatable."
@@ -46,7 +47,7 @@ def data(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def mixed(
-        *, data: Sequence[str], weights: Sequence[str], sets: Sequence[str], **rest: Any
+        *, data: Sequence[str], weights: Sequence[str], sets: Sequence[str], **rest: object
     ) -> None:
         more = as_sets({"DATA_WEIGHTS": _weights(weights)} if weights else {})
         command(
@@ -65,7 +66,7 @@ def branch(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets --from among its `sets`."""
 
     @functools.wraps(command)
-    def branched(*, parent: str | None, sets: Sequence[str], **rest: Any) -> None:
+    def branched(*, parent: str | None, sets: Sequence[str], **rest: object) -> None:
         command(sets=(*sets, *as_sets({} if parent is None else {"BRANCH_FROM": parent})), **rest)
 
     text = "Branch: go on from this checkpoint, with its next batches."
@@ -76,7 +77,7 @@ def accept(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets --accept-changes among its `sets`."""
 
     @functools.wraps(command)
-    def accepting(*, accept_changes: bool, sets: Sequence[str], **rest: Any) -> None:
+    def accepting(*, accept_changes: bool, sets: Sequence[str], **rest: object) -> None:
         command(sets=(*sets, *as_accepted(accept_changes)), **rest)
 
     text = "Go on although the settings, code or data differ from the record."

@@ -49,7 +49,7 @@ def _print_plan(found: planning.Plan) -> None:
     print(f"{_ranges(found)}\n{found.basis}\n\n{found.verdict}")
 
 
-def _row(each: searching.Layout) -> list[str]:
+def _row(each: searching.RankedLayout) -> list[str]:
     layout, pipeline = each.estimate.work.layout, each.estimate.work.layout.pipeline
     ici, dcn = (output.mesh(layout.mesh.written(shape)) for shape in (each.ici_mesh, each.dcn_mesh))
     said = "failed" if each.compiler_error else ""

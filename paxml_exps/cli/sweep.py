@@ -2,7 +2,8 @@
 
 import click
 
-from paxml_exps.api import sweeping
+from paxml_exps.api.sweeping import studies
+from paxml_exps.api.sweeping.options import TrialOptions
 from paxml_exps.catalog.overrides import as_flags
 from paxml_exps.cli import options, output, trials
 from paxml_exps.errors import ExpsError
@@ -38,7 +39,7 @@ def _steps(context: click.Context, option: click.Parameter, text: str | None) ->
 @trials.of_an_experiment
 def command(
     entry: Entry,
-    conduct: sweeping.Conduct,
+    how: TrialOptions,
     over: tuple[str, ...],
     count: int | None,
     seed: int,
@@ -51,8 +52,8 @@ def command(
     """
     axes = space.from_flags(over)
     found = trials.shown(
-        lambda how: sweeping.sweep(entry, axes, how, trials=count, seed=seed, halve_at=halve_at),
-        conduct,
+        lambda how: studies.sweep(entry, axes, how, trials=count, seed=seed, halve_at=halve_at),
+        how,
         as_json,
     )
     if as_json:

@@ -1,12 +1,12 @@
 """The options that name a TPU slice, and printing what was found for one."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import click
 
 from paxml_exps.api.targets import MOST_SLICES, OnTarget
 from paxml_exps.cli import output
+from paxml_exps.cli.options import Decorator
 from paxml_exps.planning import advice
 
 price = click.option(
@@ -14,7 +14,7 @@ price = click.option(
 )
 
 
-def options(*, required: bool) -> Callable[[Any], Any]:
+def options(*, required: bool) -> Decorator:
     target = click.option(
         "--target",
         required=required,

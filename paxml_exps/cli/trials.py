@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
 from paxml_exps.api.planning import amount
-from paxml_exps.api.sweeping import Conduct, Trial, Trials
+from paxml_exps.api.sweeping.options import TrialOptions
+from paxml_exps.api.sweeping.results import Trial, Trials
+from paxml_exps.catalog.overrides import Data
 from paxml_exps.cli import options, output, targets
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import ExpsError
@@ -50,14 +52,23 @@ _OPTIONS = (
 
 
 def of_an_experiment(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the shared options, and calls `command` with an Entry and a Conduct."""
+    """Adds the shared options, and calls `command` with an Entry and TrialOptions."""
 
     @functools.wraps(command)
-    def found(*, name: str, modules: Sequence[str], **values: Any) -> None:
-        chosen = map(values.pop, ("sets", "data", "tokenizer", "steps"))
-        entry = Catalog(modules).find(name).with_options(*chosen)
-        names = (field.name for field in dataclasses.fields(Conduct) if field.name in values)
-        command(entry, Conduct(**{name: values.pop(name) for name in names}), **values)
+    def found(
+        *,
+        name: str,
+        modules: Sequence[str],
+        sets: Sequence[str],
+        data: Data | None,
+        tokenizer: str | None,
+        steps: int | None,
+        **values: object,
+    ) -> None:
+        entry = Catalog(modules).find(name).with_options(sets, data, tokenizer, steps)
+        names = (field.name for field in dataclasses.fields(TrialOptions) if field.name in values)
+        make: Callable[..., TrialOptions] = TrialOptions
+        command(entry, make(**{name: values.pop(name) for name in names}), **values)
 
     result: Callable[..., None] = found
     for option in reversed(_OPTIONS):
@@ -65,12 +76,12 @@ def of_an_experiment(command: Callable[..., None]) -> Callable[..., None]:
     return result
 
 
-def shown(work: Callable[[Conduct], _Trials], conduct: Conduct, as_json: bool) -> _Trials:
-    """With the progress of the trials that train here."""
-    if conduct.dry_run or conduct.launch is not None:
-        return work(conduct)
+def shown(work: Callable[[TrialOptions], _Trials], how: TrialOptions, as_json: bool) -> _Trials:
+    """Does the work, and shows the progress of the trials that train here."""
+    if how.dry_run or how.launch is not None:
+        return work(how)
     with Display(quiet=as_json) as display:
-        return work(dataclasses.replace(conduct, trackers=[display]))
+        return work(dataclasses.replace(how, trackers=[display]))
 
 
 def print_table(found: Trials, *, ranked: bool) -> None:

@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jinja2
 
-from paxml_exps.errors import InputError
+from paxml_exps.errors import ExpsError, InputError, StoppedError
+from paxml_exps.launch import statuses
 
 _PLAIN = re.compile(r"[A-Za-z0-9_@%+=:./-]+")
 _FLAG = re.compile(r"(--[a-z-]+=)(.+)", re.DOTALL)
@@ -42,7 +44,7 @@ def quote(word: str) -> str:
     return "$'" + "".join(map(_escaped, os.fsencode(word))) + "'"
 
 
-def _as_words(value: Any) -> str:
+def _as_words(value: object) -> str:
     if isinstance(value, Code):
         return value
     if isinstance(value, list | tuple):
@@ -50,7 +52,11 @@ def _as_words(value: Any) -> str:
     return quote(str(value))
 
 
-def render(template: str, **values: Any) -> Code:
+def _either(numbers: Iterable[int], before: str = "", between: str = "|") -> Code:
+    return Code(between.join(f"{before}{number}" for number in sorted(numbers)))
+
+
+def render(template: str, **values: object) -> Code:
     """Every `{{ value }}` is quoted. A list becomes several words."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(list(Path(__file__).parent.glob("**/templates"))),
@@ -61,6 +67,7 @@ def render(template: str, **values: Any) -> Code:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    templates.globals.update(statuses=statuses, either=_either)
     return Code(templates.get_template(f"{template}.sh.jinja").render(values))
 
 
@@ -74,8 +81,29 @@ def require_program(name: str, advice: str) -> str:
     raise InputError(f"{name} is not on PATH. {advice}")
 
 
-def become(script: str, environment: Mapping[str, str]) -> NoReturn:
-    """Replaces this process, so that the script gets its signals and its terminal."""
+def _command(script: str) -> tuple[str, list[str]]:
     bash = require_program("bash", "Install it; on Windows, use WSL.")
     sys.stdout.flush()
-    os.execve(bash, ["bash", "-c", script, "paxml-exps launch"], environment)
+    return bash, ["bash", "-c", script, "paxml-exps launch"]
+
+
+def become(script: str, environment: Mapping[str, str]) -> NoReturn:
+    """Replaces this process, so that the script gets its signals and its terminal."""
+    os.execve(*_command(script), environment)
+
+
+def run(script: str, environment: Mapping[str, str]) -> None:
+    """Runs the script as a child, and raises the error that its exit status stands for."""
+    bash, words = _command(script)
+    process = subprocess.Popen(words, executable=bash, env=environment)
+    try:
+        status = process.wait()
+    except KeyboardInterrupt:
+        process.terminate()
+        process.wait()
+        raise StoppedError("Interrupted.") from None
+    if status:
+        kinds = {kind.exit_status: kind for kind in (InputError, StoppedError)}
+        raise kinds.get(status, ExpsError)(
+            f"The launcher's script exited with status {status}. Its output says why."
+        )

@@ -8,20 +8,20 @@ from helpers import ROOT
 
 import paxml_exps as px
 from paxml_exps import notes
+from paxml_exps.api.sweeping import launched
+from paxml_exps.api.sweeping.launched import TrialLauncher
 from paxml_exps.launch import tpu
-from paxml_exps.sweeps.launcher import Launcher
 
 SCRIPT = f"""
-import ast, json, math, sys
+import ast, json, math, pickle, sys
 sys.path.insert(0, {str(ROOT / "tests")!r})
 from sweeping import write_run
 
-words = sys.argv[1:]
+launcher, request = pickle.load(sys.stdin.buffer)
 with open("commands", "a") as file:
-    print(json.dumps(words), file=file)
-sets = [word.split("=", 2)[1:] for word in words if word.startswith("--set=")]
-settings = {{name: ast.literal_eval(text) for name, text in sets}}
-folder = next(word.partition("=")[2] for word in words if word.startswith("--job-dir="))
+    print(json.dumps([type(launcher).__name__, launcher.gpus_per_node, launcher.sbatch]), file=file)
+sets = [text.split("=", 1) for text in request.sets]
+settings, folder = {{name: ast.literal_eval(text) for name, text in sets}}, request.job_dir
 if (rate := settings["LEARNING_RATE"]) in (2, 75):
     print("Error: No quota.")
     sys.exit(rate)
@@ -34,16 +34,14 @@ sys.exit(rate == 1)
 
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
-    real = Launcher.train
+    real = TrialLauncher.train
 
-    def train(self, legs):
-        command = Launcher.command
+    def train(self, stages):
         with monkeypatch.context() as patch:
-            stand_in = [sys.executable, "-c", SCRIPT]
-            patch.setattr(Launcher, "command", lambda *given: stand_in + command(*given)[3:])
-            yield from real(self, legs)
+            patch.setattr(launched, "CHILD", [sys.executable, "-c", SCRIPT])
+            yield from real(self, stages)
 
-    monkeypatch.setattr(Launcher, "train", train)
+    monkeypatch.setattr(TrialLauncher, "train", train)
     monkeypatch.chdir(tmp_path)
     return lambda *rates, **options: px.find("C4SpmdGpt3Tiny").sweep(
         "sweep",
@@ -62,7 +60,7 @@ def test_a_launcher_waits_for_each_trial_and_its_failures_are_told_apart(sweep, 
         ("failed", "Error: No quota."),
     ]
     words = json.loads((tmp_path / "commands").read_text().splitlines()[0])
-    assert words[:5] == ["launch", "slurm", "--gpus-per-node", "0", "--sbatch=--wait"]
+    assert words == ["Slurm", 0, ["--wait"]]
 
 
 def test_a_halving_waits_for_a_trial_that_was_only_submitted(sweep):
@@ -80,13 +78,18 @@ def test_a_trial_that_is_stopped_stops_the_sweep(sweep, tmp_path):
 def test_trials_are_launched_on_the_target_that_they_are_priced_for(tmp_path):
     with pytest.raises(px.InputError, match="priced for v4-8, and launched on v5p-8"):
         px.find("Smol125M").sweep(
-            tmp_path, over={"WEIGHT_DECAY": [0, 1]}, target="v4-8", launch="gke --target=v5p-8"
+            tmp_path,
+            over={"WEIGHT_DECAY": [0, 1]},
+            target="v4-8",
+            launch="gke --target=v5p-8 --image=i",
         )
 
 
 def test_a_resumed_sweep_names_the_tpus_that_may_still_be_billed():
     with notes.withheld() as noted:
-        Launcher.of("tpu --delete-after", 1).note_unwatched(["gs://b/sweep/trial-001"])
-        Launcher.of("tpu --delete-after", 1).note_unwatched([])
+        TrialLauncher.of("tpu --target v4-8 --delete-after", 1).note_unwatched(
+            ["gs://b/sweep/trial-001"]
+        )
+        TrialLauncher.of("tpu --target v4-8 --delete-after", 1).note_unwatched([])
     [said] = noted
     assert tpu.default_name("gs://b/sweep/trial-001") in said

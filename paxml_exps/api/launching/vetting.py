@@ -23,7 +23,7 @@ from paxml_exps.launch.job import Job
 from paxml_exps.launch.tpu import bundle
 from paxml_exps.lookup import memo, paths
 from paxml_exps.lookup.continuing import continuing
-from paxml_exps.lookup.entries import Catalog, Entry
+from paxml_exps.lookup.entries import Catalog, ClassEntry, Entry
 from paxml_exps.lookup.leaking import leak_findings
 from paxml_exps.lookup.paths import data_findings
 from paxml_exps.planning.hardware import Target
@@ -40,7 +40,7 @@ _OF_THE_SHELL = r"_[a-z]*|E?UID|PPID|GROUPS|IFS|LINENO|S?RANDOM|SECONDS|SHELLOPT
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The options that all launchers share."""
+    """The run to launch, in the form that the command line gives it."""
 
     name: str
     job_dir: str | None
@@ -49,8 +49,25 @@ class Request:
     tokenizer: str | None
     sets: tuple[str, ...]
     modules: tuple[str, ...]
-    variables: tuple[str, ...]
     dry_run: bool
+
+    @classmethod
+    def for_entry(cls, entry: Entry, job_dir: str | None, *, dry_run: bool) -> "Request":
+        """Names the entry's class, and states all of its overrides."""
+        if isinstance(entry, ClassEntry):
+            raise InputError(
+                "A launcher needs a class that a module registers. Find it by its name."
+            )
+        return cls(
+            name=entry.base.path,
+            job_dir=job_dir,
+            steps=None,
+            data=None,
+            tokenizer=None,
+            sets=tuple(as_sets(entry.overrides)),
+            modules=() if source.is_library(entry.module) else (entry.module,),
+            dry_run=dry_run,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -285,10 +302,21 @@ def _refuse_secrets(overrides: Mapping[str, object]) -> None:
             )
 
 
-def prepare(request: Request, *, runs_here: bool, fresh: bool = False) -> Launch:
+def prepare(
+    request: Request,
+    variables: Sequence[str],
+    *,
+    runs_here: bool,
+    fresh: bool = False,
+    entry: Entry | None = None,
+) -> Launch:
+    """Checks the run. An `entry` that was already found takes the place of the request's name.
+
+    A job that `runs_here`, in the current folder, has a default job folder below it.
+    """
     environment = dict(os.environ)
     catalog = Catalog(request.modules)
-    entry = catalog.find(request.name)
+    entry = entry or catalog.find(request.name)
     assignments = [f"{name}={value!r}" for name, value in entry.overrides.items()]  # if imported
     assignments += _assignments(request, entry.base)
     asked = entry.with_assignments(assignments)
@@ -311,7 +339,7 @@ def prepare(request: Request, *, runs_here: bool, fresh: bool = False) -> Launch
     modules = [module for module in dict.fromkeys(named) if not source.is_library(module)]
     sources = [memo.sources_of(["specs", module]) for module in modules]
     stated, taken = _variables(
-        request.variables, (name for s in sources if s for name in s.variables), environment
+        variables, (name for s in sources if s for name in s.variables), environment
     )
     job = Job(
         spec=examined.spec,

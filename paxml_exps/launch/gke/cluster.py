@@ -18,11 +18,10 @@ from paxml_exps.launch.gke.manifest import (
     QUEUE,
     RUN_LABEL,
     Manifest,
-    Object,
     as_yaml,
     require_name,
 )
-from paxml_exps.launch.gke.volumes import Volume
+from paxml_exps.launch.gke.volumes import Object, Volume
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
 _SLICE, _WORKER = "jobset.sigs.k8s.io/job-index", "batch.kubernetes.io/job-completion-index"

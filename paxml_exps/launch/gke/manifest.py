@@ -7,19 +7,16 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import yaml
 
-from paxml_exps.errors import InputError, StoppedError
-from paxml_exps.launch import shell, shipping
-from paxml_exps.launch.gke.volumes import ANNOTATIONS, GCSFUSE, Volume, annotations_for
+from paxml_exps.errors import InputError
+from paxml_exps.launch import shell, shipping, statuses
+from paxml_exps.launch.gke.volumes import ANNOTATIONS, GCSFUSE, Object, Volume, annotations_for
 from paxml_exps.launch.job import Job
 from paxml_exps.launch.tpu import bundle
 from paxml_exps.planning.hardware import Target
 from paxml_exps.storage.mounts import on_gcsfuse
-
-Object = dict[str, Any]
 
 ACCELERATORS = {
     "v4": "tpu-v4-podslice",
@@ -39,9 +36,7 @@ _MOST_MIB = 4
 _BYTES_A_PART = 180_000
 _LONGEST_NAME = 40  # a pod's name adds up to 23 characters, and may have 63
 _LINGER_SECONDS = 180
-# A stop that is safe to resume; JAX's two ways to crash when a host is gone; SIGKILL; and SIGTERM
-# before training.
-_RESTARTING_STATUSES = [StoppedError.exit_status, 134, 137, 139, 143]
+_RESTARTING_STATUSES = sorted(statuses.STOPPED + statuses.HOST_LOST + statuses.KILLED)
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _SET_IN_THE_POD = r"TPU_WORKER_(ID|HOSTNAMES)|MEGASCALE_(SLICE_ID|NUM_SLICES)|PAXML_EXPS_ARCHIVE"
@@ -266,7 +261,7 @@ def _pod(job: Job, workload: Workload, code: Sequence[Object], secret: Object | 
 
 def _jobset(job: Job, workload: Workload, pod: Object, volumes: Iterable[Volume]) -> Object:
     """A Job for each slice. Its first failed pod fails it, and the reason decides what follows."""
-    statuses = {"containerName": CONTAINER, "operator": "NotIn", "values": _RESTARTING_STATUSES}
+    fatal = {"containerName": CONTAINER, "operator": "NotIn", "values": _RESTARTING_STATUSES}
     about: Object = {"labels": {RUN_LABEL: workload.name}}
     if annotations := annotations_for(volumes):
         about["annotations"] = annotations
@@ -281,7 +276,7 @@ def _jobset(job: Job, workload: Workload, pod: Object, volumes: Iterable[Volume]
                     "action": "Count",
                     "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
                 },
-                {"action": "FailJob", "onExitCodes": statuses},
+                {"action": "FailJob", "onExitCodes": fatal},
             ]
         },
         "template": {"metadata": about, "spec": pod},

@@ -2,8 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
+
+Object = dict[str, Any]  # a Kubernetes object, or a part of one, as kubectl reads and writes it
 
 GCSFUSE = "gcsfuse"
 # GKE adds the container that serves such a volume only to a pod with these. They are XPK's.
@@ -29,7 +31,7 @@ class Volume:
         return cls(driver.removesuffix(_OF_GKE))
 
     @classmethod
-    def described_by(cls, spec: Mapping[str, Any]) -> "Volume":
+    def described_by(cls, spec: Object) -> "Volume":
         """By the `spec` of a PersistentVolume."""
         csi = spec.get("csi", {})
         if (volume := cls.of_driver(csi.get("driver", ""))).kind != GCSFUSE:

@@ -5,7 +5,6 @@ import hashlib
 import math
 import os
 import re
-from typing import Any
 
 from paxml_exps import secrecy
 from paxml_exps.errors import InputError
@@ -121,7 +120,9 @@ class Software:
 
 
 @dataclasses.dataclass(frozen=True)
-class Conduct:
+class Supervision:
+    """What the script does without asking, and for how long it looks after the run."""
+
     yes: bool
     watch: bool
     resubmits: int
@@ -254,7 +255,7 @@ def launch_script(
     place: Place,
     order: Order,
     software: Software,
-    conduct: Conduct,
+    supervision: Supervision,
     in_use: str | None = None,
 ) -> str:
     """`in_use` is what to say if a run holds the job folder, and the TPU does not exist."""
@@ -272,9 +273,9 @@ def launch_script(
         inherited=list(private),
         refusals=job.refusals,
         place=place,
-        yes=conduct.yes,
-        poll_seconds=f"{conduct.poll_seconds:g}",
-        conduct=conduct,
+        yes=supervision.yes,
+        poll_seconds=f"{supervision.poll_seconds:g}",
+        supervision=supervision,
         create=create,
         in_use=in_use,
         cannot_create=_why_not_created(order, software),
@@ -294,6 +295,6 @@ def launch_script(
     )
 
 
-def control_script(verb: str, place: Place, *, yes: bool = False, **values: Any) -> str:
+def control_script(verb: str, place: Place, *, yes: bool = False, **values: object) -> str:
     """For status, logs or stop."""
     return shell.render(f"tpu_{verb}", place=place, yes=yes, poll_seconds=15, **values)

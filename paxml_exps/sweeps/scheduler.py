@@ -23,7 +23,7 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclasses.dataclass(frozen=True)
-class Leg:
+class TrialStage:
     """A trial's training up to the next halving, or to its end."""
 
     name: str
@@ -32,8 +32,8 @@ class Leg:
     job_dir: str
 
 
-# Trains the legs, and gives each as it returns, with what went wrong. Raises StoppedError.
-Trainer = Callable[[Sequence[Leg]], Generator[tuple[Leg, str | None]]]
+# Trains the stages, and gives each as it returns, with what went wrong. Raises StoppedError.
+Trainer = Callable[[Sequence[TrialStage]], Generator[tuple[TrialStage, str | None]]]
 
 
 @contextlib.contextmanager
@@ -64,7 +64,9 @@ def _stoppable() -> Iterator[Callable[[], None]]:
         os.close(told)
 
 
-class Course:
+class TrialScheduler:
+    """Decides which trials train next, and up to which step."""
+
     def __init__(
         self,
         folder: storage.Location,
@@ -117,27 +119,27 @@ class Course:
         is_there = found.state in (PAUSED, STOPPED_EARLY) and found.step == step
         return found.state in ENDED or is_there or str(step) in trial.losses
 
-    def _leg(self, trial: Trial, step: int | None) -> Leg:
+    def _stage(self, trial: Trial, step: int | None) -> TrialStage:
         title = f"{trial.folder}: {label(trial.overrides)}" + f", up to step {step}" * bool(step)
         entry = self._candidates[trial.folder].until(step)
-        return Leg(trial.folder, title, entry, str(self._folder / trial.folder))
+        return TrialStage(trial.folder, title, entry, str(self._folder / trial.folder))
 
     def _advance(
         self, trials: Sequence[Trial], step: int | None, train: Trainer, check: Callable[[], None]
     ) -> None:
         due = {trial.folder: trial for trial in trials if not self._has_reached(trial, step)}
-        returning = train([self._leg(trial, step) for trial in due.values()])
+        returning = train([self._stage(trial, step) for trial in due.values()])
         with contextlib.closing(returning):
-            for leg, error in returning:
-                found = read_trial(self._folder, due[leg.name], self._record)
-                self._outcomes[leg.name] = found
-                if error and not self._has_reached(due[leg.name], step):
-                    self.errors[leg.name] = error
-                    notes.progress(f"{leg.name} failed, and the sweep goes on. {error}")
-                elif not self._has_reached(due[leg.name], step):
+            for stage, error in returning:
+                found = read_trial(self._folder, due[stage.name], self._record)
+                self._outcomes[stage.name] = found
+                if error and not self._has_reached(due[stage.name], step):
+                    self.errors[stage.name] = error
+                    notes.progress(f"{stage.name} failed, and the sweep goes on. {error}")
+                elif not self._has_reached(due[stage.name], step):
                     self.is_waiting = True
                 elif found.state == RunState.DIVERGED:
-                    notes.progress(f"{leg.name} diverged at step {found.step:,}.")
+                    notes.progress(f"{stage.name} diverged at step {found.step:,}.")
                 check()
 
     def _better_half(self, trials: Sequence[Trial], step: int) -> list[Trial]:

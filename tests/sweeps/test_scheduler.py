@@ -14,7 +14,8 @@ from sweeping import write_run
 
 import paxml_exps as px
 from paxml_exps import storage
-from paxml_exps.api import training, trials
+from paxml_exps.api import training
+from paxml_exps.api.sweeping import here
 from paxml_exps.formats import job_folder
 from paxml_exps.storage.lock import FolderLock
 
@@ -42,7 +43,7 @@ class Trainer:
 
 @pytest.fixture
 def trainer(monkeypatch):
-    monkeypatch.setattr(trials, "_preflight", lambda course: None)
+    monkeypatch.setattr(here, "_preflight", lambda scheduler: None)
     monkeypatch.setattr("gc.collect", lambda: None)  # which is slow once Pax is imported
     monkeypatch.setattr(training, "train", stand_in := Trainer())
     return stand_in

@@ -1,4 +1,4 @@
-"""Training the trials of a sweep, here or through a launcher, and what they would be made of."""
+"""Training the trials of a sweep, and finding what they would be made of, in this process."""
 
 import contextlib
 import functools
@@ -8,20 +8,14 @@ from collections.abc import Generator, Iterator, Sequence
 
 from paxml_exps import notes, storage
 from paxml_exps.api import training
-from paxml_exps.api.launching import vetting as launching
 from paxml_exps.api.session import prepared
-from paxml_exps.catalog import source
 from paxml_exps.catalog.attributes import source_of_weights
-from paxml_exps.catalog.overrides import as_sets
 from paxml_exps.errors import ExpsError, InputError, StoppedError
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.formats.record import Makeup
-from paxml_exps.launch.job import Job
-from paxml_exps.lookup.entries import ClassEntry, Entry
 from paxml_exps.provenance import makeup
 from paxml_exps.sweeps import vetting
-from paxml_exps.sweeps.course import Course, Leg, Trainer
-from paxml_exps.sweeps.launcher import Launcher
+from paxml_exps.sweeps.scheduler import Trainer, TrialScheduler, TrialStage
 from paxml_exps.sweeps.vetting import Candidate
 from paxml_exps.training import conditions
 from paxml_exps.training.conditions import expected
@@ -29,7 +23,7 @@ from paxml_exps.training.tracking.trackers import Tracker
 
 
 def makeup_of(each: Candidate, job_dir: str, *, builds: bool) -> Makeup | None:
-    """None for a trial that has errors today. Only if it `builds`, it knows raw files."""
+    """Returns None for a trial that has errors today. It knows raw files only if it `builds`."""
     if each.checked.figures is None:
         return None
     found = expected.of(each.checked, conditions.seen_here(job_dir))
@@ -68,25 +62,25 @@ def _preflight_warnings() -> Iterator[list[str]]:
 
 
 def _train_here(
-    trackers: Sequence[Tracker], legs: Sequence[Leg]
-) -> Generator[tuple[Leg, str | None]]:
-    for leg in legs:
-        notes.progress(leg.title)
+    trackers: Sequence[Tracker], stages: Sequence[TrialStage]
+) -> Generator[tuple[TrialStage, str | None]]:
+    for stage in stages:
+        notes.progress(stage.title)
         error = None
         try:
             with _preflight_warnings():
-                training.train(leg.entry, leg.job_dir, trackers=trackers)
+                training.train(stage.entry, stage.job_dir, trackers=trackers)
         except ExpsError as problem:
             if problem.exit_status == StoppedError.exit_status:
                 raise
             error = str(problem)
         gc.collect()  # the next trial needs the devices' memory
-        yield leg, error
+        yield stage, error
 
 
-def _preflight(course: Course) -> None:
-    """What only Pax can tell, such as whether this machine has the devices."""
-    job_dirs = {id(each): job_dir for each, job_dir in course.unended}
+def _preflight(scheduler: TrialScheduler) -> None:
+    """Checks what only Pax can tell, such as whether this machine has the devices."""
+    job_dirs = {id(each): job_dir for each, job_dir in scheduler.unended}
 
     def vet(each: Candidate) -> None:
         with (
@@ -113,40 +107,11 @@ def _preflight(course: Course) -> None:
             if all(text != known.message for known in each.checked.findings):
                 notes.note(text)
 
-    vetting.require_all([each for each, _ in course.unended], vet)
+    vetting.require_all([each for each, _ in scheduler.unended], vet)
 
 
-def _job(entry: Entry, job_dir: str, launcher: Launcher) -> Job:
-    if isinstance(entry, ClassEntry):
-        raise InputError("A launcher needs a class that a module registers. Find it by its name.")
-    request = launching.Request(
-        name=entry.base.path,
-        job_dir=job_dir,
-        steps=None,
-        data=None,
-        tokenizer=None,
-        sets=tuple(as_sets(entry.overrides)),
-        modules=() if source.is_library(entry.module) else (entry.module,),
-        variables=(),
-        dry_run=False,
-    )
-    with notes.withheld():  # the trials were checked, and the launcher says it all again
-        return launching.prepare(request, runs_here=launcher.runs_here).job
-
-
-def trainer(
-    course: Course, launcher: Launcher | None, trackers: Sequence[Tracker], *, dry_run: bool
-) -> Trainer:
+def trainer(scheduler: TrialScheduler, trackers: Sequence[Tracker], *, dry_run: bool) -> Trainer:
     """Refuses the trials that it could not start."""
-    if launcher is None:
-        if not dry_run:
-            _preflight(course)
-        return functools.partial(_train_here, trackers)
-    job_dirs = {id(each): job_dir for each, job_dir in course.unended}
-    vetting.require_all(
-        [each for each, _ in course.unended],
-        lambda each: launcher.rehearse(_job(each.entry, job_dirs[id(each)], launcher)),
-    )
-    return lambda legs: launcher.train(
-        [(leg, _job(leg.entry, leg.job_dir, launcher)) for leg in legs]
-    )
+    if not dry_run:
+        _preflight(scheduler)
+    return functools.partial(_train_here, trackers)

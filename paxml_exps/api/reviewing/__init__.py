@@ -1,0 +1,1 @@
+"""Showing how experiments differ from each other, or from what they were."""

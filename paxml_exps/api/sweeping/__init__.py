@@ -1,0 +1,1 @@
+"""Sweeps and scaling ladders: checking their trials, pricing them, and training them."""

@@ -1,0 +1,61 @@
+"""What a sweep and a ladder return."""
+
+import dataclasses
+
+from paxml_exps.api.results import Result
+from paxml_exps.sweeps import law
+from paxml_exps.sweeps.outcomes import ENDED, STOPPED_EARLY
+from paxml_exps.sweeps.ranking import Edge
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trial(Result):
+    overrides: dict[str, object]  # those that are its own
+    state: str
+    eval_log_pplx: float | None
+    job_dir: str | None
+    rank: int | None  # from 1, within its group
+    group: int | None  # from 1. Losses can be compared only within one
+    step: int
+    steps: int  # these four are of the whole trial, however far it has come
+    params: int
+    tokens: int | None
+    flops: float | None
+    chip_hours: float | None
+    error: str | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trials(Result):
+    name: str
+    job_dir: str | None
+    runs: list[Trial]
+    chip_hours: float | None
+    cost: float | None
+
+    @property
+    def is_complete(self) -> bool:
+        return all(each.state in (*ENDED, STOPPED_EARLY) for each in self.runs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep(Trials):
+    """Its `runs` come best first."""
+
+    edges: list[Edge]  # where the best lies at the end of the values that were tried
+
+    @property
+    def best(self) -> Trial | None:
+        """Is None if no trial has a loss, or if their losses cannot all be compared."""
+        firsts = [each for each in self.runs if each.rank == 1]
+        return firsts[0] if len(firsts) == 1 else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ladder(Trials):
+    """Its `runs` come smallest first. Without a `forecast`, `problem` says why."""
+
+    full_flops: float
+    forecast: law.Forecast | None
+    held_out: law.HeldOut | None
+    problem: str | None
