@@ -3,13 +3,7 @@
 import re
 
 import numpy as np
-from hf_cases import CASES, FOLDER, saved, tensors_of
-
-FAMILIES = (
-    *("gpt2", "llama", "mistral", "qwen2", "qwen3"),
-    *("vaultgemma", "gemma2", "gemma3_text", "mixtral", "qwen3_moe"),
-)
-REFERENCES = FOLDER / "precision_references.json"
+from hf_cases import CASES, saved, stated_for, tensors_of
 
 # What a norm loses, the weights after it make up for, so that every layer still matters.
 _GAINS = {
@@ -19,9 +13,9 @@ _GAINS = {
     r"k_norm": 256,
     r"pre_feedforward_layernorm|ln_2": 32,
     r"c_fc\.weight": 1 / 32,
+    r"post_attention_layernorm": 32,
+    r"(gate|up)_proj|\.(gate|w1|w3)\.": 1 / 32,
 }
-_OF_GEMMA = {r"(gate|up)_proj": 1 / 32}
-_OF_OTHERS = {r"post_attention_layernorm": 32, r"(gate|up)_proj|\.(gate|w1|w3)\.": 1 / 32}
 _LAST_NORM = r"model\.norm|ln_f\.weight"
 
 
@@ -31,12 +25,12 @@ def config_of(family):
     return CASES[family] | (caps if "gemma" in family else {})
 
 
-def trained_like(family):
+def trained_like(family, shapes=None):
     """Each weight is a bfloat16 number, as those of published models are."""
-    is_gemma, tensors = "gemma" in family, tensors_of(saved()["shapes"][family])
-    gains = _GAINS | (_OF_GEMMA if is_gemma else _OF_OTHERS)
+    is_gemma, tensors = "gemma" in family, tensors_of(shapes or saved()["shapes"][family])
+    gains = [*stated_for(family, "GAINS", {}).items(), *_GAINS.items()]
     for name, tensor in tensors.items():
-        gain = next((gain for part, gain in gains.items() if re.search(part, name)), 1)
+        gain = next((gain for part, gain in gains if re.search(part, name)), 1)
         if re.search(_LAST_NORM, name):  # with one sign, a tied model would only repeat its input
             gain = np.resize([6, -6], tensor.shape)
         scaled = np.float32(tensor * gain - (is_gemma and "norm" in name))  # Gemma adds 1

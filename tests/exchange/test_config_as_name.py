@@ -2,10 +2,11 @@
 
 import json
 import math
+import re
 
 import pytest
 from helpers import command, invoke, invoke_json, look, run_record
-from hf_cases import CASES, saved
+from hf_cases import CASES, saved, stated_for
 
 import paxml_exps
 from paxml_exps.lookup.entries import Catalog
@@ -19,9 +20,8 @@ def written(folder, config):
 @pytest.mark.parametrize("name", CASES)
 def test_each_family_has_its_parameters_and_no_errors(tmp_path, name):
     file, shapes = written(tmp_path, CASES[name]), saved()["shapes"][name]
-    count = sum(
-        math.prod(s) for key, s in shapes.items() if not key.startswith(("vision", "multi"))
-    )
+    left_out = re.compile(stated_for(name, "NOT_PARAMETERS", "^$"))
+    count = sum(math.prod(shape) for key, shape in shapes.items() if not left_out.search(key))
     output_biases = 2 * 24 * (name == "qwen2")
     assert invoke_json("show", file)["params"] == count + output_biases
     assert invoke_json("check", tmp_path)["findings"] == []

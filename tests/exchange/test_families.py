@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from exchanging import config_of, exported, imported, logits, write_case
 from helpers import make
-from hf_cases import CASES, IDS, KEPT, LOGITS, saved, tensors_of
+from hf_cases import CASES, IDS, KEPT, gathered, saved, saved_logits, tensors_of
 from safetensors.numpy import load_file, save_file
 
 from paxml_exps.exchange.hf import families, hf_config, hf_weights, pax_config
@@ -12,36 +12,19 @@ from paxml_exps.exchange.hf.tensor_files import Tensors
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.params import smol, today
 
+QUICK = ("llama llama3", "qwen3_moe")
+RUNS = [
+    pytest.param(name, *run, marks=[] if name in QUICK else pytest.mark.families)
+    for name in CASES
+    for run in gathered("RUNS").get(name, [(False, "plain")])
+]
 
-def further(*case):
-    return pytest.param(*case, marks=pytest.mark.families)
 
-
-@pytest.mark.parametrize(
-    ("name", "is_scanned", "attention"),
-    [
-        ("llama llama3", True, "plain"),
-        ("qwen3_moe", False, "plain"),
-        further("llama", False, "plain"),
-        further("llama linear", False, "plain"),
-        further("llama yarn", False, "plain"),
-        further("mistral", True, "flash"),
-        further("qwen2", False, "flash"),
-        further("qwen3", False, "plain"),
-        further("gpt2", False, "plain"),
-        further("vaultgemma", False, "flash"),
-        further("gemma2", False, "plain"),
-        further("gemma2", True, "flash"),
-        further("gemma3_text", False, "plain"),
-        further("gemma3", True, "flash"),
-        further("mixtral", True, "plain"),
-    ],
-)
+@pytest.mark.parametrize(("name", "is_scanned", "attention"), RUNS)
 def test_a_family_gives_its_logits_and_comes_back(tmp_path, name, is_scanned, attention):
     job = imported(write_case(tmp_path / "model", name), tmp_path / "job", is_scanned=is_scanned)
     experiment = Catalog().find(str(job), [f"ATTENTION={attention}"]).load()
-    with np.load(LOGITS) as references:
-        np.testing.assert_allclose(logits(job, IDS, experiment)[KEPT], references[name], 0, 1e-4)
+    np.testing.assert_allclose(logits(job, IDS, experiment)[KEPT], saved_logits(name), 0, 1e-4)
 
     config = config_of(out := exported(job, tmp_path / "out", experiment))
     assert config["model_type"] == families.text_kind(CASES[name]["model_type"])

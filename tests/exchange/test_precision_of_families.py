@@ -1,14 +1,12 @@
 """Losses in bfloat16, against those that transformers gives in float32 and in bfloat16."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 from exchanging import TEXT, imported, write_model
-from helpers import ONLINE, ROOT, invoke
-from precision_cases import FAMILIES, REFERENCES, config_of, trained_like
+from helpers import invoke
+from hf_cases import gathered, saved
+from precision_cases import config_of, trained_like
 
 from paxml_exps.data import scored_rows
 from paxml_exps.data.store import encoders
@@ -16,13 +14,7 @@ from paxml_exps.lookup.stored_run import find_run
 from paxml_exps.training import trainer
 from paxml_exps.training.evaluation import likelihood, scoring
 
-# The others keep an import's plain attention and chunked loss.
-SETTINGS = {
-    "gpt2": ["LOSS_CHUNK_TOKENS=None"],
-    "llama": ["ATTENTION=flash"],
-    "gemma2": ["LOSS_CHUNK_TOKENS=None"],
-    "vaultgemma": ["ATTENTION=flash"],
-}
+SETTINGS = gathered("IN_BFLOAT16")
 # The slow ones have no layer that another lacks.
 MARKS = {"qwen3": [], **dict.fromkeys(("mistral", "qwen2", "vaultgemma"), pytest.mark.slow)}
 STORY = (
@@ -59,26 +51,22 @@ def assert_near(ours, theirs, floor):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=MARKS.get(f, pytest.mark.families)) for f in FAMILIES]
+    "family", [pytest.param(f, marks=MARKS.get(f, pytest.mark.families)) for f in SETTINGS]
 )
 def test_a_family_keeps_its_loss_in_bfloat16(tmp_path, family):
     model = write_model(tmp_path / "model", config_of(family), trained_like(family))
-    theirs = json.loads(REFERENCES.read_text())[family]
+    theirs = saved()["losses"][family]
     rows = [[*bytes.fromhex(row)] for row in theirs["rows"]]
-    ours = loss_in_bfloat16(imported(model, tmp_path / "job"), rows, *SETTINGS.get(family, ()))
+    ours = loss_in_bfloat16(imported(model, tmp_path / "job"), rows, *SETTINGS[family])
     assert_near(ours, theirs, floor=0.02)
 
 
 @pytest.mark.hf
-def test_a_published_model_keeps_its_loss_in_bfloat16(from_the_hub):
+def test_a_published_model_keeps_its_loss_in_bfloat16(transformers, from_the_hub):
     job = from_the_hub(model := "HuggingFaceTB/SmolLM2-135M-Instruct")
     [ids] = encoders.load_encoder(str(job / "tokenizer.json")).encode([STORY.encode()], 1)
-    script, rows = Path(__file__).with_name("make_precision_references.py"), [ids.tolist()]
-    theirs = subprocess.check_output(
-        [os.environ["TRANSFORMERS_PYTHON"], script, model, json.dumps(rows)],
-        env=os.environ | ONLINE | {"PYTHONPATH": str(ROOT / "tests")},
-    )
-    assert_near(loss_in_bfloat16(job, rows), json.loads(theirs), floor=0.002)
+    theirs = transformers("losses", model, rows := [ids.tolist()])
+    assert_near(loss_in_bfloat16(job, rows), theirs, floor=0.002)
 
 
 def test_paxs_own_rounding_is_refused_for_imported_weights(tmp_path):

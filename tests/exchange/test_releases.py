@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from corpora import hugging_face_tokenizer
 from exchanging import exported, imported, logits, write_model
-from hf_cases import CASES, IDS, saved, tensors_of
+from hf_cases import CASES, IDS, gathered, saved, tensors_of
 from scipy.special import log_softmax
 
 from paxml_exps.data.store import encoders
@@ -36,9 +36,9 @@ MODELS = {
     "qwen3 yarn short of its context": ("qwen3", yarn(2.0)),
 }
 REFUSED_BY_4_51 = {
-    "vaultgemma": "vaultgemma",
+    **gathered("REFUSED_BY_4_51"),
     **dict.fromkeys(
-        ("qwen2", "qwen3", "gemma3 GLLG", "gemma2 GLGL", "qwen3 yarn short of its context"),
+        ("gemma3 GLLG", "gemma2 GLGL", "qwen3 yarn short of its context"),
         readers.NEEDS_NEWER,
     ),
 }

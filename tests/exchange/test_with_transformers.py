@@ -9,7 +9,7 @@ import pytest
 from corpora import hugging_face_tokenizer
 from exchanging import GPT2, LLAMA, TEXT, config_of, exported, imported, logits, write_case
 from helpers import ONLINE, TINY, command, make, train
-from hf_cases import CASES, KEPT, LOGITS
+from hf_cases import CASES, KEPT, saved_logits
 from hf_cases import IDS as LONG_IDS
 
 import paxml_exps as px
@@ -72,8 +72,7 @@ def test_an_export_in_shards_gives_the_stored_logits(transformers, tmp_path, nam
     job = imported(write_case(tmp_path / "model", name), tmp_path / "job")
     out, file = exported(job, tmp_path / "out", max_shard_size="20KB"), tmp_path / "logits.npy"
     assert transformers("logits", out, LONG_IDS.tolist(), file) == []
-    with np.load(LOGITS) as references:
-        np.testing.assert_allclose(np.load(file)[KEPT], references[name], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(np.load(file)[KEPT], saved_logits(name), rtol=0, atol=1e-4)
 
 
 class Gpt3InStages(Pipelined, c4.C4SpmdGpt3Tiny):

@@ -31,6 +31,26 @@ def logits(model, ids, out, attention=None):
     return sorted(str(key) for keys in report.values() for key in keys)
 
 
+def loaded_in(model, dtype):
+    """Only eager attention caps Gemma's logits, and only eager experts take such small widths."""
+    has_cap = getattr(transformers.AutoConfig.from_pretrained(model), "attn_logit_softcapping", 0)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model,
+        dtype=getattr(torch, dtype),
+        attn_implementation="eager" if has_cap else None,
+        experts_implementation="eager",
+    )
+
+
+@torch.no_grad()
+def losses(model, rows):
+    ids = torch.tensor(rows)
+    return {
+        dtype: loaded_in(model, dtype)(ids, labels=ids).loss.item()
+        for dtype in ("float32", "bfloat16")
+    }
+
+
 def version():
     return transformers.__version__
 

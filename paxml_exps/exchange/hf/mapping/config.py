@@ -16,7 +16,7 @@ class Config:
     """Attributes:
     values: The keys of the file, and the family's default for each that it leaves out.
     source: What messages call the model.
-    beyond: A line for each key that the recipes cannot express. Any line refuses the model.
+    beyond: A line for each key that the recipes cannot express. One is enough to refuse it.
     """
 
     values: dict[str, object]

@@ -60,7 +60,7 @@ class Family:
         pads: Attributes in `fixed` that a model may lack. Zeros then stand for their weights.
         lacks: Weights of ours that it has no tensor for, each with what a message calls it. They
             are imported as zeros, and a model that has learnt one is exported as another family.
-        is_offered: Any export may take it. Otherwise only that of a model imported from it does.
+        is_offered: Every export may take it. Otherwise only that of a model imported from it does.
         imported_as: The model_type that an import records, if it is another.
         has_gpt2s_tokenizer: Its vocab.json and merges.txt split text as GPT-2's do.
         gguf: What llama.cpp makes of it. With None, an export says nothing about llama.cpp.

@@ -29,7 +29,7 @@ Quantization = Fp8 | Mxfp4 | None
 
 
 def read(config: Config) -> Quantization:
-    """Any other quantization is added to `config.beyond`."""
+    """Adds a quantization that is neither of the two to `config.beyond`."""
     if (given := config.get(_KEY, OBJECT)) is None:
         return None
     if (method := given.get("quant_method")) == "mxfp4":
