@@ -90,6 +90,15 @@ def test_a_buffer_stays_in_float32(odd, tmp_path):
     assert wide == {"model.layers.0.kept", "model.layers.1.kept"}
 
 
+def test_zeros_stand_for_the_biases_that_a_gpt2_lacks():
+    decoder = hf_config.read(CASES["gpt2"], "it").changed({"USE_BIAS": False})
+    weights = {weight_name(*key): np.ones(sizes) for key, sizes in decoder.weights.items()}
+    tensors = hf_weights.FromPax(decoder, "gpt2", weights)
+    assert hf_config.obstacles(decoder, "gpt2") == []
+    assert tensors.tensor("transformer.h.1.attn.c_attn.bias").tolist() == [0] * 36
+    assert tensors.tensor("transformer.h.1.mlp.c_proj.bias").tolist() == [1] * 12
+
+
 def test_a_weight_without_a_place_is_refused():
     with pytest.raises(InputError, match=r"no counterpart in mixtral: 0\.new"):
         hf_weights.FromPax(DECODER, "mixtral", WEIGHTS | {"0.new": np.ones(1)})

@@ -18,7 +18,7 @@ _READ_FIRST = ("run.json", "config.json")  # and so uploaded last
 
 
 def _left_over(place: storage.Location) -> set[str]:
-    """What an upload that was cut off has left."""
+    """Returns what an upload that was cut off has left."""
     if not (content := (place / _UPLOADING).read_if_present()):
         return set()
     names = list(place.walk())
