@@ -38,7 +38,7 @@ class Findings(list[Finding]):
 
 
 def _is_hopeless(checked: CheckedExperiment, target: Target) -> bool:
-    """Whether the weights and the optimizer's state alone are too large, which is no estimate."""
+    """Tells whether the weights and the optimizer's state alone are certainly too large."""
     try:
         return state_bytes(workload_of(checked.spec, checked.figures)) > target.chip.usable_bytes
     except InputError:

@@ -1,7 +1,6 @@
 """Compiling a run's programs for a TPU slice, without one."""
 
 import dataclasses
-from typing import Any
 
 from paxml_exps import notes
 from paxml_exps.api import targets
@@ -27,7 +26,7 @@ class Compilation(Compiled, targets.OnTarget):
     step_parts: dict[str, float] | None = None
     advice: list[str] | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         derived = {"hbm_bytes": self.hbm_bytes, "flops": self.flops, "is_close": self.is_close}
         return super().to_json() | derived
 
@@ -71,18 +70,16 @@ def verdict(spec: Spec, target: Target, found: Compiled) -> str:
     return said
 
 
-def _profile(found: Compiled, figures: Figures) -> dict[str, Any]:
-    """The fields of Compilation."""
+def _profiled(found: Compilation, figures: Figures) -> Compilation:
     parts = {
         part.value: seconds
         for part in Part
         if (seconds := sum(each.seconds for each in found.operations if each.part == part))
     }
-    return {
-        "step_seconds": sum(parts.values()),
-        "step_parts": parts,
-        "advice": bottlenecks.advice(found, figures.pipeline.bubble if figures.pipeline else 0),
-    }
+    advised = bottlenecks.advice(found, figures.pipeline.bubble if figures.pipeline else 0)
+    return dataclasses.replace(
+        found, step_seconds=sum(parts.values()), step_parts=parts, advice=advised
+    )
 
 
 @with_notes
@@ -114,9 +111,5 @@ def compile_for(
             found = dataclasses.replace(found, fits=False, too_large=Program.TRAIN.value)
             said = each.message
     fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
-    return Compilation(
-        **targets.identity(entry, where),
-        **fields | (_profile(found, figures) if profile else {"operations": []}),
-        verdict=said,
-        cached=cached,
-    )
+    result = Compilation(**targets.identity(entry, where), **fields, verdict=said, cached=cached)
+    return _profiled(result, figures) if profile else dataclasses.replace(result, operations=[])

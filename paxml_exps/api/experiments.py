@@ -67,7 +67,7 @@ class FoundExperiment(FlatFigures):
 
     @property
     def spec(self) -> Spec:
-        """With the values that variables choose, and with an import's told from the user's."""
+        """Adds the values that variables choose, and tells an import's values from the user's."""
         spec, entry = self.checked.spec, self.entry
         settings = dict(spec.settings)
         for name in spec.overrides:
@@ -89,22 +89,22 @@ class FoundExperiment(FlatFigures):
 
     @property
     def overruled(self) -> dict[str, object]:
-        """What the class states, where its own code builds something else."""
+        """Returns what the class states, where its own code builds something else."""
         return {name: setting.value for name, setting in self.spec.stated.items()}
 
     @property
     def corpora(self) -> list[Supply]:
-        """What each will supply, where they are token stores within reach."""
+        """Returns what each corpus will supply, where they are token stores within reach."""
         return self.checked.supplies
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What a reader of its figures should know."""
+        """Returns what a reader of its figures should know."""
         said = (*self.checked.notes, *self.entry.consequences(), self.entry.why_uncached())
         return (*self._noted, *filter(None, said))
 
     def to_json(self) -> dict[str, object]:
-        """What `show --json` prints."""
+        """Returns what `show --json` prints."""
         keys = (
             "name",
             "path",
@@ -119,18 +119,18 @@ class FoundExperiment(FlatFigures):
         return {key: getattr(self, key) for key in keys} | {k: v for k, v in more.items() if v}
 
     def config(self) -> dict[str, str]:
-        """Every field of the real task and dataset configs. It imports Pax."""
+        """Returns every field of the real task and dataset configs. It imports Pax."""
         return self.entry.config_fields()
 
     def weights(self) -> "list[Weight]":
-        """The names, shapes and sharding of the real model's weights. It imports Pax."""
+        """Returns the names, shapes and sharding of the real model's weights. It imports Pax."""
         with self.entry.inspected() as experiment:
             from paxml_exps.inspection.measure import weights
 
             return weights(experiment)
 
     def check(self, target: str | None = None, *, slices: int | None = None) -> "Findings":
-        """Its mistakes. With `target`, also whether it suits that slice and fits there."""
+        """Finds its mistakes. With `target`, it also checks that it suits that slice and fits."""
         from paxml_exps.api import checking
 
         return checking.check(self.entry, target, slices)
@@ -278,7 +278,7 @@ class FoundExperiment(FlatFigures):
 
 
 def experiments(pattern: str = "*", *, modules: Sequence[str] = ()) -> list[FoundExperiment]:
-    """The built-in experiments, and those of `modules`. `pattern` is part of a name, or a glob."""
+    """Lists the built-in experiments and those of `modules`, by part of a name or by a glob."""
     entries = Catalog(modules).entries
     return [FoundExperiment(entry) for entry in entries if names.matches(entry.base.path, pattern)]
 
@@ -286,7 +286,7 @@ def experiments(pattern: str = "*", *, modules: Sequence[str] = ()) -> list[Foun
 def find(
     name: Path | type, /, *, modules: Sequence[str] = (), **overrides: object
 ) -> FoundExperiment:
-    """An experiment by its name, its class or an imported model's folder, with overrides."""
+    """Finds an experiment by its name, its class or an imported model's folder."""
     noted = list[str]()
     with notes.listening(noted.append):
         named = name if isinstance(name, type) else os.fspath(name)

@@ -4,7 +4,6 @@ import dataclasses
 import importlib.util
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from paxml_exps.api.results import Result
 from paxml_exps.api.session import prepared
@@ -17,7 +16,7 @@ from paxml_exps.training.evaluation.task_scores import TaskChoice, TaskScore
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generation(Result, Sample):
-    """What follows the first prompt, and in `samples` what follows each of them."""
+    """Its own fields are for the first prompt, and `samples` has those of every prompt."""
 
     step: int
     samples: list[Sample]
@@ -30,7 +29,7 @@ class TaskScores(Result):
     shortened: int  # requests that lost some of their context to MAX_SEQ_LEN
     harness_version: str
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return super().to_json() | {"tasks": {k: vars(task) for k, task in self.tasks.items()}}
 
 

@@ -33,7 +33,7 @@ class RankedLayout(Estimated):
     dcn_mesh: list[int]
     mesh_axes: dict[str, int]
     global_batch: int
-    overrides: dict[str, Any]
+    overrides: dict[str, object]
     adds_pipeline: bool
     compiled: dict[str, int | bool] | None  # `hbm_bytes` and `fits`, as the compiler found them
     compiler_error: str | None
@@ -43,7 +43,7 @@ class RankedLayout(Estimated):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Search(RankedLayout, targets.OnTarget):
-    """The best layout, and all that were ranked. Unless it `fits`, `problem` says why."""
+    """Its own fields are the best layout's. Unless that `fits`, `problem` says why."""
 
     capacity_bytes: int
     basis: str
@@ -61,7 +61,7 @@ class _PipelinedEntry(Entry):
     plain: Entry
 
     @property
-    def key(self) -> list[Any] | None:
+    def key(self) -> list[object] | None:
         return self.plain.key and [*self.plain.key, "pipelined", dict(self.overrides)]
 
     def real_class(self) -> type:
@@ -102,7 +102,7 @@ class Ranked:
             notes.note(self.failure)
 
     def record(self) -> dict[str, Any]:
-        """The fields of RankedLayout."""
+        """Returns the fields of a RankedLayout."""
         estimate, found = self.candidate.estimate, self.compiled
         work, mesh = estimate.work, estimate.work.layout.mesh
         return {
@@ -191,9 +191,11 @@ def search(
         stated = {k: v for k, v in best.entry.overrides.items() if not secrecy.is_secret(k, v)}
         source = emit.subclass(entry.base, where, stated, adds_pipeline=adds_pipeline)
         _note_other_checkpoints(checked, best)
+    fields = best.record()
+    fields["fits"] = has_winner
     return Search(
         **targets.identity(entry, where),
-        **dict[str, Any](best.record(), fits=has_winner),
+        **fields,
         capacity_bytes=where.chip.usable_bytes,
         basis=basis_of(best.candidate.estimate.work),
         cost=cost_of(best.candidate.estimate.chip_hours, price),

@@ -58,7 +58,7 @@ def logged(entry: Entry | None, job_dir: str) -> Iterator[log_capture.LogCapture
 
 @contextlib.contextmanager
 def prepared(entry: Entry | None, folder: str, *, joins_hosts: bool = False) -> Iterator[list[str]]:
-    """`logged`, with JAX set up as Pax wants it. Gives our warnings, once the block has ended."""
+    """Works as `logged`, with JAX set up for Pax. Its list gets our warnings as the block ends."""
     said, warnings = list[str](), collections.deque[str]()
     with logged(entry, folder):
         from paxml_exps.training import hosts, trainer

@@ -9,7 +9,6 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
 
 from paxml_exps.api.results import Result, with_notes
 from paxml_exps.catalog import checks, miniature
@@ -27,7 +26,7 @@ class Smoke(Result):
     name: str
     passed: bool
     error: str | None = None
-    changes: dict[str, tuple[Any, Any]] | None = None  # the original's value, and the miniature's
+    changes: dict[str, tuple[object, object]] | None = None  # the original's and the miniature's
     measure: str | None = None  # which loss the next two are
     first_loss: float | None = None
     last_loss: float | None = None
@@ -38,7 +37,7 @@ class Smoke(Result):
     seconds: float | None = None
     same_as: str | None = None  # another experiment, whose miniature was trained in its place
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {key: value for key, value in super().to_json().items() if value is not None}
 
 
@@ -49,13 +48,13 @@ class Miniature:
     small: CheckedExperiment
 
     @property
-    def changes(self) -> dict[str, tuple[Any, Any]]:
+    def changes(self) -> dict[str, tuple[object, object]]:
         before, after = self.original.spec.attributes, self.small.spec.attributes
         return {name: (old, after[name]) for name, old in before.items() if old != after[name]}
 
     @property
     def identity(self) -> str:
-        """Equal for miniatures that are the same experiment under different names."""
+        """Returns the same text for miniatures that are one experiment under different names."""
         spec = self.small.spec
         code = spec.path if spec.has(Trait.CUSTOM) else sorted(spec.traits - {Trait.MLPERF})
         return json.dumps([code, spec.attributes])
@@ -79,7 +78,7 @@ def _shrink(entry: Entry) -> Miniature:
     return Miniature(entry, original, small)
 
 
-def _train_in_child(packed: ByValue[Entry], devices: int, job_dir: str) -> dict[str, Any]:
+def _train_in_child(packed: ByValue[Entry], devices: int, job_dir: str) -> Smoke:
     """JAX fixes its number of devices when it starts, so each miniature needs a new process."""
     collect_garbage_seldom()
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -92,10 +91,10 @@ def _train_in_child(packed: ByValue[Entry], devices: int, job_dir: str) -> dict[
         capture.move_to(os.path.join(job_dir, "train.log"))
         from paxml_exps.inspection.smoke import smoke
 
-        return dataclasses.asdict(smoke(entry.load, job_dir))
+        return Smoke(name=entry.name, passed=True, **dataclasses.asdict(smoke(entry.load, job_dir)))
 
 
-def _train(mini: Miniature) -> dict[str, Any]:
+def _train(mini: Miniature) -> Smoke:
     """The job folder is kept only if training fails."""
     mesh, job_dir = mini.small.require_figures().mesh, tempfile.mkdtemp(prefix="paxml-exps-smoke-")
     devices = mesh.devices if mesh else miniature.PMAP_DEVICES
@@ -138,5 +137,5 @@ def smoke(
     except ExpsError as problem:
         return failed(entry, problem)
     seconds = round(time.monotonic() - started, 1)
-    result = Smoke(name=name, passed=True, changes=mini.changes, seconds=seconds, **trained)
+    result = dataclasses.replace(trained, changes=mini.changes, seconds=seconds)
     return passed.setdefault(mini.identity, result)

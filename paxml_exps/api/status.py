@@ -26,7 +26,7 @@ _UNENDED = (RunState.RUNNING, RunState.PREEMPTED, RunState.FAILED)
 
 @dataclasses.dataclass(frozen=True)
 class LostTime:
-    """Shares of the `seconds` in which the run had its machines."""
+    """Each field is a share of the `seconds` in which the run had its machines."""
 
     seconds: float
     starts: float

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation(Result, Validation):
-    """The score on the first validation set, and in `validations` those on all of them."""
+    """Its own fields are for the first validation set, and `validations` has all of them."""
 
     validations: list[Validation]
 
@@ -48,7 +48,7 @@ def evaluate(run: StoredRun) -> Evaluation:
 
 
 def hellaswag(run: StoredRun, file: str | None, items: int | None) -> HellaSwagScore:
-    """Without `file`: the run's own, or else the public set."""
+    """Scores the items in `file`. By default it takes the run's own, or else the public set."""
     if items is not None and items < 1:
         raise InputError(f"Score at least 1 of HellaSwag's items, not {items}.")
     with prepared(run.entry, run.job_dir, joins_hosts=True) as warnings:
@@ -91,7 +91,7 @@ def export_hf(
     return Exported(**about, notes=tuple(warnings))
 
 
-def import_hf(model: str, out: str, *, unrolled: bool, **choices: Any) -> dict[str, Any]:
+def import_hf(model: str, out: str, *, unrolled: bool, **choices: str | None) -> dict[str, Any]:
     """Returns what run.json says of the import."""
     new_folder.free_place(out)
     with prepared(None, out):

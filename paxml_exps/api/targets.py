@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TypedDict
 
 from paxml_exps import notes
 from paxml_exps.api.results import Result
@@ -57,7 +57,7 @@ def spread(entry: Entry, name: str, slices: int | None) -> Entry:
 
 
 def examine(entry: Entry, *, needs_mesh: bool = True) -> CheckedExperiment:
-    """An experiment that has no errors. Says what code and overrides changed."""
+    """Refuses an experiment that has errors, and notes what its code and overrides changed."""
     examined = entry.examine()
     checks.require_no_errors(examined.findings)
     if needs_mesh:
@@ -73,8 +73,17 @@ def require_match(examined: CheckedExperiment, target: Target) -> None:
         raise InputError(f"{problem}\n{advice.search_hint(target)}")
 
 
-def identity(entry: Entry, target: Target) -> dict[str, Any]:
-    """The fields of OnTarget."""
+class Identity(TypedDict):
+    """These are the fields of OnTarget, for a result that extends it."""
+
+    name: str
+    target: str
+    slices: int
+    topology: str
+    devices: int
+
+
+def identity(entry: Entry, target: Target) -> Identity:
     return {
         "name": entry.name,
         "target": target.name,

@@ -4,7 +4,8 @@ import dataclasses
 import re
 import signal
 import threading
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from paxml_exps import notes, storage
@@ -18,10 +19,12 @@ from paxml_exps.lookup.entries import Entry
 from paxml_exps.training.tracking import clock, log_capture
 from paxml_exps.training.tracking.trackers import RunState, Tracker
 
+_Handler = Callable[[int, types.FrameType | None], object] | int | None
+
 
 @dataclasses.dataclass(frozen=True)
 class Peers:
-    """Where this process stands among several. A TPU VM needs none of it."""
+    """It says where this process stands among several. A TPU VM needs none of it."""
 
     coordinator: str | None = None
     hosts: int | None = None
@@ -67,7 +70,7 @@ def _train(
 
     from paxml_exps.training import hosts, trainer
 
-    def trackers(self: Any, folder: object) -> list[Tracker]:
+    def trackers(self: object, folder: object) -> list[Tracker]:
         return [*super(loaded, self).trackers(folder), *more]
 
     hosts.join(peers.coordinator, peers.hosts, peers.host)
@@ -94,7 +97,7 @@ def job_folder_for(entry: Entry, given: str | None) -> str:
 
 
 def refuse_early(entry: Entry) -> None:
-    """What formulas tell at once, before the slow import."""
+    """Refuses what formulas can tell at once, before the slow import."""
     if entry.config and not source_of_weights(entry.spec.attributes):
         notes.note(
             f"{entry.config} gives only the model's shape, so the run starts from random weights. "
@@ -107,7 +110,7 @@ def refuse_early(entry: Entry) -> None:
             notes.note(change)
 
 
-def _on_sigterm(handler: Any) -> Any:
+def _on_sigterm(handler: _Handler) -> _Handler:
     """Only the main thread can take signals."""
     is_main = threading.current_thread() is threading.main_thread()
     return signal.signal(signal.SIGTERM, handler) if is_main else None

@@ -1,7 +1,7 @@
 """`paxml-exps eval`."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import click
 
@@ -9,7 +9,7 @@ from paxml_exps.api import generating, stored
 from paxml_exps.cli import options, output
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import InputError
-from paxml_exps.lookup.stored_run import find_run
+from paxml_exps.lookup.stored_run import StoredRun
 
 _NO_FILE = "\0"  # --hellaswag alone
 
@@ -31,8 +31,7 @@ def _print_tasks(result: generating.TaskScores) -> None:
 
 
 @click.command("eval")
-@options.choice_of_run
-@options.data
+@functools.partial(options.choice_of_run, takes_data=True)
 @click.option(
     "--hellaswag",
     metavar="[FILE]",
@@ -64,7 +63,7 @@ def command(
     fewshot: int | None,
     items: int | None,
     as_json: bool,
-    **chosen: Any,
+    find: Callable[[], StoredRun],
 ) -> None:
     """Score a checkpoint on the validation set, on HellaSwag, or on the harness's tasks."""
     if tasks and hellaswag is not None:
@@ -78,7 +77,7 @@ def command(
         )
     if hellaswag == "":
         raise InputError("The name after --hellaswag is empty. Name a file, or give no name.")
-    run = find_run(**chosen)
+    run = find()
     result: stored.Evaluation | stored.HellaSwagScore | generating.TaskScores
     with Display(quiet=as_json) as display:
         if tasks:

@@ -1,7 +1,6 @@
 """`paxml-exps generate`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import click
 
@@ -9,7 +8,7 @@ from paxml_exps.api import generating
 from paxml_exps.cli import options, output
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import InputError
-from paxml_exps.lookup.stored_run import find_run
+from paxml_exps.lookup.stored_run import StoredRun
 from paxml_exps.training.evaluation.sampling import Prompt, Sampling
 
 
@@ -43,13 +42,13 @@ def command(
     seed: int,
     stop: tuple[str, ...],
     as_json: bool,
-    **chosen: Any,
+    find: Callable[[], StoredRun],
 ) -> None:
     """Continue prompts with a checkpoint. Without a prompt, it begins a document."""
     sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stop)
     given: list[Prompt] = [*prompts, *map(_ids, ids)]
     with Display(quiet=True):
-        result = generating.generate(find_run(**chosen), given, sampling)
+        result = generating.generate(find(), given, sampling)
     if as_json:
         output.print_json(result.to_json())
         return

@@ -1,7 +1,7 @@
 """`paxml-exps hf`."""
 
 import shlex
-from typing import Any
+from collections.abc import Callable
 
 import click
 
@@ -11,7 +11,7 @@ from paxml_exps.cli.progress import Display
 from paxml_exps.data.readers.corpus import prepare_command
 from paxml_exps.exchange.hf import export_options, new_folder
 from paxml_exps.formats import imported
-from paxml_exps.lookup.stored_run import find_run
+from paxml_exps.lookup.stored_run import StoredRun
 
 _out = click.option(
     "--out", required=True, metavar="DIR", help="A new or empty folder, local or gs://."
@@ -30,7 +30,7 @@ def command() -> None:
 @click.option("--tokenizer", metavar="FILE", help="In place of the model's own.")
 @click.option("--unrolled", is_flag=True, help="Lay it out for USE_REPEATED_LAYER=False.")
 @options.as_json
-def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any) -> None:
+def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: str | None) -> None:
     """Make a job folder from a model. MODEL is a folder, local or gs://, or a hub name."""
     with Display(quiet=as_json):
         about = stored.import_hf(model, out, unrolled=unrolled, **choices)
@@ -62,10 +62,12 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: Any)
     help=f"Of each file of tensors. By default, {export_options.SHARD_SIZE}.",
 )
 @options.as_json
-def export(out: str, dtype: str, max_shard_size: str, as_json: bool, **chosen: Any) -> None:
+def export(
+    out: str, dtype: str, max_shard_size: str, as_json: bool, find: Callable[[], StoredRun]
+) -> None:
     """Write a checkpoint as the safetensors, config and tokenizer that transformers loads."""
     new_folder.free_place(out)
-    run = find_run(**chosen)
+    run = find()
     with Display(quiet=as_json):
         done = stored.export_hf(run, out, dtype, max_shard_size)
     if as_json:

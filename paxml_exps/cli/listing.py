@@ -1,7 +1,5 @@
 """`paxml-exps list`."""
 
-from typing import Any
-
 import click
 
 from paxml_exps.api.experiments import FoundExperiment, experiments
@@ -12,7 +10,7 @@ from paxml_exps.errors import InputError
 _KEYS = ("params", "devices", "global_batch", "seq_len", "ici_mesh", "dcn_mesh", "mesh_axes")
 
 
-def _record(one: FoundExperiment) -> dict[str, Any]:
+def _record(one: FoundExperiment) -> dict[str, object]:
     spec, figures = one.spec, one.figures.flat() if one.checked.figures else {}
     if not figures:
         output.note(f"{spec.name} cannot be built. See `paxml-exps check {spec.name}`.")
@@ -20,13 +18,15 @@ def _record(one: FoundExperiment) -> dict[str, Any]:
     return identity | {key: figures.get(key) for key in _KEYS}
 
 
-def _row(record: dict[str, Any]) -> list[str]:
-    ici, dcn = ("x".join(map(str, record[key] or ())) for key in ("ici_mesh", "dcn_mesh"))
-    mesh = f"{ici} * {dcn} DCN" if set(record["dcn_mesh"] or ()) - {1} else ici
-    if (axes := record["mesh_axes"] or {}).keys() & {"expert", "sequence"}:
+def _row(one: FoundExperiment) -> list[str]:
+    if not one.checked.figures:
+        return [one.name, *"-" * 5]
+    ici, dcn = (output.mesh(sizes or ()) for sizes in (one.ici_mesh, one.dcn_mesh))
+    mesh = f"{ici} * {dcn} DCN" if set(one.dcn_mesh or ()) - {1} else ici
+    if (axes := one.mesh_axes or {}).keys() & {"expert", "sequence"}:
         mesh = output.mesh({axis: size for axis, size in axes.items() if size > 1})
-    numbers = (output.count(record[key]) for key in _KEYS[:4])
-    return [record["name"], *numbers, mesh or ("pmap" if record["params"] else "-")]
+    numbers = map(output.count, (one.params, one.devices, one.global_batch, one.seq_len))
+    return [one.name, *numbers, mesh or ("pmap" if one.params else "-")]
 
 
 @click.command("list")
@@ -38,12 +38,13 @@ def command(pattern: str, modules: tuple[str, ...], as_json: bool) -> None:
 
     PATTERN is part of a name, or a glob.
     """
-    records = [_record(one) for one in experiments(pattern, modules=modules)]
+    found = experiments(pattern, modules=modules)
+    records = [_record(one) for one in found]
     if as_json:
         output.print_json(records)
     elif records:
         header = ("Experiment", "Params", "Devices", "Batch", "Sequence", "Mesh")
-        output.print_table(header, map(_row, records), right=(1, 2, 3, 4))
+        output.print_table(header, map(_row, found), right=(1, 2, 3, 4))
     else:
         hint = names.did_you_mean(pattern, (one.name for one in experiments(modules=modules)), 3)
         raise InputError(f"No experiment matches {pattern}.{hint}")

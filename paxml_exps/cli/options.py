@@ -110,8 +110,29 @@ def chosen_entries(
     return chosen
 
 
-def choice_of_run(command: Callable[..., None]) -> Callable[..., None]:
-    """The arguments of `find_run`, but for `data`."""
+def choice_of_run(command: Callable[..., None], *, takes_data: bool = False) -> Callable[..., None]:
+    """Adds the options that name a checkpoint. The command gets a `find` that opens it."""
+
+    @functools.wraps(command)
+    def finding(
+        *,
+        folder: str,
+        step: int | None,
+        name: str | None,
+        tokenizer: str | None,
+        sets: Sequence[str],
+        modules: Sequence[str],
+        data: Data | None = None,
+        **rest: object,
+    ) -> None:
+        from paxml_exps.lookup.stored_run import find_run  # which `list` and `show` do without
+
+        command(
+            find=functools.partial(find_run, folder, step, name, tokenizer, sets, modules, data),
+            **rest,
+        )
+
+    chooser: Callable[..., None] = data(finding) if takes_data else finding
     for option in (
         modules,
         accept,
@@ -123,5 +144,5 @@ def choice_of_run(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.argument("folder", metavar="DIR"),
     ):
-        command = option(command)
-    return command
+        chooser = option(chooser)
+    return chooser

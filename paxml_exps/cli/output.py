@@ -4,10 +4,9 @@ import json
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
@@ -20,7 +19,7 @@ def progress(text: str) -> None:
 
 
 def count(number: int | None) -> str:
-    """2,137,273,856 as 2.14B."""
+    """Writes 2,137,273,856 as 2.14B."""
     if number is None:
         return "-"
     for limit, suffix in ((10**15, "P"), (10**12, "T"), (10**9, "B"), (10**6, "M")):
@@ -30,7 +29,7 @@ def count(number: int | None) -> str:
 
 
 def mesh(sizes: Sequence[int] | Mapping[str, int]) -> str:
-    """As 1x4x2, or as data=4,expert=2."""
+    """Writes a mesh as 1x4x2, or as data=4,expert=2."""
     if isinstance(sizes, Mapping):
         return ",".join(f"{axis}={size}" for axis, size in sizes.items())
     return "x".join(map(str, sizes))

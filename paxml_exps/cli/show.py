@@ -1,7 +1,7 @@
 """`paxml-exps show`."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,6 +14,9 @@ from paxml_exps.catalog.spec import Built, Spec
 from paxml_exps.cli import buckets, chart, options, output
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Catalog
+
+if TYPE_CHECKING:
+    from paxml_exps.inspection.measure import Weight
 
 
 def _summary_lines(figures: Figures) -> dict[str, str]:
@@ -86,11 +89,11 @@ def _print_overview(spec: Spec, figures: Figures, corpora: list[Supply]) -> None
         print(f"\n{chart.draw(figures.schedule, figures.steps)}")
 
 
-def _axes(axis: Any) -> str:
+def _axes(axis: str | tuple[str, ...] | None) -> str:
     return "+".join(axis) if isinstance(axis, tuple) else axis or "-"
 
 
-def _print_weights(weights: list[Any]) -> None:
+def _print_weights(weights: "list[Weight]") -> None:
     rows = [
         (w.name, str(list(w.shape)), w.dtype, f"{w.size:,}", ", ".join(map(_axes, w.sharding)))
         for w in weights
@@ -135,7 +138,7 @@ def command(
     fields = one.config() if fiddle else {}
     weights = one.weights() if model else []
     if as_json:
-        extras: dict[str, Any] = {
+        extras: dict[str, object] = {
             "config": fields,
             "weights": list(map(dataclasses.asdict, weights)),
         }

@@ -1,7 +1,5 @@
 """`paxml-exps smoke`."""
 
-from typing import Any
-
 import click
 
 from paxml_exps.api import smoking
@@ -28,24 +26,24 @@ def _describe(mini: smoking.Miniature) -> None:
     )
 
 
-def _leaks(record: dict[str, Any]) -> str:
-    if "unchecked" in record:
-        return f"\n  {record['unchecked']}"
-    if not (kinds := " or ".join(record["independent_of"]).replace("_", " ")):
+def _leaks(found: smoking.Smoke) -> str:
+    if found.unchecked is not None:
+        return f"\n  {found.unchecked}"
+    if not (kinds := " or ".join(found.independent_of or ()).replace("_", " ")):
         return "\n  It declares every kind of dependence, so no leak was looked for."
-    but = f", except as declared ({'; '.join(record['declared'])})" if "declared" in record else ""
+    but = f", except as declared ({'; '.join(found.declared)})" if found.declared else ""
     return f"\n  No output depends on {kinds}{but}."
 
 
-def _verdict(record: dict[str, Any]) -> str:
-    if not record["passed"]:
-        return f"FAILED {record['name']}: {record['error']}"
-    if "same_as" in record:
-        return f"passed {record['name']}: the same miniature as {record['same_as']}"
+def _verdict(found: smoking.Smoke) -> str:
+    if not found.passed:
+        return f"FAILED {found.name}: {found.error}"
+    if found.same_as:
+        return f"passed {found.name}: the same miniature as {found.same_as}"
     return (
-        "passed {name}: {measure} {first_loss:.3f} -> {last_loss:.3f}, saved and restored, "
-        "on {devices} CPU device(s) in {seconds:.0f} s"
-    ).format(**record) + _leaks(record)
+        f"passed {found.name}: {found.measure} {found.first_loss:.3f} -> {found.last_loss:.3f}, "
+        f"saved and restored, on {found.devices} CPU device(s) in {found.seconds:.0f} s"
+    ) + _leaks(found)
 
 
 @click.command("smoke")
@@ -72,16 +70,17 @@ def command(
     announce = (lambda _: None) if everything or as_json else _describe
     for entry in options.chosen_entries(name, everything, modules, sets, data, tokenizer):
         try:
-            records.append(smoking.smoke(entry, passed, announce).to_json())
+            records.append(smoking.smoke(entry, passed, announce))
         except InputError as problem:
             if name:
                 raise
-            records.append(smoking.failed(entry, problem).to_json())
+            records.append(smoking.failed(entry, problem))
         if not as_json:
             print(_verdict(records[-1]), flush=True)
-    failed = sum(not record["passed"] for record in records)
+    failed = sum(not record.passed for record in records)
     if as_json:
-        output.print_json(records if everything else records[0])
+        printed = [record.to_json() for record in records]
+        output.print_json(printed if everything else printed[0])
     elif everything:
         print(f"{len(records) - failed} of {len(records)} experiments passed.")
     if failed:

@@ -1,7 +1,7 @@
 """Where the checkpoints lie in a job folder, which of them count, and the note in each.
 
 A save first leaves a mark in its folder, and writes Orbax's commit file last. Only a folder with
-that mark and without that file is ours to delete. Any other is a checkpoint, whoever wrote it.
+that mark and without that file is ours to delete. Every other is a checkpoint, whoever wrote it.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ class Unsent(TypedDict):
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointRecord:
-    """What verifies a checkpoint, and what an exact resume from it needs."""
+    """It holds what verifies a checkpoint, and what an exact resume from it needs."""
 
     batches: int  # taken from the training input so far
     weights: str  # checksums

@@ -76,20 +76,20 @@ def _note_in(folder: storage.Location) -> Note | None:
 
 
 def note_beside(file: storage.Address, content: bytes) -> Note | None:
-    """The note of a tokenizer file with this content, if the file is a run's copy."""
+    """Returns the note of a tokenizer file with this content, if the file is a run's copy."""
     folder = storage.at(file).parent
     note = _note_in(folder) if folder.name in FOLDERS else None
     return note if note and note.sha256 == hashlib.sha256(content).hexdigest() else None
 
 
 def noted(job_dir: storage.Address) -> Kept | None:
-    """What the job folder's note says, whether or not the copy is whole."""
+    """Returns what the job folder's note says, whether or not the copy is whole."""
     folders = (storage.at(job_dir) / name for name in FOLDERS)
     return next((Kept(f / note.file, note) for f in folders if (note := _note_in(f))), None)
 
 
 def find(job_dir: storage.Address) -> Kept | None:
-    """None for a run of an earlier release, one without a tokenizer, or a copy that is damaged."""
+    """Returns None for a run of an earlier release, one without a tokenizer, or a damaged copy."""
     with contextlib.suppress(storage.MissingError):
         if (kept := noted(job_dir)) and manifest.sha256_of(kept.file) == kept.note.sha256:
             return kept
@@ -101,7 +101,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def names_in(folder: storage.Location) -> list[str]:
-    """Those of the folder's files that belong to a tokenizer."""
+    """Lists the folder's files that belong to a tokenizer."""
     names = folder.children()
     if TEMPLATES in names:
         names |= {f"{TEMPLATES}/{n}": size for n, size in (folder / TEMPLATES).children().items()}

@@ -35,7 +35,7 @@ def _remove(pin: storage.Location | None) -> None:
 
 
 def _write(checkpoint: storage.Location, name: str, **facts: object) -> storage.Location | None:
-    """None where the folder is read-only or full, or where no run of ours would prune."""
+    """Returns None where the folder is read-only or full, or where no run of ours would prune."""
     note = files.note_in(checkpoint)
     if not (note and note.run_id and checkpoint.parent.name == files.CHECKPOINTS):
         return None

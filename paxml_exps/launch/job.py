@@ -26,7 +26,7 @@ class Job:
         return "://" in self.job_dir
 
     def named_paths(self) -> Iterator[tuple[str, str]]:
-        """The attributes that name a file or a folder, with their values."""
+        """Yields the attributes that name a file or a folder, with their values."""
         for name in names_with(Fact.PATH):
             if name in inputs.VARIABLES and not self.spec.has(Trait.C4):
                 continue
@@ -43,7 +43,7 @@ class Job:
         return inputs.main_corpus(self.spec.attributes.get("DATA"))
 
     def tokenizer_places(self) -> list[str]:
-        """If the run is to look for MLPerf's tokenizer near its data, the files that it tries."""
+        """Lists the files that the run tries, if it seeks MLPerf's tokenizer near its data."""
         if not self.spec.reads_data:
             return []
         chosen = inputs.chosen_inputs(self.spec.values, self.spec.overrides)
@@ -52,7 +52,7 @@ class Job:
 
     @property
     def missing_tokenizer(self) -> str:
-        """What to say if it is in none of those places."""
+        """Returns what to say if the tokenizer is in none of those places."""
         return (
             f"{self.spec.name} needs MLPerf's {inputs.MLPERF_FILE}, which was not found in "
             f"{self.main_corpus}, its vocab/ or the folders above. Put it there, "
@@ -60,14 +60,14 @@ class Job:
         )
 
     def with_paths(self, paths: Mapping[str, object]) -> "Job":
-        """With these values for attributes that name files."""
+        """Returns the job with these values for attributes that name files."""
         kept = (a for a in self.assignments if a.partition("=")[0].strip() not in paths)
         added = (f"{name}={path!r}" for name, path in paths.items())
         return dataclasses.replace(self, assignments=(*kept, *added))
 
     @property
     def arguments(self) -> list[str]:
-        """Of `paxml-exps`."""
+        """Returns the arguments of the `paxml-exps` command that runs it."""
         return [
             *("run", self.spec.path, f"--job-dir={self.job_dir}"),
             *(f"--module={module}" for module in self.modules),

@@ -29,7 +29,7 @@ def _escaped(byte: int) -> str:
 
 
 def quote(word: str) -> str:
-    """One word, on one line of ASCII: it cannot end a here-document or start an #SBATCH line."""
+    """Writes one word on one ASCII line, so it cannot end a here-document or be an #SBATCH line."""
     if _PLAIN.fullmatch(word):
         return word
     if "\0" in word:

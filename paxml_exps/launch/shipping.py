@@ -24,7 +24,7 @@ _OF_MODULES = tuple(importlib.machinery.all_suffixes())
 
 
 def files_in(path: Path, name: str, suffix: str = "") -> Iterator[tuple[str, Path]]:
-    """A file under `name`, or a folder's files below it, without hidden ones and environments."""
+    """Names a file `name`, or a folder's files below it, except hidden ones and environments."""
     if not path.is_dir():
         yield name, path
     seen = set()
@@ -40,7 +40,7 @@ def files_in(path: Path, name: str, suffix: str = "") -> Iterator[tuple[str, Pat
 
 
 def _places(top: str) -> list[Path]:
-    """The file or the folders of a top-level module, as a run in this folder finds them."""
+    """Finds the file or the folders of a top-level module, as a run in this folder would."""
     spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
     if spec is None or spec.origin is None:  # a plain folder gives way to a real package
         try:
@@ -55,14 +55,14 @@ def _places(top: str) -> list[Path]:
 
 
 def installed_packages(job: Job) -> list[Path]:
-    """Those that hold the job's modules, unless compiled code ties them to their place."""
+    """Finds the packages of the job's modules, unless compiled code ties them to their place."""
     tops = sorted({module.partition(".")[0] for module in job.modules})
     places = [place for top in tops for place in _places(top) if source.is_installed(str(place))]
     return [p for p in places if not any(n.endswith(".so") for n, _ in files_in(p, p.name))]
 
 
 def _imports(file: Path) -> Iterator[str]:
-    """Also those within functions, which importing the file would not show."""
+    """Includes the imports within functions, which importing the file would not show."""
     try:
         tree = ast.parse(file.read_bytes() if file.suffix == ".py" else "")
     except (OSError, SyntaxError, ValueError):  # the run does not import it either
@@ -79,7 +79,7 @@ def _below(path: Path, roots: Iterable[Path]) -> str | None:
 
 
 def users_files(job: Job, includes: Iterable[str], *, shares_python: bool = False) -> Files:
-    """Their modules, the uninstalled ones that those import, and `includes`.
+    """Collects the user's modules, the uninstalled ones that those import, and `includes`.
 
     An installed package of experiments goes whole, unless the run `shares_python` with us. Only
     such a run, which also sees our files, may need one that holds a secret.
@@ -145,7 +145,7 @@ def require_small(files: Iterable[tuple[str, Path]], mebibytes: int, advice: str
 
 
 def archive(files: Mapping[str, Path | bytes], linked: Container[str] = ()) -> bytes:
-    """A .tar.gz whose bytes depend on the names and contents alone. `linked` files stay here."""
+    """Makes a .tar.gz whose bytes depend on names and contents alone. `linked` files stay here."""
     packed = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=6, mtime=0) as compressed,

@@ -54,7 +54,7 @@ def _module_name(given: str) -> str:
 
 @contextlib.contextmanager
 def quiet_pax() -> Iterator[None]:
-    """For importing and calling Pax, without what it prints."""
+    """Hides what Pax prints while it is imported and called."""
     from paxml_exps.stack.state import require_pax
     from paxml_exps.training import environment
     from paxml_exps.training.tracking import log_capture
@@ -83,7 +83,7 @@ class Entry:
     base: Spec
     module: str
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    imported: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those of `hf import`
+    imported: Mapping[str, object] = dataclasses.field(default_factory=dict)  # from `hf import`
     config: str | None = None  # the config.json that it stands for, which gave `imported`
 
     @property
@@ -108,11 +108,11 @@ class Entry:
         tokenizer: Path | None = None,
         steps: int | None = None,
     ) -> "Entry":
-        """With `--set`, and the flags that stand for attributes."""
+        """Applies `--set`, and the flags that stand for attributes."""
         return self.with_assignments(overrides.assignments(self.base, sets, data, tokenizer, steps))
 
     def consequences(self) -> list[str]:
-        """How the user's overrides move the batch, the rate and the warm-up."""
+        """Says how the user's overrides move the batch, the rate and the warm-up."""
         if self.overrides == self.imported:
             return []
         named = dataclasses.replace(self, overrides=self.imported)
@@ -129,26 +129,26 @@ class Entry:
         )
 
     @property
-    def key(self) -> list[Any] | None:
-        """What answers about it are cached under. None: they cannot be."""
+    def key(self) -> list[object] | None:
+        """Returns what answers about it are cached under, or None if they cannot be cached."""
         return [self.module, self.base.path, dict(self.overrides)]
 
     def real_class(self) -> type:
-        """Without the overrides. Call it where Pax may print."""
+        """Returns the class without the overrides. Call it where Pax may print."""
         from paxml_exps.lookup import modules
 
         modules.import_module(self.module)
         return modules.experiment_class(self.base.path)
 
     def load(self, **methods: Callable[..., object]) -> "Experiment":
-        """An instance of the real class. Call it where Pax may print."""
+        """Returns an instance of the real class. Call it where Pax may print."""
         from paxml_exps.recipes.variants import variant
 
         return variant(self.real_class(), self.overrides, **methods)()
 
     @contextlib.contextmanager
     def inspected(self) -> Iterator["Experiment"]:
-        """An instance of the real class, for looking at."""
+        """Yields an instance of the real class, for looking at."""
         with quiet_pax():
             yield self.load()
 

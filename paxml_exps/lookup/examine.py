@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.checked import CheckedExperiment
@@ -17,7 +16,7 @@ from paxml_exps.training.configs.config_facts import config_findings
 from paxml_exps.training.origins import code
 
 
-def _note_files_of(input_p: Any) -> None:
+def _note_files_of(input_p: object) -> None:
     """The findings follow from the tokenizer, which follows from whether the data is a store."""
     data, tokenizer = (getattr(input_p, name, None) for name in ("data", "tokenizer"))
     if isinstance(data, str):
@@ -26,7 +25,7 @@ def _note_files_of(input_p: Any) -> None:
         modules.depends_on(tokenizer)
 
 
-def examine(named: str | type, overrides: Mapping[str, Any]) -> CheckedExperiment:
+def examine(named: str | type, overrides: Mapping[str, object]) -> CheckedExperiment:
     """Its findings are only those that the attributes cannot show."""
     cls = modules.experiment_class(named) if isinstance(named, str) else named
     runnable = variant(cls, overrides)

@@ -25,7 +25,7 @@ def text_of(entry: Entry) -> str:
 
 
 def orphans(folder: Path, wanted: dict[Path, str]) -> list[Path]:
-    """Golden files of the same modules, whose experiments are gone."""
+    """Lists the golden files of the same modules whose experiments are gone."""
     modules = {path.stem.rpartition(".")[0] for path in wanted}
     return [
         path

@@ -11,7 +11,7 @@ from paxml_exps.lookup.entries import Entry, quiet_pax
 
 
 def leak_findings(entry: Entry, examined: CheckedExperiment) -> Iterator[Finding]:
-    """For an experiment without errors. Attributes alone cannot make a leak."""
+    """Checks an experiment that has no errors. Attributes alone cannot make a leak."""
     if not entry.spec.has_own_code:
         return
     changes = miniature.shrink(examined.spec.as_stated(), with_data=False)

@@ -53,7 +53,7 @@ class Sources:
 
 
 @functools.cache
-def _installation() -> list[Any]:
+def _installation() -> list[object]:
     """Changes with our own code, with any install or upgrade, and with the import path."""
     ours = sorted(Path(__file__).parents[1].rglob("*.py"))
     sites = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
@@ -61,13 +61,13 @@ def _installation() -> list[Any]:
     return [stamps, sys.executable, os.getcwd(), os.environ.get("PYTHONPATH")]
 
 
-def _name(question: Any) -> str:
+def _name(question: object) -> str:
     key = json.dumps([question, _installation()], sort_keys=True)
     return f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
-def _current(question: Any) -> tuple[Any, Sources] | tuple[None, None]:
-    """The remembered answer and what it came from, unless that has changed."""
+def _current(question: object) -> tuple[Any, Sources] | tuple[None, None]:
+    """Returns the remembered answer and what it came from, unless that has changed."""
     try:
         entry = json.loads(cache.read("specs", _name(question)))
         sources = Sources(**entry["sources"])
@@ -76,16 +76,16 @@ def _current(question: Any) -> tuple[Any, Sources] | tuple[None, None]:
         return None, None
 
 
-def recall(question: Any) -> Any | None:
+def recall(question: object) -> Any | None:
     answer, sources = _current(question)
     return None if sources is None or sources.unproven else answer
 
 
-def sources_of(question: Any) -> Sources | None:
+def sources_of(question: object) -> Sources | None:
     return _current(question)[1]
 
 
-def remember(question: Any, answer: Any, sources: Sources | None) -> None:
+def remember(question: object, answer: object, sources: Sources | None) -> None:
     if sources is None:
         return
     entry = {"answer": answer, "sources": dataclasses.asdict(sources)}

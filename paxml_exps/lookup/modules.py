@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from paxml import base_experiment, experiment_registry
 
@@ -25,7 +25,10 @@ _imported: set[str] = set()
 _first_digests: dict[str, str | None] = {}
 
 
-def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
+_Instance = TypeVar("_Instance")
+
+
+def _note_file(event: str, arguments: tuple[object, ...]) -> None:
     """Records the data files that the user's own code opens, such as a YAML of settings."""
     if event != "open" or not isinstance(arguments[0], str | bytes | os.PathLike):
         return
@@ -72,7 +75,7 @@ def depends_on(path: str) -> None:
 
 
 def sources() -> Sources:
-    """All of the user's own that was imported or read so far, as it was then."""
+    """Returns all of the user's own that was imported or read so far, as it was then."""
     modules = [
         module
         for module in list(sys.modules.values())
@@ -95,7 +98,7 @@ def experiment_class(path: str) -> type:
     return experiment_registry.get_all()[path]
 
 
-def instantiate(cls: type) -> Any:
+def instantiate(cls: type[_Instance]) -> _Instance:
     if missing := sorted(getattr(cls, "__abstractmethods__", ())):
         raise InputError(
             f"{cls.__name__} has no {' or '.join(missing)}(). Its bases need a model, such as "
@@ -105,7 +108,7 @@ def instantiate(cls: type) -> Any:
 
 
 def spec_of(cls: type, runnable: type | None = None) -> Spec:
-    """The Spec of `runnable`, a variant of `cls`; by default, of what `run` makes of `cls`."""
+    """Describes `runnable`, a variant of `cls`. The default is what `run` makes of `cls`."""
     if not issubclass(cls, base_experiment.BaseExperiment):
         raise InputError(f"{cls.__name__} is no experiment. Build it on one of paxml_exps.params.")
     try:
@@ -120,7 +123,7 @@ def spec_of(cls: type, runnable: type | None = None) -> Spec:
 
 
 def specs_registered_by(name: str) -> list[Spec]:
-    """The experiments of a module, and of the user's modules that it imports."""
+    """Describes the experiments of a module, and of the user's modules that it imports."""
     import_module(name)
     reached = {module.__name__ for module in source.reachable_from({name})}
     return [

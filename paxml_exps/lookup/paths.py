@@ -27,7 +27,7 @@ def finding_for(name: str, problem: ExpsError) -> Finding:
 
 
 def url_findings(name: str, path: str | None, *, writes: bool = False) -> Iterator[Finding]:
-    """For a URL that cannot be used."""
+    """Reports a URL that cannot be used."""
     if path and "://" in path:
         try:
             storage.at(path).require_usable(writes=writes)
@@ -49,7 +49,7 @@ def require_inputs(spec: Spec) -> None:
 
 
 def data_findings(entry: Entry, *, opens_tokenizer: bool = True) -> Iterator[Finding]:
-    """For data given to this command. A path in a class may well be the pod's."""
+    """Checks the data given to this command. A path in a class may well be the pod's."""
     if opens_tokenizer:
         yield from url_findings("TOKENIZER", entry.overrides.get("TOKENIZER"))
     for data in inputs.corpora_in(entry.overrides.get("DATA")).values():
@@ -97,7 +97,7 @@ def _corpus_findings(entry: Entry, data: str) -> Iterator[Finding]:
 
 
 def data_in_effect(entry: Entry) -> Iterator[Finding]:
-    """Also the data of the environment or of the class, which may be only on the run's machines."""
+    """Also checks the environment's or the class's data, which may be only on other machines."""
     spec = entry.spec
     data = from_environment(spec).get("DATA", spec.attributes.get("DATA"))
     is_known = spec.reads_data and ATTRIBUTES["DATA"].type.accepts(data)
@@ -128,7 +128,7 @@ def _problems_at(name: str, path: str, examined: CheckedExperiment) -> Iterator[
 
 
 def path_findings(examined: CheckedExperiment) -> Iterator[Finding]:
-    """No rule of a run, which needs no initial checkpoint once it has one of its own."""
+    """These do not stop a run, which needs no initial checkpoint once it has one of its own."""
     spec = examined.spec
     paths = {name: vars(spec.values).get(name) for name in _FILES}
     for name, path in paths.items():

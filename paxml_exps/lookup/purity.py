@@ -12,7 +12,6 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Set
-from typing import Any
 
 from paxml_exps.catalog import source
 from paxml_exps.lookup import allow_list
@@ -88,7 +87,7 @@ class _Scan:
         is_judged_in_use = found is os.environ or found is os.getenv
         return is_judged_in_use or self._member_is_safe(owner, name, found)
 
-    def _member_is_safe(self, owner: types.ModuleType | None, name: str, found: Any) -> bool:
+    def _member_is_safe(self, owner: types.ModuleType | None, name: str, found: object) -> bool:
         if owner is None or found is _MISSING:
             return False
         if self._is_own(owner) or f"{owner.__name__}.{name}" in allow_list.MEMBERS:
@@ -123,7 +122,7 @@ class _Scan:
         is_exception = isinstance(found, type) and issubclass(found, BaseException)
         return is_exception or node.id in allow_list.BUILTINS
 
-    def _use_is_safe(self, start: Any, path: list[str], use: ast.expr) -> bool:
+    def _use_is_safe(self, start: object, path: list[str], use: ast.expr) -> bool:
         owner, name, found, rest = _follow(start, path)
         if found is os.environ or found is os.getenv:
             return self._names_a_variable(use, rest, is_function=found is os.getenv)
@@ -164,7 +163,7 @@ class _Scan:
         return any(node.attr in names for names in known) or self._is_users_method(node)
 
     def _is_users_method(self, node: ast.Attribute) -> bool:
-        """One that the user defines, called on an object of one of this module's classes."""
+        """Tells whether it calls a user's method on an object of one of this module's classes."""
         classes = (member for member in vars(self._module).values() if isinstance(member, type))
         is_inherited = any(
             node.attr in vars(base) and self._is_own(sys.modules.get(base.__module__, builtins))
@@ -175,7 +174,9 @@ class _Scan:
         return is_on_self and (is_inherited or node.attr in self._defined)
 
 
-def _follow(start: Any, path: list[str]) -> tuple[types.ModuleType | None, str, Any, list[str]]:
+def _follow(
+    start: object, path: list[str]
+) -> tuple[types.ModuleType | None, str, object, list[str]]:
     """Goes through modules: the last one, the name taken from it, that object, and what is left."""
     owner, name, found, rest = None, "", start, list(path)
     while rest and isinstance(found, types.ModuleType):

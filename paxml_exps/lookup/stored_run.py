@@ -325,7 +325,11 @@ def with_parents_data(entry: Entry, job_dir: Path | None = None, *, fresh: bool 
     A run from an import leaves its tokenizer to a store that has the same one in another form.
     """
     spec, imports = entry.spec, entry.imported.get("TOKENIZER")
-    if imports and imports == entry.overrides.get("TOKENIZER") and _two_forms(entry, imports):
+    if (
+        isinstance(imports, str)
+        and imports == entry.overrides.get("TOKENIZER")
+        and _two_forms(entry, imports)
+    ):
         return dataclasses.replace(entry, overrides={**entry.overrides, "TOKENIZER": None})
     if not ((parent := spec.attributes.get("BRANCH_FROM")) and spec.reads_data):
         return entry

@@ -26,7 +26,7 @@ class NoFitError(ExpsError):
 
 @dataclasses.dataclass(frozen=True)
 class Law:
-    """loss = floor + scale * FLOPs ** -exponent"""
+    """The loss is floor + scale * FLOPs ** -exponent."""
 
     floor: float
     scale: float
@@ -55,7 +55,7 @@ class Forecast:
 
 
 def _least_squares(points: Points) -> tuple[Law, float]:
-    """The best law whose floor and scale are not negative, and its sum of squared errors."""
+    """Returns the best law whose floor and scale are not negative, and its squared error."""
     import numpy as np
 
     flops, losses = np.array(points, float).T

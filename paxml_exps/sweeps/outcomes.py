@@ -4,7 +4,7 @@ import dataclasses
 import math
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import cast
 
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import Attributes
@@ -81,12 +81,12 @@ def _measure(made_of: Makeup, row: Row) -> Measure:
     return Measure(tokenizer, data, None if row.get("complete", True) else row.get("eval_tokens"))
 
 
-def _flops_per_token(attributes: Mapping[str, Any]) -> int | None:
-    """None for anything but a transformer."""
+def _flops_per_token(attributes: Mapping[str, object]) -> int | None:
+    """Returns None for anything but a transformer."""
     try:
-        shape = Shape.of(cast(Attributes, types.SimpleNamespace(**attributes)))
-        return shape.flops_per_token(attributes["MAX_SEQ_LEN"])
-    except (TypeError, KeyError, ZeroDivisionError):
+        values = cast(Attributes, types.SimpleNamespace(**attributes))
+        return Shape.of(values).flops_per_token(values.MAX_SEQ_LEN)
+    except (TypeError, AttributeError, KeyError, ZeroDivisionError):
         return None
 
 

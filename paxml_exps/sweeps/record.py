@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
@@ -32,7 +31,7 @@ class Trial:
 @dataclasses.dataclass
 class SweepRecord:
     experiment: str
-    attributes: dict[str, Any]  # before any trial's overrides
+    attributes: dict[str, object]  # before any trial's overrides
     halve_at: list[int]
     full_flops: float | None  # for a ladder, those of the experiment that it forecasts
     trials: list[Trial] = dataclasses.field(default_factory=list)
@@ -45,7 +44,7 @@ class SweepRecord:
 
     @property
     def shared(self) -> Makeup:
-        """What its trials have in common, as far as settings tell. Their records have the rest."""
+        """Returns what its trials' settings have in common. Their records have the rest."""
         return Makeup(
             experiment=self.experiment,
             attributes=self.attributes,
@@ -94,7 +93,7 @@ class SweepRecord:
             raise InputError(f"{folder} holds files, but no sweep. Use a new folder.")
         return earlier
 
-    def trial_for(self, point: Mapping[str, Any], figures: Figures) -> Trial:
+    def trial_for(self, point: Mapping[str, object], figures: Figures) -> Trial:
         """Adds one, unless the point has been tried."""
         for trial in self.trials:
             if trial.overrides == point:

@@ -98,7 +98,7 @@ class TrialScheduler:
 
     @property
     def unended(self) -> list[tuple[Candidate, str]]:
-        """With their job folders."""
+        """Returns the trials that have not ended, each with its job folder."""
         names = [name for name, found in self._outcomes.items() if found.state not in ENDED]
         return [(self._candidates[name], str(self._folder / name)) for name in names]
 
@@ -143,7 +143,7 @@ class TrialScheduler:
                 check()
 
     def _better_half(self, trials: Sequence[Trial], step: int) -> list[Trial]:
-        """Of each group whose losses can be compared. One that diverged counts as the worst."""
+        """Keeps the better half of each comparable group. A diverged trial counts as the worst."""
         groups: dict[object, list[Trial]] = {}
         for trial in trials:
             found = self._outcomes[trial.folder]

@@ -19,7 +19,7 @@ from paxml_exps.sweeps.record import SweepRecord
 
 
 def _step_in_format_1(trial: RunRecord, name: str, parent: storage.Address) -> int | None:
-    """A branch began at that step. Any other took what was the newest checkpoint when it began."""
+    """A branch began at that step. Others took the checkpoint that was newest when they began."""
     began = trial.starts[0]
     if name == "BRANCH_FROM":
         return began.step
@@ -41,7 +41,7 @@ class Sources:
         return [record for record in found if record and record.starts]
 
     def _step_of(self, name: str, given: str) -> int | None:
-        """That of the earlier trials, where `given` names a whole run."""
+        """Returns the step that the earlier trials started from, if `given` names a whole run."""
         step, checkpoint = find_checkpoint(given)
         if checkpoint.name == storage.at(given).name:
             return step
@@ -68,7 +68,7 @@ class Sources:
         return pinned
 
     def fixed(self, entry: Entry) -> Entry:
-        """The entry with the very checkpoint in place of a run. An import never moves."""
+        """Replaces the name of a run by the very checkpoint. An import never moves, so it stays."""
         attributes = entry.spec.attributes
         if not (name := next(filter(attributes.get, SOURCES_OF_WEIGHTS), None)):
             return entry

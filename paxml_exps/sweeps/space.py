@@ -32,7 +32,7 @@ class Range:
     is_whole: bool
 
     def at(self, share: float) -> float:
-        """The value so far along it. A fraction is cut to four digits, so that it can be typed."""
+        """Returns the value at that share of the range, cut to four digits so it can be typed."""
         low, high = self.low, self.high + self.is_whole
         value = low * (high / low) ** share if self.is_log else low + (high - low) * share
         if self.is_whole:
@@ -42,11 +42,11 @@ class Range:
         return min(max(round(value, digits), self.low), self.high)
 
 
-Space = dict[str, list[Any] | Range]
+Space = dict[str, list[object] | Range]
 
 
-def identity(point: Mapping[str, Any]) -> str:
-    """Equal for equal points, whatever their order, and whether they say 1 or 1.0."""
+def identity(point: Mapping[str, object]) -> str:
+    """Returns one text for equal points, whatever their order, and whether they say 1 or 1.0."""
     return json.dumps(json.loads(json.dumps(point), parse_float=_whole_if_it_is), sort_keys=True)
 
 
@@ -70,7 +70,7 @@ def from_flags(flags: Iterable[str]) -> dict[str, str]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets and quotes."""
+    """Splits at the commas outside brackets and quotes."""
     parts, depth = [""], 0
     for piece in _PIECE.findall(text):
         depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
@@ -96,7 +96,7 @@ def _range(name: str, found: re.Match[str], spec: Spec) -> Range:
     return Range(low, high, bool(found[3]), is_whole)
 
 
-def _axis(name: str, given: object, spec: Spec) -> list[Any] | Range:
+def _axis(name: str, given: object, spec: Spec) -> list[object] | Range:
     if name in ("JOB_DIR", SWEEP):
         raise InputError(f"{name} cannot be swept. Each trial gets a folder in the sweep's own.")
     if isinstance(given, str):
@@ -121,7 +121,7 @@ def _axis(name: str, given: object, spec: Spec) -> list[Any] | Range:
 
 
 def space_of(spec: Spec, over: Over | None, fixed: Sequence[str]) -> Space:
-    """`over`, or else the class's SWEEP without the attributes that the user has `fixed`."""
+    """Reads `over`, or else the class's SWEEP without the attributes that the user has `fixed`."""
     if both := [name for name in over or () if name in fixed]:
         raise InputError(f"{both[0]} is both swept and set to one value. Keep one of the two.")
     if not over:
@@ -158,7 +158,7 @@ def _proposals(space: Space, draws: int | None, seed: int) -> Iterator[Point]:
 
 
 def points(space: Space, trials: int | None, seed: int) -> list[Point]:
-    """The whole grid, or up to `trials` distinct draws. More trials begin with the same ones."""
+    """Returns the whole grid, or up to `trials` distinct draws. More draws begin with the same."""
     size = math.prod(math.inf if isinstance(a, Range) else len(a) for a in space.values())
     if trials is None and size == math.inf:
         raise InputError("A range is drawn from at random. Say how many times, with --trials N.")

@@ -35,13 +35,13 @@ class Candidate:
         return cls(point, entry, entry.examine())
 
     def until(self, step: int | None) -> Entry:
-        """Its entry, made to end at a halving."""
+        """Returns its entry, made to end at a halving."""
         ending = {} if step is None else {STEPS: step}
         return dataclasses.replace(self.entry, overrides={**self.entry.overrides, **ending})
 
     @property
     def measure(self) -> str:
-        """As far as attributes tell, equal for two trials if a halving compares their losses."""
+        """Returns the same text for two trials if, by their attributes, a halving compares them."""
         get = self.checked.spec.attributes.get
         names = ["DATA", "TOKENIZER", "EVAL_MIXTURE", "EVAL_SPLIT", "EVAL_STEPS"]
         figures = self.checked.require_figures()
@@ -49,7 +49,7 @@ class Candidate:
         return repr([*map(get, names), *(cut if get("EVAL_STEPS") else ())])
 
     def idle(self) -> dict[str, str]:
-        """For each of its values that changes nothing, why."""
+        """Says why, for each of its values that changes nothing."""
         spec = self.checked.spec
         found = {str(f.attribute): f.message for f in effect.idle(spec)}
         for name in spec.stated:
@@ -77,7 +77,7 @@ def require_all(candidates: Sequence[Candidate], vet: Callable[[Candidate], obje
 
 
 def _without_twins(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Of the trials that differ only in values which they ignore, the first."""
+    """Keeps only the first of the trials that differ only in values which they ignore."""
     idle = [each.idle() for each in candidates]
     for name, why in idle[0].items():
         if all(name in each for each in idle):

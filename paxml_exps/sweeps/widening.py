@@ -53,7 +53,7 @@ def _in_content(
 def continued(
     folder: storage.Location, earlier: SweepRecord, new: SweepRecord, spec: Spec, at: MakeupAt
 ) -> SweepRecord:
-    """The new record with the earlier trials. Refuses a difference that was not accepted."""
+    """Returns the new record with the earlier trials. It refuses an unaccepted difference."""
     head = f"{folder} holds a different sweep"
     if lines := _of_another_kind(earlier, new):
         raise refusals.refusal(head, lines, "Use the same settings, or another folder.")

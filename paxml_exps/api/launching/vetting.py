@@ -97,7 +97,7 @@ class Launch:
         return shipping.users_files(self.job, includes, shares_python=shares_python)
 
     def check_data(self, *, with_our_rights: bool = True) -> None:
-        """Also the class's own data, if it is here. If not, only the run's machines may have it.
+        """Checks the given data, and the class's own if that is on this machine.
 
         A TPU's workers may be allowed more than we are. Its script refuses what is surely absent.
         """
@@ -114,7 +114,7 @@ class Launch:
         report(data_findings(entry, opens_tokenizer=with_our_rights))
 
     def check_tokenizer(self, *, sees_our_files: bool) -> None:
-        """The one that nobody named, and that the run looks for near its data."""
+        """Looks for the tokenizer that nobody named, and that the run seeks near its data."""
         places = self.job.tokenizer_places()
         if not places or any(map(os.path.exists, places)):
             return
@@ -130,7 +130,7 @@ class Launch:
         notes.note(f"{message} Only this machine's own files were looked at.")
 
     def check_local_files(self, *, fresh: bool = False) -> None:
-        """For a run that sees the files of this machine."""
+        """Makes the checks for a run that sees the files of this machine."""
         self.check_data()
         self.check_tokenizer(sees_our_files=True)
         for name, path in self.job.named_paths():
@@ -152,7 +152,7 @@ class Launch:
     def check_for_tpus(
         self, name: str, slices: int | None, mounts: Sequence[str], *, it_fits: bool = False
     ) -> Target:
-        """For a run on rented machines, which see buckets, `mounts` and what is shipped."""
+        """Makes the checks for rented machines, which see buckets, `mounts` and what is shipped."""
         target = targets.chosen(name, slices, self.job.figures)
         report(on_target(self.entry, self.examined, target, it_fits=it_fits))
 
@@ -184,7 +184,7 @@ class Launch:
                 notes.note(f"{path} was not checked from this machine. {problem}")
 
     def folder_in_use(self) -> str | None:
-        """Why no new machines should be taken for the run. A dry run's script is for later."""
+        """Says why no new machines should be taken for the run, unless this is a dry run."""
         from paxml_exps.storage import lock
 
         job_dir = self.job.job_dir
@@ -208,7 +208,7 @@ class Launch:
             return fit.misfits(experiment, checkpoint)
 
     def _check_conditions(self, sees: Callable[[str], bool], *, fresh: bool = False) -> None:
-        """Those of `run` itself. Its machines may be allowed into a bucket that we are not."""
+        """Checks what `run` itself would. Its machines may be let into a bucket that we are not."""
         asked = conditions.of_a_run(
             self.examined,
             self.job.job_dir,
@@ -270,7 +270,10 @@ def _assignments(request: Request, base: Spec) -> list[str]:
 def _variables(
     given: Iterable[str], read: Iterable[str], here: Mapping[str, str]
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Those that a script may state, and the private ones. The user's modules `read` some."""
+    """Splits variables into those that a script may state and private ones.
+
+    `read` names those that the user's modules read.
+    """
     read = [name for name in read if name not in _OF_THE_MACHINE]
     stated, taken = {}, {name: here[name] for name in read if name in here}
     for text in given:

@@ -46,7 +46,7 @@ class Sweep(Trials):
 
     @property
     def best(self) -> Trial | None:
-        """Is None if no trial has a loss, or if their losses cannot all be compared."""
+        """There is none if no trial has a loss, or if their losses cannot all be compared."""
         firsts = [each for each in self.runs if each.rank == 1]
         return firsts[0] if len(firsts) == 1 else None
 

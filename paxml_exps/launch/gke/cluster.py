@@ -37,7 +37,7 @@ def _condition(of: Object, kinds: Sequence[str], status: str = "True") -> Object
 
 
 def _standing(pod: Object) -> str:
-    """Its phase, with why it waits or how it ended."""
+    """Describes a pod's phase, with why it waits or how it ended."""
     status = pod.get("status", {})
     containers = status.get("containerStatuses") or ()  # a volume may add its own
     state: Object = next((each["state"] for each in containers if each["name"] == CONTAINER), {})
@@ -76,7 +76,7 @@ class OnCluster:
         return f"--selector={RUN_LABEL}={self.name}"
 
     def command(self, verb: str) -> str:
-        """What the user types to act on it."""
+        """Returns what the user types to act on it."""
         words = ["paxml-exps", "launch", "gke", verb, self.name, *self._flags]
         return " ".join(map(shell.quote, words))
 
@@ -152,7 +152,7 @@ class OnCluster:
         return Volume.of_driver(maker["provisioner"]) if maker else None
 
     def volumes(self, claims: Iterable[str]) -> dict[str, Volume]:
-        """By their claims, without those that are missing or that we may not read."""
+        """Returns the volume of each claim, except those that are missing or closed to us."""
         found = {}
         for name in dict.fromkeys(claims):
             with contextlib.suppress(ExpsError):
@@ -180,7 +180,7 @@ class OnCluster:
                 raise InputError(f"There is no {kind} {name} here. Create it, or name another.")
 
     def submit(self, manifest: Manifest, in_use: str | None = None) -> bool:
-        """False if this very run is under way already. A JobSet that has ended is replaced.
+        """Returns False if this very run is under way already. An ended JobSet is replaced.
 
         `in_use` is what to say if a run holds the job folder, and it is not this JobSet's.
         """
@@ -252,7 +252,7 @@ class OnCluster:
             yield f"  {count} pod(s) {standing}"
 
     def show_logs(self, place: tuple[int, int] | str | None, lines: int, *, follow: bool) -> None:
-        """Of the pod at a slice and a worker, or else of the one with a host name or the first."""
+        """Shows the log of the pod at a slice and a worker, or with a host name, or the first."""
         pods = self._pods()
         if isinstance(place, tuple):
             chosen = [pod for pod in pods if _indices(pod) == place]

@@ -58,7 +58,7 @@ def _require(flag: str, value: str | None, pattern: str, kind: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Where and how the pods run."""
+    """It says where and how the pods run."""
 
     name: str
     target: Target
@@ -103,13 +103,13 @@ class Workload:
 
     @property
     def claims(self) -> dict[str, str]:
-        """By the folder on which each is mounted."""
+        """Maps each folder to the claim that is mounted on it."""
         named = (mount.partition(":")[0].rpartition("=") for mount in self.mounts)
         return {folder: claim for folder, _, claim in named}
 
     @property
     def stated_volumes(self) -> dict[str, Volume]:
-        """By their claims."""
+        """Maps each claim whose kind the user stated to its volume."""
         named = (mount.rpartition("=")[2].partition(":") for mount in self.mounts)
         return {claim: Volume(kind) for claim, _, kind in named if kind}
 
@@ -145,7 +145,7 @@ def _base64(content: bytes) -> str:
 
 
 def _code(workload: Workload, archive: bytes) -> list[Object]:
-    """Named after the contents, so that no pod can get parts of two archives."""
+    """Names the parts after their contents, so that no pod can get parts of two archives."""
     digest = hashlib.sha256(archive).hexdigest()[:8]
     return [
         {
@@ -260,7 +260,7 @@ def _pod(job: Job, workload: Workload, code: Sequence[Object], secret: Object | 
 
 
 def _jobset(job: Job, workload: Workload, pod: Object, volumes: Iterable[Volume]) -> Object:
-    """A Job for each slice. Its first failed pod fails it, and the reason decides what follows."""
+    """Makes a Job for each slice. The reason why its first pod fails decides what follows."""
     fatal = {"containerName": CONTAINER, "operator": "NotIn", "values": _RESTARTING_STATUSES}
     about: Object = {"labels": {RUN_LABEL: workload.name}}
     if annotations := annotations_for(volumes):

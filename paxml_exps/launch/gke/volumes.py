@@ -32,7 +32,7 @@ class Volume:
 
     @classmethod
     def described_by(cls, spec: Object) -> "Volume":
-        """By the `spec` of a PersistentVolume."""
+        """Reads the `spec` of a PersistentVolume."""
         csi = spec.get("csi", {})
         if (volume := cls.of_driver(csi.get("driver", ""))).kind != GCSFUSE:
             return volume

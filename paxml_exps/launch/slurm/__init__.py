@@ -45,7 +45,7 @@ class Allocation:
 
 
 def seconds_in(time: str) -> int:
-    """Of a time limit as sbatch reads it."""
+    """Reads a time limit as sbatch does."""
     match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time)
     if not match:
         raise InputError(

@@ -39,12 +39,12 @@ class Packages:
 
     @property
     def copying(self) -> shell.Code:
-        """The commands that make the copy, unless it is there."""
+        """Returns the commands that make the copy, unless it is there."""
         return shell.render("slurm_packages", originals=self.originals, copy=self.copy)
 
 
 def archive(job: Job, files: shipping.Files) -> bytes:
-    """The user's files, with a list of where the originals are. A secret file stays where it is."""
+    """Packs the user's files, and a list of their originals. A secret file stays where it is."""
     secret = shipping.with_secrets(files)
     of_attributes = [os.path.abspath(path) for _, path in job.named_paths()]
     originals = {

@@ -9,13 +9,13 @@ _ADVICE = "Leave it out, or choose the type of GPU with --sbatch=--gres=gpu:TYPE
 
 
 def _count(entry: str) -> int:
-    """Of `[gpu:][TYPE:]N`. Without N, it is 1."""
+    """Reads N from `[gpu:][TYPE:]N`. Without N, it is 1."""
     last = entry.rpartition(":")[2]
     return int(last) if re.fullmatch(r"[0-9]+", last) else 1
 
 
 def requests(options: Iterable[str]) -> dict[str, int]:
-    """The options that ask for a number of GPUs, each with its number."""
+    """Returns the options that ask for a number of GPUs, each with its number."""
     found = {}
     for name, value in dict(option.partition("=")[::2] for option in options).items():
         entries = value.split(",")

@@ -76,14 +76,14 @@ class Place:
         return [*self._route, "--quiet"]
 
     def command(self, verb: str) -> str:
-        """What the user types to act on it."""
+        """Returns what the user types to act on it."""
         words = ["paxml-exps", "launch", verb, self.name, *self.flags]
         return " ".join(map(shell.quote, [*words, *self._route]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """What to create, if it is not there."""
+    """It says which TPU to create, if there is none."""
 
     target: Target
     spot: bool
@@ -131,7 +131,7 @@ class Supervision:
 
 
 def default_name(job_dir: str) -> str:
-    """The same for the same job folder, so that the same command finds its TPU again."""
+    """Derives a name from the job folder, so that the same command finds its TPU again."""
     folder = job_dir.rstrip("/")
     words = re.findall(r"[a-z0-9]+", folder.rpartition("/")[2].lower()[:24])
     return "-".join(["pax", *words, hashlib.sha256(os.fsencode(folder)).hexdigest()[:6]])
@@ -197,7 +197,7 @@ def _capacity_flags(order: Order) -> list[str]:
 
 
 def _create_command(place: Place, order: Order) -> list[str]:
-    """On the alpha track, which alone can ask that maintenance first send the run a SIGTERM."""
+    """Uses the alpha track, which alone can ask that maintenance first send the run a SIGTERM."""
     target, chip = order.target, order.target.chip
     runtime = order.runtime_version or RUNTIMES.get(chip.name)
     for flag in order.flags:
@@ -296,5 +296,5 @@ def launch_script(
 
 
 def control_script(verb: str, place: Place, *, yes: bool = False, **values: object) -> str:
-    """For status, logs or stop."""
+    """Returns the script for status, logs or stop."""
     return shell.render(f"tpu_{verb}", place=place, yes=yes, poll_seconds=15, **values)

@@ -27,7 +27,7 @@ _ELSEWHERE = "Use a gs:// path, or name a folder that all workers mount with --m
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """Where the workers find the files that the attributes name."""
+    """It says where the workers find the files that the attributes name."""
 
     job: Job  # with the paths of the workers
     shipped: shipping.Files
@@ -67,7 +67,7 @@ def package_files() -> shipping.Files:
 
 
 def _beside(tokenizer: Path, there: str) -> shipping.Files:
-    """The files that say which tokens go round a document. Without them, the batches differ."""
+    """Finds the files that say which tokens go round a document. Batches differ without them."""
     names = (*inputs.TOKENIZER_SETTINGS, manifest.MANIFEST, kept_tokenizer.NOTE)
     files = map(tokenizer.with_name, names)
     return {f"{there.rpartition('/')[0]}/{file.name}": file for file in files if file.is_file()}
@@ -87,7 +87,7 @@ def _shippable(job: Job, name: str, value: str) -> Path:
 
 
 def place_inputs(job: Job, mounts: Sequence[str]) -> Inputs:
-    """Small data and tokenizers travel with the code. Any other local path is refused."""
+    """Small data and tokenizers travel with the code. Other local paths are refused."""
     shipped: shipping.Files = {}
     paths, in_buckets, mounted = dict[str, object](), [], []
     corpora = inputs.corpora_in(job.spec.attributes["DATA"]) if job.spec.is_mixture else {}
@@ -124,7 +124,7 @@ def _requirements(job: Job, packages: Sequence[str]) -> str:
 
 
 def _constraints(python: str) -> bytes:
-    """The locks, if this is a checkout."""
+    """Returns the lock files, if this is a checkout."""
     folder = PACKAGE.parent / "requirements"
     locks = (folder / f"python{python}.txt", folder / f"libtpu-python{python}.txt")
     return b"".join(lock.read_bytes() for lock in locks if lock.is_file())
