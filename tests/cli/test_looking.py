@@ -89,7 +89,7 @@ def test_looking_imports_nothing_that_only_runs_and_raw_files_need(corpus, tmp_p
     result = python("-X", "importtime", "-m", "paxml_exps.cli", *words, cwd=tmp_path)
     imported = {line.rpartition("| ")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0 and "paxml_exps.lookup.entries" in imported
-    assert not imported & {"msgspec", "etils", "paxml_exps.exchange.hf.hf_config"}
+    assert not imported & {"etils", "paxml_exps.formats.record", "paxml_exps.exchange.hf.hf_config"}
 
 
 def test_the_golden_files_are_fresh():
