@@ -17,7 +17,7 @@ _INTRODUCTION = f"""\
 # Attributes
 
 Every attribute that the recipes read. `paxml-exps show NAME` gives those of one experiment, with
-their values. `make generated` writes this page from `paxml_exps/catalog/attributes/`.
+their values. `make generated` writes this page from the rows in `paxml_exps/catalog/`.
 
 Where a row states no limit, a whole number must fit in 64 bits and any other is at most 1e38. A
 mesh has at most {MOST_DEVICES:,} devices, and a global batch at most {MOST_SEQUENCES:,} sequences.

@@ -30,7 +30,7 @@ class Run:
         quality: A has a step time and the whole configuration. B has a utilisation, and settings
             that are partly reconstructed. C has settings that are guessed, or is read off a chart.
         measured: The seconds of a step for quality A, and otherwise the MFU as PaLM counts it.
-        layout: Fields of its Layout that differ from those of `case`.
+        layout: Fields of its StepChoices that differ from those of `case`.
     """
 
     model: str

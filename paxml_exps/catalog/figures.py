@@ -124,9 +124,7 @@ def derive(spec: Spec) -> Figures:
         steps=int(a.NUM_TRAIN_STEPS),
         schedule=schedule_of(spec),
         pipeline=pipeline,
-        active_params=shape.shape_of(spec).active_params
-        if getattr(a, "NUM_EXPERTS", None)
-        else None,
+        active_params=shape.shape_of(spec).active_params if shape.has_experts(spec) else None,
     )
 
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.attributes import Fact, names_with
+from paxml_exps.catalog.layers import table
+from paxml_exps.catalog.layers.kind import Miniature
+from paxml_exps.catalog.layers.shared_rows import Sizes
 from paxml_exps.catalog.mesh import accumulation_steps, batch_on, declared_mesh
 from paxml_exps.catalog.optimizers import descriptor_of
 from paxml_exps.catalog.schedule import PREFIXES
-from paxml_exps.catalog.shape import shape_of
 from paxml_exps.catalog.spec import Spec, Trait
 
 STEPS = 20
@@ -43,20 +45,6 @@ def _axis(spec: Spec, name: str) -> int:
     return mesh.sizes.get(name, 1) if mesh else 1
 
 
-def _todays(spec: Spec) -> dict[str, Any]:
-    """Both kinds of layer, a window that cuts, heads of their own width, and several experts."""
-    shape, changes = shape_of(spec), dict[str, Any]()
-    if shape.heads * shape.head_width != shape.width:
-        changes["DIMS_PER_HEAD"] = 2 * _HEAD_WIDTH
-    if shape.window:
-        is_mixed = len(set(shape.windows)) > 1 and not spec.has(Trait.PIPELINE)
-        pattern = "LG" if is_mixed else shape.window_pattern[0]
-        changes.update(SLIDING_WINDOW=min(shape.window, _SEQUENCE // 4), WINDOW_PATTERN=pattern)
-    if shape.experts:
-        changes.update(NUM_EXPERTS=4, EXPERTS_PER_TOKEN=min(shape.experts_per_token, 2))
-    return changes
-
-
 def _model(spec: Spec) -> dict[str, Any]:
     a = spec.values
     if spec.has(Trait.MLP):
@@ -66,7 +54,7 @@ def _model(spec: Spec) -> dict[str, Any]:
         return {}
     heads = 4  # every axis is now 1, 2 or 4
     width = heads * _HEAD_WIDTH
-    changes = {
+    changes: dict[str, object] = {
         "NUM_LAYERS": min(a.NUM_LAYERS, 2),
         "MODEL_DIMS": width,
         "HIDDEN_DIMS": 4 * width,
@@ -75,8 +63,13 @@ def _model(spec: Spec) -> dict[str, Any]:
         "REL_POS_EMB_DIM": getattr(a, "REL_POS_EMB_DIM", None) and _HEAD_WIDTH,
     }
     if spec.has(Trait.LLAMA):
-        groups = a.NUM_KV_HEADS and (heads // 2 if shape_of(spec).heads > a.NUM_KV_HEADS else heads)
-        changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0, **_todays(spec))
+        groups = a.NUM_KV_HEADS and (heads // 2 if Sizes(a).heads > a.NUM_KV_HEADS else heads)
+        changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0)
+        if Sizes(a).has_own_head_width:
+            changes["DIMS_PER_HEAD"] = 2 * _HEAD_WIDTH
+    small = Miniature(width, _HEAD_WIDTH, _SEQUENCE, is_pipelined=spec.has(Trait.PIPELINE))
+    for kind in table.chosen_by(a, spec.traits):
+        changes.update(kind.miniature(small))
     if optimizer := descriptor_of(a):
         changes.update(optimizer.miniature(a, width, WARMUP))
     if getattr(a, "TRAINABLE_POSITION_EMB", False):

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.layers.weights import Sides, Weight
 from paxml_exps.catalog.mesh import Role
-from paxml_exps.catalog.shape import Shape, Sides, Weight
+from paxml_exps.catalog.shape import Shape
 
 _FLOAT32 = 4
 _LEAST_KRON_SCALE = 10.0  # of a miniature, whose factors have no time to grow
@@ -79,7 +80,7 @@ class Task:
 class OptimizerCost:
     """What an optimizer costs one device.
 
-    `state` and `scratch` give memory, in bytes for each weight that the device holds. `work` and
+    `state` and `scratch` give memory, in bytes for each trained weight on the device. `work` and
     `mean_work` give the FLOPs, traffic and working memory of the whole update.
     """
 
@@ -156,10 +157,10 @@ class Optimizer:
 
 
 def _per_weight(total: float, shape: Shape) -> float:
-    return total / sum(matrix.count for matrix in shape.matrices)
+    return total / (sum(matrix.count for matrix in shape.trained_matrices) or 1)
 
 
-def _alike(matrices: tuple[Weight, ...]) -> Iterator[tuple[Weight, int]]:
+def _alike(matrices: Iterable[Weight]) -> Iterator[tuple[Weight, int]]:
     """One weight of each shape and sharding, and the number of such matrices in the model."""
     groups = collections.defaultdict(list)
     for matrix in matrices:
@@ -187,7 +188,7 @@ def _kron_bytes(a: Attributes, matrix: Weight) -> int:
 
 
 def _kron_tasks(a: Attributes, shape: Shape) -> Iterator[Task]:
-    for matrix, count in _alike(shape.matrices):
+    for matrix, count in _alike(shape.trained_matrices):
         if not (sides := _kron_triangles(a, matrix)):
             continue
         size, triangles = math.prod(matrix.sides), _kron_bytes(a, matrix)
@@ -211,7 +212,7 @@ def _kron_tasks(a: Attributes, shape: Shape) -> Iterator[Task]:
 
 
 def _kron_cost(a: Attributes, shape: Shape) -> OptimizerCost:
-    size = sum(_kron_bytes(a, matrix) * matrix.copies for matrix in shape.matrices)
+    size = sum(_kron_bytes(a, matrix) * matrix.copies for matrix in shape.trained_matrices)
     return OptimizerCost(
         _FLOAT32,
         _per_weight(size, shape),
@@ -224,7 +225,7 @@ def _kron_cost(a: Attributes, shape: Shape) -> OptimizerCost:
 def _shampoo_cost(a: Attributes, shape: Shape, applications: int = 1) -> OptimizerCost:
     """`applications` says how often a step multiplies each block by its two roots."""
     by_count, tasks = collections.Counter[int](), []
-    for matrix, copies in _alike(shape.matrices):
+    for matrix, copies in _alike(shape.trained_matrices):
         if max(matrix.sides) > a.SHAMPOO_MAX_SIZE:
             continue
         count = math.prod(math.ceil(side / a.SHAMPOO_BLOCK_SIZE) for side in matrix.sides)
@@ -247,8 +248,8 @@ def _shampoo_cost(a: Attributes, shape: Shape, applications: int = 1) -> Optimiz
 
 def _muon_cost(a: Attributes, shape: Shape) -> OptimizerCost:
     """Only the embeddings have a second moment, and only the layers have matrix work."""
-    tables, tasks = sum(matrix.count for matrix in shape.matrices if not matrix.layers), []
-    for matrix, count in _alike(shape.layer_matrices):
+    tables, tasks = sum(matrix.count for matrix in shape.trained_matrices if not matrix.layers), []
+    for matrix, count in _alike(matrix for matrix in shape.trained_matrices if matrix.layers):
         size, side = math.prod(matrix.sides), min(matrix.sides)
         work = _products(a.MUON_STEPS * (4 * side * size + 2 * side**3))
         work += Work(traffic=2 * _FLOAT32 * size, memory=_FLOAT32 * (3 * size + 2 * side**2))

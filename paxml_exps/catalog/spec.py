@@ -46,6 +46,8 @@ class Built:
     optimizer: str  # the name of its class
     optimizer_bytes: float | None  # of state a weight, where no formula of ours knows them
     unmodelled: str | None  # completes "It has ...": what formulas cannot cost
+    # By the name of a kind of layer, what its module has measured in the real model.
+    measured: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

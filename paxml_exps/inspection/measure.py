@@ -96,7 +96,7 @@ def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, 
     batch = real_batch(experiment, mesh)
     at_once = batch and batch // accumulation_steps(experiment)
     params = sum(weight.size for weight in _weights(task, variables))
-    model = RealTransformer(task_p, variables[base_layer.PARAMS])
+    model = RealTransformer(task_p, variables)
     figures = Figures(
         params=params,
         flops_per_token=seq_len and model.flops_per_token(seq_len),
@@ -113,4 +113,5 @@ def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, 
         task_p.train.learner.optimizer.cls.__name__,
         _optimizer_bytes(task_p.train.learner, task, variables, params),
         model.unmodelled(),
+        model.measured,
     )

@@ -1,17 +1,19 @@
 """How far our formulas for a transformer hold for a real one, judged by its config and weights."""
 
+import functools
 import math
 import types
-from typing import Any, cast
+from typing import cast
 
 import jax
-from praxis import layers
+from praxis import base_layer, layers, pax_fiddle, pytypes
 from praxis.layers import grouped_query_attention, multi_query_attention, transformer_models
 
 from paxml_exps.catalog import shape
 from paxml_exps.catalog.attributes import Attributes
-from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, ROLES
+from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, ROLES, Role
 from paxml_exps.catalog.shape import Shape
+from paxml_exps.modeling import kinds
 from paxml_exps.modeling.optimizers.stacks import stacks_of
 from paxml_exps.training.configs.built_attributes import model_attributes
 from paxml_exps.training.configs.config_facts import real_mesh
@@ -22,16 +24,27 @@ _ATTENTIONS = (
     grouped_query_attention.GroupedQueryAttention,
     multi_query_attention.MultiQueryDotProductAttention,
 )
+_OURS = "paxml_exps.modeling."
 _WINDOWS = ("left_context", "local_window_size")
 _LARGE = 2**26  # weights; fewer may stay whole on every device, and hardly count
 
 
 class RealTransformer:
-    def __init__(self, task_p: Any, weights: Any) -> None:
+    def __init__(self, task_p: pax_fiddle.Config, variables: pytypes.NestedHParams) -> None:
         self.attributes = model_attributes(task_p)
         self._a = cast(Attributes, types.SimpleNamespace(**self.attributes))
         self._task_p, self._stack = task_p, stack_of(task_p)[2]
-        self._matrices = [s for s in jax.tree.leaves(stacks_of(weights)) if len(s.shape) == 2]
+        stacks = jax.tree.leaves(stacks_of(variables[base_layer.PARAMS]))
+        self._matrices = [stack for stack in stacks if len(stack.shape) == 2]
+        self.measured = {
+            cls.__name__: measure(task_p, variables, kind)
+            for cls, measure in kinds.having("measure")
+            if self.attributes and (kind := cls(self._a)).pattern()
+        }
+
+    @functools.cached_property
+    def _shape(self) -> Shape:
+        return Shape.of(self._a, measured=self.measured)
 
     def _expert_layers(self) -> int:
         stack = self._stack
@@ -54,11 +67,11 @@ class RealTransformer:
         if "ATTENTION" not in self.attributes:
             return "layers of several kinds, or of its own kind"
         attention = self._stack.transformer_layer_params_tpl.tr_atten_tpl
-        is_known = any(is_a(attention, cls) for cls in _ATTENTIONS)
+        is_known = is_a(attention, *_ATTENTIONS) or attention.cls.__module__.startswith(_OURS)
         if not is_known or any(getattr(attention, name, None) for name in _WINDOWS):
             return f"attention of another kind ({attention.cls.__name__})"
         real = sum(math.prod(matrix.weight.full_shape) for matrix in self._matrices)
-        counted = sum(matrix.count for matrix in Shape.of(self._a).matrices)
+        counted = sum(matrix.count for matrix in self._shape.matrices)
         counted += self._with_experts(self._stack.num_experts)
         if not math.isclose(real, counted, rel_tol=shape.SAME_MODEL):
             return f"{real:,} weights in matrices, where a transformer of its shape has {counted:,}"
@@ -67,12 +80,12 @@ class RealTransformer:
     def flops_per_token(self, seq_len: int) -> int | None:
         if self._uncounted() or (self._expert_layers() and self._stack.gating_func != "top2"):
             return None
-        return Shape.of(self._a).flops_per_token(seq_len) + 6 * self._with_experts(2)
+        return self._shape.flops_per_token(seq_len) + 6 * self._with_experts(2)
 
     def active_params(self, params: int) -> int | None:
-        if not self.attributes.get("NUM_EXPERTS"):
+        if "ATTENTION" not in self.attributes or not self._shape.most_parts(Role.EXPERTS):
             return None
-        return params - (shape := Shape.of(self._a)).params + shape.active_params
+        return params - self._shape.params + self._shape.active_params
 
     def unmodelled(self) -> str | None:
         """What keeps formulas from estimating its memory and speed."""

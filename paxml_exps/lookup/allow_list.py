@@ -17,6 +17,7 @@ MODULES = _words("""
     paxml.base_experiment paxml.experiment_registry paxml.learners paxml.sgf paxml.tasks_lib
     paxml.tasks.lm.model_params paxml.tasks.lm.params
     paxml_exps.catalog.attributes paxml_exps.catalog.mesh paxml_exps.catalog.mlperf
+    paxml_exps.catalog.layers paxml_exps.catalog.terms
     paxml_exps.catalog.shape paxml_exps.data.synthetic paxml_exps.errors paxml_exps.modeling
     paxml_exps.params paxml_exps.recipes paxml_exps.training.tracking.trackers
 """)

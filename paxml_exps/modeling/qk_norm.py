@@ -10,7 +10,7 @@ import jax
 from praxis import pax_fiddle
 from praxis.layers import attentions
 
-from paxml_exps.catalog.shape import Shape
+from paxml_exps.catalog.layers.shared_rows import Sizes
 from paxml_exps.modeling.precise import RmsNorm
 
 _NORMED = ("query", "key")
@@ -51,10 +51,10 @@ class NormedCombinedProjection(attentions.CombinedQKVProjectionLayer):
         return self.query_norm(query), self.key_norm(key), value
 
 
-def add_to(attention: Any, experiment: Any) -> None:
+def add_to(attention: Any, experiment: object) -> None:
     for config, cls in (
         (attention.proj_tpl, NormedProjection),
         (attention.combined_qkv_proj_tpl, NormedCombinedProjection),
     ):
         fdl.update_callable(config, cls)
-        config.epsilon = Shape.of(experiment).epsilon
+        config.epsilon = Sizes(experiment).epsilon

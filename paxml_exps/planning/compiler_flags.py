@@ -14,6 +14,7 @@ import re
 from collections.abc import Mapping
 
 from paxml_exps.catalog.attributes.run import SPLIT_GENERATOR
+from paxml_exps.catalog.shape import has_experts
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.planning.hardware import Target
 
@@ -154,7 +155,7 @@ def options_on(generation: str | None, slices: int, spec: Spec) -> dict[str, str
     holds = {
         When.ALWAYS: True,
         When.SEVERAL_SLICES: slices > 1,
-        When.EXPERTS: bool(attributes.get("NUM_EXPERTS")),
+        When.EXPERTS: has_experts(spec),
         When.OFFLOAD: bool(attributes.get("OFFLOAD_ACTIVATIONS")),
     }
     options = dict[str, object]()

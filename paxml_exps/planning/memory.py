@@ -11,7 +11,7 @@ import math
 from paxml_exps.catalog.mesh import Role
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.planning.hardware import Chip, Target
-from paxml_exps.planning.shares import QKV, Shares, blocks_of, shares_of
+from paxml_exps.planning.shares import QKV, Group, Shares, blocks_of, shares_of
 from paxml_exps.planning.workload import Mlp, Workload
 
 _FLOAT32, _BFLOAT16 = 4, 2
@@ -21,7 +21,7 @@ SQUEEZE_TO = 0.95  # of the capacity: above this the compiler recomputes more th
 
 @dataclasses.dataclass(frozen=True)
 class Copies:
-    """Set from the calibration compiles by benchmarks/planning/fit.py."""
+    """benchmarks/planning/fit.py sets these from the calibration compiles."""
 
     score_bytes: float = 9.0  # a logit of plain attention, in the layer's backward pass
     capped_score_bytes: float = 0.9  # more, under a cap
@@ -36,48 +36,53 @@ class Copies:
 FITTED = Copies()
 
 
-def _stored(work: Workload) -> float:
+def _stored(work: Workload) -> tuple[float, float]:
+    """The weights that a device holds, and those of them that train."""
     if isinstance(work.model, Mlp):
-        return work.params / math.prod(work.axes[axis] for axis in work.model.weight_axes)
-    return shares_of(work, work.model).stored
+        stored = work.params / math.prod(work.axes[axis] for axis in work.model.weight_axes)
+        return stored, stored
+    s = shares_of(work, work.model)
+    return s.stored, s.trained
 
 
-def _state(work: Workload, stored: float) -> dict[str, float]:
-    each = {"weights": work.weight_bytes, "optimizer": work.optimizer.state(work.shards)}
-    return {name: size * stored for name, size in each.items()}
+def _state(work: Workload, stored: float, trained: float) -> dict[str, float]:
+    optimizer = work.optimizer.state(work.shards) * trained
+    return {"weights": work.weight_bytes * stored, "optimizer": optimizer}
 
 
 def state_bytes(work: Workload) -> float:
-    return sum(_state(work, _stored(work)).values())
+    return sum(_state(work, *_stored(work)).values())
 
 
-def _saved_by_layer(work: Workload, model: Shape, s: Shares, kept: frozenset[str]) -> float:
+def _saved_by_layer(work: Workload, s: Shares, group: Group, kept: frozenset[str]) -> float:
     """The bytes that a layer keeps for its backward pass, beside its input."""
-    saved = work.item_bytes * s.count(kept - {"rest", "scores"})
-    saved += work.logit_bytes * s.count(kept & {"scores"})
+    heads, hidden, scores = map(group.size, ("context", "up", "scores"))
+    saved = work.item_bytes * group.count(kept - {"rest", "scores"})
+    saved += work.logit_bytes * group.count(kept & {"scores"})
     if "context" in kept and not work.layout.flash:
         # Only products read the context, the keys and the values, so bfloat16 will do for them.
-        saved -= (work.item_bytes - _BFLOAT16) * (1 + len(kept & {"key", "value"})) * s.heads
+        saved -= (work.item_bytes - _BFLOAT16) * (1 + len(kept & {"key", "value"})) * heads
     if "rest" in kept:
         saved += _BFLOAT16 * 3 * s.residual
         if work.layout.scanned:  # a loop stores what fusion would have recomputed
-            saved += work.item_bytes * (5 * s.residual + 5 * s.hidden)
+            saved += work.item_bytes * (5 * s.residual + 5 * hidden)
         if work.layout.flash:  # its operands, transposed, and its statistics, padded
-            saved += _BFLOAT16 * (3 * s.heads + s.hidden) + _FLOAT32 * s.heads
+            saved += _BFLOAT16 * (3 * heads + hidden) + _FLOAT32 * heads
         else:
-            saved += _FLOAT32 * s.scores
-            copies = work.layout.scanned * (2 + bool(model.attention_cap))
-            saved += copies * work.logit_bytes * s.scores
+            saved += _FLOAT32 * scores
+            copies = work.layout.scanned * (2 + group.layer.attention.is_capped)
+            saved += copies * work.logit_bytes * scores
     return saved
 
 
-def _saved(work: Workload, model: Shape, s: Shares) -> float:
+def _saved(work: Workload, s: Shares) -> float:
     """What the forward pass leaves for the backward pass."""
     layout, one_input = work.layout, work.item_bytes * s.residual
-    each = _saved_by_layer(work, model, s, s.kept - s.offloaded)
-    in_transit = _LAYERS_IN_TRANSIT * work.item_bytes * s.count(s.offloaded)
+    each = s.mean(lambda group: _saved_by_layer(work, s, group, group.kept - group.offloaded))
+    offloaded = max(group.count(group.offloaded) for group in s.groups)
+    in_transit = _LAYERS_IN_TRANSIT * work.item_bytes * offloaded
     if not layout.pipeline:
-        return s.layers * (one_input * ("input" not in s.offloaded) + each) + in_transit
+        return s.layers * (one_input * ("input" not in layout.offloaded) + each) + in_transit
     # The input and output of every microbatch, which streaming spreads over the stages.
     microbatches, stages = layout.pipeline.microbatches, layout.pipeline.stages
     buffers = 2 * microbatches / stages if layout.stream_io else 2 * microbatches + s.iterations
@@ -87,33 +92,33 @@ def _saved(work: Workload, model: Shape, s: Shares) -> float:
     return s.iterations * (one_input + s.block * each) + buffers * one_input + masks + in_transit
 
 
-def _layer(work: Workload, model: Shape, s: Shares, chip: Chip, copies: Copies) -> float:
-    """The arrays of the one layer whose gradient is being computed."""
-    size, axes, layout = work.item_bytes, work.axes, work.layout
-    activations = size * (2 * (s.heads + s.keys) + 3 * s.residual + (1 + model.gated) * s.hidden)
+def _layer(work: Workload, s: Shares, group: Group, chip: Chip, copies: Copies) -> float:
+    """The arrays of a layer of this group while its gradient is being computed."""
+    size, layout, footprint = work.item_bytes, work.layout, group.footprint
+    activations, attention = size * (group.inner + 3 * s.residual), group.layer.attention
     splits = layout.mesh.splits
-    weights = _BFLOAT16 * s.layer_weights * (splits[Role.WEIGHTS] > splits[Role.EXPERTS])
+    apart = splits[Role.EXPERTS] if footprint.expert_weights else 1
+    weights = _BFLOAT16 * footprint.weights * (splits[Role.WEIGHTS] > apart)
     used = copies.activations * activations + copies.gathered_weights * weights
-    # Counted from the code, with no fitted constant: keys and values with their gradients; the
-    # rows into and out of the experts with theirs; and experts' weights, which are gathered whole.
-    used += 4 * size * (s.all_keys + s.routed)
-    if model.experts:
-        used += (2 - copies.gathered_weights) * weights
+    # These are counted from the code, with no fitted constant. Experts' weights are gathered whole.
+    used += size * footprint.costs.buffers
+    if footprint.expert_weights:
+        used += (1 + footprint.trained - copies.gathered_weights) * weights
     if not layout.flash:  # then the peak is more often in attention than in the products
-        each = copies.score_bytes + copies.capped_score_bytes * bool(model.attention_cap)
+        each = copies.score_bytes + copies.capped_score_bytes * attention.is_capped
         each += work.has_dropout + work.logit_bytes - size  # its mask, and unrounded logits
-        used = max(used, each * s.scores + copies.plain_activations * activations)
-    elif None in model.windows:
-        sums = blocks_of(work, model, s, chip, None).partial_sums
+        used = max(used, each * group.size("scores") + copies.plain_activations * activations)
+    elif attention.heads and not attention.window:
+        sums = blocks_of(work, group, chip).partial_sums
         used = max(used, sums + copies.plain_activations * activations)
-    if "rest" in s.kept:
-        used = max(used - _saved_by_layer(work, model, s, s.kept), used / 4)
+    if "rest" in group.kept:
+        used = max(used - _saved_by_layer(work, s, group, group.kept), used / 4)
     elif layout.pipeline and layout.scanned:  # the stage is recomputed, a layer at a time
-        used += s.block * (size * s.residual + _saved_by_layer(work, model, s, s.kept))
+        used += s.block * (size * s.residual + _saved_by_layer(work, s, group, group.kept))
     elif layout.pipeline:  # or all at once
-        everything = frozenset({*QKV, "context", "out", "up", "rest"}) - s.kept
-        used += (s.block - 1) * _saved_by_layer(work, model, s, everything)
-    return used + copies.gathered_inputs * _BFLOAT16 * s.gathered * (axes["mdl"] > 1)
+        everything = frozenset({*QKV, "context", "out", "up", "rest"}) - group.kept
+        used += (s.block - 1) * _saved_by_layer(work, s, group, everything)
+    return used + copies.gathered_inputs * _BFLOAT16 * s.gathered * (work.axes["mdl"] > 1)
 
 
 def _loss(work: Workload, model: Shape, s: Shares) -> tuple[float, float]:
@@ -123,11 +128,13 @@ def _loss(work: Workload, model: Shape, s: Shares) -> tuple[float, float]:
     whole_input = _BFLOAT16 * s.loss_tokens * model.width * (work.axes["mdl"] > 1)
     if chunk := work.layout.loss_chunk:
         logits = _FLOAT32 * min(chunk, s.loss_tokens) * s.vocab
-        return logits + (_FLOAT32 + _BFLOAT16) * table + 4 * hidden + whole_input, _FLOAT32 * table
+        gradient = _FLOAT32 * table * model.logits.trains
+        return logits + gradient + _BFLOAT16 * table + 4 * hidden + whole_input, gradient
     count = s.loss_tokens * s.vocab
     # Float32 logits, or bfloat16 ones and their gradients, or float32 ones and bfloat16 gradients.
     with_gradients = (_FLOAT32 + work.logit_bytes - size) * count
-    return with_gradients + size * table + 2 * hidden + whole_input, _BFLOAT16 * (count + table)
+    lingering = _BFLOAT16 * (count + table) * model.logits.trains
+    return with_gradients + size * table + 2 * hidden + whole_input, lingering
 
 
 def _moments(
@@ -135,20 +142,20 @@ def _moments(
 ) -> list[dict[str, float]]:
     layout, size = work.layout, work.item_bytes
     loss, lingering = _loss(work, model, s)
-    saved, layer = _saved(work, model, s), _layer(work, model, s, chip, copies)
+    saved, layer = _saved(work, s), max(_layer(work, s, group, chip, copies) for group in s.groups)
     # The compiler lifts the weights' cast to bfloat16 out of a loop, even for float32 layers.
     in_loop = bool(layout.scanned or layout.pipeline)
     cast = _BFLOAT16 * s.stored_layers * in_loop
     if layout.passes > 1 and not in_loop:  # and their gathering out of accumulation's loop
-        cast = _BFLOAT16 * s.layers * s.layer_weights
-    gradients = size * s.stored_layers * (1 if in_loop else 0.5)
+        cast = _BFLOAT16 * s.layers * s.mean(lambda group: group.footprint.weights)
+    gradients = size * s.trained_layers * (1 if in_loop else 0.5)
     if layout.pipeline:  # the iteration's own, beside their sum
-        gradients += size * s.stored_layers * s.block / s.layers
-    summed = _FLOAT32 * s.stored * (layout.passes > 1)
+        gradients += size * s.trained_layers * s.block / s.layers
+    summed = _FLOAT32 * s.trained * (layout.passes > 1)
     # Gradients cross the DCN in float32, from one buffer to another.
     over_dcn = dict(zip(layout.mesh.axes, layout.mesh.dcn, strict=True))
     crosses_dcn = any(n > 1 for axis, n in over_dcn.items() if axis not in ("stage", "mdl"))
-    update = (2 * _FLOAT32 + _BFLOAT16 if crosses_dcn else _FLOAT32) * s.stored
+    update = (2 * _FLOAT32 + _BFLOAT16 if crosses_dcn else _FLOAT32) * s.trained
     return [
         {"gradients": summed, "cast weights": cast, "activations": saved, "loss": loss},
         {
@@ -160,7 +167,7 @@ def _moments(
         },
         {
             "gradients": max(update, summed),
-            "update": work.optimizer.scratch(work.shards) * s.stored + work.optimizer_work.memory,
+            "update": work.optimizer.scratch(work.shards) * s.trained + work.optimizer_work.memory,
         },
     ]
 
@@ -168,7 +175,7 @@ def _moments(
 def _mlp_moment(work: Workload, model: Mlp) -> dict[str, float]:
     tokens = work.rows() * work.seq_len
     return {
-        "gradients": _FLOAT32 * _stored(work) * (1 + (work.layout.passes > 1)),
+        "gradients": _FLOAT32 * _stored(work)[1] * (1 + (work.layout.passes > 1)),
         "activations": (_BFLOAT16 + 1) * model.layers * tokens * model.hidden,  # and ReLU's mask
         "loss": (_FLOAT32 + _BFLOAT16) * tokens * model.vocab,
     }
@@ -179,7 +186,8 @@ def offloaded_bytes(work: Workload) -> int:
     if isinstance(work.model, Mlp) or not work.layout.offloaded:
         return 0
     s = shares_of(work, work.model)
-    return s.iterations * s.block * work.item_bytes * s.count(s.offloaded)
+    each = s.mean(lambda group: group.count(group.offloaded))
+    return round(s.iterations * s.block * work.item_bytes * each)
 
 
 def _squeezed(
@@ -204,9 +212,10 @@ def _squeezed(
 def hbm_parts(work: Workload, target: Target, copies: Copies = FITTED) -> dict[str, int]:
     model, chip = work.model, target.chip
     if isinstance(model, Mlp):
-        parts = _state(work, _stored(work)) | _mlp_moment(work, model)
+        parts = _state(work, *_stored(work)) | _mlp_moment(work, model)
     else:
-        parts = _state(work, (s := shares_of(work, model)).stored)
+        s = shares_of(work, model)
+        parts = _state(work, s.stored, s.trained)
         room = SQUEEZE_TO * chip.usable_bytes - sum(parts.values())
         moments = _moments(work, model, s, chip, copies)
         squeezed = (_squeezed(work, s, moment, room, copies) for moment in moments)

@@ -11,6 +11,7 @@ from typing import Any, cast
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.figures import Pipeline
+from paxml_exps.catalog.layers import repeats
 from paxml_exps.catalog.layers.shared_rows import OFFLOADABLE
 from paxml_exps.catalog.mesh import AXES, PIPELINE_AXES, Mesh, Role, declared_mesh
 from paxml_exps.catalog.shape import Shape
@@ -22,7 +23,7 @@ from paxml_exps.planning.estimate import HBM_TOLERANCE, Estimate
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.placement import fed_rows, place
 from paxml_exps.planning.shares import QKV
-from paxml_exps.planning.workload import Layout, Workload
+from paxml_exps.planning.workload import StepChoices, Workload
 
 LOSS_CHUNK = 4096
 _OFFLOAD = "OFFLOAD_ACTIVATIONS"
@@ -79,27 +80,27 @@ def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
 
 
 def _meshes(model: Shape, target: Target, *, stages: bool) -> Iterator[Mesh]:
-    """With four axes. Only stages, replicas or shards of data cross the DCN, one at a time."""
-    slices, heads = target.slices, model.kv_heads
+    """The meshes of four axes. Stages, replicas or shards of data cross the DCN, one at a time."""
+    slices, most = target.slices, model.most_parts(Role.TENSOR)
     across = dict.fromkeys([(1, slices, 1, 1), (1, 1, slices, 1), (slices, 1, 1, 1)])
     for ici, dcn in itertools.product(_factorings(target.devices_per_slice, 4), across):
         mesh = Mesh(PIPELINE_AXES, ici, dcn)
         stage, _, data, mdl = mesh.sizes.values()
-        is_even = not (heads % mdl or model.hidden % mdl or model.width % data)
-        if is_even and model.layers % stage == 0 and stage <= (_MOST_STAGES if stages else 1):
+        is_even = not (most % mdl or model.width % data)
+        if is_even and model.depth % stage == 0 and stage <= (_MOST_STAGES if stages else 1):
             yield mesh
 
 
 def _named_meshes(model: Shape, seq_len: int, target: Target) -> Iterator[Mesh]:
-    """With an expert or a sequence axis. Only replicas cross the DCN."""
+    """The meshes with an expert or a sequence axis. Only replicas cross the DCN."""
     devices = target.devices_per_slice
     for groups, parts in itertools.product(
-        _divisors(math.gcd(model.experts or 1, devices)),
+        _divisors(math.gcd(model.most_parts(Role.EXPERTS) or 1, devices)),
         _divisors(math.gcd(seq_len, devices), max(seq_len // _SHORTEST_PART, 1)),
     ):
         if groups * parts == 1 or devices % (groups * parts):
             continue
-        for mdl in _divisors(math.gcd(devices // (groups * parts), model.kv_heads, model.hidden)):
+        for mdl in _divisors(math.gcd(devices // (groups * parts), model.most_parts(Role.TENSOR))):
             data = devices // (groups * parts * mdl)
             named = {"data": data, "expert": groups, "sequence": parts, "mdl": mdl}
             shapes = {"ICI_MESH_SHAPE": named, "DCN_MESH_SHAPE": {"replica": target.slices}}
@@ -116,8 +117,8 @@ def _pipelines(mesh: Mesh, layers: int, batch: int) -> Iterator[Pipeline]:
         yield Pipeline(1, 1, 1)
         return
     sizes = [size for size in _divisors(rows) if rows // size >= stages][:3]
-    for size, repeats in itertools.product(sizes, _divisors(layers // stages, 4)):
-        yield Pipeline(stages, repeats, rows // size)
+    for size, rounds in itertools.product(sizes, _divisors(layers // stages, 4)):
+        yield Pipeline(stages, rounds, rows // size)
 
 
 def _can_feed(batch: int, target: Target) -> bool:
@@ -145,11 +146,14 @@ class _Space:
         self.may_offload = has(_OFFLOAD)
         # In Pax's own pipelines, a scan fails on its summaries.
         may_scan = has("USE_REPEATED_LAYER") and not spec.traits >= {Trait.UPSTREAM, Trait.PIPELINE}
-        may_scan &= not work.model.window or work.model.period < work.model.layers
+        compiled = sum(size for size, _ in repeats.scans(self.model.kinds))
+        may_scan &= compiled == 1 or compiled < self.model.depth
         self.scanned = may_scan or work.layout.scanned
         self.has_stages = spec.has(Trait.PIPELINE)
         self.may_add_axes = not spec.has(Trait.CUSTOM)  # whose code may expect three
-        self.may_add_stages = self.may_add_axes and not work.model.experts
+        self.may_add_stages = self.may_add_axes and all(
+            kind.RUNS_IN_PIPELINE for kind in self.model.kinds
+        )
         flash = spec.overridden({"ATTENTION": "flash"})
         takes_flash = has("ATTENTION") and not checks.errors_in(checks.check_structure(flash))
         self.attentions = (False, True) if takes_flash else (work.layout.flash,)
@@ -163,8 +167,8 @@ class _Space:
             if _can_feed(work.batch, target) and _can_feed(work.batch // n, target)
         ]
 
-    def frames(self, mesh: Mesh, passes: int) -> Iterator[Layout]:
-        """All but the choices within a layer."""
+    def frames(self, mesh: Mesh, passes: int) -> Iterator[StepChoices]:
+        """The layouts on this mesh, before the choices within a layer are made."""
         batch, stages = self.work.batch // passes, mesh.splits[Role.STAGE]
         if batch % (stages * mesh.splits[Role.BATCH]):
             return
@@ -177,7 +181,7 @@ class _Space:
             mesh = Mesh(AXES, mesh.ici[1:], mesh.dcn[1:]) if mesh.is_listed else mesh
             yield dataclasses.replace(frame, mesh=mesh, embedding_axes=mesh.axes_for(Role.WEIGHTS))
             return
-        for pipeline in _pipelines(mesh, self.model.layers, batch):
+        for pipeline in _pipelines(mesh, self.model.depth, batch):
             yield dataclasses.replace(
                 frame,
                 pipeline=pipeline,
@@ -185,7 +189,7 @@ class _Space:
                 embedding_axes=("replica", "data"),
             )
 
-    def _sized(self, layout: Layout) -> tuple[Workload, dict[str, int]]:
+    def _sized(self, layout: StepChoices) -> tuple[Workload, dict[str, int]]:
         """The loss is chunked where that saves memory that is short."""
         sized = []
         for chunk in self.chunks:
@@ -200,7 +204,7 @@ class _Space:
     def _is_roomy(self, parts: dict[str, int]) -> bool:
         return sum(parts.values()) <= _HEADROOM * self.target.chip.usable_bytes
 
-    def _offloading(self, layout: Layout, parts: dict[str, int]) -> Iterator[Layout]:
+    def _offloading(self, layout: StepChoices, parts: dict[str, int]) -> Iterator[StepChoices]:
         """More and more on the host, for a layout that is short of room for its activations."""
         rest = sum(parts.values()) - parts.get("activations", 0)
         can_help = rest < self.target.chip.usable_bytes and layout.flash == self.attentions[-1]
@@ -208,7 +212,7 @@ class _Space:
             for names in _POLICIES.get(layout.remat, ()):
                 yield dataclasses.replace(layout, offloaded=names)
 
-    def _options(self, frame: Layout) -> Iterator[tuple[Workload, dict[str, int]]]:
+    def _options(self, frame: StepChoices) -> Iterator[tuple[Workload, dict[str, int]]]:
         """Each attention and policy, and the least offloading that makes room for it."""
         for flash in self.attentions:
             for remat in self.policies:
@@ -223,7 +227,7 @@ class _Space:
                 if not self._is_roomy(option[1]):
                     break
 
-    def _is_hopeless(self, frame: Layout) -> bool:
+    def _is_hopeless(self, frame: StepChoices) -> bool:
         """Whether it would miss the shortlist even with memory to spare."""
         if len(self.steps) < SHORTLIST:
             return False
@@ -232,7 +236,7 @@ class _Space:
         return sum(parts.values()) > _HOPELESS * self.steps[SHORTLIST - 1]
 
     def estimates(self, mesh: Mesh) -> Iterator[Estimate]:
-        """With more and more accumulation, until it could not make room for anything faster."""
+        """Tries more and more accumulation, until that could not make room for anything faster."""
         for passes in self.passes:
             frames = list(self.frames(mesh, passes))
             found = [
@@ -293,7 +297,7 @@ def _rank(estimate: Estimate) -> tuple[float, ...]:
 def search(
     spec: Spec, work: Workload, target: Target, fixed: Set[str] = frozenset()
 ) -> list[Candidate]:
-    """Best first. If none fits, they are those that come nearest. `fixed` are among CHOICES."""
+    """The best layouts in order, or the nearest if none fits. `fixed` are among CHOICES."""
     space = _Space(spec, work, target, fixed)
     meshes = list(_meshes(space.model, target, stages=space.has_stages or space.may_add_stages))
     if space.may_add_axes and not space.has_stages:
@@ -312,6 +316,7 @@ def search(
         return best
     raise InputError(
         f"No mesh of {target} divides both the global batch of {work.batch} and the model's "
-        f"{space.model.heads} heads and width of {space.model.width}. Use another size of slice, "
-        f"or a global batch that is a multiple of its {target.devices} devices."
+        f"{space.model.layers[0].attention.heads} heads and width of {space.model.width}. Use "
+        f"another size of slice, or a global batch that is a multiple of its {target.devices} "
+        "devices."
     )

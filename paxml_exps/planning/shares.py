@@ -1,19 +1,22 @@
 """One device's share of a transformer's arrays, in elements, and which of them are kept."""
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Set
+from collections.abc import Callable, Mapping, Set
+from typing import NamedTuple
 
+from paxml_exps.catalog.layers.parts import Costs, Layer, Portion
 from paxml_exps.catalog.mesh import Role
-from paxml_exps.catalog.shape import ATTENTION, Shape
-from paxml_exps.planning.expert_buffers import buffers_for
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.planning.hardware import Chip
 from paxml_exps.planning.program import Blocks, attention_blocks
-from paxml_exps.planning.workload import Workload
+from paxml_exps.planning.workload import StepChoices, Workload
 
 QKV = frozenset({"query", "key", "value"})
 _PROJECTIONS = (*QKV, "out")
+_RESIDUALS = ("input", "out", "down")  # the activations that have the size of the residual stream
 # What each of Praxis's checkpoint policies keeps of a layer, beside its input. It recomputes the
 # rest. Policies that are not here keep nothing.
 _KEPT = {
@@ -26,128 +29,203 @@ _KEPT = {
     "SAVE_DOT_FOR_MLPERF_200B": (*_PROJECTIONS, "context"),
     "SAVE_DOT_EXCEPT_LOGITS_FFN1": (*_PROJECTIONS, "context", "down"),
     "SAVE_DOT_EXCEPT_LOGITS": (*_PROJECTIONS, "context", "up", "down"),
-    "SAVE_DOT_WITH_NO_BATCH_DIM": (*_PROJECTIONS, "up", "gate", "down"),
-    "SAVE_DOT_ONLY": (*_PROJECTIONS, "context", "up", "gate", "down", "scores"),
-    "SAVE_EVERYTHING": (*_PROJECTIONS, "context", "up", "gate", "down", "scores", "rest"),
+    "SAVE_DOT_ONLY": ("context", "scores"),
+    "SAVE_EVERYTHING": ("context", "scores", "rest"),
 }
+# These go by the operation and not by a name, and also keep the result of every matrix.
 _BY_OPERATION = ("SAVE_DOT_WITH_NO_BATCH_DIM", "SAVE_DOT_ONLY", "SAVE_EVERYTHING")
 
 
-def _kept(work: Workload, model: Shape) -> frozenset[str]:
-    layout = work.layout
-    names = set(_KEPT.get(layout.remat, ()))
-    if layout.remat == "SAVE_DOT_WITH_NO_BATCH_DIM" and layout.pipeline:
-        names.clear()  # the stage is a batch dimension of every product
-    if not (layout.names_qkv or layout.offloaded or layout.remat in _BY_OPERATION):
+class Product(NamedTuple):
+    """The products with one of a layer's matrices, or with those of a device's experts."""
+
+    result: str
+    copies: int
+    rows: float  # that go through each
+    weights: int
+    activations: float  # the numbers that go into each and come out of it
+    is_grouped: bool
+    trains: bool
+
+
+class Footprint(NamedTuple):
+    """One layer on one device, for one microbatch, whatever the policy keeps of it.
+
+    Attributes:
+        weights: The numbers in its matrices as products use them, gathered over the data axis.
+        expert_weights: Those of them that are not gathered over the expert axis.
+        stored: The numbers in its matrices as they are stored.
+        trained: The share of those that have gradients.
+    """
+
+    activations: Mapping[str, int]
+    products: tuple[Product, ...]
+    costs: Costs  # of all its parts together
+    flops: float  # of the forward pass, beside those products and attention's logits
+    weights: int
+    expert_weights: int
+    stored: int
+    trained: float
+
+
+def _costs(layer: Layer, portion: Portion) -> Costs:
+    each = [part.costs(layer, portion) for part in layer.parts]
+    return Costs(
+        sum((collections.Counter(one.activations) for one in each), collections.Counter()),
+        max(one.expert_rows for one in each),
+        sum(one.buffers for one in each),
+        (sum(one.passes[0] for one in each), sum(one.passes[1] for one in each)),
+        tuple(move for one in each for move in one.moves),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _footprint(layer: Layer, portion: Portion, data: int) -> Footprint:
+    costs, matrices = _costs(layer, portion), [w for w in layer.weights if w.is_matrix]
+    in_use = {Role.TENSOR: portion.tensor, Role.EXPERTS: portion.experts}
+    activations, products = collections.Counter(costs.activations), []
+    for matrix in matrices:
+        if matrix.result is None:
+            continue
+        sizes, is_grouped = matrix.sizes_on(in_use), matrix.is_of_experts
+        count, all_rows = (sizes.pop(0), costs.expert_rows) if is_grouped else (1, portion.tokens)
+        rows, first, others = all_rows / count, sizes[0], math.prod(sizes[1:])
+        sides = first * others, rows * (first + others)
+        products.append(Product(matrix.result, count, rows, *sides, is_grouped, matrix.trains))
+        activations[matrix.result] += all_rows * others
+    at_rest = {Role.TENSOR: portion.tensor, Role.WEIGHTS: data}
+    stored = sum(matrix.share(at_rest) for matrix in matrices)
+    weights = sum(matrix.share(in_use) for matrix in matrices)
+    # A router goes with its experts, since it is too small to matter.
+    of_experts = weights - sum(each.weights for each in products if not each.is_grouped)
+    flops = sum(part.flops(layer, portion.seq_len) for part in layer.parts)
+    return Footprint(
+        {**activations, **dict.fromkeys(_RESIDUALS, portion.residual)},
+        tuple(products),
+        costs,
+        flops=portion.tokens * flops / 3 / portion.tensor,
+        weights=weights,
+        expert_weights=of_experts if any(each.is_grouped for each in products) else 0,
+        stored=stored,
+        trained=sum(w.share(at_rest) for w in matrices if w.trains) / (stored or 1),
+    )
+
+
+def _kept(choices: StepChoices, layer: Layer, footprint: Footprint) -> frozenset[str]:
+    names = set(_KEPT.get(choices.remat, ()))
+    # In a pipeline, the stage is a batch dimension of every product.
+    is_batched = choices.remat == "SAVE_DOT_WITH_NO_BATCH_DIM" and choices.pipeline
+    if choices.remat in _BY_OPERATION and not is_batched:
+        names.update(product.result for product in footprint.products)
+    elif not (choices.names_qkv or choices.offloaded):
         names -= QKV
-    if layout.flash:
+    if choices.flash:
         names.discard("scores")
-        if layout.remat == "SAVE_DOT_ONLY":
+        if choices.remat == "SAVE_DOT_ONLY":
             names.discard("context")  # a kernel is no dot
-    names |= layout.also_kept | layout.offloaded - {"input"}
-    if not model.has_post_norms:
+    names |= choices.also_kept | choices.offloaded - {"input"}
+    if not layer.norms.follow_blocks:
         names.discard("down")  # only a norm after the block would read it
-    return frozenset(names if model.gated else names - {"gate"})
+    return frozenset(name for name in names if name in footprint.activations or name == "rest")
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The layers of the model that are alike, and what one of them takes of a device."""
+
+    layer: Layer
+    share: float  # of the model's layers
+    footprint: Footprint
+    kept: frozenset[str]  # for the backward pass, beside the input, in HBM or on the host
+    offloaded: frozenset[str]  # those on the host, which may include the input
+
+    def size(self, name: str) -> int:
+        """The numbers in one of its activations, or 0 if it has none of that name."""
+        return self.footprint.activations.get(name, 0)
+
+    def count(self, names: Set[str]) -> int:
+        return sum(map(self.size, names))
+
+    @property
+    def inner(self) -> int:
+        """The numbers in the activations inside its attention and its block, without the logits."""
+        return self.count(self.footprint.activations.keys() - {*_RESIDUALS, "scores"})
 
 
 @dataclasses.dataclass(frozen=True)
 class Shares:
+    groups: tuple[Group, ...]
     layers: int  # that the device holds
     block: int  # layers that it runs in one iteration
     iterations: int  # of the pipeline, in one pass; 1 without one
-    # The activations of one layer, for one microbatch.
+    # The residual stream of one microbatch.
     tokens: int
     gathered: int  # tokens x width
     residual: int  # the same, split over mdl
-    heads: int  # tokens x the width of the device's heads
-    keys: int  # the same for its key heads
-    hidden: int
-    scores: int
-    all_keys: int  # what a device gathers along the sequence axis, or 0
-    routed: int  # rows x width, on their way into its experts, or 0
-    is_dealt: bool  # those rows come by all-to-all. Otherwise it gathers all tokens, and picks
-    block_rows: int  # of the feed-forward block. A step waits for the device whose buffer is full
-    kept: frozenset[str]  # for the backward pass, beside the input, in HBM or on the host
-    offloaded: frozenset[str]  # those on the host, which may include the input
-    # Weights, as a product uses them (gathered over data) and as they are stored.
-    attention_weights: int
-    matrix: int  # one of the feed-forward block's two or three
-    layer_weights: int
-    vocab: int
+    # The weights as they are stored, and those of them that have gradients and optimizer state.
     stored_layers: float
     stored_embeddings: float
+    trained_layers: float
+    trained_embeddings: float
     # The embedding and the loss work on a whole pass, which the stages share.
+    vocab: int
     loss_tokens: int
 
     @property
     def stored(self) -> float:
         return self.stored_layers + self.stored_embeddings
 
-    def count(self, names: Set[str]) -> int:
-        """The numbers in these activations of one layer."""
-        sizes = {"query": self.heads, "key": self.keys, "value": self.keys, "context": self.heads}
-        sizes |= {"scores": self.scores, "up": self.hidden, "gate": self.hidden}
-        sizes |= dict.fromkeys(("input", "out", "down"), self.residual)
-        return sum(sizes[name] for name in names)
+    @property
+    def trained(self) -> float:
+        return self.trained_layers + self.trained_embeddings
+
+    def mean(self, amount: Callable[[Group], float]) -> float:
+        """The mean over the model's layers."""
+        return sum(group.share * amount(group) for group in self.groups)
 
 
-@functools.lru_cache(maxsize=1024)
-def _layer_shares(model: Shape, data: int, mdl: int, groups: int) -> tuple[int, int, int]:
-    """A layer's matrices as products use them, those of attention and all, and as stored."""
-    used = {w.name: w.share({Role.TENSOR: mdl, Role.EXPERTS: groups}) for w in model.layer_matrices}
-    stored = sum(w.share({Role.TENSOR: mdl, Role.WEIGHTS: data}) for w in model.layer_matrices)
-    attention = sum(share for name, share in used.items() if name.startswith(ATTENTION))
-    return attention, sum(used.values()), stored
-
-
-def blocks_of(work: Workload, model: Shape, s: Shares, chip: Chip, window: int | None) -> Blocks:
-    """Those of flash attention, in a layer with this window."""
+def blocks_of(work: Workload, group: Group, chip: Chip) -> Blocks:
+    """The blocks of flash attention in these layers."""
     parts, size = work.layout.mesh.splits[Role.SEQUENCE], work.item_bytes
-    sizes = size * model.head_width, size * s.heads
-    return attention_blocks(chip.name, work.seq_len, parts, window, *sizes)
+    attention = group.layer.attention
+    sizes = size * attention.head_width, size * group.size("query")
+    return attention_blocks(chip.name, work.seq_len, parts, attention.window, *sizes)
 
 
 def shares_of(work: Workload, model: Shape) -> Shares:
-    splits, pipeline = work.layout.mesh.splits, work.layout.pipeline
+    choices, splits, pipeline = work.layout, work.layout.mesh.splits, work.layout.pipeline
     stages, data, mdl = splits[Role.STAGE], splits[Role.WEIGHTS], splits[Role.TENSOR]
     microbatches, repeats = (pipeline.microbatches, pipeline.repeats) if pipeline else (1, 1)
     tokens = work.rows(microbatches=microbatches) * work.own_length
-    heads, keys, hidden, vocab = (
-        math.ceil(n / mdl) for n in (model.heads, model.kv_heads, model.hidden, model.vocabulary)
+    residual = tokens * (
+        math.ceil(model.width / mdl) if choices.shards_activations else model.width
     )
-    attention, layer, stored = _layer_shares(model, data, mdl, groups := splits[Role.EXPERTS])
-    layers = model.layers // stages
-    embedding_shards = math.prod(work.axes[name] for name in work.layout.embedding_axes)
-    embeddings = (2 - model.is_tied) * vocab / embedding_shards
-    embeddings += model.learns_positions * model.positions / (data * mdl)
-    residual = math.ceil(model.width / mdl) if work.layout.shards_activations else model.width
-    rows, lanes = tokens, 1
-    if model.experts:
-        buffers = buffers_for(tokens, model.experts_per_token, model.experts, groups)
-        rows, lanes = buffers.rows, buffers.lanes
-    parts = splits[Role.SEQUENCE]
+    portion = Portion(
+        tokens, work.seq_len, residual, mdl, splits[Role.EXPERTS], splits[Role.SEQUENCE]
+    )
+    layers, groups, stored, trained = model.depth // stages, [], 0.0, 0.0
+    for layer, count in model.counts.items():
+        footprint = _footprint(layer, portion, data)
+        kept = _kept(choices, layer, footprint)
+        offloaded = choices.offloaded & (kept | {"input"})
+        groups.append(Group(layer, count / model.depth, footprint, kept, offloaded))
+        stored += (size := count * footprint.stored / stages)
+        trained += size * footprint.trained
+    ends, vocab = model.ends, math.ceil(model.ends.vocabulary / mdl)
+    embedding_shards = math.prod(work.axes[name] for name in choices.embedding_axes)
+    rows = (2 - ends.is_tied) * vocab / embedding_shards + ends.positions / (data * mdl)
     return Shares(
+        groups=tuple(groups),
         layers=layers,
         block=layers // repeats,
         iterations=microbatches * repeats + stages - 1,
         tokens=tokens,
         gathered=tokens * model.width,
-        residual=tokens * residual,
-        heads=tokens * heads * model.head_width,
-        keys=tokens * keys * model.head_width,
-        hidden=rows * hidden,
-        scores=tokens * heads * work.seq_len,
-        all_keys=tokens * parts * keys * model.head_width * (parts > 1),
-        routed=rows * model.width if model.experts else 0,
-        is_dealt=lanes > 1,
-        block_rows=rows,
-        kept=(kept := _kept(work, model)),
-        offloaded=work.layout.offloaded & (kept | {"input"}),
-        attention_weights=attention,
-        matrix=model.width * hidden,
-        layer_weights=layer,
+        residual=residual,
+        stored_layers=stored,
+        stored_embeddings=rows * model.width,
+        trained_layers=trained,
+        trained_embeddings=rows * model.width * model.trained_share_of_ends,
         vocab=vocab,
-        stored_layers=layers * stored,
-        stored_embeddings=embeddings * model.width,
         loss_tokens=work.rows(stages=stages) * work.own_length,
     )

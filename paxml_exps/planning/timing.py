@@ -7,22 +7,20 @@ fitted to published runs are in `rates.Fit`.
 import collections
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 
 from paxml_exps.catalog.mesh import Role
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.program import Program, program_on
 from paxml_exps.planning.rates import FITTED, Device, Fit, Transfer
-from paxml_exps.planning.shares import Shares, blocks_of, shares_of
+from paxml_exps.planning.shares import Footprint, Group, Product, Shares, blocks_of, shares_of
 from paxml_exps.planning.workload import Mlp, Workload
 
 PARTS = ("compute", "attention", "recompute", "update", "ici", "dcn", "host", "bubble")
 
 # Reads and writes of HBM outside the large products, in a layer's forward and backward pass.
 _SCORE_BYTES = (14, 22)  # for each logit of plain attention, whose softmax is in float32
-_RESIDUAL_PASSES = (10, 20)  # norms, residual sums and transposes
-_ROUTING_PASSES = (6, 12)  # sorting the rows of experts, and adding up their results
-_HIDDEN_PASSES = (3, 7)  # their activation, which cannot be fused into a kernel
 _KEEPING_PASSES = 2  # of an activation, into a stack and out of it. As many again for the host
 _LOGIT_PASSES = 5  # of the loss
 _UPDATE_BYTES = 32  # a weight: the gradient twice, and the weight and Adam's moments in and out
@@ -40,8 +38,15 @@ class _Tally:
     update: float = 0
     ici: float = 0
     dcn: float = 0
-    host: float = 0
     hidden_ici: float = 0  # it runs beside the computation, and counts only where it outlasts it
+    to_host: float = 0  # by how much a copy to the host outlasts the forward pass, or below 0
+    from_host: float = 0  # the same for the copy back, and the backward pass
+
+    @classmethod
+    def mean(cls, tallies: Sequence[tuple[float, "_Tally"]]) -> "_Tally":
+        """Each comes with its share. What one layer cannot hide, those around it may."""
+        names = vars(tallies[0][1])
+        return cls(*(sum(share * vars(each)[name] for share, each in tallies) for name in names))
 
     def send(self, times: float, seconds: Transfer) -> None:
         self.ici += times * seconds.ici
@@ -54,6 +59,7 @@ class _Tally:
     def exposed(self) -> dict[str, float]:
         parts = dict(vars(self))
         parts["ici"] += max(0, parts.pop("hidden_ici") - self.busy)
+        parts["host"] = max(0, parts.pop("to_host")) + max(0, parts.pop("from_host"))
         return parts
 
 
@@ -102,107 +108,96 @@ class _Step:
         tally.send(times, Transfer(seconds.ici * exposed, seconds.dcn))
 
 
-def _attention(step: _Step, model: Shape, s: Shares) -> tuple[float, float]:
-    """The seconds of its forward pass and of its backward pass, in the mean over the layers."""
-    work, device, chip = step.work, step.device, step.device.target.chip
-    seconds = device.product(
-        4 * s.scores * model.head_width * device.head_padding(model.head_width)
-    )
+def _attention(step: _Step, group: Group) -> tuple[float, float]:
+    """The seconds of its logits in the forward pass and in the backward pass."""
+    work, device, attention = step.work, step.device, group.layer.attention
+    if not (scores := group.size("scores")):
+        return 0, 0
+    widths = attention.head_width, attention.value_width
+    seconds = device.product(sum(2 * scores * n * device.head_padding(n) for n in widths))
     if not work.layout.flash:
-        size = s.scores * work.logit_bytes / 2 * device.fit.memory / device.fit.scores
+        size = scores * work.logit_bytes / 2 * device.fit.memory / device.fit.scores
         forward, back = (device.memory(n * size) for n in _SCORE_BYTES)
         return max(seconds, forward), max(2 * seconds, back)
-    forward = back = 0
-    for window, layers in collections.Counter(model.windows).items():
-        blocks = step.program.blocks or blocks_of(work, model, s, chip, window)
-        share = _visited(work.seq_len, window, blocks.side) * layers / model.layers
-        forward += (one := seconds * share / device.fit.attention)
-        back += one * (5 if blocks.is_fused else 7) / 2  # products, to the forward pass's two
-    return forward, back
+    blocks = step.program.blocks or blocks_of(work, group, device.target.chip)
+    forward = seconds * _visited(work.seq_len, attention.window, blocks.side) / device.fit.attention
+    return forward, forward * (5 if blocks.is_fused else 7) / 2  # products, to the forward's two
 
 
-def _products(step: _Step, model: Shape, s: Shares) -> dict[str, float]:
-    """The forward products of a layer, by the name of their result."""
-    seconds = {
-        name: step.product(s.tokens, model.width * count / s.tokens, s.gathered + count)
-        for name, count in {"query": s.heads, "key": s.keys, "value": s.keys}.items()
-    }
-    held = (model.experts or 1) // step.work.layout.mesh.splits[Role.EXPERTS]
-    rows = s.block_rows / held
-    block = held * step.product(rows, s.matrix, rows * (model.width + s.matrix / model.width))
-    if model.experts:
-        block /= step.device.fit.grouped_products
-    return seconds | {
-        "out": seconds["query"],
-        "up": block,
-        "gate": block * model.gated,
-        "down": block,
-    }
+def _products(step: _Step, products: Iterable[Product]) -> dict[str, float]:
+    """The seconds of these products in the forward pass, by the name of their result."""
+    seconds = collections.defaultdict[str, float](float)
+    for each in products:
+        rate = step.device.fit.grouped_products if each.is_grouped else 1
+        one = step.product(each.rows, each.weights, each.activations)
+        seconds[each.result] += each.copies * one / rate
+    return seconds
 
 
-def _move_tokens(step: _Step, s: Shares, tally: _Tally, passes: int) -> None:
-    """Along the expert and sequence axes, in each of a layer's forward and backward passes."""
-    work, device, size = step.work, step.device, step.work.item_bytes
-    trips = 2 * passes - ("rest" not in s.kept)  # a recomputation sends no results back
-    if s.is_dealt:
-        tally.send(trips, device.all_to_all(("expert",), s.routed * size))
-    elif groups := work.axes.get("expert"):  # tokens are gathered, and the results scattered
-        tally.send(trips, device.gather(("expert",), groups * s.gathered * size))
-    if s.all_keys:  # keys and values are gathered. Queries and their results change places
-        tally.send(2 * passes, device.gather(("sequence",), s.all_keys * size))
-        tally.send(2 * passes, device.shift("sequence", s.heads * size))
+def _move_tokens(step: _Step, group: Group, tally: _Tally, passes: int) -> None:
+    """Adds the collectives of the layer's own parts, in each forward and backward pass."""
+    device = step.device
+    for move in group.footprint.costs.moves:
+        size = move.size * step.work.item_bytes
+        if move.way == "shift":
+            seconds = device.shift(move.axis, size)
+        else:
+            seconds = getattr(device, move.way)((move.axis,), size)
+        tally.send(move.times * passes - move.spared * ("rest" not in group.kept), seconds)
 
 
-def _weight_gathers(step: _Step, model: Shape, s: Shares) -> list[Transfer]:
-    sharing, size = step.work.layout.mesh.axes_for(Role.WEIGHTS), step.work.item_bytes
-    if not model.experts:
-        return [step.device.gather(sharing, s.layer_weights * size)]
-    others = [axis for axis in sharing if axis != "expert"]
-    return [
-        step.device.gather(sharing, s.attention_weights * size),
-        step.device.gather(others, (s.layer_weights - s.attention_weights) * size),
-    ]
+def _weight_gathers(step: _Step, footprint: Footprint) -> list[Transfer]:
+    mesh, size, of_experts = step.work.layout.mesh, step.work.item_bytes, footprint.expert_weights
+    sharing = mesh.axes_for(Role.WEIGHTS)
+    gathers = [step.device.gather(sharing, (footprint.weights - of_experts) * size)]
+    if of_experts:
+        others = [axis for axis in sharing if axis not in mesh.axes_for(Role.EXPERTS)]
+        gathers.append(step.device.gather(others, of_experts * size))
+    return gathers
 
 
-def _layer(step: _Step, model: Shape, s: Shares) -> _Tally:
-    """Forward and backward, on one microbatch."""
+def _layer(step: _Step, s: Shares, group: Group) -> _Tally:
+    """The forward and backward pass of one layer of this group, on one microbatch."""
     work, device, layout, size = step.work, step.device, step.work.layout, step.work.item_bytes
-    products, (attention, attention_back) = _products(step, model, s), _attention(step, model, s)
-    passing = [(_RESIDUAL_PASSES, s.residual * (1 + model.has_post_norms / 2))]
-    if model.experts:  # rows that are dealt out are sorted on both devices
-        passing += [(_ROUTING_PASSES, s.routed * (1 + s.is_dealt)), (_HIDDEN_PASSES, s.hidden)]
-    rest, rest_back = (
-        device.memory(size * sum(times[way] * count for times, count in passing)) for way in (0, 1)
-    )
-    tally = _Tally(3 * sum(products.values()) + rest + rest_back, attention + attention_back)
+    footprint, kept = group.footprint, group.kept
+    products = _products(step, footprint.products)
+    if footprint.flops:
+        products["rest"] = device.product(footprint.flops)
+    attention, attention_back = _attention(step, group)
+    rest, rest_back = (device.memory(size * count) for count in footprint.costs.passes)
+    # The backward pass has two products for each, but only one for a matrix that does not train.
+    frozen = _products(step, (each for each in footprint.products if not each.trains))
+    compute = 3 * sum(products.values()) - sum(frozen.values())
+    tally = _Tally(compute + rest + rest_back, attention + attention_back)
     forward = sum(products.values()) + rest + attention
-    stacked = s.count(s.kept - {"rest"}) * bool(layout.scanned or layout.pipeline)
-    tally.compute += device.memory(_KEEPING_PASSES * size * (stacked + s.count(s.offloaded)))
+    stacked = group.count(kept - {"rest"}) * bool(layout.scanned or layout.pipeline)
+    offloaded = group.count(group.offloaded)
+    tally.compute += device.memory(_KEEPING_PASSES * size * (stacked + offloaded))
 
     # Each block gathers its input over mdl and scatters its output, and so does its gradient.
     exchanges, passes = 8, 2
-    if "rest" not in s.kept:
-        again = sum(seconds for name, seconds in products.items() if name not in s.kept) + rest
+    if "rest" not in kept:
+        again = sum(seconds for name, seconds in products.items() if name not in kept) + rest
         # Of plain attention, a kept context spares only the last product.
-        tally.recompute = again + (0 if layout.flash and "context" in s.kept else attention)
-        if not model.has_post_norms:  # no gradient then needs the block's result
+        tally.recompute = again + (0 if layout.flash and "context" in kept else attention)
+        if not group.layer.norms.follow_blocks:  # no gradient then needs the block's result
             tally.recompute -= products["down"]
-        exchanges, passes = exchanges + 2 + ("out" not in s.kept), passes + 1
+        exchanges, passes = exchanges + 2 + ("out" not in kept), passes + 1
         if layout.pipeline and layout.scanned:  # the stage's checkpoint encloses the layer's
-            tally.recompute += again + (0 if "context" in s.kept else attention)
-            exchanges, passes = exchanges + 4 - ("out" in s.kept), passes + 1
+            tally.recompute += again + (0 if "context" in kept else attention)
+            exchanges, passes = exchanges + 4 - ("out" in kept), passes + 1
     # A copy to the host runs beside a forward pass, and the copy back beside a backward pass.
-    copy = device.host(size * s.count(s.offloaded))
-    tally.host = max(0, copy - forward) + max(0, copy - (tally.busy - forward))
-    if work.surveys_loads:
+    copy = device.host(size * offloaded)
+    tally.to_host, tally.from_host = copy - forward, copy - (tally.busy - forward)
+    if work.surveys_batch:
         tally.recompute += forward
         exchanges, passes = exchanges + 4, passes + 1
     step.exchange(tally, exchanges, s.gathered)
-    _move_tokens(step, s, tally, passes)
-    for seconds in _weight_gathers(step, model, s):
+    _move_tokens(step, group, tally, passes)
+    for seconds in _weight_gathers(step, footprint):
         # The backward pass uses the weights that its recomputation has gathered.
-        step.gather_weights(tally, passes - ("rest" not in s.kept), seconds)
-        step.scatter_gradients(tally, 1, seconds)
+        step.gather_weights(tally, passes - ("rest" not in kept), seconds)
+        step.scatter_gradients(tally, footprint.trained, seconds)
     return tally
 
 
@@ -211,22 +206,23 @@ def _ends(step: _Step, model: Shape, s: Shares) -> _Tally:
     work, device, layout = step.work, step.device, step.work.layout
     table, logits = s.vocab * model.width, s.loss_tokens * s.vocab
     one = step.product(s.loss_tokens, table, logits + s.loss_tokens * model.width)
-    tally = _Tally((3 + 2 * layout.one_hot_lookup) * one)
+    trains = model.logits.trains
+    tally = _Tally((2 + trains + (1 + trains) * layout.one_hot_lookup) * one)
     tally.compute += device.memory(_LOGIT_PASSES * logits * work.logit_bytes)
     if chunk := layout.loss_chunk:  # each adds to the table's gradient, in float32
-        tally.compute += device.memory(math.ceil(s.loss_tokens / chunk) * 8 * table)
+        tally.compute += device.memory(math.ceil(s.loss_tokens / chunk) * 8 * table * trains)
     # The lookup and the output layer each gather a table, and each scatter a gradient.
     # That of a chunked loss is in float32.
     seconds = device.gather(layout.mesh.axes_for(Role.WEIGHTS), table * work.item_bytes)
     step.gather_weights(tally, 2, seconds)
-    step.scatter_gradients(tally, 1 + (4 / work.item_bytes if chunk else 1), seconds)
+    step.scatter_gradients(tally, trains * (1 + (4 / work.item_bytes if chunk else 1)), seconds)
     step.exchange(tally, 4, s.loss_tokens * model.width)
     return tally
 
 
-def _update(step: _Step, stored: float, summed_over: tuple[str, ...]) -> _Tally:
+def _update(step: _Step, trained: float, summed_over: tuple[str, ...]) -> _Tally:
     passes, device, more = step.work.layout.passes, step.device, step.work.optimizer_work
-    tally = _Tally(update=device.memory(stored * (_UPDATE_BYTES + _SUM_BYTES * (passes - 1))))
+    tally = _Tally(update=device.memory(trained * (_UPDATE_BYTES + _SUM_BYTES * (passes - 1))))
     if more.flops:
         # A matrix is written and read once more on each side of an all-to-all.
         tally.update += device.product(more.bfloat16_flops) + device.memory(4 * more.traffic)
@@ -234,23 +230,24 @@ def _update(step: _Step, stored: float, summed_over: tuple[str, ...]) -> _Tally:
         axes = (*mesh.axes_for(Role.WEIGHTS), *mesh.axes_for(Role.TENSOR))
         tally.send(1, device.all_to_all(axes, more.traffic))
     for axis in summed_over:
-        step.sum_gradients(tally, passes, axis, stored)
+        step.sum_gradients(tally, passes, axis, trained)
     return tally
 
 
 def _transformer(step: _Step, model: Shape) -> list[tuple[float, _Tally]]:
     """What runs how many times. The layers come first."""
     work, device, s = step.work, step.device, shares_of(step.work, model)
-    layout, layer = work.layout, _layer(step, model, s)
-    update = _update(step, s.stored, () if layout.pipeline else ("replica",))
+    layout = work.layout
+    layer = _Tally.mean([(group.share, _layer(step, s, group)) for group in s.groups])
+    update = _update(step, s.trained, () if layout.pipeline else ("replica",))
     if layout.pipeline:
         # Every iteration adds to the gradients of all the device's layers, and sums over replicas.
-        layer.compute += device.memory(3 * s.stored_layers * work.item_bytes) / s.block
-        step.sum_gradients(layer, 1, "replica", s.stored_layers / s.layers)
+        layer.compute += device.memory(3 * s.trained_layers * work.item_bytes) / s.block
+        step.sum_gradients(layer, 1, "replica", s.trained_layers / s.layers)
         trips = 2 * (1 + layout.stream_io + (layout.pipeline.repeats > 1) / 2)
         layer.send(trips / s.block, device.shift("stage", s.residual * work.item_bytes))
         for axis in ("stage", "replica"):
-            step.sum_gradients(update, layout.passes, axis, s.stored_embeddings)
+            step.sum_gradients(update, layout.passes, axis, s.trained_embeddings)
     return [
         (layout.passes * s.iterations * s.block, layer),
         (layout.passes, _ends(step, model, s)),

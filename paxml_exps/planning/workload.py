@@ -28,7 +28,7 @@ class Mlp:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class StepChoices:
     """The choices that change what a step costs, and not what it computes."""
 
     mesh: Mesh
@@ -50,7 +50,7 @@ class Layout:
 @dataclasses.dataclass(frozen=True)
 class Workload:
     model: Shape | Mlp
-    layout: Layout
+    layout: StepChoices
     params: int
     flops_per_token: int
     batch: int  # sequences of one update
@@ -61,7 +61,6 @@ class Workload:
     optimizer: OptimizerCost = ADAM
     has_dropout: bool = False
     keeps_precision: bool = False
-    balances_whole_batch: bool = False  # its experts' loads, over all the passes of a step
 
     @functools.cached_property
     def axes(self) -> dict[str, int]:
@@ -69,20 +68,22 @@ class Workload:
 
     @property
     def causal_flops_per_token(self) -> int:
-        """Without the half of attention that the mask hides."""
+        """The FLOPs without the half of attention that the mask hides."""
         if isinstance(model := self.model, Mlp):
             return self.flops_per_token
         return self.flops_per_token - model.attention_flops(self.seq_len) // 2
 
     @property
     def logit_bytes(self) -> int:
-        """Of one logit, in plain attention or in the loss."""
+        """The size of one logit, in plain attention or in the loss."""
         return 4 if self.keeps_precision else self.item_bytes
 
-    @property
-    def surveys_loads(self) -> bool:
-        """Whether a forward pass over the whole batch comes first, to find the experts' loads."""
-        return self.balances_whole_batch and self.layout.passes > 1
+    @functools.cached_property
+    def surveys_batch(self) -> bool:
+        """Whether a forward pass over the whole batch comes before the passes of a step."""
+        if self.layout.passes == 1 or isinstance(self.model, Mlp):
+            return False
+        return any(part.surveys_batch for layer in self.model.counts for part in layer.parts)
 
     @property
     def optimizer_work(self) -> Work:
@@ -115,8 +116,8 @@ def _named(axes: Any, mesh: Mesh) -> tuple[str, ...]:
     return (axes if isinstance(axes, str) else mesh.axes[axes],)
 
 
-def _layout(a: Attributes, mesh: Mesh, pipeline: Pipeline | None, is_llama: bool) -> Layout:
-    return Layout(
+def _layout(a: Attributes, mesh: Mesh, pipeline: Pipeline | None, is_llama: bool) -> StepChoices:
+    return StepChoices(
         mesh,
         remat=a.CHECKPOINT_POLICY,
         scanned=a.USE_REPEATED_LAYER,
@@ -175,9 +176,9 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
     model: Shape | Mlp
     if is_mlp:
         model = Mlp(a.NUM_LAYER, a.HIDDEN_DIM, a.INPUT_DIM, _named(a.MLP_WEIGHT_SHARDING, mesh))
-        layout, cost = Layout(mesh, passes=accumulation_steps(a)), ADAM
+        layout, cost = StepChoices(mesh, passes=accumulation_steps(a)), ADAM
     else:
-        model = Shape.of(a, spec.traits)
+        model = Shape.of(a, spec.traits, built.measured if built else None)
         layout, cost = _layout(a, mesh, figures.pipeline, spec.has(Trait.LLAMA)), cost_of(a, model)
     return Workload(
         model=model,
@@ -192,5 +193,4 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
         optimizer=cost if state is None else OptimizerCost(state),
         has_dropout=bool(lenient(a).DROPOUT_PROB),
         keeps_precision=spec.has(Trait.LLAMA) or bool(lenient(a).KEEP_PRECISION),
-        balances_whole_batch=bool(lenient(a).NUM_EXPERTS) and not lenient(a).BALANCE_PASSES_APART,
     )

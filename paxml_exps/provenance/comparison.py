@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from paxml_exps import secrecy
 from paxml_exps.catalog import weights_meaning
-from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
 from paxml_exps.catalog.spec import CODE, SWEEP, Spec
 from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance.makeup import (
@@ -128,6 +128,13 @@ def _differ(there: object, here: object) -> bool:
     return None not in (there, here) and there != here
 
 
+def _takes_passes_apart(attributes: Mapping[str, object]) -> bool:
+    return any(
+        attributes.get(name) and all(map(attributes.get, ATTRIBUTES[name].needs))
+        for name in names_with(Fact.OF_ACCUMULATION)
+    )
+
+
 def _batch(before: Makeup, now: Makeup) -> Iterator[Difference]:
     there, here = before.input, now.input
     if _differ(there.global_batch, here.global_batch):
@@ -137,7 +144,7 @@ def _batch(before: Makeup, now: Makeup) -> Iterator[Difference]:
         for name, both in changed_attributes(before.attributes, now.attributes).items():
             if name in OF_THE_BATCH:
                 yield Difference(Kind.BATCH, name, both[0], both[1], (name,))
-    elif now.attributes.get("NUM_EXPERTS") and now.attributes.get("BALANCE_PASSES_APART"):
+    elif _takes_passes_apart(now.attributes):
         first, second = (each.attributes.get(_PASSES) for each in (before, now))
         if _differ(first, second):
             subject = "the passes of a step, each of which has its own balance loss"

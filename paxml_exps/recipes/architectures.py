@@ -11,6 +11,7 @@ from praxis.layers.injection import fp8_nvidia_gpu
 from paxml_exps.catalog.attributes import lenient
 from paxml_exps.catalog.mesh import MeshShape, declared_mesh
 from paxml_exps.catalog.spec import Trait
+from paxml_exps.modeling import kinds
 from paxml_exps.modeling.mlp import NextTokenMlp
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.model import Model
@@ -88,6 +89,8 @@ class Transformer(Model):
     def task(self) -> Any:
         task_p = super().task()
         task_p.train.learner.repeat_prefix_sep = self.REPEAT_PREFIX_SEP
+        for kind, edit_task in kinds.having("edit_task"):
+            edit_task(task_p, kind(self))
         return task_p
 
 
@@ -140,7 +143,7 @@ class SpmdTransformer(Transformer):
     TRAINING_OPTIMIZED_SHARDING = True
 
     def _has_own_head_width(self) -> bool:
-        """Which Pax's builder would refuse."""
+        """Whether the heads do not add up to the width, which Pax's builder would refuse."""
         return False
 
     def architecture(self) -> Any:
@@ -171,6 +174,7 @@ class SpmdTransformer(Transformer):
         names = lenient(self).OFFLOAD_ACTIVATIONS
         if names and self.CHECKPOINT_POLICY != Remat.SAVE_EVERYTHING:
             configs.offload_activations(task_p, names)
+        configs.arrange_layers(task_p, self)
         configs.set_declared(task_p, self, Trait.SPMD)
         return task_p
 

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import fiddle as fdl
-from praxis import layers, py_utils
+from praxis import layers, pax_fiddle, py_utils
 from praxis.layers import base_ops
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.layers import table
 from paxml_exps.catalog.mesh import Mesh, Role
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
-from paxml_exps.modeling import offload, precise
+from paxml_exps.modeling import kinds, offload, precise
 from paxml_exps.modeling.attention import FlashAttention, FlashLm
 from paxml_exps.modeling.softmax import ChunkedSharedSoftmax, ChunkedSoftmax
+from paxml_exps.modeling.stacking import mixed
 from paxml_exps.training.configs import config_parts
 from paxml_exps.training.configs.config_parts import is_a
 
@@ -80,8 +82,8 @@ def keep_precision(task_p: Any) -> None:
         layer.tr_atten_tpl.qk_einsum_tpl,
         lm.softmax_tpl.feed_forward_tpl.linear_tpl.einsum_tpl,
     ]
-    for table in (token_embedding(task_p), lm.position_emb_tpl):
-        parts += [getattr(table, name, None) for name in ("array_lookup", "array_lookup_tpl")]
+    for embedding in (token_embedding(task_p), lm.position_emb_tpl):
+        parts += [getattr(embedding, name, None) for name in ("array_lookup", "array_lookup_tpl")]
     for part in parts:
         if part is not None and (ours := precise.IN_PLACE_OF.get(fdl.get_callable(part))):
             fdl.update_callable(part, ours)
@@ -109,7 +111,10 @@ def offload_activations(task_p: Any, names: Sequence[str]) -> None:
 
 
 def set_declared(task_p: Any, experiment: object, family: Trait) -> None:
-    """Sets the fields of the attributes whose rows name this family."""
+    """Builds this family's chosen kinds of layer, and sets the fields of its attributes."""
+    for cls, edit_template in kinds.having("edit_template"):
+        if cls.FAMILY is family and (kind := cls(experiment)).pattern():
+            edit_template(config_parts.parts_of(task_p), kind)
     rows = {name: row for name, row in ATTRIBUTES.items() if row.family is family and row.field}
     config_parts.write(config_parts.parts_of(task_p), rows, experiment)
 
@@ -137,11 +142,7 @@ def shard_by_roles(task_p: Any, mesh: Mesh, shards_activations: bool) -> None:
     )
 
 
-def scan_in_blocks(task_p: Any, size: int) -> None:
-    """Makes a scan run over blocks of so many layers, each of which is recomputed by itself."""
-    _, scan, stack = config_parts.stack_of(task_p)
-    if scan is not None and size > 1:
-        stack.set(num_layers=size, remat=True, checkpoint_policy=scan.checkpoint_policy)
-        scan.x_times //= size
-        policy = offload.Policy.of(scan.checkpoint_policy)
-        scan.checkpoint_policy = dataclasses.replace(policy, keeps_layer_outputs=True)
+def arrange_layers(task_p: pax_fiddle.Config, experiment: object) -> None:
+    """Lets the stack and its scan run layers that differ."""
+    traits = {t for cls in type(experiment).__mro__ for t in vars(cls).get("_traits", ())}
+    mixed.arrange(table.chosen_by(experiment, traits), *config_parts.stack_of(task_p))

@@ -7,7 +7,7 @@ import fiddle as fdl
 from jax import numpy as jnp
 from praxis import base_layer, layers, pax_fiddle
 
-from paxml_exps.catalog.shape import Shape
+from paxml_exps.catalog.layers.shared_rows import Sizes
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.grouped_attention import GroupedAttention, GroupedFlashAttention
 from paxml_exps.recipes import configs
@@ -53,11 +53,10 @@ class Llama(ScheduledAdam, SpmdTransformer):
         self._set_initial_weights(task_p)
         self._keep_small_weights_whole(task_p)
         configs.set_declared(task_p, self, Trait.LLAMA)
-        configs.scan_in_blocks(task_p, Shape.of(self).period)
         return task_p
 
     def _has_own_head_width(self) -> bool:
-        return (shape := Shape.of(self)).heads * shape.head_width != shape.width
+        return Sizes(self).has_own_head_width
 
     def _set_layers(self, task_p: Any) -> None:
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
@@ -90,8 +89,8 @@ class Llama(ScheduledAdam, SpmdTransformer):
             return size < self.MIN_SHARDED_MB * 2**20
 
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
-        shape = Shape.of(self)
-        layer.tr_atten_tpl.shard_kv_weights = not is_small(shape.kv_heads * shape.head_width)
+        sizes = Sizes(self)
+        layer.tr_atten_tpl.shard_kv_weights = not is_small(sizes.kv_heads * sizes.head_width)
         if is_small(self.MODEL_DIMS):
             layer.tr_atten_tpl.weight_split_dims_mapping.proj = None
         if is_small(self.HIDDEN_DIMS):

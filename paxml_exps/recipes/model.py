@@ -5,11 +5,9 @@ from typing import Any
 
 from praxis import pax_fiddle
 
-from paxml_exps.catalog.attributes import EXPONENTIAL, lenient, rows_in
+from paxml_exps.catalog.attributes import EXPONENTIAL, rows_in
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.modeling.accumulation import AccumulatedGradient
-from paxml_exps.modeling.balancing import BalancedGradient
-from paxml_exps.modeling.experts import Experts
 from paxml_exps.recipes import optimizer
 from paxml_exps.recipes.early_stopping import set_early_stopping
 from paxml_exps.training.configs import config_parts
@@ -48,11 +46,7 @@ class Model(Experiment):
         optimizer.set_chosen_optimizer(self, task_p)
 
     def _accumulate(self, task_p: Any) -> None:
-        learner, block = task_p.train.learner, config_parts.parts_of(task_p).get("block")
-        gradient = pax_fiddle.Config(AccumulatedGradient)
-        if config_parts.is_a(block, Experts):
-            each_pass = lenient(self).BALANCE_PASSES_APART
-            gradient = pax_fiddle.Config(BalancedGradient, each_pass=each_pass)
+        learner, gradient = task_p.train.learner, pax_fiddle.Config(AccumulatedGradient)
         gradient.set(passes=self.GRADIENT_ACCUMULATION_STEPS, loss_name=learner.loss_name)
         learner.stochastic_gradient = gradient
         task_p.train.eval_skip_train = True  # which would take all the passes at once

@@ -9,6 +9,9 @@ from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.attributes import FLAT, source_of_weights
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.figures import Figures
+from paxml_exps.catalog.layers import table
+from paxml_exps.catalog.layers.kind import Rung, nearest_multiple
+from paxml_exps.catalog.layers.shared_rows import Sizes
 from paxml_exps.catalog.mesh import Role
 from paxml_exps.catalog.schedule import PREFIXES, Schedule
 from paxml_exps.catalog.shape import shape_of
@@ -36,38 +39,34 @@ def flops_of(found: Figures) -> float:
     return float((found.flops_per_token or 0) * (found.tokens or 0))
 
 
-def _near(value: float, unit: int) -> int:
-    return max(round(value / unit), 1) * unit
-
-
 def _size(spec: Spec, full: Figures, heads: int, head_width: int) -> Point:
     """The depth and the feed-forward blocks shrink as the width does."""
-    shape, get = shape_of(spec), spec.attributes.get
-    share = heads * head_width / (shape.heads * shape.head_width)
+    a, kinds = Sizes(spec.values), table.chosen_by(spec.values, spec.traits)
+    rung = Rung(heads * head_width / (a.heads * a.head_width), head_width)
     splits = full.mesh.splits if full.mesh else dict.fromkeys(Role, 1)
     stages = full.pipeline.stages * full.pipeline.repeats if full.pipeline else 1
-    pattern = len(shape.window_pattern) if shape.window else 1
-    groups = [n for n in divisors(heads) if n % math.gcd(shape.kv_heads, splits[Role.TENSOR]) == 0]
-    wanted_groups = heads * shape.kv_heads / shape.heads
+    depth_unit = math.lcm(stages, *(kind.depth_unit for kind in kinds))
+    groups = [n for n in divisors(heads) if n % math.gcd(a.kv_heads, splits[Role.TENSOR]) == 0]
+    wanted_groups = heads * a.kv_heads / a.heads
     size = {
-        "NUM_LAYERS": _near(shape.layers * share, math.lcm(stages, pattern)),
-        "MODEL_DIMS": _near(shape.width * share, 2),
-        "HIDDEN_DIMS": _near(shape.hidden * share, math.gcd(shape.hidden, 2 * head_width, 128)),
+        "NUM_LAYERS": nearest_multiple(a.NUM_LAYERS * rung.share, depth_unit),
+        "MODEL_DIMS": nearest_multiple(a.MODEL_DIMS * rung.share, 2),
+        "HIDDEN_DIMS": rung.scaled(a.HIDDEN_DIMS),
         "NUM_HEADS": heads,
         "NUM_KV_HEADS": min(groups or [heads], key=lambda n: abs(n - wanted_groups)),
         "DIMS_PER_HEAD": head_width,
-        "QUERY_SCALE_WIDTH": (shape.query_scale_width or 0) * head_width / shape.head_width,
+        **{name: value for kind in kinds for name, value in kind.scaled(rung).items()},
     }
-    return {name: value for name, value in size.items() if get(name)}
+    return {name: value for name, value in size.items() if spec.attributes.get(name)}
 
 
 def _sizes(spec: Spec, full: Figures) -> list[Iterator[Point]]:
     """Two families: fewer heads of the same width, which chips prefer, or narrower heads."""
-    shape = shape_of(spec)
-    unit = math.gcd(shape.heads, full.mesh.splits[Role.TENSOR] if full.mesh else 1)
+    a = Sizes(spec.values)
+    unit = math.gcd(a.heads, full.mesh.splits[Role.TENSOR] if full.mesh else 1)
     return [
-        (_size(spec, full, heads, shape.head_width) for heads in range(unit, shape.heads, unit)),
-        (_size(spec, full, shape.heads, width) for width in range(2, shape.head_width, 2)),
+        (_size(spec, full, heads, a.head_width) for heads in range(unit, a.heads, unit)),
+        (_size(spec, full, a.heads, width) for width in range(2, a.head_width, 2)),
     ]
 
 

@@ -7,6 +7,7 @@ import pytest
 from helpers import SPECS, invoke, invoke_json
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes
+from paxml_exps.catalog.layers.table import KINDS
 from paxml_exps.catalog.mesh import Role, declared_mesh
 from paxml_exps.catalog.optimizers import OPTIMIZERS
 
@@ -14,7 +15,11 @@ TINY, BIG = "C4SpmdGpt3Tiny", ("C4Spmd16BV6e64", "--target", "v6e-64")
 
 
 def test_each_annotation_takes_none_just_where_its_row_does():
-    for name, hint in typing.get_type_hints(Attributes).items():
+    hints = {
+        n: h for c in (Attributes, *KINDS.values()) for n, h in typing.get_type_hints(c).items()
+    }
+    for name in ATTRIBUTES:
+        hint = hints[name]
         assert (types.NoneType in typing.get_args(hint)) == ATTRIBUTES[name].type.accepts(None), (
             name
         )

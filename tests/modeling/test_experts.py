@@ -12,11 +12,11 @@ import pytest
 from jax import numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
+from paxml_exps.catalog.layers.expert_buffers import Buffers, buffers_for
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.experts.dispatch import Dispatch
 from paxml_exps.modeling.experts.products import Kernel, choose_kernel, grouped_product
 from paxml_exps.modeling.target_chip import TargetChip, tracing_for
-from paxml_exps.planning.expert_buffers import Buffers, buffers_for
 
 pytestmark = pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs Python 3.11")
 

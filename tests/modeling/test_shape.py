@@ -46,7 +46,7 @@ def test_the_shape_lists_the_real_weights(cls, more):
     listed = {
         prefix + weight.name: weight.sizes
         for weight in shape_of(experiment.spec()).weights
-        for prefix in [f"{i}." for i in range(weight.layers or 0)] or [""]
+        for prefix in [f"{i}." for i in weight.layers] or [""]
     }
     assert listed == {name: array.shape for name, array in real.items()}
 

@@ -8,11 +8,11 @@ import pytest
 from helpers import TINY, make
 from praxis import base_layer, py_utils
 
+from paxml_exps.catalog.layers import expert_buffers
 from paxml_exps.modeling import experts, flash
 from paxml_exps.modeling.experts.products import Kernel
 from paxml_exps.modeling.optimizers.stacks import stacks_of
 from paxml_exps.params import today
-from paxml_exps.planning import expert_buffers
 from paxml_exps.recipes import configs
 
 pytestmark = pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs Python 3.11")

@@ -1,7 +1,7 @@
 """Every attribute that the recipes read: one row each, with all that is true of it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from paxml_exps.catalog.attributes import data, layout, optimizer, run
@@ -9,7 +9,7 @@ from paxml_exps.catalog.attributes.optimizer import COSINE as COSINE
 from paxml_exps.catalog.attributes.optimizer import EXPONENTIAL as EXPONENTIAL
 from paxml_exps.catalog.attributes.optimizer import FLAT as FLAT
 from paxml_exps.catalog.attributes.optimizer import LINEAR as LINEAR
-from paxml_exps.catalog.layers import shared_rows
+from paxml_exps.catalog.layers import shared_rows, table
 from paxml_exps.catalog.layers.shared_rows import ACTIVATIONS as ACTIVATIONS
 from paxml_exps.catalog.layers.shared_rows import DTYPES as DTYPES
 from paxml_exps.catalog.layers.shared_rows import MODELS as MODELS
@@ -32,15 +32,28 @@ class Attributes(
     run.Hosts,
     run.Reporting,
 ):
-    """The type of an experiment's plain values. Each experiment has only some of them."""
+    """The type of an experiment's plain values. Each experiment has only some of them.
+
+    The attributes of a kind of layer are not among them. An instance of that kind reads those.
+    """
 
 
-ATTRIBUTES: dict[str, Attribute] = {
-    name: dataclasses.replace(found, group=group.__doc__ or "")
-    for group in Attributes.__bases__
-    for name, found in vars(group).items()
-    if isinstance(found, Attribute)
-}
+def _all_rows() -> Iterator[Attribute]:
+    for group in Attributes.__bases__:
+        for found in vars(group).values():
+            if isinstance(found, Attribute):
+                if found is vars(shared_rows.Model)["RELATIVE_BIAS"]:  # the rare ones come last
+                    yield from _rows_of_kinds()
+                yield dataclasses.replace(found, group=group.__doc__ or "")
+
+
+def _rows_of_kinds() -> Iterator[Attribute]:
+    for kind in table.KINDS.values():
+        for found in kind.rows().values():
+            yield dataclasses.replace(found, group="Model", family=kind.FAMILY)
+
+
+ATTRIBUTES: dict[str, Attribute] = {row.name: row for row in _all_rows()}
 
 
 def names_with(fact: Fact) -> tuple[str, ...]:
@@ -48,7 +61,7 @@ def names_with(fact: Fact) -> tuple[str, ...]:
 
 
 def rows_in(*parts: str) -> dict[str, Attribute]:
-    """Those whose field is in one of these parts of a config."""
+    """The rows whose field is in one of these parts of a config."""
     return {name: row for name, row in ATTRIBUTES.items() if row.part in parts}
 
 

@@ -52,9 +52,9 @@ _ROUNDS: tuple[tuple[Rule, ...], ...] = (
     (
         layout.microbatches,
         layout.padding,
-        layout.split_axes,
-        model.experts,
-        model.windows,
+        layout.sequence_axis,
+        model.kinds,
+        model.stages_alike,
         optimizer.schedule_order,
     ),
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paxml_exps.catalog.mesh import Mesh, batch_on, mesh_attribute
+from paxml_exps.catalog.shape import has_experts
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, error
 
@@ -14,7 +15,7 @@ def overrides_for(spec: Spec, mesh: Mesh, devices: int) -> dict[str, Any]:
     """Settings that run the same model, data parallel, on one slice of `devices`."""
     a = spec.values
     # Experts' weights are not padded.
-    axis = "replica" if spec.attributes.get("NUM_EXPERTS") and a.MODEL_DIMS % devices else "data"
+    axis = "replica" if has_experts(spec) and a.MODEL_DIMS % devices else "data"
     changes: dict[str, Any] = {
         mesh_attribute(a): mesh.written([devices if each == axis else 1 for each in mesh.axes])
     }

@@ -119,7 +119,7 @@ def _why_idle(spec: Spec, name: str) -> str | None:
     switches = [switch for switch in ATTRIBUTES[name].needs if switch in values]
     if switches and all(_is_off(switch, values[switch]) for switch in switches):
         return f"{switches[0]} is {values[switches[0]]}. Set that too, or remove {name}"
-    if name == "BALANCE_PASSES_APART" and accumulation_steps(spec.values) == 1:
+    if Fact.OF_ACCUMULATION in ATTRIBUTES[name].facts and accumulation_steps(spec.values) == 1:
         return "GRADIENT_ACCUMULATION_STEPS is 1. Remove it"
     if name == "TRAINING_OPTIMIZED_SHARDING" and spec.has(Trait.MLP):
         return "it concerns transformers. Remove it"

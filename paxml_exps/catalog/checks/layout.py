@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import mesh as meshes
 from paxml_exps.catalog.attributes import Attributes, lenient
+from paxml_exps.catalog.layers.shared_rows import Sizes
 from paxml_exps.catalog.mesh import Role
-from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import (
     Finding,
@@ -15,6 +15,7 @@ from paxml_exps.catalog.terms.finding import (
     error,
     multiples_near,
     neighbours,
+    unless_multiple,
     warning,
 )
 from paxml_exps.catalog.terms.value_types import MOST_DEVICES, MOST_SEQUENCES
@@ -176,7 +177,7 @@ def microbatches(spec: Spec) -> Iterator[Finding]:
 def _fitting(a: Attributes, name: str, value: int, size: int) -> list[str]:
     """Nearby values that an axis of `size` divides, and that leave the heads whole."""
     also = " with DIMS_PER_HEAD=None" if a.NUM_HEADS and a.DIMS_PER_HEAD else ""
-    heads = Shape.of(a).heads
+    heads = Sizes(a).heads
     if name == "NUM_HEADS":
         also = " with DIMS_PER_HEAD=None" if a.DIMS_PER_HEAD else ""
         unit = math.lcm(size, getattr(a, "NUM_KV_HEADS", None) or 1)
@@ -190,31 +191,13 @@ def _fitting(a: Attributes, name: str, value: int, size: int) -> list[str]:
     return [f"{name}={either(options)}{also}"] if options else []
 
 
-def split_axes(spec: Spec) -> Iterator[Finding]:
-    """Experts and the sequence are split by hand, so nothing is padded for them."""
+def sequence_axis(spec: Spec) -> Iterator[Finding]:
+    """The sequence is split by hand, so nothing is padded for it."""
     a = lenient(spec.values)
     if not spec.has(Trait.SPMD) or (mesh := meshes.declared_mesh(spec.values)) is None:
         return
-    parts, groups = mesh.splits[Role.SEQUENCE], mesh.splits[Role.EXPERTS]
-    if groups > 1 and not a.NUM_EXPERTS:
-        yield error(
-            "ICI_MESH_SHAPE", "The mesh has an expert axis, but NUM_EXPERTS is not set. Use data."
-        )
-    whole = [("MAX_SEQ_LEN", parts, "sequence axis")]
-    if a.NUM_EXPERTS:
-        whole += [
-            ("NUM_EXPERTS", groups, "expert axis"),
-            ("HIDDEN_DIMS", mesh.splits[Role.TENSOR], "mdl axis"),
-            ("MODEL_DIMS", mesh.splits[Role.WEIGHTS] // groups, "data and sequence axes"),
-        ]
-    for name, size, axis in whole:
-        if (value := getattr(a, name) or 0) % size:
-            yield error(
-                name,
-                f"{name} ({value}) is no multiple of the mesh's {axis} ({size}). Use "
-                f"{name}={either(multiples_near(value, size))}, or a size of "
-                f"{either(divisors_near(size, value))} there.",
-            )
+    parts = mesh.splits[Role.SEQUENCE]
+    yield from unless_multiple("MAX_SEQ_LEN", a.MAX_SEQ_LEN or 0, parts, "sequence axis")
     if parts > 1 and a.ATTENTION != "flash":
         yield warning(
             "ATTENTION",
@@ -228,7 +211,7 @@ def padding(spec: Spec) -> Iterator[Finding]:
     if not spec.has(Trait.SPMD) or (mesh := meshes.declared_mesh(a)) is None:
         return
     split = [
-        ("NUM_HEADS", Shape.of(a).heads, "mdl"),
+        ("NUM_HEADS", Sizes(a).heads, "mdl"),
         ("NUM_KV_HEADS", spec.has(Trait.LLAMA) and (a.NUM_KV_HEADS or 0), "mdl"),
         ("VOCAB_SIZE", a.VOCAB_SIZE, "mdl"),
         ("HIDDEN_DIMS", a.HIDDEN_DIMS, "mdl"),

@@ -1,10 +1,14 @@
 """Rules about the model's own shape."""
 
+import types
 from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import lenient
-from paxml_exps.catalog.shape import Shape
+from paxml_exps.catalog.layers import repeats, table
+from paxml_exps.catalog.layers.kind import Surroundings
+from paxml_exps.catalog.layers.shared_rows import Sizes
+from paxml_exps.catalog.mesh import Role, declared_mesh
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import (
     Finding,
@@ -50,17 +54,17 @@ def heads(spec: Spec) -> Iterator[Finding]:
             f"Use {name}={either(divisors_near(value, width))}, "
             f"or MODEL_DIMS={either(multiples_near(width, value))}.",
         )
-    elif spec.has(Trait.SPMD) and a.USE_ROTARY_POSITION_EMB and width // Shape.of(a).heads % 2:
+    elif spec.has(Trait.SPMD) and a.USE_ROTARY_POSITION_EMB and width // Sizes(a).heads % 2:
         yield error(
             "USE_ROTARY_POSITION_EMB",
-            f"USE_ROTARY_POSITION_EMB needs heads of even width, not {width // Shape.of(a).heads}. "
-            f"Use MODEL_DIMS={width + Shape.of(a).heads}.",
+            f"USE_ROTARY_POSITION_EMB needs heads of even width, not {width // Sizes(a).heads}. "
+            f"Use MODEL_DIMS={width + Sizes(a).heads}.",
         )
 
 
 def key_heads(spec: Spec) -> Iterator[Finding]:
     a = spec.values
-    if not spec.has(Trait.LLAMA) or a.NUM_KV_HEADS in (None, count := Shape.of(a).heads):
+    if not spec.has(Trait.LLAMA) or a.NUM_KV_HEADS in (None, count := Sizes(a).heads):
         return
     if count % a.NUM_KV_HEADS:
         yield error(
@@ -77,48 +81,40 @@ def key_heads(spec: Spec) -> Iterator[Finding]:
             )
 
 
-def experts(spec: Spec) -> Iterator[Finding]:
-    a = spec.values
-    if not (spec.has(Trait.LLAMA) and a.NUM_EXPERTS):
+def kinds(spec: Spec) -> Iterator[Finding]:
+    """The checks of each kind of layer. It sees its attributes only if the recipe has it."""
+    if not spec.has(Trait.TRANSFORMER):
         return
-    if a.EXPERTS_PER_TOKEN > a.NUM_EXPERTS:
-        yield error(
-            "EXPERTS_PER_TOKEN",
-            f"EXPERTS_PER_TOKEN ({a.EXPERTS_PER_TOKEN}) is over NUM_EXPERTS ({a.NUM_EXPERTS}). "
-            f"Use EXPERTS_PER_TOKEN={min(a.NUM_EXPERTS, 2)}.",
-        )
-    elif a.EXPERTS_PER_TOKEN == 1 < a.NUM_EXPERTS and a.NORMALIZE_ROUTING:
-        yield warning(
-            "NORMALIZE_ROUTING",
-            "With one expert for each token, NORMALIZE_ROUTING makes its probability 1, so the "
-            "router learns only from BALANCE_LOSS. Use NORMALIZE_ROUTING=False.",
-        )
-    if spec.has(Trait.PIPELINE):
-        yield error("NUM_EXPERTS", "Experts cannot run in a pipeline. Use the mesh's expert axis.")
-    if a.USE_FP8:
-        yield error("USE_FP8", "The experts' products have no FP8 form. Use USE_FP8=False.")
+    mesh = declared_mesh(spec.values) if spec.has(Trait.SPMD) else None
+    splits = mesh.splits if mesh else dict.fromkeys(Role, 1)
+    around = Surroundings(splits, is_pipelined=spec.has(Trait.PIPELINE))
+    foreign = {n for kind in table.KINDS.values() if not spec.has(kind.FAMILY) for n in kind.rows()}
+    a = types.SimpleNamespace(**{n: v for n, v in vars(spec.values).items() if n not in foreign})
+    measured = spec.built.measured if spec.built else {}
+    for name, kind in table.KINDS.items():
+        yield from kind(a, measured.get(name)).check(around)
 
 
-def windows(spec: Spec) -> Iterator[Finding]:
-    a = spec.values
-    if not (spec.has(Trait.LLAMA) and a.SLIDING_WINDOW):
+def stages_alike(spec: Spec) -> Iterator[Finding]:
+    """Praxis runs one stage's code on all of them."""
+    if not spec.has(Trait.PIPELINE):
         return
-    shape = Shape.of(a)
-    if not any(shape.windows):
-        yield warning(
-            "SLIDING_WINDOW",
-            f"SLIDING_WINDOW has no effect: WINDOW_PATTERN ({a.WINDOW_PATTERN}) makes none of the "
-            f"{a.NUM_LAYERS} layers local. Put an L in it.",
-        )
-    if (
-        spec.has(Trait.PIPELINE)
-        and (each := a.NUM_LAYERS // (a.NUM_STAGES * a.CIRCULAR_REPEAT)) % shape.period
-    ):
-        yield error(
-            "WINDOW_PATTERN",
-            f"A pipeline's stages must be alike, but each has {each} layers, and the windows "
-            f"repeat every {shape.period}. Use a pattern whose length divides {each}.",
-        )
+    a = spec.values
+    each = a.NUM_LAYERS // (a.NUM_STAGES * a.CIRCULAR_REPEAT)
+    for kind in table.chosen_by(a, spec.traits):
+        if each % (period := repeats.period(kind.variants())):
+            yield error(
+                kind.VARIES_BY,
+                f"A pipeline's stages must be alike, but each has {each} layers, and those of "
+                f"{kind.VARIES_BY} repeat every {period}. Use a pattern whose length divides "
+                f"{each}, or no pipeline.",
+            )
+        elif not a.USE_REPEATED_LAYER and (kind.PER_LAYER or len(kind.pattern()) > 1):
+            yield error(
+                "USE_REPEATED_LAYER",
+                f"Praxis's pipeline takes the stack that {kind.VARIES_BY} needs only inside a "
+                "scan. Use USE_REPEATED_LAYER=True.",
+            )
 
 
 def positions(spec: Spec) -> Iterator[Finding]:

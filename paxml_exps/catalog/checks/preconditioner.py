@@ -14,8 +14,9 @@ def coverage(spec: Spec) -> Iterator[Finding]:
     if (optimizer := descriptor_of(a)) is None or (rule := optimizer.limit) is None:
         return
     shape, name = shape_of(spec), rule.attribute
-    longest = {matrix: max(rule.sides(a, matrix.sides), default=0) for matrix in shape.matrices}
-    limit, needed = getattr(a, name), max(longest[matrix] for matrix in shape.layer_matrices)
+    longest = {w: max(rule.sides(a, w.sides), default=0) for w in shape.trained_matrices}
+    limit = getattr(a, name)
+    needed = max((side for matrix, side in longest.items() if matrix.layers), default=0)
     if needed <= limit:
         return
     within = sum(matrix.count for matrix, side in longest.items() if side <= limit)

@@ -1,1 +1,1 @@
-"""The kinds of attention, feed-forward block and norm. `table.py` lists them."""
+"""A model as a list of layers. `table.py` names the kinds in `kinds/` that make them up."""

@@ -1,10 +1,6 @@
 """The attributes of the model that belong to no single kind of layer."""
 
-import re
-from typing import Any
-
-from paxml_exps.catalog.terms import rope
-from paxml_exps.catalog.terms.rows import Fact, row
+from paxml_exps.catalog.terms.rows import Fact, View, row
 from paxml_exps.catalog.terms.traits import Trait
 from paxml_exps.catalog.terms.value_types import (
     BOOL,
@@ -21,6 +17,7 @@ from paxml_exps.catalog.terms.value_types import (
     one_of,
 )
 
+PAX_NORM_EPSILON = 1e-6
 DTYPES = one_of("float32", "bfloat16", "float16")
 STORED_DTYPES = one_of("float32", "bfloat16")
 MODELS = class_among("LanguageModel")
@@ -48,20 +45,6 @@ _OFFLOADED = Type(
         and 0 < len(value) == len(set(value))
     ),
 )
-
-_LONGEST_PATTERN = 1024
-_PATTERN = Type(
-    "a word of the letters L (local) and G (global), such as LLLLLG",
-    lambda value: (
-        isinstance(value, str) and bool(re.fullmatch(f"[LG]{{1,{_LONGEST_PATTERN}}}", value))
-    ),
-    is_text=True,
-)
-_ROPE_SCALING = Type(rope.DESCRIPTION, rope.is_scaling)
-
-
-def _of_llama(type_: Type, meaning: str, field: str, *facts: Fact, **more: Any) -> Any:
-    return row(type_, meaning, *facts, field=field, family=Trait.LLAMA, **more)
 
 
 class Model:
@@ -153,74 +136,6 @@ class Model:
         needs="USE_ROTARY_POSITION_EMB",
         field="attention.rotary_position_emb_tpl.max_timescale",
     )
-    ROPE_SCALING: dict[str, Any] | None = _of_llama(
-        _ROPE_SCALING.or_none(),
-        "Stretches them for longer sequences, with transformers' keys.",
-        "attention.rope_scaling",
-        needs="USE_ROTARY_POSITION_EMB",
-    )
-    SLIDING_WINDOW: int | None = _of_llama(
-        SIZE.or_none(),
-        "Tokens that a token sees in a local layer, itself among them.",
-        "attention.window",
-    )
-    WINDOW_PATTERN: str = _of_llama(
-        _PATTERN,
-        "Which layers are local. It repeats over the layers.",
-        "stack.window_pattern",
-        needs="SLIDING_WINDOW",
-        default="L",
-        wiring="windows.add_pattern",
-    )
-    LOCAL_ROPE_THETA: float | None = _of_llama(
-        POSITIVE.or_none(),
-        "The base in local layers, which are then not stretched.",
-        "attention.local_rope_theta",
-        needs="SLIDING_WINDOW",
-    )
-    QUERY_SCALE_WIDTH: float | None = _of_llama(
-        POSITIVE.or_none(),
-        "Logits are divided by its root. None: a head's width.",
-        "attention.query_scale_width",
-    )
-    NUM_EXPERTS: int | None = _of_llama(
-        COUNT.up_to(4096).or_none(),
-        "Feed-forward blocks of HIDDEN_DIMS in each layer. None: one, and no router.",
-        "block.num_experts",
-        Fact.SHAPES,
-        wiring="experts.add_to",
-    )
-    EXPERTS_PER_TOKEN: int = _of_llama(
-        COUNT.up_to(4096),
-        "Those that the router gives each token to.",
-        "block.experts_per_token",
-        needs="NUM_EXPERTS",
-        default=2,
-    )
-    NORMALIZE_ROUTING: bool = _of_llama(
-        BOOL,
-        "Scale the chosen experts' probabilities to a sum of 1.",
-        "block.normalizes_routing",
-        needs="NUM_EXPERTS",
-        default=True,
-    )
-    BALANCE_LOSS: float = _of_llama(
-        NON_NEGATIVE,
-        "Weight of the loss that evens out the experts' loads.",
-        "block.balance_weight",
-        Fact.SAME_SCORES,
-        needs="NUM_EXPERTS",
-        default=0.01,
-    )
-    BALANCE_PASSES_APART: bool = row(
-        BOOL,
-        "Even out the loads of each pass of an accumulated step, which is faster.",
-        Fact.SAME_SCORES,
-        needs="NUM_EXPERTS",
-        family=Trait.LLAMA,
-        default=False,
-        formerly=True,
-    )
     RELATIVE_BIAS: bool = row(BOOL, "T5's relative position bias in attention.", Fact.SHAPES)
     REL_POS_EMB_DIM: int | None = row(
         SIZE.or_none(), "Width of Transformer-XL's relative embeddings.", Fact.SHAPES
@@ -299,3 +214,28 @@ class Memory:
     REPEAT_PREFIX_SEP: str = row(
         TEXT, "Separator in checkpoints' names for scanned layers.", Fact.ARRANGEMENT
     )
+
+
+class Sizes(View, Model, Memory):
+    """The model's attributes, with the sizes that they leave to be worked out."""
+
+    @property
+    def heads(self) -> int:
+        return self.NUM_HEADS or self.MODEL_DIMS // (self.DIMS_PER_HEAD or 1)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.NUM_KV_HEADS or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.DIMS_PER_HEAD or self.MODEL_DIMS // self.heads
+
+    @property
+    def has_own_head_width(self) -> bool:
+        """Whether the heads together are wider or narrower than the model."""
+        return self.heads * self.head_width != self.MODEL_DIMS
+
+    @property
+    def epsilon(self) -> float:
+        return PAX_NORM_EPSILON if self.LAYERNORM_EPSILON is None else self.LAYERNORM_EPSILON

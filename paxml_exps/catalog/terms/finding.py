@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from paxml_exps.errors import InputError
 
@@ -77,3 +77,14 @@ def multiples_near(value: int, unit: int) -> list[int]:
 
 def either(values: Iterable[object]) -> str:
     return " or ".join(map(str, values))
+
+
+def unless_multiple(name: str, value: int, size: int, axes: str) -> Iterator[Finding]:
+    """An error if the mesh's `axes` of this size do not divide a dimension that is never padded."""
+    if value % size:
+        yield error(
+            name,
+            f"{name} ({value}) is no multiple of the mesh's {axes} ({size}). Use "
+            f"{name}={either(multiples_near(value, size))}, or a size of "
+            f"{either(divisors_near(size, value))} there.",
+        )

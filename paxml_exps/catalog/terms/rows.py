@@ -17,7 +17,15 @@ class Fact(enum.Enum):
     REAL_RUN = "A miniature turns it off."
     ZERO_IS_DEFAULT_UPSTREAM = "Pax's own classes replace 0 by a default."
     FREE = "It cannot change what a run learns, so a run may change it between starts."
+    OF_ACCUMULATION = "If it is on, the passes that a step is divided into change its result."
     GOLDEN = "Golden files list it even at its default."
+
+
+class View:
+    """An instance of a class with rows gives an experiment's values, or else the rows' defaults."""
+
+    def __init__(self, experiment: object) -> None:
+        self.experiment = experiment
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +50,14 @@ class Attribute:
     family: Trait | None = None
     default: Any = None
     wiring: str | None = None
-    formerly: Any = ...
+    formerly: object = ...
+    name: str = ""
+
+    def __set_name__(self, owner: object, name: str) -> None:
+        object.__setattr__(self, "name", name)
+
+    def __get__(self, view: "View | None", owner: object) -> object:
+        return self if view is None else getattr(view.experiment, self.name, self.default)
 
     @property
     def part(self) -> str | None:
@@ -55,5 +70,5 @@ class Attribute:
 
 
 def row(type_: Type, meaning: str, *facts: Fact, needs: str = "", **more: Any) -> Any:
-    """For a field of a group's class. `needs` lists attributes, with spaces between them."""
+    """Makes the row for a field of a group's class. `needs` lists attributes, with spaces."""
     return Attribute("", type_, meaning, frozenset(facts), tuple(needs.split()), **more)

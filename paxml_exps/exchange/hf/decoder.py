@@ -5,9 +5,12 @@ import functools
 import itertools
 import types
 from collections.abc import Mapping
+from typing import cast
 
 from paxml_exps.catalog import index
 from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes, is_left_alone, lenient
+from paxml_exps.catalog.layers.kinds.experts import Experts
+from paxml_exps.catalog.layers.kinds.grouped_attention import GroupedAttention
 from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import Trait
 
@@ -33,6 +36,10 @@ _UNLESS_GIVEN = {
     "NORM_POLICY": "pre",
     "KEEP_PRECISION": True,
 }
+
+
+class _Values(Attributes, GroupedAttention, Experts):
+    """The attributes that many families read. `SomeKind(decoder.values)` reads another kind's."""
 
 
 def shortest_pattern(letters: str) -> str:
@@ -97,10 +104,10 @@ class Decoder:
         }
 
     @functools.cached_property
-    def values(self) -> Attributes:
+    def values(self) -> _Values:
         """The attributes with their types. One that is not stated has its row's default."""
         given = {**self.attributes, "MAX_SEQ_LEN": self.positions}
-        return lenient(types.SimpleNamespace(**given))
+        return cast(_Values, lenient(types.SimpleNamespace(**given)))
 
     @property
     def is_llama(self) -> bool:
@@ -132,6 +139,6 @@ class Decoder:
         values = types.SimpleNamespace(**{**base.attributes, **self.attributes})
         return {
             (layer, weight.name): weight.sizes
-            for weight in Shape.of(lenient(values), base.traits).weights
-            for layer in list[int | None](range(weight.layers or 0)) or [None]
+            for weight in Shape.of(values, base.traits).weights
+            for layer in list[int | None](weight.layers) or [None]
         }

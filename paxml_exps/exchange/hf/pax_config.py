@@ -20,6 +20,7 @@ from paxml_exps.exchange.hf.families import FAMILIES
 from paxml_exps.exchange.hf.mapping.family import EXACT_GELU, Values
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.modeling import precise
+from paxml_exps.modeling.stacking.mixed import Scans
 from paxml_exps.params import c4, smol
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.variants import variant
@@ -88,6 +89,7 @@ def _require_praxis_stack(stack: pax_fiddle.Config) -> None:
     inner = {
         layers.PipelinedTransformer: "pipeline_stage",
         layers.StackedTransformerRepeated: "block",
+        Scans: "block",
     }
     if stack.cls in inner:
         _require_praxis_stack(getattr(stack, inner[stack.cls]))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_exps.catalog.shape import PAX_NORM_EPSILON, shape_of
+from paxml_exps.catalog.layers.shared_rows import PAX_NORM_EPSILON, Sizes
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.megatron.translation import Translation
@@ -51,11 +51,11 @@ def _is_upstream_gpt3(t: Translation) -> bool:
 
 
 def add_dimensions(t: Translation) -> None:
-    """What the layout is checked against."""
-    heads = shape_of(t.spec).heads
-    if (shape := shape_of(t.spec)).heads * shape.head_width != shape.width:
+    """Adds the sizes that the layout is checked against."""
+    heads = (sizes := Sizes(t.spec.values)).heads
+    if sizes.has_own_head_width:
         raise InputError(
-            f"The script for Megatron cannot express DIMS_PER_HEAD={shape.head_width}, which is "
+            f"The script for Megatron cannot express DIMS_PER_HEAD={sizes.head_width}, which is "
             "not MODEL_DIMS / NUM_HEADS. To export another model, add --set DIMS_PER_HEAD=None"
         )
     groups = t.read("NUM_KV_HEADS") or heads
@@ -197,6 +197,6 @@ def _memory(t: Translation) -> None:
 
 
 def add_layers(t: Translation) -> None:
-    """After the layout, which pads the vocabulary."""
+    """Call this after the layout is added, since that pads the vocabulary."""
     for part in (_positions, _blocks, _biases, _embeddings, _randomness, _precision, _memory):
         part(t)

@@ -9,17 +9,22 @@ from typing import Any
 
 import fiddle as fdl
 import jax
+from fiddle import selectors
 from flax import linen as nn
 from jax import numpy as jnp
 from jax.sharding import PartitionSpec
-from praxis import base_layer, layers
+from praxis import base_layer, layers, pax_fiddle
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.layers.kinds import experts as catalog
+from paxml_exps.catalog.shape import Shape
 from paxml_exps.errors import InputError
-from paxml_exps.modeling.balancing import BALANCE, Routing
+from paxml_exps.modeling.accumulation import AccumulatedGradient
+from paxml_exps.modeling.balancing import BALANCE, BalancedGradient, Routing
 from paxml_exps.modeling.experts.dispatch import Dispatch
 from paxml_exps.modeling.experts.products import choose_kernel
 from paxml_exps.modeling.flash import padded, shard_count
+from paxml_exps.modeling.kinds import Parts
 from paxml_exps.modeling.meshes import current_mesh, named_axes
 
 _AXIS = "expert"
@@ -35,9 +40,11 @@ class Experts(layers.TransformerFeedForward):
     """Praxis's block with its norms and its residual, around experts that have no biases.
 
     Attributes:
-        balance_weight: Of the balancing loss, which is 1 where all loads are equal.
+        balance_weight: The weight of the balancing loss, which is 1 where all loads are equal.
         model_layers: That loss is the mean over so many layers.
     """
+
+    DEPENDS_ON = catalog.Experts.DEPENDS_ON
 
     num_experts: int = 1
     experts_per_token: int = ATTRIBUTES["EXPERTS_PER_TOKEN"].default
@@ -144,6 +151,16 @@ class Experts(layers.TransformerFeedForward):
         return sharded([padded(array, 0, rows) for array in routed], weights)[: len(inputs)]
 
 
-def add_to(block: Any, experiment: Any) -> None:
-    fdl.update_callable(block, Experts)
-    block.set(num_experts=experiment.NUM_EXPERTS, model_layers=experiment.NUM_LAYERS)
+def edit_template(parts: Parts, kind: catalog.Experts) -> None:
+    built = Shape.of(kind.experiment).layers
+    fdl.update_callable(parts["block"], Experts)
+    parts["block"].model_layers = sum(isinstance(each.block, catalog.ExpertBlock) for each in built)
+
+
+def edit_task(task_p: pax_fiddle.Config, kind: catalog.Experts) -> None:
+    """Under accumulation, the balancing loss needs the loads of the whole batch."""
+    gradient = task_p.train.learner.stochastic_gradient
+    is_accumulated = gradient is not None and fdl.get_callable(gradient) is AccumulatedGradient
+    if is_accumulated and any(True for _ in selectors.select(task_p.model, Experts)):
+        fdl.update_callable(gradient, BalancedGradient)
+        gradient.each_pass = kind.BALANCE_PASSES_APART

@@ -13,8 +13,8 @@ import jax
 from jax import numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from paxml_exps.catalog.layers.expert_buffers import Buffers, buffers_for
 from paxml_exps.modeling.experts.products import Kernel, grouped_product
-from paxml_exps.planning.expert_buffers import Buffers, buffers_for
 
 
 class _Inputs(NamedTuple):

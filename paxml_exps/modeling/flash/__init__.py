@@ -15,11 +15,11 @@ from jax import numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from paxml_exps.modeling.flash.common import SAVED_AS, balanced_order
 from paxml_exps.modeling.target_chip import TargetChip
 
 Axes = str | tuple[str, ...] | None
 
-SAVED_AS = "context"  # the name that Praxis's checkpoint policies know attention's output by
 TPU_LANES = 128
 _QUERY_BLOCK = 256
 _QUERY_RUNS = 4  # each is compiled by itself. Four leave 5/8 of the logits, where half are visible
@@ -145,17 +145,6 @@ _KERNELS: dict[Kernel, Any] = {
 def shard_count(mesh: Mesh, axes: Axes) -> int:
     names = (axes,) if isinstance(axes, str) else axes or ()
     return math.prod(mesh.shape[name] for name in names)
-
-
-def balanced_order(length: int, parts: int) -> np.ndarray:
-    """The places of the queries that each of `parts` devices takes, one device after another.
-
-    The sequence is cut into twice as many runs, and each device takes an early and a late one. So
-    all have the same work under a causal mask.
-    """
-    runs = np.arange(length).reshape(2 * parts, -1) if parts > 1 else np.arange(length)[None]
-    pairs = (sorted({part, len(runs) - 1 - part}, key=lambda run: run % 2) for part in range(parts))
-    return np.concatenate([runs[pair].ravel() for pair in pairs])
 
 
 def _swap_runs(array: jax.Array, axis: Axes, parts: int, *, back: bool = False) -> jax.Array:

@@ -14,7 +14,7 @@ from jax import numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as pallas
 
 from paxml_exps.modeling import target_chip
-from paxml_exps.modeling.flash import SAVED_AS, balanced_order
+from paxml_exps.modeling.flash.common import SAVED_AS, balanced_order
 from paxml_exps.planning.program import attention_blocks
 
 Places = TypeVar("Places", np.ndarray, jax.Array)

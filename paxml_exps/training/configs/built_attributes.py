@@ -14,6 +14,7 @@ from paxml_exps.catalog.attributes import ATTRIBUTES, rows_in
 from paxml_exps.catalog.checks import settings
 from paxml_exps.catalog.describe import describe, plain
 from paxml_exps.catalog.figures import schedule_of
+from paxml_exps.catalog.layers import table
 from paxml_exps.catalog.mesh import (
     Mesh,
     accumulation_steps,
@@ -28,8 +29,9 @@ from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
 from paxml_exps.errors import InputError
-from paxml_exps.modeling import offload
+from paxml_exps.modeling import kinds, offload
 from paxml_exps.modeling.attention import FlashAttention
+from paxml_exps.modeling.stacking.mixed import MixedStack
 from paxml_exps.training.configs import config_parts
 from paxml_exps.training.configs.config_facts import real_mesh, real_schedule
 from paxml_exps.training.configs.config_parts import is_a, stack_of
@@ -61,8 +63,19 @@ def _layer_attributes(attention: Any, block: Any) -> dict[str, Any]:
     return found
 
 
+def _of_kinds(parts: kinds.Parts) -> dict[str, object]:
+    """The attributes of the kinds of layer that no field of the template shows."""
+    each_layer = (kind for kind in table.KINDS.values() if kind.PER_LAYER)
+    found = {name: row.default for kind in each_layer for name, row in kind.rows().items()}
+    if is_a(parts["stack"], MixedStack):
+        found |= parts["stack"].settings or {}
+    for _, read_back in kinds.having("read_back"):
+        found |= read_back(parts)
+    return found
+
+
 def model_attributes(task_p: Any) -> dict[str, Any]:
-    """Those that would build this language model. Empty for a model of another kind."""
+    """The attributes that would build this language model, or none for any other model."""
     pipeline, scan, stack = stack_of(task_p)
     if stack is None:
         return {}
@@ -95,7 +108,7 @@ def model_attributes(task_p: Any) -> dict[str, Any]:
         found |= _layer_attributes(parts["attention"], parts["block"])
     rows = rows_in(*_OF_THE_MODEL)
     found |= {name: row.default for name, row in rows.items() if row.is_optional}
-    return plain(found | config_parts.read(parts, rows))
+    return plain(found | config_parts.read(parts, rows) | _of_kinds(parts))
 
 
 def real_seq_len(input_p: Any) -> int | None:

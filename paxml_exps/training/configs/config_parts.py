@@ -38,7 +38,7 @@ def stack_of(task_p: Any) -> tuple[Any, Any, Any]:
 
 
 def parts_of(task_p: Any) -> dict[str, Any]:
-    """Those that it has."""
+    """The parts that this task has, by their names."""
     optimizer = getattr(task_p.train.learner, "optimizer", None)
     parts = {"train": task_p.train, "optimizer": optimizer}
     parts["adam"] = optimizer if is_a(optimizer, optimizers.Adam, Layerwise) else None

@@ -1,6 +1,5 @@
 """What a step's summaries say of a model's experts."""
 
-import re
 from collections.abc import Mapping
 from typing import TypedDict
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 
 from paxml_exps.modeling.balancing import BALANCE, LOAD
+from paxml_exps.modeling.stacking.numbering import in_order
 
 
 class Figures(TypedDict, total=False):
@@ -16,13 +16,15 @@ class Figures(TypedDict, total=False):
 
 
 def among(summaries: Mapping[str, jax.Array] | None) -> dict[str, list[jax.Array]]:
-    """Picks the experts' summaries, by name and in the order of a block's layers.
+    """Picks the experts' summaries, by name and in the order of the layers.
 
     They stay on the devices.
     """
 
-    def layer(key: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", key)]
+    def layer(key: str) -> list[list[int]]:
+        """A scan's repeat stands last in the key, but counts before the place in its block."""
+        stack, _, rest = key.partition("x_layers")
+        return [in_order(stack), in_order(rest)[::-1]]
 
     found = {
         name: [summaries[key] for key in sorted(summaries, key=layer) if f"/{name}_" in key]
@@ -33,13 +35,12 @@ def among(summaries: Mapping[str, jax.Array] | None) -> dict[str, list[jax.Array
 
 
 def figures(found: Mapping[str, list[jax.Array]]) -> Figures:
-    """Returns the figures for metrics.jsonl. A scan gives each layer of its block once a repeat."""
+    """Returns the figures for metrics.jsonl."""
     if not found:
         return {}
     local = jax.tree.map(lambda array: np.asarray(array.addressable_data(0)), dict(found))
-    loads = np.array(local[LOAD], np.float64)
-    by_layer = loads.reshape(len(loads), -1, loads.shape[-1]).swapaxes(0, 1)
+    loads = np.array([load.ravel() for load in local[LOAD]], np.float64)
     return {
         "balance_loss": float(np.mean(local[BALANCE])),
-        "expert_load": by_layer.reshape(-1, loads.shape[-1]).round(5).tolist(),
+        "expert_load": loads.round(5).tolist(),
     }
