@@ -6,15 +6,18 @@ import dataclasses
 import pytest
 from helpers import ROOT, SPECS
 
-from paxml_exps.catalog import checks
+from paxml_exps.catalog import checks, figures, miniature
+from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.layers import repeats, table
 from paxml_exps.catalog.layers.kind import Kind
 from paxml_exps.catalog.layers.parts import Addition
 from paxml_exps.catalog.layers.weights import Weight, matrix
 from paxml_exps.catalog.mesh import Role
+from paxml_exps.catalog.shape import shape_of
 from paxml_exps.planning.estimate import estimate
 from paxml_exps.planning.hardware import parse_target
 from paxml_exps.planning.workload import workload_of
+from paxml_exps.sweeps import ladder
 
 # These state experiments, build one kind each, or map kinds to Hugging Face's names.
 MAY_NAME_KINDS = ("catalog/layers/kinds/", "params/", "modeling/", "exchange/hf/")
@@ -152,7 +155,47 @@ def test_a_pipeline_whose_stages_would_differ_is_an_error(add_kind):
     spec = SPECS["C4SpmdPipelineGpt3SmallAdam8Replicas"]
     spec = spec.overridden({"NUM_LAYERS": 4 * spec.values.NUM_STAGES * spec.values.CIRCULAR_REPEAT})
     add_kind(widening(2, 1))
+    unrolled, spec = (spec.overridden({"USE_REPEATED_LAYER": scans}) for scans in (False, True))
     assert not checks.errors_in(checks.check(spec))
+    assert "Use USE_REPEATED_LAYER=True" in checks.check(unrolled)[0].message
     add_kind(widening(2, *[1] * 7))
     (found,) = checks.errors_in(checks.check(spec))
     assert "each has 4 layers, and those of WIDENED repeat every 8" in found.message
+
+
+DENSE = {"DENSE_LAYERS": 3, "DENSE_HIDDEN_DIMS": 6144}
+
+
+def test_dense_layers_take_the_place_of_experts_in_every_figure():
+    spec = SPECS["Qwen3Moe30B"]
+    before, after = figures.derive(spec), figures.derive(spec.overridden(DENSE))
+    dense, expert, router = 3 * 2048 * 6144, 3 * 2048 * 768, 2048 * 128
+    assert after.params - before.params == 3 * (dense - 128 * expert - router)
+    assert after.active_params - before.active_params == 3 * (dense - 8 * expert - router)
+    assert after.flops_per_token - before.flops_per_token == -6 * 3 * router
+    mesh = {"ICI_MESH_SHAPE": {"data": 8, "expert": 8}}
+    plans = [planned("Qwen3Moe30B", "v5p-128", **mesh, **more) for more in ({}, DENSE)]
+    assert plans[1].hbm_parts["weights"] < plans[0].hbm_parts["weights"]
+    assert plans[1].step_seconds < plans[0].step_seconds
+
+
+def test_a_miniature_and_the_rungs_of_a_ladder_keep_dense_layers():
+    spec = SPECS["Qwen3Moe30B"].overridden(DENSE)
+    small = spec.overridden(miniature.shrink(spec, with_data=False))
+    assert [count for _, count in shape_of(small).groups] == [1, 2]
+    for rung in ladder.rungs_of(CheckedExperiment.by_formula(spec), None, None, None):
+        assert 1 <= rung["DENSE_LAYERS"] < rung["NUM_LAYERS"]
+        assert rung["DENSE_HIDDEN_DIMS"] == pytest.approx(3 * rung["MODEL_DIMS"], abs=64)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "said"),
+    [
+        ("Qwen3Moe30B", {"DENSE_LAYERS": 48}, "leaves none of the 48 layers with experts"),
+        ("Qwen3Moe30B", {"DENSE_HIDDEN_DIMS": 64}, "has no effect: DENSE_LAYERS is 0"),
+        ("Qwen3_8B", {"DENSE_LAYERS": 1}, "has no effect: NUM_EXPERTS is None"),
+        ("Qwen3Moe30B", DENSE | {"DENSE_HIDDEN_DIMS": 63, "ICI_MESH_SHAPE": [1, 1, 2]}, "pads it"),
+    ],
+)
+def test_dense_layers_are_checked(name, changes, said):
+    assert any(said in each.message for each in checks.check(SPECS[name].overridden(changes)))

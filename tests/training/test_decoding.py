@@ -62,6 +62,11 @@ KINDS = [
         is_quick=True,
     ),
     kind(
+        "a dense layer before experts, in two scans",
+        today.Qwen3Moe30B,
+        {**EXPERTS, "NUM_LAYERS": 3, "DENSE_LAYERS": 1, "DENSE_HIDDEN_DIMS": 24},
+    ),
+    kind(
         "expert and sequence axes",
         today.Mixtral8x7B,
         {**EXPERTS, **ON_FOUR, "NUM_LAYERS": 1, "ICI_MESH_SHAPE": {"expert": 2, "sequence": 2}},

@@ -15,6 +15,7 @@ _NAMES = (
     "fp8.Fp8",
     "grouped_attention.GroupedAttention",
     "experts.Experts",
+    "dense_layers.DenseLayers",
 )
 
 
