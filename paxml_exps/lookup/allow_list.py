@@ -75,5 +75,5 @@ def covers(module: str) -> bool:
 
 
 def leads_to_any(module: str) -> bool:
-    """Whether there is a reason to import it."""
+    """Tells whether there is a reason to import it."""
     return covers(module) or any(name.startswith(f"{module}.") for name in MODULES | MEMBERS)

@@ -61,7 +61,7 @@ def _size(spec: Spec, full: Figures, heads: int, head_width: int) -> Point:
 
 
 def _sizes(spec: Spec, full: Figures) -> list[Iterator[Point]]:
-    """Two families: fewer heads of the same width, which chips prefer, or narrower heads."""
+    """Tries two ways to shrink: fewer heads of one width, which chips prefer, or narrower ones."""
     a = Sizes(spec.values)
     unit = math.gcd(a.heads, full.mesh.splits[Role.TENSOR] if full.mesh else 1)
     return [
@@ -71,7 +71,7 @@ def _sizes(spec: Spec, full: Figures) -> list[Iterator[Point]]:
 
 
 def _shortened(spec: Spec, schedule: Schedule, share: float) -> Point:
-    """The same schedule, over that share of its steps."""
+    """Fits the same schedule into that share of its steps."""
     prefix = PREFIXES[spec.values.LR_SCHEDULE]
     warmup = math.ceil(schedule.warmup_steps * share)
     parts = {"WARMUP": warmup}
@@ -134,7 +134,7 @@ def _require_scalable(spec: Spec, full: Figures) -> None:
 def rungs_of(
     checked: CheckedExperiment, count: int | None, smallest: float | None, largest: float | None
 ) -> list[Point]:
-    """Their overrides, smallest first. The bounds are shares of the experiment's compute."""
+    """Returns the overrides of each rung, smallest first. The bounds are shares of its compute."""
     spec, full = checked.spec, checked.require_figures()
     count = RUNGS if count is None else count
     if not FEWEST_POINTS <= count <= _MOST_RUNGS:
