@@ -32,7 +32,7 @@ class CheckedExperiment:
         return cls(spec, figures.derive(spec) if builds else None, checks.check(spec))
 
     def with_epochs_counted(self) -> "CheckedExperiment":
-        """With the steps that NUM_TRAIN_EPOCHS takes, and the schedule held against them."""
+        """Counts the steps that NUM_TRAIN_EPOCHS takes, and holds the schedule against them."""
         if not (self.spec.epochs and self.figures) or self.spec.has(Trait.SYNTHETIC):
             return self
         if (steps := epochs.steps_on_store(self.spec, self.figures)) is None:
@@ -62,7 +62,7 @@ class CheckedExperiment:
         assert self.figures
         return self.figures
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "spec": self.spec.to_json(),
             "figures": self.figures and dataclasses.asdict(self.figures),

@@ -40,7 +40,7 @@ _POLICY_VALUES = {name.lower(): name for name in REMAT_POLICIES.choices} | {
 }
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """A value as JSON holds it."""
     if isinstance(value, enum.Enum):
         return value.name
@@ -69,7 +69,7 @@ def plain(value: Any) -> Any:
     return re.sub(r" at 0x[0-9a-f]+", "", str(value))  # the same in every process
 
 
-def _plain_setting(name: str, value: Any) -> Any:
+def _plain_setting(name: str, value: object) -> object:
     """Quotes a name that stands where Pax needs the object, so that it fails the type check."""
     needs_object = name in ATTRIBUTES and ATTRIBUTES[name].type in (ACTIVATIONS, MODELS)
     if type(value) is str and ATTRIBUTES.get(name) and ATTRIBUTES[name].type is REMAT_POLICIES:
@@ -96,11 +96,11 @@ def _traits(classes: list[type]) -> frozenset[Trait]:
     return frozenset(traits)
 
 
-def _code_of(cls: type) -> list[Any]:
+def _code_of(cls: type) -> list[object]:
     return [getattr(member, "fget", member) for member in vars(cls).values()]
 
 
-def _is_attribute(name: str, member: Any) -> bool:
+def _is_attribute(name: str, member: object) -> bool:
     """Upper-case names, and ours written in the wrong case."""
     if name.startswith("_"):
         return False
@@ -115,7 +115,7 @@ def _learn_secrets(cls: type) -> None:
             secrecy.learn(getattr(sys.modules.get(each.__module__), "__dict__", {}))
 
 
-def describe(experiment: Any) -> Spec:
+def describe(experiment: object) -> Spec:
     """The Spec of an experiment instance. Properties are evaluated.
 
     What its code has assigned to `self` so far overrules the class.
@@ -123,7 +123,7 @@ def describe(experiment: Any) -> Spec:
     _learn_secrets(type(experiment))
     classes = list(type(experiment).__mro__)
     read = source.names_read_by_user(cls for cls in classes if not _is_library(cls))
-    settings, assigned = {}, dict[str, Any]()
+    settings, assigned = {}, dict[str, object]()
     for name in sorted(dir(experiment)):
         owners = [cls for cls in classes if name in vars(cls)]
         if not owners or not _is_attribute(name, vars(owners[0])[name]):

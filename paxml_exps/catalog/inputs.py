@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -144,7 +144,7 @@ def corpora_in(data: object) -> dict[str, str]:
     """The paths in a value of DATA, each by the name of its corpus."""
     if isinstance(data, Mapping):
         return {str(name): os.path.expanduser(path) for name, path in data.items()}
-    given: Any = data if isinstance(data, list | tuple) else [data] if data else []
+    given: Sequence[str] = data if isinstance(data, list | tuple) else [str(data)] if data else []
     paths = [os.path.expanduser(path) for path in given]
     return dict(zip(_names_for(paths), paths, strict=True)) if paths else {}
 
@@ -233,7 +233,7 @@ def mixed_tokenizers(
 
 
 def hugging_face_pieces(config: Any) -> int:
-    """Of a parsed tokenizer.json. One more than its largest id, since ids may have gaps."""
+    """One more than the largest id in a parsed tokenizer.json, since ids may have gaps."""
     vocabulary = config["model"]["vocab"]
     ids = vocabulary.values() if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
     return 1 + max([*ids, *(token["id"] for token in config.get("added_tokens") or ())])

@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.attributes import Fact, names_with
@@ -29,7 +28,7 @@ _SYNTHETIC_VOCABULARY = 128
 _MESHES = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE", "MESH_SHAPE")
 
 
-def _mesh(spec: Spec) -> dict[str, Any]:
+def _mesh(spec: Spec) -> dict[str, object]:
     shapes = {name: getattr(spec.values, name, None) for name in _MESHES}
     return {
         name: {axis: min(size, 2) for axis, size in shape.items()}
@@ -45,7 +44,7 @@ def _axis(spec: Spec, name: str) -> int:
     return mesh.sizes.get(name, 1) if mesh else 1
 
 
-def _model(spec: Spec) -> dict[str, Any]:
+def _model(spec: Spec) -> dict[str, object]:
     a = spec.values
     if spec.has(Trait.MLP):
         widths = dict.fromkeys(("INPUT_DIM", "HIDDEN_DIM", "OUTPUT_DIM"), 64)
@@ -82,9 +81,9 @@ def _model(spec: Spec) -> dict[str, Any]:
     return changes
 
 
-def _data(spec: Spec, original: Spec) -> dict[str, Any]:
+def _data(spec: Spec, original: Spec) -> dict[str, object]:
     """A path in the class is for the pod. Only one given for this command is used."""
-    a, changes = spec.values, dict[str, Any](MAX_SEQ_LEN=_SEQUENCE)
+    a, changes = spec.values, dict[str, object](MAX_SEQ_LEN=_SEQUENCE)
     pieces = _SYNTHETIC_VOCABULARY if spec.has(Trait.SYNTHETIC) else None
     if spec.has(Trait.C4) and not (a.TRAIN_MIXTURE and a.EVAL_MIXTURE):
         given = {
@@ -108,8 +107,8 @@ def _data(spec: Spec, original: Spec) -> dict[str, Any]:
     return changes
 
 
-def _run(spec: Spec) -> dict[str, Any]:
-    changes: dict[str, Any] = {
+def _run(spec: Spec) -> dict[str, object]:
+    changes: dict[str, object] = {
         "LEARNING_RATE": LEARNING_RATE,
         "NUM_TRAIN_STEPS": STEPS,
         "SUMMARY_INTERVAL_STEPS": 1,
@@ -134,7 +133,7 @@ def _like(each: float, devices: int) -> list[float]:
     return [0.5, 0.75, 1.5] if each < 1 else [1.5, 2.5]
 
 
-def _microbatches(spec: Spec, batch: int) -> Iterator[dict[str, Any]]:
+def _microbatches(spec: Spec, batch: int) -> Iterator[dict[str, object]]:
     if not spec.has(Trait.PIPELINE):
         yield {}
         return
@@ -146,7 +145,7 @@ def _microbatches(spec: Spec, batch: int) -> Iterator[dict[str, Any]]:
             yield {"MICROBATCH_SIZE": batch // count}
 
 
-def _batch(spec: Spec) -> dict[str, Any]:
+def _batch(spec: Spec) -> dict[str, object]:
     """The first batch of the original's kind that the checks pass."""
     a, mesh = spec.values, declared_mesh(spec.values)
     if not hasattr(a, "PERCORE_BATCH_SIZE"):
@@ -164,11 +163,11 @@ def _batch(spec: Spec) -> dict[str, Any]:
     return {}
 
 
-def _apply(spec: Spec, changes: dict[str, Any]) -> Spec:
+def _apply(spec: Spec, changes: dict[str, object]) -> Spec:
     return spec.overridden({name: changes[name] for name in changes if hasattr(spec.values, name)})
 
 
-def shrink(spec: Spec, *, with_data: bool = True) -> dict[str, Any]:
+def shrink(spec: Spec, *, with_data: bool = True) -> dict[str, object]:
     """The overrides that make the miniature of an experiment that has no errors.
 
     One that will read no data keeps its data and its vocabulary, and no tokenizer is opened for it.

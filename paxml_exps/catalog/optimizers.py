@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.layers.weights import Sides, Weight
@@ -146,10 +145,10 @@ class Optimizer:
     implementation: str
     cost: Callable[[Attributes, Shape], OptimizerCost]
     prefix: str | None = None
-    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fixed: Mapping[str, object] = dataclasses.field(default_factory=dict)
     has_second_moment: bool = True
     limit: Limit | None = None
-    miniature: Callable[[Attributes, int, int], dict[str, Any]] = lambda *_: {}
+    miniature: Callable[[Attributes, int, int], dict[str, object]] = lambda *_: {}
     exports_as_adamw: bool = False
 
     def reads(self, name: str) -> bool:
@@ -299,7 +298,7 @@ OPTIMIZERS = {
 
 
 def _has_a_choice(experiment: Attributes) -> bool:
-    """Only our transformers do. Another class may mean something else by these names."""
+    """Only our transformers can choose. Another class may mean something else by these names."""
     return hasattr(experiment, "SCHEDULE_FREE_BETA")
 
 

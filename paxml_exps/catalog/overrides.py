@@ -21,7 +21,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _PREFIXES = ("jnp.", "jax.numpy.", "praxis.", "layers.", "activations.", "AutodiffCheckpointType.")
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """A Python literal, or else the text itself."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
@@ -31,7 +31,7 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _type_like(value: Any) -> Type:
+def _type_like(value: object) -> Type:
     """The type of a user's own attribute, judged by its present value."""
     if isinstance(value, bool):
         return BOOL
@@ -44,7 +44,7 @@ def _type_like(value: Any) -> Type:
     return Type("a Python literal", lambda _: True)
 
 
-def _convert(text: str, type_: Type) -> Any:
+def _convert(text: str, type_: Type) -> object:
     value = _literal(text)
     if isinstance(value, float) and value.is_integer() and not type_.accepts(0.5):
         return int(value)  # 1e4 steps
@@ -77,7 +77,7 @@ def parse(assignments: Iterable[str], spec: Spec) -> dict[str, Any]:
     return overrides
 
 
-def left_behind(spec: Spec, overrides: Mapping[str, Any]) -> list[str]:
+def left_behind(spec: Spec, overrides: Mapping[str, object]) -> list[str]:
     """A note for each attribute that was computed from a value which is now overridden."""
     before, now = spec.attributes, spec.overridden(overrides).attributes
     return [

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any, cast
+from collections.abc import Callable
+from typing import cast
 
 from paxml_exps.catalog import mlperf
 from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR, Attributes
@@ -61,7 +62,7 @@ def default_schedule(experiment: Attributes) -> Schedule:
 def chosen_schedule(experiment: Attributes, batch: int | None) -> Schedule:
     """The schedule that LR_SCHEDULE names, with MLPerf's figures for those left None."""
 
-    def setting(name: str, rule: Any) -> Any:
+    def setting(name: str, rule: Callable[[int], float]) -> float:
         if (value := getattr(experiment, name)) is not None:
             return value
         if not batch:

@@ -108,7 +108,7 @@ class Spec:
     def has(self, trait: Trait) -> bool:
         return trait in self.traits
 
-    def overridden(self, overrides: Mapping[str, Any]) -> "Spec":
+    def overridden(self, overrides: Mapping[str, object]) -> "Spec":
         settings = dict(self.settings)
         for name, value in overrides.items():
             before = settings.get(name, Setting(None, OVERRIDE))
@@ -123,8 +123,8 @@ class Spec:
         settings |= without_secrets({name: settings[name] for name in overrides})
         return dataclasses.replace(self, settings=settings)
 
-    def overruled(self, values: Mapping[str, Any]) -> "Spec":
-        """With the values that the class's code builds, in place of those that it states."""
+    def overruled(self, values: Mapping[str, object]) -> "Spec":
+        """Takes the values that the class's code builds, in place of those that it states."""
         real = {
             name: Setting(value, CODE, False, before.declared, before.read_by_user)
             for name, value in values.items()
@@ -136,7 +136,7 @@ class Spec:
     def as_stated(self) -> "Spec":
         return dataclasses.replace(self, settings={**self.settings, **self.stated}, stated={})
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         from_code = {
             "stated": _to_json(self.stated),
             "built": self.built and vars(self.built),
@@ -163,7 +163,7 @@ class Spec:
         )
 
 
-def _to_json(settings: Mapping[str, Setting]) -> dict[str, Any]:
+def _to_json(settings: Mapping[str, Setting]) -> dict[str, object]:
     defaults = dataclasses.asdict(Setting(..., ""))
     return {
         name: {key: value for key, value in vars(setting).items() if value != defaults[key]}

@@ -1,12 +1,11 @@
 """The attributes that change what a checkpoint's arrays mean, though its weights still fit."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
 from paxml_exps.catalog.optimizers import readers_of
 
-# Any other attribute of the model counts, so a new one is not overlooked.
+# Every other attribute of the model counts, so a new one is not overlooked.
 NAMES = tuple(
     name
     for name, row in ATTRIBUTES.items()
@@ -15,7 +14,7 @@ NAMES = tuple(
 UNSTATED = "its family's own"
 
 
-def _in_effect(name: str, attributes: Mapping[str, Any]) -> Any:
+def _in_effect(name: str, attributes: Mapping[str, object]) -> object:
     row = ATTRIBUTES[name]
     value = attributes.get(name, row.default if row.is_optional else UNSTATED)
     if name in ("ATTEN_LOGIT_CAP", "SOFTMAX_CAP_LOGITS") and isinstance(value, int | float | None):
@@ -24,8 +23,8 @@ def _in_effect(name: str, attributes: Mapping[str, Any]) -> Any:
 
 
 def differences(
-    before: Mapping[str, Any], now: Mapping[str, Any], *, is_same_class: bool
-) -> dict[str, list[Any]]:
+    before: Mapping[str, object], now: Mapping[str, object], *, is_same_class: bool
+) -> dict[str, list[object]]:
     """Both values of each. In one class, an attribute that only one release knows is the same."""
     is_rotary = all(each.get("USE_ROTARY_POSITION_EMB") for each in (before, now))
     return {
@@ -37,7 +36,9 @@ def differences(
     }
 
 
-def state_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+def state_changes(
+    before: Mapping[str, object], now: Mapping[str, object]
+) -> dict[str, list[object]]:
     """Both values of each attribute that keeps one run from taking the other's optimizer state."""
     values = {
         name: [before.get(name), now.get(name)]

@@ -1,15 +1,15 @@
 """Gradient accumulation inside one train step."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 from jax import numpy as jnp
 from paxml import sgf
-from praxis import base_layer, py_utils
+from praxis import base_layer, py_utils, pytypes
 
 Batch: TypeAlias = py_utils.NestedMap
-Weights = dict[str, Any]
+Weights: TypeAlias = pytypes.NestedJTensor
 Result = tuple[jax.Array, sgf.GradAuxInfo]  # the loss, and all else that Pax's loss function gives
 LossOfPart = Callable[[Weights, Batch, jax.Array], Result]
 
@@ -31,7 +31,7 @@ class AccumulatedGradient(sgf.BaseStochasticGradient):
         self,
         loss_fn: Callable[..., Result],
         weights: Weights,
-        fixed_and_inputs: Any,
+        fixed_and_inputs: tuple[Weights, Batch],
         key: jax.Array,
     ) -> tuple[Result, Weights]:
         fixed, inputs = fixed_and_inputs

@@ -4,12 +4,10 @@ Praxis hands every layer a mask of [batch, 1, length, length]. FlashLm sends the
 that path instead, as [batch, 1, 1, length], and FlashAttention reads them. Use the two together.
 """
 
-from typing import Any
-
 import jax
 from flax import linen as nn
 from jax import numpy as jnp
-from praxis import layers, py_utils
+from praxis import base_layer, layers, pax_fiddle, py_utils
 
 from paxml_exps.errors import InputError
 from paxml_exps.modeling import flash, target_chip
@@ -88,7 +86,7 @@ class FlashLm(layers.TransformerLm):
         super().setup()
 
     @nn.nowrap
-    def create_child(self, name: str, params: Any) -> Any:
+    def create_child(self, name: str, params: pax_fiddle.Config) -> base_layer.BaseLayer:
         if name == "transformer":  # the kernel is causal, so Praxis must not add its own mask
             stack = getattr(params, "pipeline_stage", params)
             getattr(stack, "block", stack).mask_self_attention = False
@@ -104,7 +102,7 @@ class FlashLm(layers.TransformerLm):
         causal_attention_mask: jax.Array | None = None,
         segment_mask: jax.Array | None = None,
         start_time_step: int = 0,
-        **input_kwargs: Any,
+        **input_kwargs: object,
     ) -> py_utils.NestedMap:
         if causal_attention_mask is not None or segment_mask is not None:
             raise _cannot("a mask from the input")

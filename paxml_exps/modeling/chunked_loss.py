@@ -7,16 +7,19 @@ taken in the same pass, and the logits are neither kept nor computed twice.
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 from jax import numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from praxis import pytypes
 
 from paxml_exps.modeling.flash import Axes, shard_count
 
 _EXACT_IN_FLOAT32 = 2**24
+_Arrays: TypeAlias = pytypes.NestedJTensor
+
 _GROUP = 128  # of logits, whose largest is found first
 
 
@@ -125,7 +128,7 @@ def _sweep(
     is_whole = plan.mesh is None or shard_count(plan.mesh, columns) == 1
     looks_up = plan.on_cpu and is_whole and vocabulary % _GROUP == 0
 
-    def step(sums: Any, chunk: tuple[jax.Array, ...]) -> tuple[Any, Any]:
+    def step(sums: _Arrays, chunk: tuple[jax.Array, ...]) -> tuple[_Arrays, _Arrays]:
         inputs, label, weight, z_weight = chunk
         inputs = plan.place(inputs, rows, None, None)
         logits = plan.place(_product("std,dv->stv", inputs, matrix), rows, None, columns)
@@ -182,13 +185,13 @@ def cross_entropy(plan: Plan, head: Head, labels: jax.Array, weights: jax.Array)
     return _sweep(plan, head, labels, weights, weights, with_gradients=False)[0]
 
 
-def _forward(plan: Plan, *primals: Any) -> tuple[Scores, Any]:
+def _forward(plan: Plan, *primals: object) -> tuple[Scores, _Arrays]:
     head, labels, weights = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     scores, gradients = _sweep(plan, head, labels, weights, weights, with_gradients=True)
     return scores, (head, labels, weights, scores.xent, gradients)
 
 
-def _backward(plan: Plan, saved: Any, by: Scores) -> tuple[Head, None, jax.Array]:
+def _backward(plan: Plan, saved: _Arrays, by: Scores) -> tuple[Head, None, jax.Array]:
     head, labels, weights, xent, gradients = saved
     by_total = factor = 0.0 if isinstance(by.total, SymbolicZero) else by.total
     by_xent, by_z = (

@@ -1,12 +1,12 @@
 """Grouped-query attention on Praxis's layer. Each key-value head serves a run of query heads."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import fiddle as fdl
 import jax
 from flax import linen as nn
 from jax import numpy as jnp
-from praxis import layers, py_utils
+from praxis import base_layer, layers, pax_fiddle, py_utils
 
 from paxml_exps.modeling.attention import FlashAttention
 from paxml_exps.modeling.rotary import ScaledRotary
@@ -27,7 +27,7 @@ class GroupedAttention(layers.DotProductAttention):
     num_kv_heads: int | None = None
     shard_kv_weights: bool = True
     window: int | None = None
-    rope_scaling: Any = None
+    rope_scaling: Mapping[str, object] | None = None
     local_rope_theta: float | None = None
     query_scale_width: float | None = None
 
@@ -36,7 +36,7 @@ class GroupedAttention(layers.DotProductAttention):
         return self.num_heads // (self.num_kv_heads or self.num_heads)
 
     @nn.nowrap
-    def create_child(self, name: str, params: Any) -> Any:
+    def create_child(self, name: str, params: pax_fiddle.Config) -> base_layer.BaseLayer:
         if name in ("key", "value"):
             params.num_heads = self.num_heads // self.group_size
             if not self.shard_kv_weights:
@@ -53,7 +53,7 @@ class GroupedAttention(layers.DotProductAttention):
         width, wide = self.query_scale_width, query.astype(jnp.float32)
         return (wide * width**-0.5 if width else super()._scale_query(wide)).astype(query.dtype)
 
-    def _windowed(self, mask: jax.Array, steps: Any) -> jax.Array:
+    def _windowed(self, mask: jax.Array, steps: jax.Array) -> jax.Array:
         """For queries at these steps of the sequence."""
         if not self.window:
             return mask
@@ -61,11 +61,16 @@ class GroupedAttention(layers.DotProductAttention):
         return jnp.where(is_near, mask, py_utils.get_large_negative_number(mask.dtype))
 
     def _dot_atten(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, atten_mask: jax.Array, *rest: Any
-    ) -> Any:
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        atten_mask: jax.Array,
+        relative_bias: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array | None]:
         key, value = (jnp.repeat(array, self.group_size, axis=2) for array in (key, value))
         mask = self._windowed(atten_mask, jnp.arange(query.shape[1])[:, None])
-        return super()._dot_atten(query, key, value, mask, *rest)
+        return super()._dot_atten(query, key, value, mask, relative_bias)
 
     def _dot_atten_one_step(
         self,
@@ -73,9 +78,9 @@ class GroupedAttention(layers.DotProductAttention):
         key_name: str,
         value_name: str,
         atten_mask: jax.Array,
-        relative_bias: Any = None,
-        time_step: Any = None,
-    ) -> Any:
+        relative_bias: jax.Array | None = None,
+        time_step: jax.Array | None = None,
+    ) -> tuple[jax.Array, ...]:
         """The cache holds each key once, so the members of a group attend in turn."""
         size, attend = self.group_size, super()._dot_atten_one_step
         rest = key_name, value_name, self._windowed(atten_mask, time_step), relative_bias, time_step

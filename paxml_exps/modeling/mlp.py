@@ -1,7 +1,5 @@
 """An MLP language model."""
 
-from typing import Any
-
 from jax import numpy as jnp
 from praxis import py_utils
 from praxis.layers import models
@@ -21,7 +19,7 @@ class NextTokenMlp(models.ClassificationMLPModel):
 
     def compute_loss(
         self, predictions: py_utils.NestedMap, input_batch: py_utils.NestedMap
-    ) -> tuple[Any, Any]:
+    ) -> tuple[py_utils.NestedMap, py_utils.NestedMap]:
         tokens = predictions.total_weight
         right = (predictions.per_example_argmax == input_batch.labels) * input_batch.weights
         metrics = py_utils.NestedMap(

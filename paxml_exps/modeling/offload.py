@@ -7,7 +7,7 @@ module also names those that Praxis leaves without one.
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -85,7 +85,9 @@ def install() -> None:
 class NamedInputTransformer(layers.Transformer):
     """Praxis's layer, with a name for its input."""
 
-    def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, inputs: jax.Array, *args: object, **kwargs: object
+    ) -> tuple[jax.Array, object]:
         return super().__call__(checkpoint_name(inputs, _NAMES["input"]), *args, **kwargs)
 
 

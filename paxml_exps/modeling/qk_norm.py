@@ -3,11 +3,9 @@
 It is part of the projections, so it works with every attention layer, and in decoding.
 """
 
-from typing import Any
-
 import fiddle as fdl
 import jax
-from praxis import pax_fiddle
+from praxis import base_layer, pax_fiddle
 from praxis.layers import attentions
 
 from paxml_exps.catalog.layers.shared_rows import Sizes
@@ -16,7 +14,7 @@ from paxml_exps.modeling.precise import RmsNorm
 _NORMED = ("query", "key")
 
 
-def _add_norm(layer: Any, name: str) -> None:
+def _add_norm(layer: base_layer.BaseLayer, name: str) -> None:
     norm = pax_fiddle.Config(
         RmsNorm, dim=layer.dim_per_head, epsilon=layer.epsilon, direct_scale=False
     )
@@ -51,7 +49,7 @@ class NormedCombinedProjection(attentions.CombinedQKVProjectionLayer):
         return self.query_norm(query), self.key_norm(key), value
 
 
-def add_to(attention: Any, experiment: object) -> None:
+def add_to(attention: pax_fiddle.Config, experiment: object) -> None:
     for config, cls in (
         (attention.proj_tpl, NormedProjection),
         (attention.combined_qkv_proj_tpl, NormedCombinedProjection),

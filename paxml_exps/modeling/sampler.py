@@ -1,7 +1,5 @@
 """The choice of each token in Praxis's decoding loop."""
 
-from typing import Any
-
 import jax
 from jax import numpy as jnp
 from praxis import py_utils, token_samplers
@@ -54,14 +52,19 @@ class Sampler(token_samplers.BaseNextTokenSampler):
     top_k: int | None = None
     top_p: float | None = None
     seed: int = 0
-    prompt_numbers: Any = None
+    prompt_numbers: jax.Array | None = None
 
     @classmethod
-    def get_extra_kwargs(cls, inputs: py_utils.NestedMap, num_samples: int) -> dict[str, Any]:
+    def get_extra_kwargs(cls, inputs: py_utils.NestedMap, num_samples: int) -> dict[str, jax.Array]:
         return {"prompt_numbers": inputs.prompt_numbers}
 
     def __call__(
-        self, model: Any, logits: jax.Array, temperature: float, decode_loop_state: Any, **_: Any
+        self,
+        model: object,
+        logits: jax.Array,
+        temperature: float,
+        decode_loop_state: py_utils.NestedMap,
+        **_: object,
     ) -> py_utils.NestedMap:
         places = self.prompt_numbers, decode_loop_state.segment_pos
         ids = choose(logits, temperature, self.top_k, self.top_p, self.seed, *places)

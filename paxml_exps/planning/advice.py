@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from paxml_exps.catalog import checks, figures
 from paxml_exps.catalog.checked import CheckedExperiment
@@ -40,7 +39,7 @@ def split_axes_note(spec: Spec, target: Target) -> str:
     return said + "Plain paxml.main refuses that; `paxml-exps run` lays it out as `compile` does."
 
 
-def _savings(spec: Spec) -> Iterator[dict[str, Any]]:
+def _savings(spec: Spec) -> Iterator[dict[str, object]]:
     """Changes that leave the numbers as they are, the cheapest in time first."""
     a = spec.values
     yield {"ATTENTION": "flash"}
@@ -54,9 +53,9 @@ def _savings(spec: Spec) -> Iterator[dict[str, Any]]:
 
 
 def remedy(spec: Spec, target: Target, needed: int) -> str:
-    """For an experiment that was found to need `needed` bytes a device, which is too many."""
+    """What to change in an experiment that needs `needed` bytes a device, which is too many."""
 
-    def size(changes: Mapping[str, Any]) -> float:
+    def size(changes: Mapping[str, object]) -> float:
         changed = spec.overridden(changes)
         if not changes.keys() <= vars(spec.values).keys():
             return math.inf
@@ -68,7 +67,7 @@ def remedy(spec: Spec, target: Target, needed: int) -> str:
         return "Lower PERCORE_BATCH_SIZE, or shard the weights further."
     if spec.has(Trait.CUSTOM):
         return f"Lower PERCORE_BATCH_SIZE, or shard the weights further. {search_hint(target)}"
-    chosen: dict[str, Any] = {}
+    chosen: dict[str, object] = {}
     least = size(chosen)
     scale = max(1, needed / least)  # where the compiler found more than the formulas do
     for change in _savings(spec):
@@ -83,7 +82,7 @@ def remedy(spec: Spec, target: Target, needed: int) -> str:
 
 
 def remedy_for(spec: Spec, found: Estimate) -> str:
-    """For an experiment that does not fit by its estimate."""
+    """What to change in an experiment that does not fit by its estimate."""
     if found.host_share > 1:
         return (
             "Take some names out of OFFLOAD_ACTIVATIONS, or lower PERCORE_BATCH_SIZE. "

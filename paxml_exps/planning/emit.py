@@ -1,7 +1,6 @@
 """Writing overrides as the source of a subclass."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from paxml_exps.catalog import attributes
 from paxml_exps.catalog.spec import STEPS, Spec
@@ -10,7 +9,7 @@ from paxml_exps.planning.hardware import Target
 _ARCHITECTURES = "paxml_exps.recipes.architectures"
 
 
-def _source(name: str, value: Any) -> tuple[str, str | None]:
+def _source(name: str, value: object) -> tuple[str, str | None]:
     """An expression for a plain value, and the import that it needs."""
     type_ = attributes.ATTRIBUTES[name].type if name in attributes.ATTRIBUTES else None
     if type_ is attributes.DTYPES:
@@ -18,8 +17,8 @@ def _source(name: str, value: Any) -> tuple[str, str | None]:
     if type_ is attributes.REMAT_POLICIES:
         return f"Remat.{value}", f"from {_ARCHITECTURES} import Remat"
     if type_ in (attributes.ACTIVATIONS, attributes.MODELS):
-        if "." in value:
-            return value, f"import {value.rpartition('.')[0]}"
+        if package := str(value).rpartition(".")[0]:
+            return str(value), f"import {package}"
         module = "activations" if type_ is attributes.ACTIVATIONS else "models"
         return f"{module}.{value}", f"from praxis.layers import {module}"
     if name == "EMB_W_DATA_DIMS" and isinstance(value, list):
@@ -29,7 +28,7 @@ def _source(name: str, value: Any) -> tuple[str, str | None]:
 
 
 def subclass(
-    base: Spec, target: Target, values: Mapping[str, Any], *, adds_pipeline: bool = False
+    base: Spec, target: Target, values: Mapping[str, object], *, adds_pipeline: bool = False
 ) -> str:
     """A whole module, which `--module` can import."""
     slices = f"x{target.slices}" if target.slices > 1 else ""

@@ -116,5 +116,5 @@ def basis_of(work: Workload) -> str:
 
 
 def estimate(work: Workload, target: Target) -> Estimate:
-    """For a target that the mesh matches."""
+    """The mesh must match the target."""
     return Estimate(work, target, memory.hbm_parts(work, target), timing.step_parts(work, target))

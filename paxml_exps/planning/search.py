@@ -6,7 +6,7 @@ import itertools
 import math
 import types
 from collections.abc import Iterator, Set
-from typing import Any, cast
+from typing import cast
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.attributes import Attributes
@@ -51,7 +51,7 @@ _HOPELESS = 1.05  # times the last step on the shortlist, for a layout that keep
 @dataclasses.dataclass(frozen=True)
 class Candidate:
     estimate: Estimate
-    changes: dict[str, Any]  # to the experiment's attributes
+    changes: dict[str, object]  # to the experiment's attributes
     adds_pipeline: bool  # it also needs Pipelined among its bases
 
     def applied_to(self, spec: Spec) -> Spec:
@@ -258,7 +258,7 @@ class _Space:
     def candidate(self, estimate: Estimate) -> Candidate:
         layout, before = estimate.work.layout, self.spec.attributes
         each = self.work.batch / layout.passes / self.target.devices
-        values: dict[str, Any] = {
+        values: dict[str, object] = {
             "ICI_MESH_SHAPE": layout.mesh.written(layout.mesh.ici),
             "DCN_MESH_SHAPE": layout.mesh.written(layout.mesh.dcn),
             "PERCORE_BATCH_SIZE": each if each % 1 else int(each),

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import types
-from typing import Any, cast
+from typing import cast
 
 from paxml_exps.catalog import figures as formulas
 from paxml_exps.catalog import shape
@@ -107,13 +107,13 @@ class Workload:
         return math.ceil(self.batch / self.layout.passes / shards)
 
 
-def _named(axes: Any, mesh: Mesh) -> tuple[str, ...]:
+def _named(axes: object, mesh: Mesh) -> tuple[str, ...]:
     """The mesh axes in a split mapping, which gives them by name or by number."""
     if isinstance(axes, list | tuple):
         return tuple(name for axis in axes for name in _named(axis, mesh))
     if axes in (None, -1):
         return ()
-    return (axes if isinstance(axes, str) else mesh.axes[axes],)
+    return (mesh.axes[axes] if isinstance(axes, int) else str(axes),)
 
 
 def _layout(a: Attributes, mesh: Mesh, pipeline: Pipeline | None, is_llama: bool) -> StepChoices:
@@ -160,7 +160,7 @@ def _unmodelled(spec: Spec, figures: Figures) -> str | None:
 
 
 def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
-    """For a class that has code of its own, both are those of the real config."""
+    """For a class that has code of its own, the Spec and the figures are its real config's."""
     figures = figures or formulas.derive(spec)
     mesh, batch = mesh_and_batch(spec, figures)
     if reason := _unmodelled(spec, figures):

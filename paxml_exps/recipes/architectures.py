@@ -1,7 +1,5 @@
 """The families of models. Pax's `model_params` builds each, and we wire what it leaves out."""
 
-from typing import Any
-
 import fiddle as fdl
 from jax import numpy as jnp
 from paxml.tasks.lm import model_params
@@ -36,7 +34,7 @@ class _ForPax:
         if experiment._has_own_head_width():
             self.DIMS_PER_HEAD = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._experiment, name)
 
 
@@ -56,7 +54,7 @@ class Mlp(Model):
     TRAINING_OPTIMIZED_SHARDING = True
     DECAY_END = 300_000
 
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         task_p = model_params.ClassificationModelAdam.task(self)
         fdl.update_callable(task_p.model, NextTokenMlp)
         return task_p
@@ -86,7 +84,7 @@ class Transformer(Model):
     SCHEDULE_FREE = False
     SCHEDULE_FREE_BETA = 0.9
 
-    def task(self) -> Any:
+    def task(self) -> pax_fiddle.Config:
         task_p = super().task()
         task_p.train.learner.repeat_prefix_sep = self.REPEAT_PREFIX_SEP
         for kind, edit_task in kinds.having("edit_task"):
@@ -105,7 +103,7 @@ class PmapTransformer(Transformer):
     REL_POS_EMB_DIM: int | None = None
     DECAY_END = 300_000
 
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         return model_params.TransformerLmPmapAdam.task(self)
 
 
@@ -146,7 +144,7 @@ class SpmdTransformer(Transformer):
         """Whether the heads do not add up to the width, which Pax's builder would refuse."""
         return False
 
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         task_p = self._pax_builder.task(_ForPax(self))
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
         if (mesh := declared_mesh(self)) and not mesh.is_listed:
@@ -198,7 +196,7 @@ class Pipelined(SpmdTransformer):
     DCN_MESH_SHAPE = [1, 1, 1, 1]
     USE_REPEATED_LAYER = False
 
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         task_p = super().architecture()
         if self.USE_REPEATED_LAYER:
             # Praxis's pipeline fails on any summary from a scanned layer. A layer's are level 3.

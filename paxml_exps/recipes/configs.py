@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import fiddle as fdl
 from praxis import layers, pax_fiddle, py_utils
@@ -21,7 +20,7 @@ from paxml_exps.training.configs import config_parts
 from paxml_exps.training.configs.config_parts import is_a
 
 
-def layer_stack(task_p: Any) -> Any:
+def layer_stack(task_p: pax_fiddle.Config) -> pax_fiddle.Config:
     """The StackedTransformer config, inside any pipeline and scan."""
     stack = task_p.model.lm_tpl.stacked_transformer_tpl
     if is_a(stack, layers.PipelinedTransformer):
@@ -29,24 +28,24 @@ def layer_stack(task_p: Any) -> Any:
     return stack.block if is_a(stack, layers.StackedTransformerRepeated) else stack
 
 
-def transformer_layer(task_p: Any) -> Any:
+def transformer_layer(task_p: pax_fiddle.Config) -> pax_fiddle.Config:
     """The template of every layer."""
     return layer_stack(task_p).transformer_layer_params_tpl
 
 
-def token_embedding(task_p: Any) -> Any:
+def token_embedding(task_p: pax_fiddle.Config) -> pax_fiddle.Config:
     lm = task_p.model.lm_tpl
     return lm.softmax_tpl if lm.separate_embedding_tpl is None else lm.separate_embedding_tpl
 
 
-def set_lookup_style(task_p: Any, style: str) -> None:
+def set_lookup_style(task_p: pax_fiddle.Config, style: str) -> None:
     token_embedding(task_p).lookup_style = style
     positions = task_p.model.lm_tpl.position_emb_tpl
     if positions is not None and is_a(positions, layers.TrainablePositionalEmbedding):
         positions.lookup_style = style
 
 
-def _swap(config: Any, plain: type, ours: type, *, otherwise: str) -> None:
+def _swap(config: pax_fiddle.Config, plain: type, ours: type, *, otherwise: str) -> None:
     """Keeps the config's settings. Replacing any class but `plain` would drop a user's code."""
     if (cls := fdl.get_callable(config)) is plain:
         fdl.update_callable(config, ours)
@@ -57,13 +56,13 @@ def _swap(config: Any, plain: type, ours: type, *, otherwise: str) -> None:
         )
 
 
-def use_flash_attention(task_p: Any) -> None:
+def use_flash_attention(task_p: pax_fiddle.Config) -> None:
     attention, otherwise = transformer_layer(task_p).tr_atten_tpl, "ATTENTION='plain'"
     _swap(task_p.model.lm_tpl, layers.TransformerLm, FlashLm, otherwise=otherwise)
     _swap(attention, layers.DotProductAttention, FlashAttention, otherwise=otherwise)
 
 
-def use_chunked_loss(task_p: Any, chunk_tokens: int) -> None:
+def use_chunked_loss(task_p: pax_fiddle.Config, chunk_tokens: int) -> None:
     softmax, otherwise = task_p.model.lm_tpl.softmax_tpl, "LOSS_CHUNK_TOKENS=None"
     if getattr(task_p.model.lm_tpl, "entropy_loss_weight", None):
         raise InputError(f"entropy_loss_weight needs all the logits. Use {otherwise}.")
@@ -74,7 +73,7 @@ def use_chunked_loss(task_p: Any, chunk_tokens: int) -> None:
     softmax.chunk_tokens = chunk_tokens
 
 
-def keep_precision(task_p: Any) -> None:
+def keep_precision(task_p: pax_fiddle.Config) -> None:
     """Puts the layers of `modeling.precise` in place of Praxis's. It leaves a user's own alone."""
     lm, layer = task_p.model.lm_tpl, transformer_layer(task_p)
     parts = [layer.ln_tpl, layer.tr_fflayer_tpl.ln_tpl, lm.final_ln_tpl]
@@ -89,14 +88,14 @@ def keep_precision(task_p: Any) -> None:
             fdl.update_callable(part, ours)
 
 
-def name_projections(task_p: Any) -> None:
+def name_projections(task_p: pax_fiddle.Config) -> None:
     """Lets a policy keep or offload queries, keys and values that have a matrix each."""
     product = transformer_layer(task_p).tr_atten_tpl.proj_tpl.einsum_tpl
     if fdl.get_callable(product) is base_ops.EinsumOp:
         fdl.update_callable(product, offload.NamedProjectionEinsum)
 
 
-def offload_activations(task_p: Any, names: Sequence[str]) -> None:
+def offload_activations(task_p: pax_fiddle.Config, names: Sequence[str]) -> None:
     """Adds these to the policy by which the layers are recomputed. It leaves a pipeline alone."""
     pipeline, scan, stack = config_parts.stack_of(task_p)
     if pipeline is not None:
@@ -110,7 +109,7 @@ def offload_activations(task_p: Any, names: Sequence[str]) -> None:
         _swap(layer, layers.Transformer, offload.NamedInputTransformer, otherwise=otherwise)
 
 
-def set_declared(task_p: Any, experiment: object, family: Trait) -> None:
+def set_declared(task_p: pax_fiddle.Config, experiment: object, family: Trait) -> None:
     """Builds this family's chosen kinds of layer, and sets the fields of its attributes."""
     for cls, edit_template in kinds.having("edit_template"):
         if cls.FAMILY is family and (kind := cls(experiment)).pattern():
@@ -119,7 +118,7 @@ def set_declared(task_p: Any, experiment: object, family: Trait) -> None:
     config_parts.write(config_parts.parts_of(task_p), rows, experiment)
 
 
-def shard_by_roles(task_p: Any, mesh: Mesh, shards_activations: bool) -> None:
+def shard_by_roles(task_p: pax_fiddle.Config, mesh: Mesh, shards_activations: bool) -> None:
     """Pax's own sharding, for a mesh with more axes than its builder takes."""
     batch, weights = mesh.axes_for(Role.BATCH), mesh.axes_for(Role.WEIGHTS)
     sequence = next(iter(mesh.axes_for(Role.SEQUENCE)), None)

@@ -4,13 +4,13 @@ import contextlib
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 from paxml import seqio_input
 from praxis import pax_fiddle
 
 from paxml_exps.catalog import inputs, mesh
+from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.data import c4_tasks, synthetic
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 GPT_EOS_ID = 1  # in MLPerf's tokenizer and in T5's
 
 
-def input_settings(experiment: Any, *, training: bool) -> dict[str, Any]:
+def input_settings(experiment: Attributes, *, training: bool) -> dict[str, object]:
     """The fields of a Praxis input that give this host its share of the declared global batch.
 
     A validation input gets those that make Pax read all of it.
@@ -49,7 +49,7 @@ def input_settings(experiment: Any, *, training: bool) -> dict[str, Any]:
     }
 
 
-def set_decoder_for_c4(experiment: Any, task_p: Any) -> None:
+def set_decoder_for_c4(experiment: Experiment, task_p: pax_fiddle.Config) -> None:
     if hasattr(task_p.model, "decoder_tpl"):
         reads_data = isinstance(experiment, C4UnsupervisedDataset) and not experiment.TRAIN_MIXTURE
         eos_id = inputs.eos_id(experiment._inputs()) if reads_data else None
@@ -66,7 +66,7 @@ class SyntheticDataset(Experiment):
     PERCORE_EVAL_BATCH_SIZE: float | None = None
     MAX_SEQ_LEN = 1024
 
-    def datasets(self) -> list[Any]:
+    def datasets(self) -> list[pax_fiddle.Config]:
         return [
             pax_fiddle.Config(
                 synthetic.SyntheticInput,
@@ -92,7 +92,7 @@ class C4UnsupervisedDataset(Experiment):
     TRAINING_SEED = 9876
     TRAINING_NUM_BATCHES_TO_SKIP: int | None = None
 
-    DATA: Any = None
+    DATA: str | Sequence[str] | Mapping[str, str] | None = None
     TOKENIZER: str | None = None
     DEFAULT_TOKENIZER: str | None = inputs.T5
     TRAIN_MIXTURE: str | None = None
@@ -137,11 +137,11 @@ class C4UnsupervisedDataset(Experiment):
             )
 
     def corpora(self) -> dict[str, str]:
-        """Each with the store that stands for it, where it needs one and has got it."""
+        """The corpora by name. A store that was prepared for one stands in its place."""
         corpora = inputs.chosen_corpora(self, getattr(self, "_overrides", ()))
         return {name: self._prepared.get(path, path) for name, path in corpora.items()}
 
-    def _through_seqio(self, cls: type, training: bool, **fields: Any) -> Any:
+    def _through_seqio(self, cls: type, training: bool, **fields: object) -> pax_fiddle.Config:
         # No start token is added: a window's first token is only ever an input.
         features = seqio_input.LanguageModelFeatures(
             pack=training, reverse_bos_padding=True, eos_id=GPT_EOS_ID
@@ -156,7 +156,7 @@ class C4UnsupervisedDataset(Experiment):
             **fields,
         )
 
-    def _source(self, training: bool, corpus: str | None) -> Any:
+    def _source(self, training: bool, corpus: str | None) -> pax_fiddle.Config:
         if mixture := self.TRAIN_MIXTURE if training else self.EVAL_MIXTURE:
             split = self.TRAIN_SPLIT if training else self.EVAL_SPLIT
             return self._through_seqio(
@@ -180,7 +180,7 @@ class C4UnsupervisedDataset(Experiment):
             fields["corpus_name"] = corpus
         return pax_fiddle.Config(StoreInput, seq_len=self.MAX_SEQ_LEN, **fields)
 
-    def _dataset(self, training: bool, corpus: str | None = None) -> Any:
+    def _dataset(self, training: bool, corpus: str | None = None) -> pax_fiddle.Config:
         name = "C4Train" if training else C4_VALIDATION
         if corpus:  # Pax names folders and keys after it
             name = re.sub(r"[^A-Za-z0-9.:_+-]", lambda m: f"_{ord(m[0]):x}", corpus)
@@ -199,13 +199,13 @@ class C4UnsupervisedDataset(Experiment):
         stores = {name: inputs.whole_store(path) for name, path in corpora.items() if name != first}
         return [first, *(n for n, store in stores.items() if not store or store.validation.tokens)]
 
-    def datasets(self) -> list[Any]:
+    def datasets(self) -> list[pax_fiddle.Config]:
         return [self._dataset(True), *(self._dataset(False, name) for name in self._validated())]
 
-    def fit_task_to_data(self, task_p: Any) -> None:
+    def fit_task_to_data(self, task_p: pax_fiddle.Config) -> None:
         set_decoder_for_c4(self, task_p)
 
-    def resolved_attributes(self) -> dict[str, Any]:
+    def resolved_attributes(self) -> dict[str, object]:
         chosen = self._inputs()
         corpora = inputs.chosen_corpora(self, getattr(self, "_overrides", ()))
         return {

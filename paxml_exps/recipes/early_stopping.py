@@ -1,7 +1,6 @@
 """Stopping at a validation target."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from praxis import base_hyperparams, pax_fiddle
 
@@ -20,10 +19,10 @@ class EarlyStoppingFn(base_hyperparams.FiddleBaseParameterizable):
     def __call__(
         self,
         metrics: Mapping[str, float],
-        running_mode: Any = None,
+        running_mode: object = None,
         global_step: int = 0,
         is_last_ckpt: bool = False,
-        checkpoint_path: Any = None,
+        checkpoint_path: object = None,
     ) -> bool:
         prefix = f"eval_test_{self.dataset}/" if self.dataset else "eval_test_"
         keys = [key for key in metrics if key.startswith(prefix) and key.endswith("/log_pplx")]
@@ -33,7 +32,9 @@ class EarlyStoppingFn(base_hyperparams.FiddleBaseParameterizable):
         return bool(metrics[keys[0]] <= self.target_log_pplx)
 
 
-def set_early_stopping(task_p: Any, target_log_pplx: float | None) -> Any:
+def set_early_stopping(
+    task_p: pax_fiddle.Config, target_log_pplx: float | None
+) -> pax_fiddle.Config:
     """Leaves an early-stopping function that the task already has."""
     if target_log_pplx is not None and task_p.early_stopping_fn is None:
         task_p.early_stopping_fn = pax_fiddle.Config(

@@ -1,11 +1,9 @@
 """The GPT-3 recipe, as MLPerf's reference has it."""
 
-from typing import Any
-
-from praxis import base_layer, layers
+from praxis import base_layer, layers, pax_fiddle
 
 from paxml_exps.catalog import inputs, mlperf
-from paxml_exps.catalog.attributes import COSINE
+from paxml_exps.catalog.attributes import COSINE, Attributes
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.architectures import Remat, SpmdTransformer
@@ -17,7 +15,7 @@ from paxml_exps.training.configs.config_facts import real_mesh
 _INIT_STDDEV = 0.006
 
 
-def _set_gpt3_layers(experiment: Any, task_p: Any) -> None:
+def _set_gpt3_layers(experiment: Attributes, task_p: pax_fiddle.Config) -> None:
     lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
     for config in (task_p.model, lm.softmax_tpl):
         config.params_init = base_layer.WeightInit.Gaussian(_INIT_STDDEV)
@@ -32,10 +30,10 @@ def _set_gpt3_layers(experiment: Any, task_p: Any) -> None:
                 attention.weight_split_dims_mapping.proj = ["data", "mdl", None]
 
 
-def configure_gpt3_task(cls: Any, task_p: Any) -> Any:
+def configure_gpt3_task(cls: "Gpt3", task_p: pax_fiddle.Config) -> pax_fiddle.Config:
     """Makes any SPMD transformer's task a GPT-3, with early stopping at TARGET_LOG_PPLX.
 
-    For an experiment `cls` that does not inherit from Gpt3. It needs LAYERNORM_EPSILON,
+    It is for an experiment `cls` that does not inherit from Gpt3. That needs LAYERNORM_EPSILON,
     EMBEDDING_LOOKUP_STYLE and MAX_SEQ_LEN. Attention gets biases and the logits lose their cap,
     whatever USE_BIAS and SOFTMAX_CAP_LOGITS say.
     """
@@ -79,7 +77,7 @@ class Gpt3(ScheduledAdam, SpmdTransformer):
     SUMMARY_INTERVAL_STEPS = 10
     CHECKPOINT_EVERY_N_STEPS = 100
 
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         task_p = super().architecture()
         _set_gpt3_layers(self, task_p)
         return task_p

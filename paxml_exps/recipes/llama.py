@@ -1,7 +1,6 @@
 """The Llama family: RMSNorm, rotary grouped-query attention, a gated block, and no biases."""
 
 import math
-from typing import Any
 
 import fiddle as fdl
 from jax import numpy as jnp
@@ -44,7 +43,7 @@ class Llama(ScheduledAdam, SpmdTransformer):
     ADAM_BETA2 = 0.95
     ADAM_EPSILON = 1e-8
 
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         task_p = super().architecture()
         task_p.model.dtype = self.PARAM_DTYPE
         self._set_layers(task_p)
@@ -58,7 +57,7 @@ class Llama(ScheduledAdam, SpmdTransformer):
     def _has_own_head_width(self) -> bool:
         return Sizes(self).has_own_head_width
 
-    def _set_layers(self, task_p: Any) -> None:
+    def _set_layers(self, task_p: pax_fiddle.Config) -> None:
         lm, layer = task_p.model.lm_tpl, configs.transformer_layer(task_p)
         norm = pax_fiddle.Config(layers.RmsNorm, epsilon=self.LAYERNORM_EPSILON, direct_scale=False)
         layer.ln_tpl, layer.tr_fflayer_tpl.ln_tpl = norm.clone(), norm.clone()
@@ -76,14 +75,14 @@ class Llama(ScheduledAdam, SpmdTransformer):
             configs.layer_stack(task_p).dim_per_head = self.DIMS_PER_HEAD
             attention.scale_query_by_dim_per_head = True
 
-    def _set_initial_weights(self, task_p: Any) -> None:
+    def _set_initial_weights(self, task_p: pax_fiddle.Config) -> None:
         """Only the feed-forward block has a weight whose fan-in is not the model's width."""
         for config in (task_p.model, task_p.model.lm_tpl.softmax_tpl):
             config.params_init = base_layer.WeightInit.Gaussian(_INIT_GAIN / self.MODEL_DIMS**0.5)
         block = configs.transformer_layer(task_p).tr_fflayer_tpl
         block.params_init = base_layer.WeightInit.GaussianSqrtFanIn(_INIT_GAIN)
 
-    def _keep_small_weights_whole(self, task_p: Any) -> None:
+    def _keep_small_weights_whole(self, task_p: pax_fiddle.Config) -> None:
         def is_small(columns: int) -> bool:
             size = self.MODEL_DIMS * columns * jnp.dtype(self.PARAM_DTYPE).itemsize
             return size < self.MIN_SHARDED_MB * 2**20

@@ -1,8 +1,10 @@
 """MLPerf's Llama 3.1 8B benchmark: what its rules fix, and its log."""
 
-from typing import Any
+from typing import cast
 
 import jax
+from etils import epath
+from praxis import pax_fiddle
 
 from paxml_exps.catalog import mlperf
 from paxml_exps.catalog.spec import Trait
@@ -19,19 +21,19 @@ class MLPerfLlamaRules(Llama, C4UnsupervisedDataset):
 
     _traits = {Trait.MLPERF_LLAMA}
 
-    ADAM_EPSILON: Any = mlperf.LLAMA_RULES["ADAM_EPSILON"]
-    TARGET_LOG_PPLX: Any = mlperf.LLAMA_RULES["TARGET_LOG_PPLX"]
-    RESET_AT_DOCUMENTS: Any = mlperf.LLAMA_RULES["RESET_AT_DOCUMENTS"]
+    ADAM_EPSILON = cast(float, mlperf.LLAMA_RULES["ADAM_EPSILON"])
+    TARGET_LOG_PPLX = cast(float, mlperf.LLAMA_RULES["TARGET_LOG_PPLX"])
+    RESET_AT_DOCUMENTS = cast(bool, mlperf.LLAMA_RULES["RESET_AT_DOCUMENTS"])
     NUM_TRAIN_STEPS = mlperf.LLAMA_STEPS
     LR_COS_DECAY_END: int | None = mlperf.LLAMA_STEPS
 
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         task_p = super().architecture()
         if self.MLPERF_REFERENCE:
             mlperf_reference.set_first_weights(task_p, self.NUM_LAYERS)
         return task_p
 
-    def configure_optimizer(self, task_p: Any) -> None:
+    def configure_optimizer(self, task_p: pax_fiddle.Config) -> None:
         super().configure_optimizer(task_p)
         if self.MLPERF_REFERENCE:
             mlperf_reference.decay_embeddings(task_p)
@@ -45,7 +47,7 @@ class MLPerfLlamaRules(Llama, C4UnsupervisedDataset):
                 mlperf_log.require_library()
         super().validate()
 
-    def trackers(self, job_dir: Any) -> list[Tracker]:
+    def trackers(self, job_dir: epath.PathLike) -> list[Tracker]:
         trackers = super().trackers(job_dir)
         if self.MLPERF_SUBMITTER:
             folder, chip = self.claim(job_dir).mirror.path, jax.devices()[0].device_kind

@@ -5,16 +5,16 @@ That is NeMo on Megatron-Core, and both are Megatron's defaults, which the rules
 
 import dataclasses
 import math
-from typing import Any
 
 import fiddle as fdl
 import jax
 import optax
 from flax import linen as nn
-from praxis import base_layer, layers
+from praxis import base_layer, layers, pax_fiddle
 
 from paxml_exps.catalog import mlperf
 from paxml_exps.modeling.optimizers.layerwise import AdamW
+from paxml_exps.modeling.optimizers.stacks import Stacks
 from paxml_exps.recipes import configs
 
 
@@ -24,7 +24,9 @@ class ResidualProjection(layers.AttentionProjection):
     output_init: base_layer.WeightInit | None = None
 
     @nn.nowrap
-    def create_variable(self, name: str, weight: base_layer.WeightHParams, **more: Any) -> Any:
+    def create_variable(
+        self, name: str, weight: base_layer.WeightHParams, **more: object
+    ) -> jax.Array:
         if name == "w" and self.is_output_projection:
             weight.init = self.output_init
         return super().create_variable(name, weight, **more)
@@ -36,7 +38,7 @@ class ResidualFeedForward(layers.FeedForward):
     output_init: base_layer.WeightInit | None = None
 
     @nn.nowrap
-    def create_child(self, name: str, params: Any) -> Any:
+    def create_child(self, name: str, params: pax_fiddle.Config) -> base_layer.BaseLayer:
         if name == "linear" and self.name == "ffn_layer2":
             params.weight_init = self.output_init
         return super().create_child(name, params)
@@ -45,13 +47,13 @@ class ResidualFeedForward(layers.FeedForward):
 class AdamWOnAllMatrices(AdamW):
     """It also decays the embeddings."""
 
-    def _chain(self, stacks: Any) -> optax.GradientTransformation:
+    def _chain(self, stacks: Stacks) -> optax.GradientTransformation:
         return super()._chain(
             jax.tree.map(lambda s: dataclasses.replace(s, decays=len(s.shape) > 1), stacks)
         )
 
 
-def set_first_weights(task_p: Any, depth: int) -> None:
+def set_first_weights(task_p: pax_fiddle.Config, depth: int) -> None:
     """The two matrices of a layer that add to the residual stream start smaller with depth."""
     layer, gaussian = configs.transformer_layer(task_p), base_layer.WeightInit.Gaussian
     tables = task_p.model.lm_tpl.softmax_tpl, configs.token_embedding(task_p)
@@ -71,6 +73,6 @@ def set_first_weights(task_p: Any, depth: int) -> None:
             config.output_init = gaussian(mlperf.LLAMA_INIT_STDDEV / math.sqrt(2 * depth))
 
 
-def decay_embeddings(task_p: Any) -> None:
+def decay_embeddings(task_p: pax_fiddle.Config) -> None:
     if fdl.get_callable(optimizer := task_p.train.learner.optimizer) is AdamW:
         fdl.update_callable(optimizer, AdamWOnAllMatrices)

@@ -1,7 +1,6 @@
 """The steps from attributes to a task config, which every family of models shares."""
 
 import abc
-from typing import Any
 
 from praxis import pax_fiddle
 
@@ -38,20 +37,20 @@ class Model(Experiment):
     PROFILER_MIN_DURATION_SEC = 1
 
     @abc.abstractmethod
-    def architecture(self) -> Any:
+    def architecture(self) -> pax_fiddle.Config:
         """A task config whose model and sharding are complete."""
 
-    def configure_optimizer(self, task_p: Any) -> None:
+    def configure_optimizer(self, task_p: pax_fiddle.Config) -> None:
         optimizer.set_default_adam(self, task_p)
         optimizer.set_chosen_optimizer(self, task_p)
 
-    def _accumulate(self, task_p: Any) -> None:
+    def _accumulate(self, task_p: pax_fiddle.Config) -> None:
         learner, gradient = task_p.train.learner, pax_fiddle.Config(AccumulatedGradient)
         gradient.set(passes=self.GRADIENT_ACCUMULATION_STEPS, loss_name=learner.loss_name)
         learner.stochastic_gradient = gradient
         task_p.train.eval_skip_train = True  # which would take all the passes at once
 
-    def task(self) -> Any:
+    def task(self) -> pax_fiddle.Config:
         task_p = self.architecture()
         self.configure_optimizer(task_p)
         config_parts.write({"train": task_p.train}, rows_in("train"), self)
@@ -92,6 +91,6 @@ class ScheduledAdam(Model):
     LR_LINEAR_MIN_RATIO = 0.1
     LR_LINEAR_MAX = 1.0
 
-    def configure_optimizer(self, task_p: Any) -> None:
+    def configure_optimizer(self, task_p: pax_fiddle.Config) -> None:
         optimizer.set_adam_and_learning_rate_schedule(self, task_p)
         optimizer.set_chosen_optimizer(self, task_p)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import pkgutil
-from typing import Any
 
 from praxis import optimizers, pax_fiddle
 
@@ -22,7 +21,9 @@ def _or_default(value: float | None, default: float) -> float:
     return default if value is None else value  # 0 is a value
 
 
-def _set_adam(experiment: Attributes, task_p: Any, schedule: Schedule, **settings: float) -> Any:
+def _set_adam(
+    experiment: Attributes, task_p: pax_fiddle.Config, schedule: Schedule, **settings: float
+) -> pax_fiddle.Config:
     shape = dataclasses.asdict(schedule)
     kind, rate = shape.pop("kind"), shape.pop("learning_rate")
     task_p.train.learner.loss_name = "total_loss"
@@ -37,12 +38,14 @@ def _set_adam(experiment: Attributes, task_p: Any, schedule: Schedule, **setting
     return task_p
 
 
-def set_default_adam(experiment: Attributes, task_p: Any) -> Any:
+def set_default_adam(experiment: Attributes, task_p: pax_fiddle.Config) -> pax_fiddle.Config:
     """Adam with betas 0.9 and 0.99, 4,000 steps of warm-up, and exponential decay to DECAY_END."""
     return _set_adam(experiment, task_p, default_schedule(experiment), beta1=0.9, beta2=0.99)
 
 
-def set_adam_and_learning_rate_schedule(cls: Attributes, task_p: Any) -> Any:
+def set_adam_and_learning_rate_schedule(
+    cls: Attributes, task_p: pax_fiddle.Config
+) -> pax_fiddle.Config:
     """Adam from the ADAM_* attributes of the experiment `cls`, on its LR_SCHEDULE.
 
     A rate, warm-up or decay that is None follows MLPerf's rule for the declared global batch.
@@ -60,7 +63,7 @@ def set_adam_and_learning_rate_schedule(cls: Attributes, task_p: Any) -> Any:
     )
 
 
-def _rule(a: Attributes, name: str) -> Any:
+def _rule(a: Attributes, name: str) -> pax_fiddle.Config:
     if (optimizer := OPTIMIZERS.get(name)) is None:
         raise InputError(f"OPTIMIZER is {name!r}. Use one of {', '.join(OPTIMIZERS)}.")
     cls = pkgutil.resolve_name(f"paxml_exps.modeling.optimizers.{optimizer.implementation}")
@@ -70,7 +73,7 @@ def _rule(a: Attributes, name: str) -> Any:
     return config
 
 
-def set_chosen_optimizer(experiment: Attributes, task_p: Any) -> Any:
+def set_chosen_optimizer(experiment: Attributes, task_p: pax_fiddle.Config) -> pax_fiddle.Config:
     """Puts OPTIMIZER in place of the task's, with the same rate, schedule and clipping."""
     if not (name := optimizer_of(experiment)):
         return task_p

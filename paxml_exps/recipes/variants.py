@@ -1,7 +1,8 @@
 """Deriving a runnable class from any experiment: our hooks, and overridden attributes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+
+from praxis import pax_fiddle
 
 from paxml_exps.catalog import inputs, mlperf
 from paxml_exps.catalog.mesh import global_batch
@@ -19,7 +20,7 @@ _DATA_HOOKS = ("datasets", "_dataset_common", "TRAIN_MIXTURE", "EVAL_MIXTURE")
 
 
 def _replacement_dataset(cls: type) -> type[Experiment] | None:
-    """Ours, where the class reads its data just as one of Pax's own experiments does."""
+    """Our dataset, if the class reads its data just as one of Pax's own experiments does."""
     for base in cls.__mro__:
         if ours := _OUR_DATASETS.get(f"{base.__module__}.{base.__name__}"):
             same = all(
@@ -30,7 +31,7 @@ def _replacement_dataset(cls: type) -> type[Experiment] | None:
 
 
 def _mlperf_figures(cls: type) -> dict[str, property]:
-    """For the declared mesh. Left None, upstream would take them from the attached devices."""
+    """MLPerf's rates for the declared mesh. Pax would take them from the attached devices."""
 
     def from_batch(rule: Callable[[int], float]) -> property:
         return property(lambda self: (batch := global_batch(self)) and rule(batch))
@@ -50,7 +51,7 @@ def protected(cls: type) -> type[Experiment]:
     if issubclass(cls, Experiment):
         return cls
     dataset = _replacement_dataset(cls)
-    namespace: dict[str, Any] = {"datasets": dataset.datasets} if dataset else {}
+    namespace: dict[str, object] = {"datasets": dataset.datasets} if dataset else {}
     if dataset is C4UnsupervisedDataset:
         holds_mlperf = (inputs.vocab_size(cls) or 0) >= inputs.PIECES[inputs.MLPERF]
         default = inputs.MLPERF if holds_mlperf else inputs.T5
@@ -58,13 +59,13 @@ def protected(cls: type) -> type[Experiment]:
     return derived(cls, (cls, dataset or Experiment), namespace | _mlperf_figures(cls))
 
 
-def variant(cls: type, overrides: Mapping[str, Any], **methods: Any) -> type[Experiment]:
+def variant(cls: type, overrides: Mapping[str, object], **methods: object) -> type[Experiment]:
     """A protected subclass with the plain values in `overrides`, and any `methods`."""
     base = protected(cls)
     namespace = {name: realize(name, value) for name, value in overrides.items()}
     if STEPS in overrides:
 
-        def task(self: Any) -> Any:
+        def task(self: Experiment) -> pax_fiddle.Config:
             task_p = base.task(self)  # which may set the steps itself
             task_p.train.num_train_steps = self.NUM_TRAIN_STEPS
             return task_p

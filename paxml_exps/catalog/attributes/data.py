@@ -1,7 +1,6 @@
 """The attributes of the data."""
 
 import re
-from typing import Any
 
 from paxml_exps.catalog.attributes.tokenizers import MLPERF, PUBLISHED, T5
 from paxml_exps.catalog.terms.rows import Fact, row
@@ -21,13 +20,14 @@ _BATCH = POSITIVE.up_to(2**20)
 _MOST_CORPORA = 256
 
 
-def _are_corpora(value: Any) -> bool:
+def _are_corpora(value: object) -> bool:
+    if not isinstance(value, list | dict):
+        return TEXT.accepts(value)
     texts = [*value, *value.values()] if isinstance(value, dict) else value
-    is_few = isinstance(value, list | dict) and 0 < len(value) <= _MOST_CORPORA
-    return TEXT.accepts(value) or (is_few and all(map(TEXT.accepts, texts)))
+    return 0 < len(value) <= _MOST_CORPORA and all(map(TEXT.accepts, texts))
 
 
-def _are_weights(value: Any) -> bool:
+def _are_weights(value: object) -> bool:
     if isinstance(value, dict):
         has_steps = "0" in value and all(re.fullmatch(r"0|[1-9]\d{0,17}", key) for key in value)
         return has_steps and all(isinstance(v, list) and _are_weights(v) for v in value.values())

@@ -26,13 +26,13 @@ _OPTIMIZERS = one_of("adamw", "kron", "shampoo", "caspr", "muon")
 _SHARE = Type("a number above 0, up to 1", lambda value: POSITIVE.accepts(value) and value <= 1)
 
 
-def _own(type_: Type, meaning: str, field: str, default: Any, *facts: Fact, **more: Any) -> Any:
+def _own(type_: Type, meaning: str, field: str, default: object, *facts: Fact, **more: Any) -> Any:
     """A setting of the optimizers that have its prefix. `field` is one of their class."""
-    declared = {"field": f"rule.{field}", "family": Trait.TRANSFORMER, "default": default}
-    return row(type_, meaning, *facts, **declared, **more)
+    more.update(field=f"rule.{field}", family=Trait.TRANSFORMER, default=default)
+    return row(type_, meaning, *facts, **more)
 
 
-def _released(type_: Type, meaning: str, field: str, default: Any, *facts: Fact) -> Any:
+def _released(type_: Type, meaning: str, field: str, default: object, *facts: Fact) -> Any:
     return _own(type_, meaning, field, default, Fact.GOLDEN, *facts)
 
 

@@ -3,7 +3,6 @@
 import math
 import shlex
 from collections.abc import Iterator
-from typing import Any
 
 from paxml_exps.catalog.mesh import Mesh, batch_on, mesh_attribute
 from paxml_exps.catalog.shape import has_experts
@@ -11,12 +10,12 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, error
 
 
-def overrides_for(spec: Spec, mesh: Mesh, devices: int) -> dict[str, Any]:
+def overrides_for(spec: Spec, mesh: Mesh, devices: int) -> dict[str, object]:
     """Settings that run the same model, data parallel, on one slice of `devices`."""
     a = spec.values
     # Experts' weights are not padded.
     axis = "replica" if has_experts(spec) and a.MODEL_DIMS % devices else "data"
-    changes: dict[str, Any] = {
+    changes: dict[str, object] = {
         mesh_attribute(a): mesh.written([devices if each == axis else 1 for each in mesh.axes])
     }
     if math.prod(mesh.dcn) > 1:

@@ -1,7 +1,6 @@
 """Attributes that the user set, and that change nothing."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT, Fact
@@ -32,7 +31,7 @@ def _ignored_upstream(spec: Spec, name: str) -> bool:
     }.get(name, False)
 
 
-def _is_off(name: str, value: Any) -> bool:
+def _is_off(name: str, value: object) -> bool:
     return value is None if name == "PROFILER_CAPTURE_STEP" else not value
 
 

@@ -8,7 +8,7 @@ from paxml_exps.catalog.terms.finding import Finding, warning
 
 
 def by_code(spec: Spec) -> Iterator[Finding]:
-    """Only those that the user set. To replace an inherited value is what such code is for."""
+    """Warns only of those that the user set, since such code is meant to replace the others."""
     users = {name: stated.value for name, stated in spec.stated.items() if stated.by_user}
     reasons = {found.attribute: found for found in effect.idle(spec.as_stated())} if users else {}
     for name, value in users.items():
@@ -20,7 +20,7 @@ def by_code(spec: Spec) -> Iterator[Finding]:
 
 
 def summary(spec: Spec) -> str | None:
-    """A sentence that names them all."""
+    """A sentence that names all the attributes that the code overrules."""
     changes = [f"{n} is {spec.settings[n].value}, not {s.value}" for n, s in spec.stated.items()]
     return (
         f"The code of {spec.name} overrules attributes: {'; '.join(changes)}." if changes else None

@@ -82,7 +82,7 @@ class Kind(Sizes):
     def pattern(self) -> Sequence[Hashable]:
         """Which layers have this kind. It repeats over them, and is empty if it is not chosen.
 
-        A layer whose entry is false does not have it. Any other entry is that layer's variant.
+        A layer whose entry is false does not have it. Every other entry is that layer's variant.
         """
         return [True]
 

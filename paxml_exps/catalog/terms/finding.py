@@ -31,7 +31,7 @@ def warning(attribute: str | None, message: str) -> Finding:
 
 
 def waste(attribute: str, message: str) -> Finding:
-    """For a run whose numbers would be right, but which nobody would knowingly pay for."""
+    """Warns of a run whose numbers would be right, but which nobody would knowingly pay for."""
     return Finding(Severity.WARNING, attribute, message, stops_launch=True)
 
 
@@ -55,7 +55,7 @@ def require_no_errors(findings: Iterable[Finding]) -> None:
 
 @functools.cache
 def divisors(number: int) -> tuple[int, ...]:
-    """Smallest first."""
+    """All its divisors, from the smallest up."""
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return tuple(sorted({*small, *(number // n for n in small)}))
 

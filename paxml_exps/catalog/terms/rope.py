@@ -1,7 +1,6 @@
 """The kinds of ROPE_SCALING, and the keys that each takes."""
 
 import math
-from typing import Any
 
 ORIGINAL = "original_max_position_embeddings"
 # By rope_type: the keys that it needs, and those that it may have.
@@ -17,7 +16,7 @@ DESCRIPTION = "a dict with a rope_type and its numbers above 0: " + "; ".join(
 )
 
 
-def is_scaling(value: Any) -> bool:
+def is_scaling(value: object) -> bool:
     if not isinstance(value, dict) or str(value.get("rope_type")) not in KEYS:
         return False
     numbers = {key: each for key, each in value.items() if key != "rope_type"}

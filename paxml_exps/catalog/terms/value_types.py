@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.catalog.terms.axes import ROLES
@@ -24,7 +24,7 @@ class Type:
     def up_to(self, limit: float) -> "Type":
         return dataclasses.replace(self, limit=limit)
 
-    def is_exceeded_by(self, value: Any) -> bool:
+    def is_exceeded_by(self, value: object) -> bool:
         value = list(value.values()) if isinstance(value, dict) else value
         items = value if isinstance(value, list) else [value]
         return any(isinstance(item, int | float) and abs(item) > self.limit for item in items)
@@ -33,7 +33,7 @@ class Type:
     def bound(self) -> str:
         return f"at most {self.limit:,.0f}" if self.limit < 1e12 else f"at most {self.limit:g}"
 
-    def refusal(self, name: str, value: Any, written: str) -> str | None:
+    def refusal(self, name: str, value: object, written: str) -> str | None:
         """What to say of a value that an attribute of this type cannot have."""
         written = written if len(written) <= 80 else f"{written[:20]}... ({len(written)} long)"
         if self.is_exceeded_by(value):
@@ -51,15 +51,15 @@ class Type:
         )
 
 
-def _is_int(value: Any) -> bool:
+def _is_int(value: object) -> TypeGuard[int]:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return _is_int(value) or (isinstance(value, float) and math.isfinite(value))
 
 
-def _list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _list_of(accepts: Callable[[object], bool]) -> Callable[[object], bool]:
     return lambda value: isinstance(value, list) and bool(value) and all(map(accepts, value))
 
 
@@ -77,7 +77,7 @@ def class_among(*choices: str) -> Type:
     )
 
 
-def _are_distinct(axes: list[Any], allowed: tuple[Any, ...]) -> bool:
+def _are_distinct(axes: list[object], allowed: tuple[object, ...]) -> bool:
     return all(axis in allowed for axis in axes) and len(set(axes)) == len(axes)
 
 

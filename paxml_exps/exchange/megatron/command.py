@@ -3,7 +3,6 @@
 import dataclasses
 import textwrap
 from collections.abc import Mapping
-from typing import Any
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, is_left_alone, names_with
 from paxml_exps.catalog.checked import CheckedExperiment
@@ -35,7 +34,7 @@ class FromEnvironment:
 Word = str | FromEnvironment
 
 
-def _options(fields: Mapping[str, Any]) -> list[list[Word]]:
+def _options(fields: Mapping[str, object]) -> list[list[Word]]:
     """`a_b` is `--a-b VALUE`. True is a bare flag, and False and None are left out."""
     lines: list[list[Word]] = []
     for name, value in fields.items():
@@ -68,23 +67,23 @@ def _comment(text: str, first: str = "# ", rest: str = "# ") -> list[str]:
     )
 
 
-def _listed(values: Mapping[str, Any]) -> str:
+def _listed(values: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in values.items())
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
     name: str
-    torchrun: Mapping[str, Any]
+    torchrun: Mapping[str, object]
     program: str
-    flags: Mapping[str, Any]
+    flags: Mapping[str, object]
     extra: tuple[str, ...]
     environment: Mapping[str, str]
     params: int
     megatron_params: int
     differences: list[Difference]
-    not_expressed: Mapping[str, Any]
-    pax_only: Mapping[str, Any]
+    not_expressed: Mapping[str, object]
+    pax_only: Mapping[str, object]
 
     def _lines(self) -> list[list[Word]]:
         extra: list[list[Word]] = [[*self.extra]] if self.extra else []
@@ -92,7 +91,7 @@ class Export:
 
     @property
     def command(self) -> list[str]:
-        """That of node 0, where the node is left to the environment."""
+        """The command's words. If the environment names the node, they are those of node 0."""
         return ["torchrun", *(str(word) for line in self._lines() for word in line)]
 
     @property
@@ -125,7 +124,7 @@ class Export:
         command = " \\\n  ".join(["exec torchrun", *words])
         return "\n".join(["#!/usr/bin/env bash", self.summary, "", *variables, command, ""])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "name": self.name,
             "command": self.command,
@@ -152,11 +151,11 @@ def _require_exportable(spec: Spec, seq_len: int | None) -> None:
         raise InputError(f"{spec.name} has input of an unknown length. Set MAX_SEQ_LEN.")
 
 
-def _torchrun(cluster: Cluster, choices: Choices) -> dict[str, Any]:
+def _torchrun(cluster: Cluster, choices: Choices) -> dict[str, object]:
     if (choices.node_rank or 0) >= cluster.nodes:
         raise InputError(f"--node-rank counts from 0, and there are {cluster.nodes} node(s).")
 
-    def chosen(value: Any, variable: str, default: str) -> Any:
+    def chosen(value: object, variable: str, default: str) -> object:
         if value is not None:
             return value
         return default if cluster.nodes == 1 else FromEnvironment(variable, default)
@@ -195,7 +194,7 @@ def _add_the_rest(t: Translation) -> int:
 
 
 def _refuse_other_models(spec: Spec, figures: Figures) -> None:
-    """For the optional attributes of a model, and the named axes, which no flag is written for."""
+    """Refuses a model's optional attributes and the named axes, for which no flag is written."""
     rows = {n: row for n, row in ATTRIBUTES.items() if row.is_optional and row.group == "Model"}
     lost = {n: v for n, v in vars(spec.values).items() if n in rows and not is_left_alone(n, v)}
     if lost:
@@ -212,7 +211,7 @@ def _refuse_other_models(spec: Spec, figures: Figures) -> None:
 
 
 def export(examined: CheckedExperiment, choices: Choices) -> Export:
-    """For an experiment in which `check` finds no error."""
+    """Translates an experiment in which `check` finds no error."""
     spec, figures = examined.spec, examined.require_figures()
     _require_exportable(spec, figures.seq_len)
     _refuse_other_models(spec, figures)

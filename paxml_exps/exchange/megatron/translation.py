@@ -62,27 +62,27 @@ class Translation:
         self._unread = set(spec.settings)
         self._exported = spec  # with every replacement so far
 
-    def read(self, name: str, default: Any = None) -> Any:
+    def read(self, name: str, default: object = None) -> Any:
         """The caller expresses the attribute, or says how the result differs."""
         self._unread.discard(name)
         return self._values.get(name, default)
 
-    def read_or(self, name: str, default: Any) -> Any:
-        """For an attribute whose None stands for a default."""
+    def read_or(self, name: str, default: object) -> Any:
+        """Reads an attribute whose None stands for a default."""
         value = self.read(name)
         return default if value is None else value
 
     def covered(self, *names: str) -> None:
-        """Attributes that the figures hold, or that do nothing in this experiment."""
+        """Ticks off attributes that the figures hold, or that do nothing in this experiment."""
         self._unread.difference_update(names)
 
-    def unread(self) -> dict[str, Any]:
+    def unread(self) -> dict[str, object]:
         return {name: self.spec.attributes[name] for name in sorted(self._unread)}
 
     def differ(self, attribute: str | None, message: str, params: int = 0) -> None:
         self.differences.append(Difference(attribute, message, params))
 
-    def replace(self, attribute: str, message: str, **values: Any) -> None:
+    def replace(self, attribute: str, message: str, **values: object) -> None:
         """Megatron gets the model that has these attributes instead."""
         before = self._exported
         changed = {name: Setting(value, "") for name, value in values.items()}

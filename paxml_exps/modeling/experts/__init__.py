@@ -5,7 +5,7 @@ experts, also along the mesh's expert axis, and `products` has the kernels that 
 """
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import fiddle as fdl
 import jax
@@ -23,7 +23,7 @@ from paxml_exps.modeling.accumulation import AccumulatedGradient
 from paxml_exps.modeling.balancing import BALANCE, BalancedGradient, Routing
 from paxml_exps.modeling.experts.dispatch import Dispatch
 from paxml_exps.modeling.experts.products import choose_kernel
-from paxml_exps.modeling.flash import padded, shard_count
+from paxml_exps.modeling.flash import Axes, padded, shard_count
 from paxml_exps.modeling.kinds import Parts
 from paxml_exps.modeling.meshes import current_mesh, named_axes
 
@@ -53,11 +53,11 @@ class Experts(layers.TransformerFeedForward):
     model_layers: int = 1
 
     @nn.nowrap
-    def create_child(self, name: str, params: Any) -> Any:
+    def create_child(self, name: str, params: pax_fiddle.Config) -> base_layer.BaseLayer | None:
         return None if name.startswith("ffn_layer") else super().create_child(name, params)
 
     @property
-    def _axes(self) -> tuple[Any, Any, Any]:
+    def _axes(self) -> tuple[str | None, Axes, Axes]:
         """The mesh axes of the experts, of the model's width, and of the hidden units."""
         width, hidden = named_axes(self, self.weight_split_dims_mapping.ffn0, 2)
         others = tuple(axis for axis in jax.tree.leaves(width) if axis != _AXIS)
@@ -79,7 +79,7 @@ class Experts(layers.TransformerFeedForward):
         self._add(self._names[-1], [count, hidden, width], [self._axes[i] for i in (0, 2, 1)])
 
     @nn.nowrap
-    def _add(self, name: str, shape: list[int], axes: Any) -> None:
+    def _add(self, name: str, shape: list[int], axes: Sequence[Axes]) -> None:
         weight = base_layer.WeightHParams(
             shape,
             init=base_layer.WeightInit.Gaussian(self.params_init.scale / shape[-2] ** 0.5),
@@ -112,7 +112,7 @@ class Experts(layers.TransformerFeedForward):
         return chosen, shares
 
     def _compute_ffns(
-        self, inputs: jax.Array, paddings: jax.Array | None, _: Any = None
+        self, inputs: jax.Array, paddings: jax.Array | None, _: object = None
     ) -> jax.Array:
         if inputs.ndim == 2:  # one step of decoding
             return self._compute_ffns(inputs[:, None], None)[:, 0]
@@ -130,7 +130,7 @@ class Experts(layers.TransformerFeedForward):
         activation = functools.partial(self.activation.clone(parent=None).apply, {})
         dispatch = Dispatch(activation, choose_kernel(), expert, mesh.axis_names if mesh else ())
 
-        def on_device(routed: Any, weights: list[jax.Array]) -> jax.Array:
+        def on_device(routed: Sequence[jax.Array], weights: list[jax.Array]) -> jax.Array:
             tokens, chosen, shares = (array.reshape(-1, array.shape[-1]) for array in routed)
             if width:
                 gather = functools.partial(jax.lax.all_gather, tiled=True)

@@ -7,7 +7,7 @@ each of which serves a run of consecutive query heads. A token sees the earlier 
 import dataclasses
 import enum
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -60,7 +60,7 @@ class _Sight:
     window: int | None
     places: jax.Array  # of its queries in the sequence
     segments: jax.Array  # of the whole sequence
-    splash: Any  # the TPU's kernel, with this device's part of its mask
+    splash: object  # the TPU's kernel, with this device's part of its mask
 
 
 def _splash_dtype(dtype: np.dtype) -> np.dtype:
@@ -134,7 +134,7 @@ def _blockwise(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight
     return checkpoint_name(jnp.concatenate(outputs, axis=1), SAVED_AS)
 
 
-_KERNELS: dict[Kernel, Any] = {
+_KERNELS: dict[Kernel, Callable[[jax.Array, jax.Array, jax.Array, _Sight], jax.Array]] = {
     Kernel.SPLASH: _splash,
     Kernel.SPLASH_INTERPRETED: _splash,
     Kernel.CUDNN: _cudnn,
@@ -212,7 +212,7 @@ def attention(
         )
 
     def run(
-        query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *own: Any
+        query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *own: jax.Array
     ) -> jax.Array:
         own_places, own_kernel = own or (jnp.asarray(places), splash)
         sight = _Sight(cap, window, own_places, segments, own_kernel)

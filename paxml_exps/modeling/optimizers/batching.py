@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 from jax import numpy as jnp
+from praxis import pytypes
 
 from paxml_exps.modeling import meshes
-from paxml_exps.modeling.optimizers.stacks import Stack
+from paxml_exps.modeling.optimizers.stacks import Stack, Stacks
 
 Function = Callable[..., Any]
 
@@ -25,7 +26,9 @@ def mapped(function: Function, at_once: int | None = None) -> Function:
     return lambda *args: jax.lax.map(lambda one: function(*one), args, batch_size=size)
 
 
-def map_alike(function: Function, stacks: Any, *trees: Any) -> Any:
+def map_alike(
+    function: Function, stacks: Stacks, *trees: pytypes.NestedJTensor
+) -> pytypes.NestedJTensor:
     """Calls `function(stack, *parts)` once for all the weights of one shape and sharding.
 
     Its arguments and results have an axis in front that runs over those weights.

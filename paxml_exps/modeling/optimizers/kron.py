@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import io
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
@@ -17,13 +17,13 @@ from jax import numpy as jnp
 from paxml_exps.modeling import target_chip
 from paxml_exps.modeling.optimizers.batching import Function, map_alike, mapped
 from paxml_exps.modeling.optimizers.owners import Arrays, at_owners, by_rows, placed
-from paxml_exps.modeling.optimizers.stacks import Axes, Stack
+from paxml_exps.modeling.optimizers.stacks import Axes, Stack, Stacks
 
 
 class KronState(NamedTuple):
     seen: jax.Array  # gradients so far; not named `count`, which INITIAL_STEP would move
     since_fit: jax.Array  # steps since the factors last changed
-    factors: Any  # for each weight, a triangle or a diagonal for each side
+    factors: optax.OptState  # for each weight, a triangle or a diagonal for each side
 
 
 @contextlib.contextmanager
@@ -103,19 +103,19 @@ def _same_numbers_on_any_mesh() -> Iterator[None]:
         yield
 
 
-def factor_axes(stack: Stack, factor: Any) -> Axes:
+def factor_axes(stack: Stack, factor: jax.ShapeDtypeStruct) -> Axes:
     """A triangle is split over the mesh as its matrix is. A diagonal is small, and stays whole."""
     return stack.axes if factor.ndim - len(stack.layers) == 2 else (None,)
 
 
 def scale_by_kron(
-    stacks: Any,
+    stacks: Stacks,
     *,
     final_probability: float,
     initial_scale: float,
     max_triangular_size: int,
     memory_save_mode: str | None,
-    dtype: Any,
+    dtype: jax.typing.DTypeLike,
     layers_at_once: int | None,
     tpu_generator: bool,
 ) -> optax.GradientTransformation:
@@ -136,12 +136,14 @@ def scale_by_kron(
             factors = rule.init(jnp.zeros(stack.shape))["Qs_preconditioners"]
         return tuple(jnp.broadcast_to(factor, stack.layers + factor.shape) for factor in factors)
 
-    def init(_: Any) -> KronState:
+    def init(_: optax.Params) -> KronState:
         seen, since_fit = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         return KronState(seen, since_fit, jax.tree.map(first_factors, stacks))
 
-    def update(gradients: Any, state: KronState, _: Any = None) -> tuple[Any, KronState]:
-        def step(gradient: jax.Array, factors: Arrays) -> Any:
+    def update(
+        gradients: optax.Updates, state: KronState, _: object = None
+    ) -> tuple[optax.Updates, KronState]:
+        def step(gradient: jax.Array, factors: Arrays) -> tuple[jax.Array, optax.OptState]:
             clock = {"count": state.seen, "update_counter": state.since_fit}
             with contextlib.nullcontext() if tpu_generator else _same_numbers_on_any_mesh():
                 return rule.update(

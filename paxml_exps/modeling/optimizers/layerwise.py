@@ -5,18 +5,17 @@ They map over scanned and pipelined layers themselves, so the learner needs
 """
 
 import sys
-from typing import Any
 
 import jax
 import optax
 from jax import numpy as jnp
-from praxis import base_layer, optimizers
+from praxis import base_layer, optimizers, pytypes
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.optimizers import kron, shampoo
 from paxml_exps.modeling.optimizers.schedule_free import schedule_free
-from paxml_exps.modeling.optimizers.stacks import Stack, stacks_of
+from paxml_exps.modeling.optimizers.stacks import Axes, Stack, Stacks, stacks_of
 
 _NOT_OFFERED = (
     *("l1_regularizer_weight", "l2_regularizer_weight", "decoupled_weight_decay"),
@@ -24,7 +23,7 @@ _NOT_OFFERED = (
 )
 
 
-def _unit_norm(stacks: Any) -> optax.GradientTransformation:
+def _unit_norm(stacks: Stacks) -> optax.GradientTransformation:
     def scaled(stack: Stack, gradient: jax.Array) -> jax.Array:
         norms = stack.norms(gradient)
         return gradient / jnp.where(norms > 0, norms, 1)
@@ -36,7 +35,9 @@ def momentum_of(beta: float, nesterov: bool) -> optax.GradientTransformation:
     """Adam's first moment. Optax has its Nesterov form only inside Adam."""
     average = optax.ema(beta)
 
-    def update(gradients: Any, state: Any, _: Any = None) -> Any:
+    def update(
+        gradients: optax.Updates, state: optax.OptState, _: object = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         steps, state = average.update(gradients, state)
         if nesterov:
             ahead = optax.tree_utils.tree_bias_correction(state.ema, beta, state.count + 1)
@@ -47,7 +48,7 @@ def momentum_of(beta: float, nesterov: bool) -> optax.GradientTransformation:
     return optax.GradientTransformation(average.init, update)
 
 
-def _weight_decay(stacks: Any, rate: float) -> optax.GradientTransformation:
+def _weight_decay(stacks: Stacks, rate: float) -> optax.GradientTransformation:
     """Optax's masked one has a state that Pax takes for a wrapper of its own, and removes."""
 
     def decayed(stack: Stack, step: jax.Array, weight: jax.Array) -> jax.Array:
@@ -56,7 +57,7 @@ def _weight_decay(stacks: Any, rate: float) -> optax.GradientTransformation:
     return optax.stateless(lambda steps, weights: jax.tree.map(decayed, stacks, steps, weights))
 
 
-def _float32(tree: Any) -> Any:
+def _float32(tree: optax.Params) -> optax.Params:
     return jax.tree.map(lambda array: array.astype(jnp.float32), tree)
 
 
@@ -79,11 +80,11 @@ class Layerwise(optimizers.BaseOptimizer):
     normalize_gradients: bool = False
     schedule_free: bool = False
 
-    def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
+    def direction(self, stacks: Stacks) -> list[optax.GradientTransformation]:
         """From gradients to the step, before weight decay and the rate."""
         raise NotImplementedError
 
-    def factor_axes(self, stack: Stack, factor: Any) -> tuple[Any, ...]:
+    def factor_axes(self, stack: Stack, factor: jax.ShapeDtypeStruct) -> Axes:
         """The mesh axes of a preconditioner's array, after those of its layers."""
         raise NotImplementedError
 
@@ -94,14 +95,16 @@ class Layerwise(optimizers.BaseOptimizer):
         """Adam without its first moment."""
         average = optax.ema(self.beta2)
 
-        def update(gradients: Any, state: Any, _: Any = None) -> Any:
+        def update(
+            gradients: optax.Updates, state: optax.OptState, _: object = None
+        ) -> tuple[optax.Updates, optax.OptState]:
             squares, state = average.update(jax.tree.map(jnp.square, gradients), state)
             sizes = jax.tree.map(lambda v: jnp.sqrt(v + self.epsilon_root) + self.epsilon, squares)
             return jax.tree.map(jnp.divide, gradients, sizes), state
 
         return optax.GradientTransformation(average.init, update)
 
-    def _chain(self, stacks: Any) -> optax.GradientTransformation:
+    def _chain(self, stacks: Stacks) -> optax.GradientTransformation:
         chain = optax.chain(
             _unit_norm(stacks) if self.normalize_gradients else optax.identity(),
             *self.direction(stacks),
@@ -112,23 +115,23 @@ class Layerwise(optimizers.BaseOptimizer):
             return schedule_free(chain, self.get_learning_rate, self.ema_decay)
         return chain
 
-    def _placed(self, stacks: Any, state: Any) -> Any:
+    def _placed(self, stacks: Stacks, state: optax.OptState) -> pytypes.NestedHParams:
         """WeightHParams for each array of the state."""
 
-        def on(axes: Any, array: Any) -> base_layer.WeightHParams:
+        def on(axes: Axes, array: jax.ShapeDtypeStruct) -> base_layer.WeightHParams:
             return base_layer.WeightHParams(
                 array.shape, dtype=array.dtype, tensor_split_dims_mapping=axes
             )
 
-        def for_weight(stack: Stack, held: Any) -> Any:
+        def for_weight(stack: Stack, held: optax.OptState) -> pytypes.NestedHParams:
             if isinstance(held, tuple):
                 return tuple(on(stack.layer_axes + self.factor_axes(stack, f), f) for f in held)
             return on(stack.weight.full_split_dims_mapping, held)
 
-        def follows_weights(node: Any) -> bool:
+        def follows_weights(node: object) -> bool:
             return isinstance(node, dict) and node.keys() == stacks.keys()
 
-        def placed(node: Any) -> Any:
+        def placed(node: optax.OptState) -> pytypes.NestedHParams:
             return (
                 jax.tree.map(for_weight, stacks, node)
                 if follows_weights(node)
@@ -138,7 +141,7 @@ class Layerwise(optimizers.BaseOptimizer):
         return jax.tree.map(placed, state, is_leaf=follows_weights)
 
     def get_grad_transformation(
-        self, var_weight_hparams: Any = None, include_ema: bool = True
+        self, var_weight_hparams: pytypes.NestedHParams = None, include_ema: bool = True
     ) -> optimizers.ShardedGradientTransformation:
         if sys.version_info < (3, 11):
             raise InputError(
@@ -151,14 +154,16 @@ class Layerwise(optimizers.BaseOptimizer):
         stacks = stacks_of(var_weight_hparams)
         chain = self._chain(stacks)
 
-        def init(weights: Any) -> Any:
+        def init(weights: optax.Params) -> optax.OptState:
             return chain.init(_float32(weights))
 
-        def update(gradients: Any, state: Any, weights: Any) -> Any:
+        def update(
+            gradients: optax.Updates, state: optax.OptState, weights: optax.Params
+        ) -> tuple[optax.Updates, optax.OptState]:
             steps, state = chain.update(_float32(gradients), state, _float32(weights))
             return jax.tree.map(lambda s, w: s.astype(w.dtype), steps, weights), state
 
-        def init_partition_spec(weights: Any) -> Any:
+        def init_partition_spec(weights: pytypes.NestedHParams) -> pytypes.NestedHParams:
             shapes = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.full_shape, w.dtype), weights)
             return self._placed(stacks, jax.eval_shape(init, shapes))
 
@@ -166,7 +171,7 @@ class Layerwise(optimizers.BaseOptimizer):
 
 
 class AdamW(Layerwise):
-    def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
+    def direction(self, stacks: Stacks) -> list[optax.GradientTransformation]:
         if self.schedule_free:
             return [self.rmsprop()]
         moments = (self.beta1, self.beta2, self.epsilon, self.epsilon_root)
@@ -178,11 +183,11 @@ class Kron(Layerwise):
     initial_scale: float = ATTRIBUTES["KRON_INITIAL_SCALE"].default
     max_triangular_size: int = ATTRIBUTES["KRON_MAX_TRIANGULAR_SIZE"].default
     memory_save_mode: str | None = ATTRIBUTES["KRON_MEMORY_SAVE"].default
-    factor_dtype: Any = jnp.dtype(ATTRIBUTES["KRON_DTYPE"].default)
+    factor_dtype: jnp.dtype = jnp.dtype(ATTRIBUTES["KRON_DTYPE"].default)
     layers_at_once: int | None = ATTRIBUTES["KRON_LAYERS_AT_ONCE"].default
     tpu_generator: bool = ATTRIBUTES["KRON_TPU_GENERATOR"].default
 
-    def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
+    def direction(self, stacks: Stacks) -> list[optax.GradientTransformation]:
         preconditioner = kron.scale_by_kron(
             stacks,
             final_probability=self.final_probability,
@@ -195,7 +200,7 @@ class Kron(Layerwise):
         )
         return [*self.momentum(), preconditioner]
 
-    def factor_axes(self, stack: Stack, factor: Any) -> tuple[Any, ...]:
+    def factor_axes(self, stack: Stack, factor: jax.ShapeDtypeStruct) -> Axes:
         return kron.factor_axes(stack, factor)
 
 
@@ -207,7 +212,7 @@ class Shampoo(Layerwise):
     root_interval: int = ATTRIBUTES["SHAMPOO_ROOT_INTERVAL"].default
     max_size: int = ATTRIBUTES["SHAMPOO_MAX_SIZE"].default
 
-    def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
+    def direction(self, stacks: Stacks) -> list[optax.GradientTransformation]:
         preconditioner = shampoo.scale_by_shampoo(
             stacks,
             self.rmsprop(),
@@ -220,5 +225,5 @@ class Shampoo(Layerwise):
         )
         return [preconditioner, *self.momentum()]
 
-    def factor_axes(self, stack: Stack, factor: Any) -> tuple[Any, ...]:
+    def factor_axes(self, stack: Stack, factor: jax.ShapeDtypeStruct) -> Axes:
         return shampoo.factor_axes(stack)

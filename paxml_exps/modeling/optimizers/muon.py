@@ -3,8 +3,6 @@
 Muon's step is scaled to the size of AdamW's, so one rate and one weight decay serve both.
 """
 
-from typing import Any
-
 import jax
 import optax
 
@@ -12,24 +10,28 @@ from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.modeling.optimizers.batching import map_alike
 from paxml_exps.modeling.optimizers.layerwise import AdamW, momentum_of
 from paxml_exps.modeling.optimizers.owners import Arrays, at_owners
-from paxml_exps.modeling.optimizers.stacks import Stack
+from paxml_exps.modeling.optimizers.stacks import Stack, Stacks
 
 
-def _in_two(stacks: Any, matrices: Any, others: Any) -> optax.GradientTransformation:
+def _in_two(
+    stacks: Stacks, matrices: optax.GradientTransformation, others: optax.GradientTransformation
+) -> optax.GradientTransformation:
     """Each transformation sees () in place of the other's weights, and keeps no state for them."""
 
-    def parts(tree: Any) -> list[Any]:
+    def parts(tree: optax.Updates) -> list[optax.Updates]:
         return [
             jax.tree.map(lambda s, x, side=side: x if s.decays == side else (), stacks, tree)
             for side in (True, False)
         ]
 
-    def init(weights: Any) -> Any:
+    def init(weights: optax.Params) -> optax.OptState:
         return tuple(
             t.init(part) for t, part in zip((matrices, others), parts(weights), strict=True)
         )
 
-    def update(gradients: Any, state: Any, _: Any = None) -> Any:
+    def update(
+        gradients: optax.Updates, state: optax.OptState, _: object = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         both = zip((matrices, others), parts(gradients), state, strict=True)
         steps, states = zip(*(t.update(part, own) for t, part, own in both), strict=True)
         return jax.tree.map(lambda s, a, b: a if s.decays else b, stacks, *steps), states
@@ -49,8 +51,8 @@ class Muon(AdamW):
         step, _ = muon.update(matrix, muon.init(matrix))
         return (self.rms * max(matrix.shape) ** 0.5 * step.reshape(momentum.shape),)
 
-    def _steps(self, stacks: Any, momenta: Any) -> Any:
-        def of_alike(stack: Stack, together: Any) -> Any:
+    def _steps(self, stacks: Stacks, momenta: optax.Updates) -> optax.Updates:
+        def of_alike(stack: Stack, together: jax.Array) -> jax.Array | tuple[()]:
             if not stack.decays:
                 return ()
             (steps,) = at_owners(
@@ -64,7 +66,7 @@ class Muon(AdamW):
 
         return map_alike(of_alike, stacks, momenta)
 
-    def direction(self, stacks: Any) -> list[optax.GradientTransformation]:
+    def direction(self, stacks: Stacks) -> list[optax.GradientTransformation]:
         orthogonal = optax.stateless(lambda momenta, _: self._steps(stacks, momenta))
         momentum = [] if self.schedule_free else [momentum_of(self.momentum_decay, True)]
         adam = optax.chain(*super().direction(stacks))

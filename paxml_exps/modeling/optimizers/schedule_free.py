@@ -5,7 +5,6 @@ the optimizer's state, so x is kept there.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import optax
@@ -21,10 +20,12 @@ def schedule_free(
     # Optax counts its steps from 1, and `base` from 0.
     inner = optax.contrib.schedule_free(base, lambda count: rate(count - 1), beta)
 
-    def init(weights: Any) -> Any:
+    def init(weights: optax.Params) -> optax.OptState:
         return (py_utils.NestedMap(ema=jax.tree.map(jnp.copy, weights), free=inner.init(weights)),)
 
-    def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+    def update(
+        gradients: optax.Updates, state: optax.OptState, weights: optax.Params = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         # Optax finds x from y and z. The model's own y may be rounded, or of another beta.
         free, is_first = state[0].free, state[0].free.step_count == 1
         x, z = (optax.tree_utils.tree_where(is_first, weights, t) for t in (state[0].ema, free.z))
@@ -37,11 +38,11 @@ def schedule_free(
     return optax.GradientTransformation(init, update)
 
 
-def started_at(weights: Any, opt_states: list[Any]) -> list[Any]:
+def started_at(weights: optax.Params, opt_states: list[optax.OptState]) -> list[optax.OptState]:
     """A new run's optimizer states, with any average at `weights` even before the first step."""
     by_path = dict(jax.tree_util.tree_flatten_with_path(weights)[0])
 
-    def moved(state: Any) -> Any:
+    def moved(state: optax.OptState) -> optax.OptState:
         entry = state[0] if isinstance(state, tuple) and len(state) == 1 else None
         if not (isinstance(entry, dict) and "free" in entry):
             return state

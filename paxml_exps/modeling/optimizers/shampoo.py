@@ -5,7 +5,7 @@ Praxis's Shampoo has no CASPR, and keeps all its statistics in one array for the
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import optax
@@ -13,19 +13,22 @@ from jax import numpy as jnp
 
 from paxml_exps.modeling.optimizers.batching import map_alike
 from paxml_exps.modeling.optimizers.owners import Arrays, at_owners
-from paxml_exps.modeling.optimizers.stacks import Axes, Stack
+from paxml_exps.modeling.optimizers.stacks import Axes, Stack, Stacks
 
 _RANK_TOLERANCE = 1e-6  # of the largest eigenvalue; below it, float32 holds only noise
 _LEAST_EIGENVALUE = 1e-24  # so that the products of roots cannot overflow
 
+_Blocks: TypeAlias = jax.Array | tuple[()]  # a weight without a preconditioner has none
 _times = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
 class ShampooState(NamedTuple):
     seen: jax.Array  # gradients so far; not named `count`, which INITIAL_STEP would move
-    graft: Any
-    statistics: Any  # for each weight (left, right), each [*layers, blocks, side, side], or ()
-    roots: Any
+    graft: optax.OptState
+    statistics: (
+        optax.OptState
+    )  # a weight's (left, right), each [*layers, blocks, side, side], or ()
+    roots: optax.OptState
 
 
 def _grid(stack: Stack, block_size: int) -> tuple[int, int, int, int]:
@@ -34,7 +37,7 @@ def _grid(stack: Stack, block_size: int) -> tuple[int, int, int, int]:
     return math.ceil(stack.shape[0] / height), height, math.ceil(stack.shape[1] / width), width
 
 
-def _cut(stack: Stack, matrices: Any, *, block_size: int) -> Any:
+def _cut(stack: Stack, matrices: _Blocks, *, block_size: int) -> _Blocks:
     """Each matrix's owner cuts it into [blocks, height, width], and deals those out.
 
     Zeros fill the blocks at the edges. A weight without a preconditioner has () for matrices.
@@ -52,7 +55,7 @@ def _cut(stack: Stack, matrices: Any, *, block_size: int) -> Any:
     return at_owners(cut, (matrices,), leading=leading, takes=[stack.stored_axes], gives=[dealt])[0]
 
 
-def _join(stack: Stack, blocks: Any, *, block_size: int) -> Any:
+def _join(stack: Stack, blocks: _Blocks, *, block_size: int) -> _Blocks:
     """Undoes `_cut`."""
     if isinstance(blocks, tuple):
         return ()
@@ -100,7 +103,7 @@ def factor_axes(stack: Stack) -> Axes:
 
 
 def scale_by_shampoo(
-    stacks: Any,
+    stacks: Stacks,
     graft: optax.GradientTransformation,
     *,
     caspr: bool,
@@ -118,17 +121,17 @@ def scale_by_shampoo(
         down, height, across, width = _grid(stack, block_size)
         return tuple(jnp.zeros((*stack.layers, down * across, n, n)) for n in (height, width))
 
-    def init(weights: Any) -> ShampooState:
+    def init(weights: optax.Params) -> ShampooState:
         statistics, roots = jax.tree.map(zeros, stacks), jax.tree.map(zeros, stacks)
         return ShampooState(jnp.zeros((), jnp.int32), graft.init(weights), statistics, roots)
 
-    def observe(_: Stack, blocks: jax.Array, sides: Arrays) -> Any:
+    def observe(_: Stack, blocks: jax.Array, sides: Arrays) -> Arrays:
         if not sides:
             return ()
         seen = (_times(blocks, blocks.mT), _times(blocks.mT, blocks))
         return optax.incremental_update(seen, sides, 1 - decay)
 
-    def precondition(_: Stack, blocks: jax.Array, roots: Arrays) -> Any:
+    def precondition(_: Stack, blocks: jax.Array, roots: Arrays) -> _Blocks:
         if not roots:
             return ()
         left, right = roots
@@ -137,13 +140,15 @@ def scale_by_shampoo(
         once = _times(left, blocks) + _times(blocks, right)
         return _times(left, once) + _times(once, right)
 
-    def direction(stack: Stack, step: Any, grafted: jax.Array) -> jax.Array:
+    def direction(stack: Stack, step: _Blocks, grafted: jax.Array) -> jax.Array:
         if isinstance(step, tuple):
             return grafted
         length = stack.norms(step)
         return step * jnp.where(length > 0, stack.norms(grafted) / length, 0)
 
-    def update(gradients: Any, state: ShampooState, _: Any = None) -> tuple[Any, ShampooState]:
+    def update(
+        gradients: optax.Updates, state: ShampooState, _: object = None
+    ) -> tuple[optax.Updates, ShampooState]:
         grafted, graft_state = graft.update(gradients, state.graft)
         matrices = jax.tree.map(lambda g, sides: g if sides else (), gradients, state.roots)
         blocks = map_alike(functools.partial(_cut, block_size=block_size), stacks, matrices)

@@ -6,14 +6,15 @@ keys and values share a weight. Each expert's matrix counts by itself too.
 
 import dataclasses
 import math
-from typing import Any
+from typing import TypeAlias
 
 import jax
-from praxis import base_layer
+from praxis import base_layer, pytypes
 
 _EMBEDDINGS = {"softmax", "embedding_lookup", "position_emb", "relative_bias"}
 
-Axes = tuple[Any, ...]  # for each dimension, the mesh axes that split it, as Praxis writes them
+# For each dimension, the mesh axes that split it, as Praxis writes them.
+Axes: TypeAlias = tuple[pytypes.DimShardingAnnotation, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +45,15 @@ class Stack:
         return tuple(axis for axis in jax.tree.leaves(self.axes) if axis != -1)
 
     def norms(self, array: jax.Array) -> jax.Array:
-        """Of each layer, in a shape that broadcasts against the weight's."""
+        """The norm of each layer, in a shape that broadcasts against the weight's."""
         within = tuple(range(len(self.layers), array.ndim))
         return (array * array).sum(within, keepdims=True) ** 0.5
 
 
-def _stack(path: Any, weight: base_layer.WeightHParams) -> Stack:
+Stacks: TypeAlias = pytypes.Nested[Stack]  # with the structure of the weights
+
+
+def _stack(path: tuple[object, ...], weight: base_layer.WeightHParams) -> Stack:
     names = [getattr(key, "key", None) for key in path]
     shape, axes = tuple(weight.full_shape), tuple(weight.full_split_dims_mapping)
     leading = len(weight.repeat_prefix or ()) + (names[-2:-1] == ["combined_qkv"])
@@ -67,7 +71,7 @@ def _stack(path: Any, weight: base_layer.WeightHParams) -> Stack:
     )
 
 
-def stacks_of(weights: Any) -> Any:
+def stacks_of(weights: pytypes.NestedHParams) -> Stacks:
     """A Stack for each of a tree of WeightHParams."""
     stacks = jax.tree_util.tree_map_with_path(_stack, weights)
     split = [stack for stack in jax.tree.leaves(stacks) if stack.decays and stack.sharers]

@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import fiddle as fdl
 import jax
 from jax import numpy as jnp
-from praxis import layers
+from praxis import layers, pax_fiddle
 
 from paxml_exps.catalog import checks
-from paxml_exps.catalog.attributes import ATTRIBUTES, rows_in
+from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes, rows_in
 from paxml_exps.catalog.checks import settings
 from paxml_exps.catalog.describe import describe, plain
 from paxml_exps.catalog.figures import schedule_of
@@ -29,6 +29,7 @@ from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
 from paxml_exps.errors import InputError
+from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.modeling import kinds, offload
 from paxml_exps.modeling.attention import FlashAttention
 from paxml_exps.modeling.stacking.mixed import MixedStack
@@ -47,7 +48,7 @@ _OF_THE_MODEL = ("lm", "pipeline", "stack", "softmax", "embedding", "layer", "at
 _CAPS = ("ATTEN_LOGIT_CAP", "SOFTMAX_CAP_LOGITS")
 
 
-def _layer_attributes(attention: Any, block: Any) -> dict[str, Any]:
+def _layer_attributes(attention: pax_fiddle.Config, block: pax_fiddle.Config) -> dict[str, object]:
     found = {
         "ATTENTION": "flash" if is_a(attention, FlashAttention) else "plain",
         "RELATIVE_BIAS": getattr(attention, "relative_bias_tpl", None) is not None,
@@ -74,7 +75,7 @@ def _of_kinds(parts: kinds.Parts) -> dict[str, object]:
     return found
 
 
-def model_attributes(task_p: Any) -> dict[str, Any]:
+def model_attributes(task_p: pax_fiddle.Config) -> dict[str, Any]:
     """The attributes that would build this language model, or none for any other model."""
     pipeline, scan, stack = stack_of(task_p)
     if stack is None:
@@ -111,30 +112,30 @@ def model_attributes(task_p: Any) -> dict[str, Any]:
     return plain(found | config_parts.read(parts, rows) | _of_kinds(parts))
 
 
-def real_seq_len(input_p: Any) -> int | None:
+def real_seq_len(input_p: pax_fiddle.Config) -> int | None:
     lengths = getattr(input_p, "task_feature_lengths", None)
     return sum(lengths.values()) if lengths else getattr(input_p, "seq_len", None)
 
 
-def real_batch(experiment: Any, mesh: Mesh | None) -> int | None:
+def real_batch(experiment: Experiment, mesh: Mesh | None) -> int | None:
     """The sequences of one update on `mesh`. None where only the run's own hosts can tell."""
     if mesh is None:
         return None
-    input_p = experiment.train_datasets()[0]
+    input_p, a = experiment.train_datasets()[0], cast(Attributes, experiment)
     size = getattr(input_p, "batch_size", None)  # of one host, and perhaps of this one's devices
     if is_ours := issubclass(input_p.cls, C4Input | StoreInput | SyntheticInput):
         size = input_p.batch_size * (input_p.num_infeed_hosts or 1)
-        if declared_mesh(experiment):
+        if declared_mesh(a):
             return size
     if each := getattr(experiment, "PERCORE_BATCH_SIZE", None):
-        passes = accumulation_steps(experiment) if is_ours else 1
+        passes = accumulation_steps(a) if is_ours else 1
         declared = batch_on(mesh.devices, each) * passes
         if size in (None, declared, batch_on(jax.device_count(), each) * passes):
             return declared
     return size if is_ours or mesh.devices == 1 else None
 
 
-def _mesh_attributes(spec: Spec, mesh: Mesh | None) -> dict[str, Any]:
+def _mesh_attributes(spec: Spec, mesh: Mesh | None) -> dict[str, object]:
     """A mesh of another size than the declared one stays an error: the batch would not follow."""
     declared = declared_mesh(spec.values)
     if mesh is None or mesh == declared:
@@ -146,9 +147,11 @@ def _mesh_attributes(spec: Spec, mesh: Mesh | None) -> dict[str, Any]:
     return {name: mesh.written(shape) for name, shape in shapes.items() if shape}
 
 
-def _input_attributes(spec: Spec, experiment: Any, task_p: Any) -> dict[str, Any]:
+def _input_attributes(
+    spec: Spec, experiment: Experiment, task_p: pax_fiddle.Config
+) -> dict[str, object]:
     passes = getattr(getattr(task_p.train.learner, "stochastic_gradient", None), "passes", 1)
-    found: dict[str, Any] = {"GRADIENT_ACCUMULATION_STEPS": passes}
+    found: dict[str, object] = {"GRADIENT_ACCUMULATION_STEPS": passes}
     if length := real_seq_len(experiment.train_datasets()[0]):
         found["MAX_SEQ_LEN"] = length
     a, mesh = spec.values, declared_mesh(spec.values)
@@ -159,7 +162,9 @@ def _input_attributes(spec: Spec, experiment: Any, task_p: Any) -> dict[str, Any
     return found
 
 
-def _schedule_attributes(spec: Spec, task_p: Any, optimizer_p: Any) -> dict[str, Any]:
+def _schedule_attributes(
+    spec: Spec, task_p: pax_fiddle.Config, optimizer_p: pax_fiddle.Config
+) -> dict[str, object]:
     if not spec.has(Trait.CHOSEN_SCHEDULE) or optimizer_p is None:
         return {}
     if (real := real_schedule(task_p)) is None:
@@ -176,23 +181,25 @@ def _schedule_attributes(spec: Spec, task_p: Any, optimizer_p: Any) -> dict[str,
     }
 
 
-def _training_attributes(spec: Spec, experiment: Any, task_p: Any) -> dict[str, Any]:
+def _training_attributes(
+    spec: Spec, experiment: Experiment, task_p: pax_fiddle.Config
+) -> dict[str, object]:
     parts = config_parts.parts_of(task_p)
     found = config_parts.read(parts, rows_in("optimizer", "adam"))
     # None leaves each of those to a default or to MLPerf's rule.
     found = {name: value for name, value in found.items() if spec.attributes.get(name) is not None}
     found |= config_parts.read(parts, rows_in("train", "rule"))
     found |= _schedule_attributes(spec, task_p, parts.get("optimizer"))
-    if found[STEPS] == experiment._epoch_steps:
+    if found[STEPS] == getattr(experiment, "_epoch_steps", None):
         del found[STEPS]
     elif found[STEPS] != spec.attributes.get(STEPS):
         found["NUM_TRAIN_EPOCHS"] = None
     return found
 
 
-def _differing(spec: Spec, built: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _differing(spec: Spec, built: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
     """Leaves out what is only said in another way, such as None for a number that follows."""
-    implied: dict[str, Any] = {}
+    implied: dict[str, object] = {}
     if "NUM_HEADS" in built:
         width, heads, each = (built[n] for n in ("MODEL_DIMS", "NUM_HEADS", "DIMS_PER_HEAD"))
         implied = {"NUM_HEADS": each and width / each, "NUM_KV_HEADS": heads}
@@ -211,7 +218,7 @@ def _differing(spec: Spec, built: Mapping[str, Any]) -> Iterator[tuple[str, Any]
             yield name, value
 
 
-def in_effect(spec: Spec, experiment: Any) -> Spec:
+def in_effect(spec: Spec, experiment: Experiment) -> Spec:
     """`spec`, with the values that the experiment's own code builds.
 
     It stays as it is where its attributes have errors that keep it from being built.

@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import fiddle as fdl
 from fiddle import daglish
-from praxis import schedules
+from praxis import pax_fiddle, schedules
 
 from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR, SOURCES_OF_WEIGHTS
 from paxml_exps.catalog.checks import model, optimizer, precision
@@ -29,7 +28,7 @@ SCHEDULES = {
 }
 
 
-def real_mesh(model_p: Any) -> Mesh | None:
+def real_mesh(model_p: pax_fiddle.Config) -> Mesh | None:
     """The mesh that Pax will build for a model config."""
     if (ici := model_p.ici_mesh_shape) is None:
         return None
@@ -37,9 +36,9 @@ def real_mesh(model_p: Any) -> Mesh | None:
     return Mesh(tuple(model_p.mesh_axis_names), tuple(ici), tuple(dcn))
 
 
-def real_schedule(task_p: Any) -> Schedule | None:
-    """None for a kind other than ours."""
-    optimizer_p: Any = getattr(task_p.train.learner, "optimizer", None)
+def real_schedule(task_p: pax_fiddle.Config) -> Schedule | None:
+    """The task's schedule, or None if it is of a kind other than ours."""
+    optimizer_p: pax_fiddle.Config = getattr(task_p.train.learner, "optimizer", None)
     schedule_p = optimizer_p and optimizer_p.lr_schedule
     for kind, cls in SCHEDULES.items():
         if schedule_p is not None and fdl.get_callable(schedule_p) is cls:
@@ -48,12 +47,12 @@ def real_schedule(task_p: Any) -> Schedule | None:
     return None
 
 
-def real_vocab_size(task_p: Any) -> int | None:
+def real_vocab_size(task_p: pax_fiddle.Config) -> int | None:
     return getattr(getattr(task_p.model, "lm_tpl", None), "vocab_size", None)
 
 
-def _float16(spec: Spec, model_p: Any) -> Iterator[Finding]:
-    """In the layers that Praxis ships. A model of the user's own may scale its loss."""
+def _float16(spec: Spec, model_p: pax_fiddle.Config) -> Iterator[Finding]:
+    """Refuses float16 in Praxis's layers. A model of the user's own may scale its loss."""
     is_ours = fdl.get_callable(model_p).__module__.startswith(("praxis.", "paxml_exps."))
     if not is_ours or list(precision.activations(spec)):
         return
@@ -65,7 +64,9 @@ def _float16(spec: Spec, model_p: Any) -> Iterator[Finding]:
             return
 
 
-def config_findings(spec: Spec, task_p: Any, datasets: Sequence[Any]) -> Iterator[Finding]:
+def config_findings(
+    spec: Spec, task_p: pax_fiddle.Config, datasets: Sequence[pax_fiddle.Config]
+) -> Iterator[Finding]:
     if not spec.has(Trait.CUSTOM):
         return
     yield from _float16(spec, task_p.model)

@@ -3,10 +3,9 @@
 import functools
 import pkgutil
 from collections.abc import Mapping
-from typing import Any
 
 import fiddle as fdl
-from praxis import layers, optimizers
+from praxis import layers, optimizers, pax_fiddle
 
 from paxml_exps.catalog.attributes import (
     Attribute,
@@ -17,12 +16,14 @@ from paxml_exps.modeling.optimizers.layerwise import Layerwise
 _ABSENT = object()
 
 
-def is_a(config: Any, *classes: type) -> bool:
+def is_a(config: object, *classes: type) -> bool:
     cls = fdl.get_callable(config) if isinstance(config, fdl.Buildable) else None
     return isinstance(cls, type) and issubclass(cls, classes)
 
 
-def stack_of(task_p: Any) -> tuple[Any, Any, Any]:
+def stack_of(
+    task_p: pax_fiddle.Config,
+) -> tuple[pax_fiddle.Config, pax_fiddle.Config, pax_fiddle.Config]:
     """A language model's pipeline, scan and stack of layers. Each is None where it has none."""
     found, inner = (
         [],
@@ -37,7 +38,7 @@ def stack_of(task_p: Any) -> tuple[Any, Any, Any]:
     return found[0], found[1], inner if is_a(inner, layers.StackedTransformer) else None
 
 
-def parts_of(task_p: Any) -> dict[str, Any]:
+def parts_of(task_p: pax_fiddle.Config) -> dict[str, pax_fiddle.Config]:
     """The parts that this task has, by their names."""
     optimizer = getattr(task_p.train.learner, "optimizer", None)
     parts = {"train": task_p.train, "optimizer": optimizer}
@@ -54,18 +55,22 @@ def parts_of(task_p: Any) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part is not None}
 
 
-def _holder(parts: Mapping[str, Any], row: Attribute) -> tuple[Any, str]:
+def _holder(parts: Mapping[str, pax_fiddle.Config], row: Attribute) -> tuple[object, str]:
     part, *path, last = (row.field or "").split(".")
     return functools.reduce(lambda c, name: getattr(c, name, None), path, parts.get(part)), last
 
 
-def read(parts: Mapping[str, Any], rows: Mapping[str, Attribute]) -> dict[str, Any]:
+def read(
+    parts: Mapping[str, pax_fiddle.Config], rows: Mapping[str, Attribute]
+) -> dict[str, object]:
     """The values of those attributes whose fields the parts have."""
     values = {name: getattr(*_holder(parts, row), _ABSENT) for name, row in rows.items()}
     return {name: value for name, value in values.items() if value is not _ABSENT}
 
 
-def write(parts: Mapping[str, Any], rows: Mapping[str, Attribute], experiment: object) -> None:
+def write(
+    parts: Mapping[str, pax_fiddle.Config], rows: Mapping[str, Attribute], experiment: object
+) -> None:
     """An optional attribute that is at its default, or idle, leaves the config as it is."""
     for name, row in rows.items():
         is_idle = (

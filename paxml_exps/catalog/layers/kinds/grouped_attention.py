@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from paxml_exps.catalog.layers.kind import Kind, Miniature, Rung, Surroundings
 from paxml_exps.catalog.layers.parts import Layer
@@ -26,7 +27,7 @@ class GroupedAttention(Kind):
     FAMILY = Trait.LLAMA
     VARIES_BY = "WINDOW_PATTERN"
 
-    ROPE_SCALING: dict[str, object] | None = row(
+    ROPE_SCALING: dict[str, Any] | None = row(
         Type(rope.DESCRIPTION, rope.is_scaling).or_none(),
         "Stretches them for longer sequences, with transformers' keys.",
         field="attention.rope_scaling",
