@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import checks, inputs
 from paxml_exps.catalog.attributes import Fact, names_with
+from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.layers import table
 from paxml_exps.catalog.layers.kind import Miniature
 from paxml_exps.catalog.layers.shared_rows import Sizes
@@ -99,6 +100,11 @@ def _data(spec: Spec, original: Spec) -> dict[str, object]:
         small = spec.overridden(changes)
         chosen = inputs.chosen_inputs(small.values, small.overrides)
         pieces = None if has_own_task else inputs.count_pieces(chosen.tokenizer)
+        if stores := chats.stores_of(small).values():  # whose examples are never cut
+            longest = max(split.longest for s in stores for split in (s.train, s.validation))
+            changes["MAX_SEQ_LEN"] = length = math.ceil(longest / _SEQUENCE) * _SEQUENCE
+            if getattr(a, "TRAINABLE_POSITION_EMB", False):
+                changes["TRAINABLE_PE_MAX_SEQ_LEN"] = 2 * length
     if getattr(a, "TRAINING_NUM_BATCHES_TO_SKIP", None):
         changes["TRAINING_NUM_BATCHES_TO_SKIP"] = 1
     if pieces and spec.has(Trait.TRANSFORMER) and not spec.has(Trait.OWN_INPUT):

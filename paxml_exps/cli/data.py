@@ -78,7 +78,34 @@ def _resumable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+def _print_chat_counts(store: Store, chats: inspecting.Chats) -> None:
+    kind = "pairs" if chats.are_pairs else "chats"
+    ends = ", ".join(f"{end.text} ({end.trained:,} trained)" for end in chats.end_tokens)
+    print(f"Token store {store.path}: {store.bytes / 1e6:,.1f} MB of {kind}")
+    print(f"Tokenizer: {store.tokenizer.name}, {store.tokenizer.pieces:,} pieces")
+    print(f"Template: {chats.template_sha256[:12]}, whose answers end with {ends}\n")
+    rows = [
+        (name, *(f"{n:,}" for n in counts), f"{trained / max(split.tokens, 1):.1%}")
+        for name, split in (("train", store.train), ("validation", store.validation))
+        for trained in [split.trained_tokens or 0]
+        for counts in [(split.documents, split.empty_texts, split.tokens, trained)]
+    ]
+    columns = "Split", kind.title(), "Left out", "Tokens", "Trained", "Share trained"
+    output.print_table(columns, rows, right=range(1, 6))
+
+
+def _print_example(title: str, passages: list[inspecting.Passage]) -> None:
+    sides = [[*side] for _, side in itertools.groupby(passages, lambda each: each.is_rejected)]
+    for side, name in zip(sides, [", chosen", ", rejected"] if sides[1:] else [""], strict=True):
+        print(f"\n{title}{name}. The trained tokens are between [[ and ]]:")
+        shown = (click.style(f"[[{p.text}]]", "green") if p.is_trained else p.text for p in side)
+        click.echo("".join(shown).rstrip("\n"))
+
+
 def _print_counts(store: Store) -> None:
+    if store.chats:
+        _print_chat_counts(store, store.chats)
+        return
     tokenizer = store.tokenizer
     eos = "no EOS" if tokenizer.eos_id is None else f"EOS {tokenizer.eos_id}"
     added = {"BOS before": store.bos_before_documents, "EOS after": store.eos_after_documents}
@@ -99,18 +126,26 @@ def _print_contents(store: StoreContents) -> None:
     lengths = {name: split.lengths for name, split in splits.items() if split.lengths}
     rows = [(name, *(f"{n:,}" for n in found.values())) for name, found in lengths.items()]
     print()
-    output.print_table(("Tokens a document", *lengths["train"]), rows, right=range(1, 6))
+    unit = "an example" if store.chats else "a document"
+    output.print_table((f"Tokens {unit}", *lengths["train"]), rows, right=range(1, 6))
     for name, split in splits.items():
         for sample in split.samples:
-            print(f"\n{name}, document {sample.document:,}: {sample.text!r}")
-    window = store.window
+            if sample.passages:
+                _print_example(f"{name}, example {sample.document:,}", sample.passages)
+            else:
+                print(f"\n{name}, document {sample.document:,}: {sample.text!r}")
+    if not store.chats:
+        _print_window(store.window)
+    print(f"\nThe checksums {'hold' if store.verified else 'were not verified'}.")
+
+
+def _print_window(window: inspecting.Window) -> None:
     print("\nTraining tokens as the model sees them. Each document begins a line:")
     edges = sorted({0, *window.document_starts, len(window.ids)})
     for start, stop in itertools.pairwise(edges):
         pairs = zip(window.ids[start:stop], window.tokens[start:stop], strict=True)
         begun = "" if start in window.document_starts else "... "
         print(f"  {begun}" + " ".join(f"{number}:{token!r}" for number, token in pairs))
-    print(f"\nThe checksums {'hold' if store.verified else 'were not verified'}.")
 
 
 @click.group("data")
@@ -158,6 +193,21 @@ def command() -> None:
     metavar="TYPE",
     help="Of the ids in token files without a header or index: uint8, uint16, int32 and so on.",
 )
+@click.option("--chats", is_flag=True, help="Read rows as chats, even if they have the text field.")
+@click.option(
+    "--chat-template",
+    metavar="FILE",
+    help="In place of the model's own: a file of Jinja, a model's folder, or plain.",
+)
+@click.option(
+    "--max-length",
+    type=click.IntRange(min=1),
+    metavar="TOKENS",
+    help="Leave out longer chats, and count them. None is ever cut.",
+)
+@click.option(
+    "--skip-refused", is_flag=True, help="Leave out chats that would be refused, and count them."
+)
 @click.option(
     "--workers",
     type=click.IntRange(1, preparing.MOST_WORKERS),
@@ -176,7 +226,7 @@ def command() -> None:
 )
 @options.as_json
 def prepare(paths: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
-    """Tokenize files, folders, patterns or hf:// datasets for --data. Run it again to resume."""
+    """Tokenize text or chats, in files or hf:// datasets, for --data. Run it again to resume."""
     with _resumable(), _messages(), _progress("tokenizing") as progress:
         store = preparing.prepare_data(*paths, out=out, progress=progress, **flags)
     if as_json:

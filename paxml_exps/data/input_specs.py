@@ -8,6 +8,8 @@ from paxml import seqio_input
 from praxis import base_input, pax_fiddle, py_utils
 
 from paxml_exps import pax_adapter
+from paxml_exps.catalog import inputs
+from paxml_exps.data.chats.packed_rows import PAIR_SIDES
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
 
@@ -16,6 +18,7 @@ class TokenBatchSpecs(base_input.BaseInputSpecsProvider):
     rows: int = 1
     length: int = 1
     has_sample_weights: bool = False
+    has_pairs: bool = False
 
     def get_input_specs(self) -> py_utils.NestedMap:
         integers = jax.ShapeDtypeStruct((self.rows, self.length), np.int32)
@@ -30,6 +33,8 @@ class TokenBatchSpecs(base_input.BaseInputSpecsProvider):
         )
         if self.has_sample_weights:
             specs.eval_sample_weights = jax.ShapeDtypeStruct((self.rows,), np.float32)
+        if self.has_pairs:
+            specs[PAIR_SIDES] = integers
         return specs
 
 
@@ -53,4 +58,8 @@ def static_specs(input_p: pax_fiddle.Config) -> pax_fiddle.Config | None:
     batch = input_p.batch_size * (input_p.num_infeed_hosts or hosts)
     rows = batch // math.gcd(batch, hosts)
     weighted = input_p.cls is not SyntheticInput
-    return pax_fiddle.Config(TokenBatchSpecs, rows=rows, length=length, has_sample_weights=weighted)
+    specs = pax_fiddle.Config(
+        TokenBatchSpecs, rows=rows, length=length, has_sample_weights=weighted
+    )
+    store = inputs.whole_store(input_p.data) if input_p.cls is StoreInput else None
+    return specs.set(has_pairs=True) if store and store.chats and store.chats.are_pairs else specs

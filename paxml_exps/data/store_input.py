@@ -8,8 +8,11 @@ import numpy as np
 from praxis import base_input, pax_fiddle, py_utils, pytypes
 
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.corpora import packing
 from paxml_exps.catalog.corpora.drawing import Weights, drawing_for
 from paxml_exps.data import tokenizers
+from paxml_exps.data.chats import packed_rows
+from paxml_exps.data.chats.packed_rows import PAIR_SIDES, PackedRows
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.store import boundaries, encoders, order, read_ahead
@@ -55,6 +58,7 @@ class StoreInput(base_input.BaseInput):
     """Global batch N depends only on the stores, their weights, the seed, the batch's shape and N.
 
     Weights and paddings follow from where a window ends and never from its ids, so id 0 is scored.
+    A store of chats gives rows of whole examples in place of windows, and weighs only the answers.
     """
 
     data: str = ""
@@ -86,8 +90,8 @@ class StoreInput(base_input.BaseInput):
 
     @classmethod
     def sequences_per_epoch(cls, config: pax_fiddle.Config) -> int:
-        splits = (store.manifest.split(config.split_name) for store in _open_all(config))
-        tokens = sum(shard.length for split in splits for shard in split.shards)
+        stores, name = [store.manifest for store in _open_all(config)], config.split_name
+        tokens = sum(packing.places_an_epoch(store, config.seq_len, name) for store in stores)
         return order.windows_an_epoch(tokens, config.seq_len)
 
     def __post_init__(self) -> None:
@@ -98,6 +102,13 @@ class StoreInput(base_input.BaseInput):
             [s.split(self.split_name) for s in self._stores],
         )
         self._boundaries = [boundaries.Boundaries(tokens) for tokens in self._splits]
+        seed = (self.input_random_seed or 0) if self.is_training else None
+        self._packed = {
+            corpus: PackedRows(store, self.split_name, self.seq_len, seed)
+            for corpus, store in enumerate(self._stores)
+            if store.manifest.chats
+        }
+        self._has_pairs = any(s.manifest.chats and s.manifest.chats.are_pairs for s in self._stores)
         self._reader = read_ahead.ReadAhead(self._plan, self.batch_size)
         self._global_batch = self.batch_size * self.num_infeed_hosts
         self._first_row = self.infeed_host_index * self.batch_size
@@ -109,8 +120,14 @@ class StoreInput(base_input.BaseInput):
             self.begin_at(0)
         else:
             most = self.max_windows and self.max_windows * self.num_infeed_hosts
-            self._windows = self._splits[0].windows_in_order(self.seq_len)[:most]
+            self._windows = self._validation_windows()[:most]
         self.seek(0)
+
+    def _validation_windows(self) -> np.ndarray:
+        if not self._packed:
+            return self._splits[0].windows_in_order(self.seq_len)
+        numbers = np.arange(self._packed[0].rows)
+        return np.stack([numbers, np.full_like(numbers, self.seq_len)], axis=1)
 
     def begin_at(self, step: int) -> None:
         sizes = [tokens.length for tokens in self._splits]
@@ -118,7 +135,8 @@ class StoreInput(base_input.BaseInput):
         weights, skipped = (self.mixture and self.weights) or sizes, self.num_batches_to_skip or 0
         drawing = drawing_for(weights, self._global_batch, first_step=step, skipped=skipped)
         corpora = list(zip(digests, sizes, strict=True))
-        self._rows = TrainingRows(corpora, drawing, self.seq_len, self.input_random_seed or 0)
+        seed = self.input_random_seed or 0
+        self._rows = TrainingRows(corpora, drawing, self.seq_len, seed, packed=[*self._packed])
         self._forget_plans()
 
     def _forget_plans(self) -> None:
@@ -165,7 +183,7 @@ class StoreInput(base_input.BaseInput):
     def _windows_of(self, number: int) -> list[tuple[int, int, int]]:
         """Returns each row's corpus, start and size.
 
-        Validation's last batch may have fewer rows.
+        A row of chats has its number as its start. Validation's last batch may have fewer rows.
         """
         if self.is_training:
             return [(corpus, at, self.seq_len) for corpus, at in self._training_windows(number)]
@@ -180,6 +198,9 @@ class StoreInput(base_input.BaseInput):
         found = np.zeros((1 + self.resets_at_documents, self.batch_size, self.seq_len), np.int32)
         reads: list[read_ahead.Read] = []
         for row, (corpus, at, size) in enumerate(self._windows_of(number)):
+            if corpus in self._packed:
+                reads += self._packed[corpus].reads(at, found[0, row])
+                continue
             fills = (self._splits[corpus].copy_to, self._boundaries[corpus].mark)
             reads += (
                 functools.partial(f, out[row, :size], at)
@@ -203,19 +224,32 @@ class StoreInput(base_input.BaseInput):
         padded = np.array(sizes + [0] * (self.batch_size - len(sizes)))
         return boundaries.masks(padded, ends[0] if ends else self._no_ends)
 
+    def _unpack_examples(self, batch: py_utils.NestedMap) -> None:
+        """Gives the rows of chats their own fields. Until then, their ids carry their flags."""
+        if self._has_pairs:
+            batch[PAIR_SIDES] = np.zeros_like(batch.ids)
+        for row, (corpus, number, _) in enumerate(self._windows_of(self._next)):
+            if corpus in self._packed:
+                fields = packed_rows.fields_of(batch.ids[row], self._packed[corpus].lengths(number))
+                for name in fields.keys() & batch.keys():
+                    batch[name][row] = fields[name]
+
     def get_next(self) -> py_utils.NestedMap:
         if not self.is_training and self._next * self._global_batch >= len(self._windows):
             raise StopIteration  # on every host at the same batch
         ids, *ends = self._read()
+        labels = np.empty_like(ids)
+        labels[:, :-1], labels[:, -1] = ids[:, 1:], self._store.manifest.tokenizer.eos_id or 0
+        batch = py_utils.NestedMap(ids=ids, labels=labels, **self._masks(ends))
+        if self._packed:
+            self._unpack_examples(batch)
         if len(self._stores) == 1:
             self._store.require_possible(ids)
         else:
             for row, (corpus, *_) in zip(ids, self._windows_of(self._next), strict=True):
                 self._stores[corpus].require_possible(row)
-        labels, masks = np.empty_like(ids), self._masks(ends)
-        labels[:, :-1], labels[:, -1] = ids[:, 1:], self._store.manifest.tokenizer.eos_id or 0
         self._next += 1
-        return py_utils.NestedMap(ids=ids, labels=labels, **masks)
+        return batch
 
     @functools.cached_property
     def _encoder(self) -> encoders.Encoder:

@@ -94,6 +94,8 @@ class StoreSource(seqio.DataSource):
 
     def __init__(self, folder: str | Path, *, move_id_zero: bool = False) -> None:
         self._store = store = TokenStore(folder)
+        if store.manifest.chats:
+            raise InputError(f"{folder} holds chats, whose mask SeqIO would lose. Use --data.")
         counts = {name: store.manifest.split(name).documents for name in (TRAIN, VALIDATION)}
         super().__init__(
             splits=[name for name in counts if counts[name]], num_input_examples=counts

@@ -14,7 +14,7 @@ from paxml_exps.data.readers.corpus import prepare_command
 from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import InputError
-from paxml_exps.formats import manifest
+from paxml_exps.formats import kept_tokenizer, manifest
 from paxml_exps.formats.manifest import HUGGING_FACE_FILE, SENTENCEPIECE_FILE
 
 _log = logging.getLogger(__name__)
@@ -90,7 +90,9 @@ def _mlperf_file(data: str | None) -> str:
 def _of_model_folder(folder: storage.Location) -> str | None:
     """Returns the tokenizer of a model that transformers saved, or that `hf import` wrote."""
     names = folder.children()
-    is_models = any(name in names for name in ("tokenizer_config.json", "special_ids.json"))
+    if kept := kept_tokenizer.find(folder):  # it is a run's folder
+        return str(kept.file)
+    is_models = any(map(kept_tokenizer.SETTINGS.fullmatch, names))
     usual = [name for name in (HUGGING_FACE_FILE, SENTENCEPIECE_FILE) if name in names]
     return str(folder / usual[0]) if is_models and usual else None
 

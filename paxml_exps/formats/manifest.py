@@ -9,8 +9,10 @@ from typing import TypeVar
 
 from paxml_exps import json_input, storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats.stored_chats import TOKEN_BYTES, StoredChats
 
-FORMAT, VERSION = "paxml_exps token store", 2
+FORMAT, VERSION = "paxml_exps token store", 3
+VERSION_OF_CHATS = 3
 MANIFEST, PROGRESS = "manifest.json", "unfinished.json"
 TRAIN, VALIDATION = "train", "validation"
 SENTENCEPIECE_FILE, HUGGING_FACE_FILE = "tokenizer.model", "tokenizer.json"
@@ -70,6 +72,7 @@ class Manifest:
     validation: StoredSplit
     is_of_c4: bool = False  # its validation split; the first release did not record this
     bos_before_documents: bool = False
+    chats: StoredChats | None = None  # then each document is an example, and its ids have flags
 
     @property
     def separators(self) -> int:
@@ -79,13 +82,16 @@ class Manifest:
     @property
     def version(self) -> int:
         """Returns the lowest version of the format that can hold it. Version 2 added BOS."""
-        return 2 if self.bos_before_documents else 1
+        return VERSION_OF_CHATS if self.chats else 2 if self.bos_before_documents else 1
 
     def split(self, name: str) -> StoredSplit:
         return {TRAIN: self.train, VALIDATION: self.validation}[name]
 
     def to_json(self) -> dict[str, object]:
-        return {"format": FORMAT, "format_version": self.version, **dataclasses.asdict(self)}
+        fields = {
+            key: value for key, value in dataclasses.asdict(self).items() if value is not None
+        }
+        return {"format": FORMAT, "format_version": self.version, **fields}
 
 
 def sha256_of(path: storage.Address) -> str:
@@ -134,12 +140,28 @@ def _converted(record: object, kind: type[_Part]) -> _Part:
     import msgspec  # a command that names no store does without it
 
     try:
-        return msgspec.convert(record, kind)
+        return msgspec.convert(record, kind, str_keys=True)
     except msgspec.ValidationError as problem:
         raise ValueError(str(problem)) from None
 
 
-def _checked(found: Manifest) -> Manifest:
+def _check_chats(found: Manifest, chats: StoredChats) -> None:
+    if chats.template.digest != chats.template_sha256:
+        raise ValueError("its chat template has changed")
+    for name in (TRAIN, VALIDATION):
+        split, lengths = found.split(name), chats.split(name).lengths
+        totals = sum(lengths.values()), sum(length * count for length, count in lengths.items())
+        if totals != (split.documents, split.tokens) or min((*lengths, *lengths.values(), 1)) < 1:
+            raise ValueError("the lengths of its examples do not add up")
+    if found.token_bytes != TOKEN_BYTES or not chats.end_tokens:
+        raise ValueError("its tokens are not those of chats")
+
+
+def _checked(found: Manifest, version: int) -> Manifest:
+    if found.chats:
+        _check_chats(found, found.chats)
+    elif version == VERSION_OF_CHATS:
+        raise ValueError("it does not describe its chats")
     for split in (found.train, found.validation):
         totals = sum(s.documents for s in split.shards), sum(s.length for s in split.shards)
         if totals != (split.documents, split.tokens + found.separators * split.documents):
@@ -164,7 +186,7 @@ def read_manifest(folder: storage.Address) -> Manifest:
                 f"{folder} is a token store of version {record['format_version']}, and this "
                 f"release reads up to {VERSION}. Upgrade paxml_exps, or prepare the data again."
             )
-        return _checked(_converted(record, Manifest))
+        return _checked(_converted(record, Manifest), record["format_version"])
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as problem:

@@ -22,6 +22,8 @@ from paxml import base_experiment
 from praxis import base_hyperparams, base_layer, layers, pax_fiddle, py_utils, pytypes
 
 from paxml_exps.catalog import inputs, miniature, source
+from paxml_exps.catalog.corpora import chats
+from paxml_exps.catalog.describe import describe
 from paxml_exps.errors import InputError
 from paxml_exps.modeling.mlp import NextTokenMlp
 from paxml_exps.training.configs import config_parts
@@ -84,6 +86,7 @@ def _keeps_documents_apart(
     experiment: base_experiment.BaseExperiment, model_p: pax_fiddle.Config
 ) -> bool:
     is_marked = any(getattr(experiment, n, None) for n in ("RESET_AT_DOCUMENTS", "TRAIN_MIXTURE"))
+    is_marked = is_marked or bool(chats.stores_of(describe(experiment)))
     return is_marked and getattr(getattr(model_p, "lm_tpl", None), "packed_input", False)
 
 

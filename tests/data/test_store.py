@@ -125,8 +125,8 @@ def test_a_later_version_is_refused_and_a_new_key_is_not(copy):
     record = json.loads((copy / "manifest.json").read_text())
     (copy / "manifest.json").write_text(json.dumps(record | {"new": 1}))
     assert invoke("data", "inspect", copy)[0] == 0
-    (copy / "manifest.json").write_text(json.dumps(record | {"format_version": 3}))
-    assert "version 3, and this release reads up to 2" in invoke("data", "inspect", copy)[1]
+    (copy / "manifest.json").write_text(json.dumps(record | {"format_version": 4}))
+    assert "version 4, and this release reads up to 3" in invoke("data", "inspect", copy)[1]
 
 
 def test_a_path_beside_the_store_says_where_it_is(copy):

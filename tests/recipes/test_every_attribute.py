@@ -78,6 +78,7 @@ def silently_idle(case, turn=None):
     """With a `turn`, an attribute of the architecture gets only the kind whose turn it is."""
     before = built(case)
     exempt = {*read_while_running(), "MAX_EPOCHS", "ACCEPT_CHANGES"}  # only checks read those two
+    exempt.add("NEW_CHAT_TEMPLATE")  # and this one
     task_p, costly = architecture_of(case)
     reused = {"architecture": lambda _: copy.deepcopy(task_p)}
     assert built(case, **reused) == before

@@ -10,6 +10,7 @@ from paxml_exps.api.arguments import require_range
 from paxml_exps.api.results import Result
 from paxml_exps.catalog.overrides import Path
 from paxml_exps.formats.manifest import StoredTokenizer
+from paxml_exps.formats.stored_chats import EndToken
 
 LONGEST_WINDOW = 1 << 16
 
@@ -20,8 +21,17 @@ Progress = Callable[[int, int], None]  # takes the bytes done, and the bytes in 
 class SplitCounts:
     documents: int
     tokens: int
-    empty_texts: int
+    trained_tokens: int | None  # of chats. Text is trained whole
+    empty_texts: int  # or the rows of chats that were left out
     shards: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Chats:
+    are_pairs: bool
+    template_sha256: str
+    end_tokens: list[EndToken]
+    max_length: int | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,8 +45,19 @@ class Store(Result):
     tokenizer: StoredTokenizer
     bos_before_documents: bool
     eos_after_documents: bool
+    chats: Chats | None
     train: SplitCounts
     validation: SplitCounts
+
+
+@dataclasses.dataclass(frozen=True)
+class Passage:
+    """Tokens of an example that are all trained, or all not."""
+
+    text: str
+    ids: list[int]
+    is_trained: bool
+    is_rejected: bool  # whether they belong to the rejected side of a pair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +65,7 @@ class DocumentStart:
     document: int
     tokens: int  # of the whole document
     text: str
+    passages: list[Passage] | None  # the whole example, in a store of chats
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,6 +53,10 @@ def prepare_data(
     text_field: str = "text",
     text_unit: str = "line",
     token_type: str | None = None,
+    chats: bool = False,
+    chat_template: Path | None = None,
+    max_length: int | None = None,
+    skip_refused: bool = False,
     workers: int | None = None,
     threads: int | None = None,
     ray: str | None = None,
@@ -63,12 +67,14 @@ def prepare_data(
 
     `progress` takes the bytes read, the bytes in all, and the tokens written.
     """
+    from paxml_exps.data.chats.preparing import ChatOptions
     from paxml_exps.data.readers import documents
     from paxml_exps.data.store import prepare, store_report
 
     if not paths:
         raise InputError("Name at least one file, folder or pattern to tokenize.")
     require_range("train_tokenizer", train_tokenizer, 1)
+    require_range("max_length", max_length, 1)
     require_range("workers", workers, 1, MOST_WORKERS)
     require_range("threads", threads, 1, MOST_THREADS)
     require_choice("text_unit", text_unit, TEXT_UNITS)
@@ -90,6 +96,9 @@ def prepare_data(
         bos_token=bos_token,
         eos_token=eos_token,
         reading=documents.Reading(text_field, text_unit, token_type=token_type),
+        chats=ChatOptions(
+            chats, os.fspath(chat_template) if chat_template else None, max_length, skip_refused
+        ),
     )
     environment.keep_off_metadata_server(
         out, *request.paths, *request.validation, request.tokenizer
@@ -107,6 +116,10 @@ def prepare_data(
             progress=progress,
         )
     store = msgspec.convert(store_report.counts(written), Store)
+    if store.chats and (left_out := store.train.empty_texts + store.validation.empty_texts):
+        causes = ["have a blank answer", *[f"are over {max_length} tokens"] * bool(max_length)]
+        causes += ["were refused"] * skip_refused
+        notes.note(f"{left_out:,} row(s) were left out, since they {' or '.join(causes)}.")
     if not store.validation.documents:
         notes.note(
             "The store has no validation data, so a run needs --set EVAL_INTERVAL_STEPS=0. "

@@ -85,6 +85,13 @@ class Data:
         default=False,
         formerly=False,
     )
+    NEW_CHAT_TEMPLATE: bool = row(
+        BOOL,
+        "Let a store of chats teach the model another chat template than its own.",
+        Fact.FREE,
+        family=Trait.C4,
+        default=False,
+    )
     TOKENIZER: str | None = row(
         TEXT.or_none(),
         "A tokenizer's file, or a name that DEFAULT_TOKENIZER takes. A store has its own.",

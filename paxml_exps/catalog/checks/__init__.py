@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from paxml_exps.catalog.checks import (
     benchmark,
+    chats,
     data,
     effect,
     layout,
@@ -68,6 +69,7 @@ _ON_A_SOUND_ONE: tuple[Rule, ...] = (
         run.start,
         data.store_tokenizer,
         mixture.stores,
+        chats.stores,
         benchmark.llama_rules,
         mixture.late_weights,
         mixture.boundaries,

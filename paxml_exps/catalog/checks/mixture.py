@@ -54,6 +54,8 @@ def stores(spec: Spec) -> Iterator[Finding]:
             yield error("DATA", said)
         elif store.train.digest == model.train.digest:
             yield warning("DATA", f"{first} and {name} hold the same text, in the same order.")
+        elif store.chats or model.chats:
+            continue  # a template writes what goes around a chat
         elif (theirs := _separators(store)) != _separators(model):
             yield warning(
                 "DATA",

@@ -4,6 +4,7 @@ import dataclasses
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.corpora.drawing import drawing_for
+from paxml_exps.catalog.corpora.packing import places_an_epoch
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.catalog.starting import first_step
@@ -39,8 +40,9 @@ def supplies(spec: Spec, figures: Figures) -> list[Supply]:
     if not (spec.reads_data and batch and length and figures.steps):
         return []
     corpora = inputs.chosen_corpora(spec.values, spec.overrides)
-    sizes = [training_ids(s) if (s := inputs.whole_store(p)) else 0 for p in corpora.values()]
-    if not (sizes and all(sizes)):
+    stores = [store for path in corpora.values() if (store := inputs.whole_store(path))]
+    sizes, places = [*map(training_ids, stores)], [places_an_epoch(s, length) for s in stores]
+    if not (stores and len(stores) == len(corpora) and all(places)):
         return []
     weights = (len(sizes) > 1 and spec.values.DATA_WEIGHTS) or sizes
     skipped = spec.values.TRAINING_NUM_BATCHES_TO_SKIP or 0
@@ -50,6 +52,6 @@ def supplies(spec: Spec, figures: Figures) -> list[Supply]:
     before, after = (drawing.counts((skipped + done) * batch) for done in (0, steps))
     return [
         Supply(name, path, rows / batch / steps, rows * length, rows * length / size)
-        for (name, path), size, a, b in zip(corpora.items(), sizes, before, after, strict=True)
+        for (name, path), size, a, b in zip(corpora.items(), places, before, after, strict=True)
         for rows in [b - a]
     ]

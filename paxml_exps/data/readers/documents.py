@@ -7,8 +7,8 @@ import io
 import json
 import logging
 import re
-from collections.abc import Iterator
-from typing import IO, cast
+from collections.abc import Callable, Generator, Iterator
+from typing import IO, Generic, TypeVar, cast
 
 from etils import epath
 
@@ -40,6 +40,8 @@ _FORMATS = "JSON lines, Parquet, CSV or plain text"
 _START = 1 << 16
 _AN_OBJECT = re.compile(r'(\[\s*)?\{\s*"')
 _SPANS_LINES = re.compile(r"\[|\{[ \t]*[\r\n]")
+_Record = TypeVar("_Record")
+_PlacedFields = tuple[str, json_texts.Fields]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,13 @@ class Tally:
     bytes: int = 0  # of the file as it lies
     empty_texts: int = 0
     records: int = 0  # with the empty ones
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    path: str
+    place: str  # such as "line 3"
+    fields: json_texts.Fields
 
 
 def format_by_name(name: str) -> str | None:
@@ -111,20 +120,60 @@ def _is_json(start: str, kind: str | None, field: str) -> bool:
     return kind == JSON or (bool(_AN_OBJECT.match(start)) and (kind is None or has_field))
 
 
-def _from_text(reader: TextReader, start: str, kind: str | None, how: Reading) -> Iterator[bytes]:
-    if "\0" in start:
-        line = start.count("\n", 0, start.index("\0")) + 1
-        raise BadRecordError(f"line {line}", text_files.HAS_NUL)
-    start = start.lstrip("\ufeff \t\r\n")
-    if _is_json(start, kind, how.field):
-        read = json_texts.json_values if _SPANS_LINES.match(start) else json_texts.json_lines
-        return read(reader, how.field)
+@dataclasses.dataclass(frozen=True)
+class _Readers(Generic[_Record]):
+    """Says what to take from a file of each format: the text of each record, or all its fields."""
+
+    parquet: Callable[[IO[bytes]], Iterator[_Record]]
+    arrow: Callable[[IO[bytes]], Iterator[_Record]]
+    tfrecord: Callable[[str, bool], Iterator[_Record]]
+    text: Callable[[TextReader, str, str | None], Iterator[_Record]]
+
+
+def _of_texts(how: Reading) -> _Readers[bytes]:
+    field = how.field
+
+    def from_text(reader: TextReader, start: str, kind: str | None) -> Iterator[bytes]:
+        if _is_json(start, kind, field):
+            return json_texts.json_texts(reader, field, bool(_SPANS_LINES.match(start)))
+        if kind in _DELIMITERS:
+            return tables.table_texts(reader, field, _DELIMITERS[kind])
+        return text_files.plain_texts(reader, how.text_unit, how.keeps_newlines)
+
+    return _Readers(
+        lambda f: record_files.column_texts(lambda: record_files.open_parquet(f, [field]), field),
+        lambda f: record_files.column_texts(lambda: record_files.open_arrow(f), field),
+        lambda path, gzipped: record_files.tfrecord_texts(path, field, gzipped),
+        from_text,
+    )
+
+
+def _rows_from_text(reader: TextReader, start: str, kind: str | None) -> Iterator[_PlacedFields]:
+    if kind == JSON or _AN_OBJECT.match(start):
+        return json_texts.json_rows(reader, bool(_SPANS_LINES.match(start)))
     if kind in _DELIMITERS:
-        return tables.table_texts(reader, how.field, _DELIMITERS[kind])
-    return text_files.plain_texts(reader, how.text_unit, how.keeps_newlines)
+        return tables.table_rows(reader, _DELIMITERS[kind])
+    raise BadRecordError("line 1", "it is plain text, which has no fields. Chats need JSON lines")
 
 
-def _records(path: epath.Path, file: IO[bytes], how: Reading) -> Iterator[bytes]:
+_OF_ROWS = _Readers[_PlacedFields](
+    lambda file: record_files.table_rows(lambda: record_files.open_parquet(file)),
+    lambda file: record_files.table_rows(lambda: record_files.open_arrow(file)),
+    record_files.tfrecord_rows,
+    _rows_from_text,
+)
+
+
+def _opening(start: bytes) -> str:
+    """Returns the first characters of a text file that are not white space."""
+    text = start.decode(text_files.encoding_of(start), "replace")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadRecordError(f"line {line}", text_files.HAS_NUL)
+    return text.lstrip("\ufeff \t\r\n")
+
+
+def _records(path: epath.Path, file: IO[bytes], readers: _Readers[_Record]) -> Iterator[_Record]:
     kind, magic = format_by_name(path.name), file.read(4)
     file.seek(0)
     reader = None
@@ -142,15 +191,13 @@ def _records(path: epath.Path, file: IO[bytes], how: Reading) -> Iterator[bytes]
         elif is_packed and (start.startswith(b"PAR1") or is_arrow or (is_tfrecord and not gzipped)):
             raise BadRecordError("record 1", "this format is not read packed so. Unpack the file")
         elif magic == b"PAR1" or kind == PARQUET:
-            yield from record_files.parquet_texts(file, how.field)
+            yield from readers.parquet(file)
         elif is_arrow or kind == ARROW:
-            yield from record_files.arrow_texts(file, how.field)
+            yield from readers.arrow(file)
         elif is_tfrecord or kind == TFRECORD:
-            yield from record_files.tfrecord_texts(str(path), how.field, gzipped and is_packed)
+            yield from readers.tfrecord(str(path), gzipped and is_packed)
         else:
-            opening = start.decode(text_files.encoding_of(start), "replace")
-            reader = TextReader(stream)
-            yield from _from_text(reader, opening, kind, how)
+            yield from readers.text(reader := TextReader(stream), _opening(start), kind)
     except text_files.DAMAGE as problem:
         raise InputError(
             f"{path} is cut short or damaged after line {reader.line if reader else 0} "
@@ -187,9 +234,19 @@ def read_texts(
     place, tally = epath.Path(path), tally or Tally()
     with naming(path), storage.at(str(path)).open() as file:
         counted = cast(IO[bytes], _Counted(file, size_of(path), tally))
-        for text in _records(place, counted, how or Reading()):
+        for text in _records(place, counted, _of_texts(how or Reading())):
             tally.records += 1
             if text and not text.isspace():
                 yield text
             else:
                 tally.empty_texts += 1
+
+
+def read_rows(path: str, tally: Tally | None = None) -> Generator[Row, None, None]:
+    """Yields a file's records with all their fields."""
+    tally = tally or Tally()
+    with naming(path), storage.at(str(path)).open() as file:
+        counted = cast(IO[bytes], _Counted(file, size_of(path), tally))
+        for place, fields in _records(epath.Path(path), counted, _OF_ROWS):
+            tally.records += 1
+            yield Row(path, place, fields)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from paxml_exps import json_input
 from paxml_exps.data.readers.text_files import (
@@ -15,12 +16,15 @@ from paxml_exps.data.readers.text_files import (
 _CHUNK = 1 << 16
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _LONGEST_WORD = len(r"\ud83d\ude00")  # the parser places an error at the start of one that is cut
+_Taken = TypeVar("_Taken")
+
+Fields = dict[str, object]  # those of a whole row
 
 
 def no_such_field(fields: Sequence[str], field: str) -> str:
     return (
         f'it has the fields {list(fields)[:12]}, and no "{field}". To read another one, use '
-        "`paxml-exps data prepare` with --text-field NAME"
+        "`paxml-exps data prepare` with --text-field NAME. It also knows chats by their fields"
     )
 
 
@@ -46,12 +50,14 @@ def _cause(problem: ValueError | RecursionError) -> str:
     return str(problem)
 
 
-def json_lines(reader: TextReader, field: str) -> Iterator[bytes]:
+def _from_lines(
+    reader: TextReader, take: Callable[[object], _Taken], field: str
+) -> Iterator[_Taken]:
     for line in reader.lines():
         if not line or line.isspace():
             continue
         try:
-            text = _text(json.loads(line), field)
+            taken = take(json.loads(line))
         except json.JSONDecodeError as problem:
             raise reader.error(
                 f"it is not JSON ({problem.msg.removesuffix(' at')}, column {problem.pos + 1}). "
@@ -59,7 +65,7 @@ def json_lines(reader: TextReader, field: str) -> Iterator[bytes]:
             ) from None
         except (ValueError, RecursionError) as problem:
             raise reader.error(_cause(problem)) from None
-        yield text
+        yield taken
 
 
 class _Window:
@@ -121,12 +127,12 @@ def _values(window: _Window) -> Iterator[object]:
         raise json.JSONDecodeError("Extra data after the array", "", 0)
 
 
-def json_values(reader: TextReader, field: str) -> Iterator[bytes]:
-    """Reads an array of objects or of strings, or else indented objects one after another."""
+def _from_values(reader: TextReader, take: Callable[[object], _Taken]) -> Iterator[_Taken]:
+    """Reads an array, or else indented objects one after another."""
     number = 1
     try:
         for record in _values(_Window(reader)):
-            yield _text({field: record} if isinstance(record, str | None) else record, field)
+            yield take(record)
             number += 1
     except UnicodeError:  # which the caller reports as damage
         raise
@@ -136,3 +142,26 @@ def json_values(reader: TextReader, field: str) -> Iterator[bytes]:
         raise BadRecordError(f"record {number}", cause) from None
     except (ValueError, RecursionError) as problem:
         raise BadRecordError(f"record {number}", _cause(problem)) from None
+
+
+def json_texts(reader: TextReader, field: str, spans_lines: bool) -> Iterator[bytes]:
+    """An array may also hold bare strings."""
+
+    def text_of(record: object) -> bytes:
+        is_bare = spans_lines and isinstance(record, str | None)
+        return _text({field: record} if is_bare else record, field)
+
+    return _from_values(reader, text_of) if spans_lines else _from_lines(reader, text_of, field)
+
+
+def _fields(record: object) -> Fields:
+    if not isinstance(record, dict):
+        raise ValueError('it is no object. Each record must be one, such as {"messages": [...]}')
+    return record
+
+
+def json_rows(reader: TextReader, spans_lines: bool) -> Iterator[tuple[str, Fields]]:
+    """Yields each object with its place in the file."""
+    if spans_lines:
+        return ((f"record {n}", row) for n, row in enumerate(_from_values(reader, _fields), 1))
+    return ((f"line {reader.line}", row) for row in _from_lines(reader, _fields, "messages"))

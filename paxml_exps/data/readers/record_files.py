@@ -1,12 +1,13 @@
 """The texts of Parquet, Arrow and TFRecord files. Each library is imported only when needed."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, TYPE_CHECKING
 
 from paxml_exps import storage
-from paxml_exps.data.readers.json_texts import no_such_field
+from paxml_exps.data.readers.json_texts import Fields, no_such_field
 from paxml_exps.data.readers.text_files import LONGEST_DOCUMENT, TOO_LONG, BadRecordError
 
 if TYPE_CHECKING:
@@ -31,7 +32,12 @@ def _checked(text: bytes | None, place: str) -> bytes:
     return text
 
 
-def _column_texts(opened: Callable[[], _Table], field: str) -> Iterator[bytes]:
+def _damaged(row: int, problem: Exception) -> BadRecordError:
+    detail = " ".join(str(problem).split()).rstrip(".")
+    return BadRecordError(f"row {row}", f"it is cut short or damaged ({detail}). {_AGAIN}")
+
+
+def column_texts(opened: Callable[[], _Table], field: str) -> Iterator[bytes]:
     """`opened` gives a schema and its batches of rows."""
     import pyarrow
 
@@ -51,43 +57,60 @@ def _column_texts(opened: Callable[[], _Table], field: str) -> Iterator[bytes]:
                     yield _checked(text, f"row {row}")
                     row += 1
     except (pyarrow.ArrowException, OSError) as problem:
-        detail = " ".join(str(problem).split()).rstrip(".")
-        cause = f"it is cut short or damaged ({detail}). {_AGAIN}"
-        raise BadRecordError(f"row {row}", cause) from None
+        raise _damaged(row, problem) from None
 
 
-def parquet_texts(file: IO[bytes], field: str) -> Iterator[bytes]:
+def _without_nulls(value: object) -> object:
+    """Arrow gives every object of a column the keys of all of them, with null for the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [*map(_without_nulls, value)]
+    return value
+
+
+def table_rows(opened: Callable[[], _Table]) -> Iterator[tuple[str, Fields]]:
+    """Yields each whole row with its place."""
+    import pyarrow
+
+    row = 1
+    try:
+        for batch in opened()[1]:
+            batch.validate(full=True)
+            for first in range(0, len(batch), _ROWS):
+                for fields in batch.slice(first, _ROWS).to_pylist():
+                    yield f"row {row}", {key: _without_nulls(v) for key, v in fields.items()}
+                    row += 1
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as problem:
+        raise _damaged(row, problem) from None
+
+
+def open_parquet(file: IO[bytes], columns: list[str] | None = None) -> _Table:
     from pyarrow import parquet
 
-    def opened() -> _Table:
-        table = parquet.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
-        return table.schema_arrow, table.iter_batches(_ROWS, columns=[field], use_threads=False)
-
-    return _column_texts(opened, field)
+    table = parquet.ParquetFile(
+        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+    return table.schema_arrow, table.iter_batches(_ROWS, columns=columns, use_threads=False)
 
 
 def is_arrow(start: bytes) -> bool:
     return start.startswith((_ARROW_FILE, _ARROW_STREAM))
 
 
-def arrow_texts(file: IO[bytes], field: str) -> Iterator[bytes]:
-    """Reads an Arrow stream, which is what `datasets` saves, or an Arrow file with a footer."""
+def open_arrow(file: IO[bytes]) -> _Table:
+    """Opens an Arrow stream, which is what `datasets` saves, or an Arrow file with a footer."""
     from pyarrow import ipc
 
-    def opened() -> _Table:
-        file.seek(0)
-        has_footer = file.read(len(_ARROW_FILE)) == _ARROW_FILE
-        file.seek(max(file.seek(0, 2) - 8, 0))
-        if not has_footer and file.read(8) != _ARROW_STREAM + bytes(4):
-            raise OSError("it lacks the mark of its end")  # which the library does not miss
-        file.seek(0)
-        table = ipc.open_file(file) if has_footer else ipc.open_stream(file)
-        batches = map(table.get_batch, range(table.num_record_batches)) if has_footer else table
-        return table.schema, batches
-
-    return _column_texts(opened, field)
+    file.seek(0)
+    has_footer = file.read(len(_ARROW_FILE)) == _ARROW_FILE
+    file.seek(max(file.seek(0, 2) - 8, 0))
+    if not has_footer and file.read(8) != _ARROW_STREAM + bytes(4):
+        raise OSError("it lacks the mark of its end")  # which the library does not miss
+    file.seek(0)
+    table = ipc.open_file(file) if has_footer else ipc.open_stream(file)
+    batches = map(table.get_batch, range(table.num_record_batches)) if has_footer else table
+    return table.schema, batches
 
 
 def is_tfrecord(start: bytes) -> bool:
@@ -101,7 +124,7 @@ def is_tfrecord(start: bytes) -> bool:
     return start[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
-def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple["Feature", str]]:
+def _examples(path: str, gzipped: bool) -> Iterator[tuple[Mapping[str, "Feature"], str]]:
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
@@ -127,6 +150,11 @@ def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple["Feature",
                 with plain_data_errors(path):
                     raise
             raise BadRecordError(place, f"it is cut short or damaged. {_AGAIN}") from None
+        yield features, place
+
+
+def _features(path: str, field: str, gzipped: bool) -> Iterator[tuple["Feature", str]]:
+    for features, place in _examples(path, gzipped):
         if field not in features:
             raise BadRecordError(place, no_such_field(sorted(features), field))
         yield features[field], place
@@ -138,6 +166,17 @@ def tfrecord_texts(path: str, field: str, gzipped: bool) -> Iterator[bytes]:
         if feature.WhichOneof("kind") not in ("bytes_list", None) or len(texts) > 1:
             raise BadRecordError(place, f'its "{field}" is a list, and must be one string')
         yield _checked(texts[0] if texts else None, place)
+
+
+def tfrecord_rows(path: str, gzipped: bool) -> Iterator[tuple[str, Fields]]:
+    """Yields each record with its place. A feature that is not one text stands as a list."""
+    for features, place in _examples(path, gzipped):
+        fields: Fields = {}
+        for name, feature in features.items():
+            fields[name] = texts = [*feature.bytes_list.value]
+            with contextlib.suppress(ValueError):
+                (fields[name],) = map(bytes.decode, texts)
+        yield place, fields
 
 
 def tfrecord_ids(path: str, field: str, below: int) -> Iterator[list[int]]:

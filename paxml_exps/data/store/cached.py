@@ -12,7 +12,7 @@ from paxml_exps import cache, storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data import tokenizers
 from paxml_exps.data.readers import discovery, documents, hub, token_files
-from paxml_exps.data.readers.corpus import FileSplit, name_of
+from paxml_exps.data.readers.corpus import FileSplit, name_of, prepare_command
 from paxml_exps.data.store import encoders, framing, prepare
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import ExpsError, InputError
@@ -116,6 +116,11 @@ def store_for(data: str, tokenizer: str, *, separators: bool = True, is_named: b
             [data], tokenizer, validation=_validation_beside(data) or (), bos=added, eos=added
         )
     )
+    if preparation.chats:
+        raise InputError(
+            f"{data} holds chats, which a run takes only as a store, so that they can be checked "
+            f"first: `{prepare_command(data, tokenizer)}`, then --data STORE."
+        )
     if not is_named:
         token_files.require_made_with((source.path for source in preparation.sources), tokenizer)
     contents = preparation.digest_of_contents()

@@ -16,6 +16,8 @@ from paxml_exps import storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data import tokenizer_training as training
 from paxml_exps.data import tokenizers
+from paxml_exps.data.chats import preparing, survey
+from paxml_exps.data.chats.preparing import ChatOptions, ChatSettings
 from paxml_exps.data.readers import discovery, documents, hub, selection, token_files
 from paxml_exps.data.readers.corpus import is_of_c4, name_of
 from paxml_exps.data.readers.selection import Source
@@ -58,6 +60,7 @@ class Request:
     # Stores hold a digest of this class's repr, so later fields stay out of it.
     bos: bool | None = dataclasses.field(default=None, repr=False)
     bos_token: str | None = dataclasses.field(default=None, repr=False)
+    chats: ChatOptions = dataclasses.field(default_factory=ChatOptions, repr=False)
 
     def __post_init__(self) -> None:
         if self.validation and self.validation_share:
@@ -94,6 +97,7 @@ class Preparation:
             self._tokenizer_file = tokenizers.locate(chosen)
             self._given = encoders.load_encoder(self._tokenizer_file)
         self.sources = self._select()
+        self.chats = self._chat_settings()
         stamps = list(_stamps(self.sources))
         self._options_digest = options = self._options(stamps)
         # The first release dropped the newlines of plain text, so its digests of that are others.
@@ -153,7 +157,21 @@ class Preparation:
         # A tokenizer that is trained here depends on every file.
         tokenizer = hashlib.sha256(given.content).hexdigest() if given else stamps
         options = dataclasses.replace(request, paths=(), validation=(), tokenizer=None, eos=eos)
-        return digest_of((options, tokenizer, *news, *filter(None, [request.reading.token_type])))
+        more = filter(None, [request.reading.token_type, self.chats])
+        return digest_of((options, tokenizer, *news, *more))
+
+    def _chat_settings(self) -> ChatSettings | None:
+        request, given, file = self._request, self._given, self._tokenizer_file
+        if not (row := preparing.first_chat(self.sources, request.reading.field, request.chats)):
+            return None
+        if not (given and file):
+            raise InputError(f"{row.path} holds chats. Pass the model's folder as --tokenizer.")
+        if request.bos or request.eos:
+            raise InputError(
+                f"{row.path} holds chats, whose template writes BOS and the end token itself. "
+                "Leave out --bos and --eos."
+            )
+        return preparing.settings_for(row, request.chats, given, file, self._asked_framing(given))
 
     def _asked_framing(self, encoder: encoders.Encoder, *, adds: bool = True) -> framing.Framing:
         request = self._request
@@ -167,9 +185,9 @@ class Preparation:
         )
 
     def _framing(self, encoder: encoders.Encoder) -> framing.Framing:
-        """Token files keep the separators that they have, and get no others."""
+        """Token files keep the separators that they have, and chats get their template's."""
         request, are_ids = self._request, [source.is_token_file for source in self.sources]
-        if all(are_ids) and not (request.bos or request.eos):
+        if (all(are_ids) or self.chats) and not (request.bos or request.eos):
             return self._asked_framing(encoder, adds=False)
         if (found := self._asked_framing(encoder)).count and any(are_ids):
             raise InputError(
@@ -220,6 +238,8 @@ class Preparation:
 
     def _old_store_hint(self) -> str:
         """Returns a hint for the case that the first release wrote the store, or an empty text."""
+        if self.chats:
+            return ""
         if any(map(_may_be_plain_text, self.sources)):
             return "Or the first release made it, and dropped the newlines of plain text. "
         found = self._given and self._framing(self._given)
@@ -241,7 +261,7 @@ class Preparation:
         for mark in filter(self._is_own, reversed(marks)):
             trained = str(folder.path / manifest.SENTENCEPIECE_FILE)
             encoder = self._given or encoders.load_encoder(trained)
-            if folder.reaches(mark, tokenizing.token_bytes(encoder.pieces)):
+            if folder.reaches(mark, tokenizing.token_bytes(encoder.pieces, self.chats)):
                 _log.info("Going on after %s tokens.", f"{mark.ids:,}")
                 return encoder, mark
         if marks and marks[-1].ids > LITTLE_WORK and not overwrite:
@@ -276,6 +296,7 @@ class Preparation:
             validation_share=self._request.validation_share,
             batch_bytes=min(BATCH_BYTES * threads, _LARGEST_BATCH),
             threads=threads,
+            chats=self.chats,
         )
 
     def _started(self, folder: StoreFolder, threads: int) -> tuple[encoders.Encoder, ResumeMark]:
@@ -313,7 +334,12 @@ class Preparation:
         written = {name: writer.written for name, writer in shards.writers.items()}
         return dataclasses.replace(shards.mark, written=written)
 
-    def _no_tokens(self, name: str) -> InputError:
+    def _no_tokens(self, name: str, left_out: int = 0) -> InputError:
+        if self.chats and left_out:
+            return InputError(
+                f"No example is left for {name}: {left_out:,} row(s) have a blank answer, are "
+                "longer than --max-length, or were skipped with --skip-refused."
+            )
         if share := self._request.validation_share:
             return InputError(
                 f"--validation-share {share:g} leaves no document for {name}. Use "
@@ -327,7 +353,7 @@ class Preparation:
         tokens = written.all_ids - job.framing.count * written.all_documents
         sources = [source for source in self.sources if source.split == name]
         if not tokens and (sources or self._request.validation_share):
-            raise self._no_tokens(name)
+            raise self._no_tokens(name, end.empty_texts[name])
         # MLPerf's tokenized rows were joined when they were made.
         joined = 1 if any(source.holds_ids for source in sources) else manifest.DOCUMENTS_JOINED
         empty = end.empty_texts[name]
@@ -348,6 +374,10 @@ class Preparation:
             eos_id=job.framing.eos.id,
             bos_id=job.framing.bos.id,
         )
+        chats = None
+        if self.chats and (given := self._given):
+            place, of_texts = storage.at(folder.path), self._asked_framing(given)
+            chats = survey.of_store(place, splits, self.chats, given, of_texts)
         finished = manifest.Manifest(
             tokenizer=tokenizer,
             token_bytes=job.token_bytes,
@@ -355,6 +385,7 @@ class Preparation:
             eos_after_documents=job.framing.eos.is_added,
             request=self.digest,
             is_of_c4=all(is_of_c4(source.path) for source in held_out or self.sources),
+            chats=chats,
             **splits,
         )
         folder.finish(finished)

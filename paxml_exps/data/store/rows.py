@@ -1,7 +1,7 @@
 """The windows that a run trains on, from one store or from a mixture of them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class TrainingRows:
     length: int
     seed: int
     ahead: Sequence[int] = ()  # how many more rows each has given than the drawing says
+    packed: Collection[int] = ()  # the corpora of chats, whose rows go by their number
 
     def _given(self, rows: int) -> list[int]:
         counts = self.drawing.counts(rows)
@@ -41,7 +42,10 @@ class TrainingRows:
         self.ahead = [given.get(key, 0) - n for key, n in zip(self._keys(), counts, strict=True)]
 
     def windows(self, firsts: Sequence[int], count: int) -> np.ndarray:
-        """Returns the corpus and the start of the `count` rows that follow each of `firsts`."""
+        """Returns the corpus and the start of the `count` rows that follow each of `firsts`.
+
+        For a corpus of chats, the number of its row stands in place of the start.
+        """
         if len(self.corpora) == 1:
             places = np.add.outer(firsts, np.arange(count))
             drawn = np.stack([np.zeros_like(places), places], axis=-1)
@@ -49,10 +53,10 @@ class TrainingRows:
             drawn = np.array([self.drawing.draw(first, count) for first in firsts])
         for corpus in np.unique(drawn[..., 0]).tolist():
             own, ahead = drawn[..., 0] == corpus, self.ahead[corpus] if self.ahead else 0
-            drawn[own, 1] = order.window_starts(
-                drawn[own, 1] + ahead,
-                tokens=self.corpora[corpus][1],
-                length=self.length,
-                seed=self.seed,
-            )
+            drawn[own, 1] += ahead
+            if corpus not in self.packed:
+                tokens = self.corpora[corpus][1]
+                drawn[own, 1] = order.window_starts(
+                    drawn[own, 1], tokens=tokens, length=self.length, seed=self.seed
+                )
         return drawn

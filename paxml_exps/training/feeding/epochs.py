@@ -9,7 +9,7 @@ from praxis import base_hyperparams, pax_fiddle
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.checks.optimizer import schedule_against_epochs
-from paxml_exps.catalog.corpora import supply
+from paxml_exps.catalog.corpora import packing, supply
 from paxml_exps.catalog.corpora.epochs import steps_of
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.data import seqio_tasks
@@ -56,7 +56,7 @@ def _announce_shares(input_p: pax_fiddle.Config, rows: Sequence[int]) -> None:
     corpora = inputs.corpora_in(list(input_p.mixture or [input_p.data]))
     for (name, path), count in zip(corpora.items(), own, strict=True):
         tokens, store = count * input_p.seq_len, inputs.whole_store(path)
-        epochs = tokens / supply.training_ids(store) if store else math.nan
+        epochs = tokens / packing.places_an_epoch(store, input_p.seq_len) if store else math.nan
         _log.info("%s", supply.Supply(name, path, count / sum(rows), tokens, epochs))
     if former:
         _log.info("Corpora that it reads no more supplied %.1f%%.", 100 * former / sum(rows))
@@ -86,7 +86,10 @@ def steps_for(epochs: float, input_p: pax_fiddle.Config) -> int:
         raise InputError(
             f"{input_p.cls.__name__} has no epochs. Use NUM_TRAIN_STEPS, not NUM_TRAIN_EPOCHS."
         )
-    steps = steps_of(epochs, sequences, _global_batch(input_p))
+    store = inputs.whole_store(input_p.data) if issubclass(input_p.cls, StoreInput) else None
+    steps = steps_of(
+        epochs, sequences, _global_batch(input_p), of_chats=bool(store and store.chats)
+    )
     _log.info("%g epoch(s) of %s sequences take %s steps.", epochs, f"{sequences:,}", f"{steps:,}")
     return steps
 

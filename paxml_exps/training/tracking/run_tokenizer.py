@@ -8,11 +8,12 @@ from msgspec import UNSET
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.corpora import chats
 from paxml_exps.data import input_tokenizer
 from paxml_exps.data.store import encoders
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.formats import job_folder, kept_tokenizer
+from paxml_exps.formats import chat_template, job_folder, kept_tokenizer
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.formats.kept_tokenizer import ImportedModel, Separators
 from paxml_exps.formats.record import RunRecord
@@ -70,8 +71,12 @@ def stores_separators(experiment: Experiment) -> Separators | None:
         data = inputs.main_corpus(experiment.spec().attributes.get("DATA"))
     if (store := inputs.whole_store(data)) is None:
         return None
-    bos_id = store.tokenizer.bos_id if store.bos_before_documents else None
-    return Separators(bos_id, store.tokenizer.eos_id, store.eos_after_documents)
+    adds_bos, adds_eos = store.bos_before_documents, store.eos_after_documents
+    if store.chats:  # which change nothing in how the model reads a plain text
+        adds_bos, adds_eos = store.chats.bos_before_texts, store.chats.eos_after_texts
+    return Separators(
+        store.tokenizer.bos_id if adds_bos else None, store.tokenizer.eos_id, adds_eos
+    )
 
 
 def _separators(experiment: Experiment, record: RunRecord | None) -> Separators | None:
@@ -126,7 +131,7 @@ def _file_of(experiment: Experiment) -> str | None:
 
 
 def keep(experiment: Experiment, earlier: RunRecord | None, folder: storage.Location) -> None:
-    """Copies the tokenizer into `folder`.
+    """Copies the tokenizer into `folder`, with the template of any chats that it trains on.
 
     A resumed run, with its `earlier` record, keeps its copy.
     """
@@ -151,3 +156,5 @@ def keep(experiment: Experiment, earlier: RunRecord | None, folder: storage.Loca
     note = kept_tokenizer.Note(name, digest, separators, origin.imported, origin.unread)
     replaces = not earlier or bool(kept and not before)
     kept_tokenizer.keep(folder, note, content, companions, replaces=replaces)
+    if stores := chats.stores_of(experiment.spec()):  # which all have one template
+        chat_template.keep(folder, next(iter(stores.values())))

@@ -17,10 +17,12 @@ import numpy as np
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
+from paxml_exps.data.chats.preparing import ChatSettings, row_encoder
 from paxml_exps.data.readers import documents, record_files, token_files
 from paxml_exps.data.readers.selection import Source
 from paxml_exps.data.store import encoders, framing
 from paxml_exps.errors import InputError
+from paxml_exps.formats import stored_chats
 from paxml_exps.storage import disk
 from paxml_exps.version import VERSION
 
@@ -29,10 +31,11 @@ SMALL_PART = 2 << 20  # bytes
 _BYTES_A_DOCUMENT = 64  # beside its text, so that a batch of short lines is no larger in memory
 
 Document = bytes | encoders.Ids  # a text, or ids if that is what its file holds
+Record = Document | documents.Row  # a row holds a chat
 
 
-def token_bytes(pieces: int) -> int:
-    return 2 if pieces <= 1 << 16 else 4
+def token_bytes(pieces: int, chats: ChatSettings | None = None) -> int:
+    return stored_chats.TOKEN_BYTES if chats else 2 if pieces <= 1 << 16 else 4
 
 
 def _bytes_of(document: Document) -> bytes:
@@ -45,6 +48,19 @@ def is_held_out(document: Document, share: float) -> bool:
     return bool(digest and int.from_bytes(digest, "big") < share * 2**64)
 
 
+def _require_all_records(source: Source, tally: documents.Tally) -> None:
+    if source.records not in (None, tally.records):
+        raise InputError(
+            f"{source.path} has {tally.records:,} records, and dataset_info.json says "
+            f"{source.records:,}. Copy the dataset again."
+        )
+
+
+def _rows_of(source: Source, tally: documents.Tally) -> Iterator[documents.Row]:
+    yield from documents.read_rows(source.path, tally)
+    _require_all_records(source, tally)
+
+
 def texts_of(source: Source, how: documents.Reading, tally: documents.Tally) -> Iterator[Document]:
     """Yields the file's texts, or its ids if it is one of MLPerf's tokenized files."""
     if source.holds_ids:
@@ -55,18 +71,15 @@ def texts_of(source: Source, how: documents.Reading, tally: documents.Tally) -> 
                 yield ids
     else:
         yield from documents.read_texts(source.path, how, tally)
-    if source.records not in (None, tally.records):
-        raise InputError(
-            f"{source.path} has {tally.records:,} records, and dataset_info.json says "
-            f"{source.records:,}. Copy the dataset again."
-        )
+    _require_all_records(source, tally)
 
 
-def batches(found: Iterable[Document], most: int) -> Iterator[list[Document]]:
+def batches(found: Iterable[Record], most: int) -> Iterator[list[Record]]:
     batch, size = [], 0
-    for document in found:
-        batch.append(document)
-        if (size := size + len(document) + _BYTES_A_DOCUMENT) >= most:
+    for record in found:
+        batch.append(record)
+        length = len(repr(record) if isinstance(record, documents.Row) else record)
+        if (size := size + length + _BYTES_A_DOCUMENT) >= most:
             yield batch
             batch, size = [], 0
     if batch:
@@ -86,17 +99,20 @@ class TokenizingJob:
     validation_share: float
     batch_bytes: int
     threads: int
+    chats: ChatSettings | None = None
     version: str = VERSION
 
     @property
     def token_bytes(self) -> int:
-        return token_bytes(self.pieces)
+        return token_bytes(self.pieces, self.chats)
 
     @property
     def parts(self) -> storage.Location:
         return storage.at(self.out) / TOKENIZED
 
-    def read(self, source: Source, tally: documents.Tally) -> Iterator[Document]:
+    def read(self, source: Source, tally: documents.Tally) -> Iterator[Record]:
+        if self.chats:
+            return _rows_of(source, tally)
         if not source.is_token_file:
             return texts_of(source, self.reading, tally)
         marks = self.framing.bos.id, self.framing.eos.id
@@ -111,7 +127,7 @@ class Task:
 
     name: str  # of its part: a digest of all that decides what that holds
     sources: Sequence[Source] = ()
-    texts: Sequence[Document] = ()
+    texts: Sequence[Record] = ()
     is_kept: bool = False  # even if its part is small
 
 
@@ -153,8 +169,13 @@ def _encoder(out: str, name: str, sha256: str) -> encoders.Encoder:
     return encoder
 
 
-def _encoded(job: TokenizingJob, batch: list[Document], empty_texts: int = 0) -> Encoded:
+def _encoded(job: TokenizingJob, records: list[Record], empty_texts: int = 0) -> Encoded:
     encoder = _encoder(job.out, job.tokenizer_file, job.tokenizer_sha256)
+    batch = [record for record in records if not isinstance(record, documents.Row)]
+    if job.chats:  # an example is held out by its tokens, whatever else its row has
+        rows = [record for record in records if isinstance(record, documents.Row)]
+        batch = [*row_encoder(job.chats, encoder).examples(rows, job.threads)]
+        empty_texts += len(rows) - len(batch)
     if texts := [document for document in batch if isinstance(document, bytes)]:
         ids = [*encoder.encode(texts, job.threads)]
     else:  # a batch never mixes texts and ids

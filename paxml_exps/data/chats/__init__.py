@@ -1,0 +1,1 @@
+"""Conversations and preference pairs: from rows, through a template, to packed batches."""
