@@ -37,6 +37,10 @@ class FlashAttention(layers.DotProductAttention):
                 raise _cannot(name)
         super().setup()
 
+    def _extra_logits(self) -> jax.Array | None:
+        """A subclass may give each head one more logit for its softmax."""
+        return None
+
     def _dot_atten(
         self,
         query: jax.Array,
@@ -73,6 +77,7 @@ class FlashAttention(layers.DotProductAttention):
             head_axes=head_axes,
             sequence_axis=sequence_axis,
             window=getattr(self, "window", None),
+            extra_logits=self._extra_logits(),
         )
         return self._shard_blnh(encoded), None
 

@@ -19,14 +19,18 @@ pytestmark = pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs Pyt
 on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
 
 
-def written_out(query, key, value, segments, cap=None, window=None):
+def written_out(query, key, value, segments, cap=None, window=None, extra_logits=None):
     key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
     logits = jnp.einsum("btnh,bsnh->bnts", query, key, precision="highest")
     if cap:
         logits = cap * jnp.tanh(logits / cap)
     visible = jnp.tril(segments[:, None, :, None] == segments[:, None, None, :])
     visible = jnp.triu(visible, 1 - window) if window else visible
-    weights = jax.nn.softmax(jnp.where(visible, logits, -jnp.inf))
+    logits = jnp.where(visible, logits, -jnp.inf)
+    if extra_logits is not None:
+        column = jnp.broadcast_to(extra_logits[:, None, None], (*logits.shape[:3], 1))
+        logits = jnp.concatenate([logits, column], axis=-1)
+    weights = jax.nn.softmax(logits)[..., : key.shape[1]]
     return jnp.einsum("bnts,bsnh->btnh", weights, value, precision="highest")
 
 
@@ -73,6 +77,42 @@ def test_packed_capped_grouped_heads_of_a_length_that_fills_no_block(kernel):
 def test_a_mesh_need_divide_neither_the_batch_nor_the_heads(heads, key_heads):
     attend = on_mesh(Kernel.BLOCKWISE, (2, 2))
     assert worst_error(attend, batch=3, length=16, heads=heads, key_heads=key_heads) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "dtype", "tolerance"),
+    [
+        ("blockwise", (1, 2, 2), "float32", 1e-5),
+        ("cudnn", (2, 1, 1), "float32", 1e-5),  # which hands them to the blockwise kernel
+        pytest.param("splash_interpreted", (1, 2, 2), "float32", 1e-5, marks=pytest.mark.families),
+        pytest.param("splash_interpreted", (1, 1, 1), "bfloat16", 3e-2, marks=pytest.mark.families),
+    ],
+)
+def test_extra_logits_count_in_each_softmax_and_get_gradients(kernel, shape, dtype, tolerance):
+    """The mesh has to pad the three heads, and the cap is below one of the extra logits."""
+    if jax.device_count() < np.prod(shape):
+        pytest.skip("needs more devices")
+    devices = np.reshape(jax.devices()[: np.prod(shape)], shape)
+    axes = {"batch_axes": "data", "sequence_axis": "sequence", "head_axes": "mdl"}
+    mesh = jax.sharding.Mesh(devices, tuple(axes.values()))
+    random, length = np.random.default_rng(0), 20 if kernel == "cudnn" else 300
+    arrays = [random.normal(0, 0.5, (2, length, heads, 16)) for heads in (3, 1, 1)]
+    arrays = [np.asarray(x, jnp.dtype(dtype)) for x in (*arrays, [-1, 2, 5])]
+    segments = np.int32(np.arange(length) >= np.array([[7], [170]]))
+
+    def results(attend, arrays):
+        def loss(arrays):
+            options = {"cap": 3.0, "window": 150, "extra_logits": arrays[3]}
+            output = jnp.float32(attend(*arrays[:3], segments, **options))
+            return (output**2).sum(), output
+
+        with jax.default_matmul_precision("float32"):
+            return jax.tree.leaves(jax.jit(jax.grad(loss, has_aux=True))(arrays))
+
+    ours = functools.partial(flash.attention, kernel=Kernel(kernel), mesh=mesh, **axes)
+    wanted = results(written_out, [np.float32(x) for x in arrays])
+    for found, true in zip(results(ours, arrays), wanted, strict=True):
+        np.testing.assert_allclose(np.float32(found), true, 0, tolerance * np.abs(true).max())
 
 
 def test_blockwise_attention_skips_the_keys_out_of_sight_and_no_others(monkeypatch):

@@ -52,6 +52,14 @@ def padded(array: jax.Array, axis: int, multiple: int) -> jax.Array:
     return jnp.pad(array, widths) if widths[axis][1] else array
 
 
+def log_softmax_beside(logits: jax.Array, extra: jax.Array) -> jax.Array:
+    """The log of a softmax over the last axis, whose sum has one more term for `extra`."""
+    extra = extra.astype(logits.dtype)
+    top = jax.lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True), extra))
+    total = jnp.exp(logits - top).sum(-1, keepdims=True) + jnp.exp(extra - top)
+    return logits - top - jnp.log(total)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Sight:
     """Who sees whom, on one device. It has all the keys, and perhaps only some queries."""
@@ -61,6 +69,7 @@ class _Sight:
     places: jax.Array  # of its queries in the sequence
     segments: jax.Array  # of the whole sequence
     splash: object  # the TPU's kernel, with this device's part of its mask
+    extra_logits: jax.Array | None  # of its heads
 
 
 def _splash_dtype(dtype: np.dtype) -> np.dtype:
@@ -72,6 +81,8 @@ def _splash(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) -
 
     native = _splash_dtype(query.dtype)
     operands = tuple(array.swapaxes(1, 2).astype(native) for array in (query, key, value))
+    if sight.extra_logits is not None:
+        operands += (sight.extra_logits.astype(native),)
     is_whole = query.shape[1] == key.shape[1]
     own = sight.segments if is_whole else sight.segments[:, sight.places]
     output = tpu.attend(sight.splash, operands, tpu.pallas.SegmentIds(own, sight.segments))
@@ -112,7 +123,12 @@ def _in_blocks(
         back = places[0, :, None] - key_places
         visible = (back >= 0) & (back < reach) & (own_segments[:, :, None] == segments[:, None, :])
         logits = jnp.where(visible[:, None, None], logits, jnp.finfo(jnp.float32).min / 2)
-        return jnp.einsum("bkgts,bskh->btkgh", jax.nn.softmax(logits).astype(value.dtype), value)
+        if sight.extra_logits is None:
+            weights = jax.nn.softmax(logits)
+        else:
+            extra = sight.extra_logits.reshape(key.shape[2], -1, 1, 1)
+            weights = jnp.exp(log_softmax_beside(logits, extra))
+        return jnp.einsum("bkgts,bskh->btkgh", weights.astype(value.dtype), value)
 
     grouped = query.reshape(batch, length, key.shape[2], -1, width)
     arrays = grouped, jnp.take(sight.segments, sight.places, 1), jnp.tile(sight.places, (batch, 1))
@@ -167,6 +183,7 @@ def attention(
     kernel: Kernel,
     cap: float | None = None,
     window: int | None = None,
+    extra_logits: jax.Array | None = None,
     mesh: Mesh | None = None,
     batch_axes: Axes = None,
     head_axes: Axes = None,
@@ -175,7 +192,8 @@ def attention(
     """Each device of `mesh` runs `kernel` on its own sequences, heads and queries.
 
     `segments` is [batch, length] of ids. Logits become `cap * tanh(logits / cap)`. With a
-    `window`, a token sees only so many tokens, itself among them.
+    `window`, a token sees only so many tokens, itself among them. `extra_logits` has a logit for
+    each head, which takes part in every softmax of that head, uncapped, and has no value.
     """
     batch, length, heads, _ = query.shape
     key_heads = key.shape[2]
@@ -184,7 +202,8 @@ def attention(
     all_axes = batch_axes, head_axes, sequence_axis
     rows, columns, parts = (1 if mesh is None else shard_count(mesh, axes) for axes in all_axes)
     window = window if window and window < length else None
-    if kernel is Kernel.CUDNN and (window or parts > 1):
+    # An extra logit would need the gradient of cuDNN's softmax sums, which JAX drops.
+    if kernel is Kernel.CUDNN and (window or parts > 1 or extra_logits is not None):
         kernel = Kernel.BLOCKWISE
     is_splash = _KERNELS[kernel] is _splash
 
@@ -198,6 +217,7 @@ def attention(
         padded(padded(padded(array, 0, rows), 1, unit), 2, columns) for array in (query, key, value)
     )
     segments = padded(padded(segments.astype(jnp.int32), 0, rows), 1, unit)
+    extra = None if extra_logits is None else padded(extra_logits, 0, columns)
     places, splash = balanced_order(query.shape[1], parts), None
     if is_splash:
         from paxml_exps.modeling.flash import splash as tpu
@@ -212,10 +232,15 @@ def attention(
         )
 
     def run(
-        query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *own: jax.Array
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        segments: jax.Array,
+        extra: jax.Array | None,
+        *own: jax.Array,
     ) -> jax.Array:
         own_places, own_kernel = own or (jnp.asarray(places), splash)
-        sight = _Sight(cap, window, own_places, segments, own_kernel)
+        sight = _Sight(cap, window, own_places, segments, own_kernel, extra)
         if parts == 1:
             return _KERNELS[kernel](query, key, value, sight)
         key, value = (
@@ -227,7 +252,7 @@ def attention(
     shared_out = (jnp.asarray(places), splash) if parts > 1 else ()
     if mesh is not None:
         spec = PartitionSpec(batch_axes, sequence_axis, head_axes, None)
-        specs = (spec, spec, spec, PartitionSpec(batch_axes, None))
+        specs = (spec, spec, spec, PartitionSpec(batch_axes, None), PartitionSpec(head_axes))
         by_query = NamedSharding(mesh, PartitionSpec(None, sequence_axis))
         own = (
             (PartitionSpec(sequence_axis), splash and splash.manual_sharding_spec(by_query))
@@ -237,4 +262,4 @@ def attention(
         run = jax.shard_map(  # kernels do not declare what check_vma needs
             run, mesh=mesh, in_specs=(*specs, *own), out_specs=spec, check_vma=False
         )
-    return run(query, key, value, segments, *shared_out)[:batch, :length, :heads]
+    return run(query, key, value, segments, extra, *shared_out)[:batch, :length, :heads]

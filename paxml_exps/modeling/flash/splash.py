@@ -97,11 +97,18 @@ def kernel(
     )
 
 
+def _by_row(splash: _Kernel, operands: _Operands, segments: pallas.SegmentIds) -> jax.Array:
+    return jax.vmap(lambda *row: splash(*row, *operands[3:]))(*operands[:3], segments)
+
+
 def attend(splash: _Kernel, operands: _Operands, segments: pallas.SegmentIds) -> jax.Array:
-    """Runs the kernel on queries, keys and values that are [batch, heads, length, width]."""
+    """Runs the kernel on queries, keys and values that are [batch, heads, length, width].
+
+    A fourth operand has an extra logit for each head, which the kernel calls its sinks.
+    """
     if operands[0].dtype == jnp.bfloat16 and jax.config.jax_default_matmul_precision:
         return _in_bfloat16(splash, operands, segments)
-    return jax.vmap(splash)(*operands, segments)
+    return _by_row(splash, operands, segments)
 
 
 @jax.custom_vjp
@@ -111,14 +118,14 @@ def _in_bfloat16(splash: _Kernel, operands: _Operands, segments: pallas.SegmentI
     The backward kernels are traced later than the forward one, so they need a rule of their own.
     """
     with jax.default_matmul_precision("bfloat16"):
-        return jax.vmap(splash)(*operands, segments)
+        return _by_row(splash, operands, segments)
 
 
 def _forward(
     splash: _Kernel, operands: _Operands, segments: pallas.SegmentIds
 ) -> tuple[jax.Array, _Backward]:
     with jax.default_matmul_precision("bfloat16"):
-        return jax.vjp(lambda each: jax.vmap(splash)(*each, segments), operands)
+        return jax.vjp(lambda each: _by_row(splash, each, segments), operands)
 
 
 def _backward(backward: _Backward, gradient: jax.Array) -> tuple[None, _Operands, None]:
