@@ -5,7 +5,7 @@ experts, also along the mesh's expert axis, and `products` has the kernels that 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import fiddle as fdl
 import jax
@@ -88,10 +88,12 @@ class Experts(layers.TransformerFeedForward):
         )
         self.create_variable(name, weight)
 
+    def _router_logits(self, inputs: jax.Array) -> jax.Array:
+        return jnp.matmul(inputs, self.theta.router, preferred_element_type=jnp.float32)
+
     def _route(self, inputs: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their shares, in float32. Padding has no part in the loads."""
-        logits = jnp.matmul(inputs, self.theta.router, preferred_element_type=jnp.float32)
-        probabilities = jax.nn.softmax(logits)
+        probabilities = jax.nn.softmax(self._router_logits(inputs))
         # XLA splits a sort over the batch. For `top_k`, each device would gather the whole batch.
         chosen = jnp.argsort(-probabilities)[..., : self.experts_per_token]
         picks = jax.nn.one_hot(chosen, self.num_experts)
@@ -120,21 +122,42 @@ class Experts(layers.TransformerFeedForward):
         chosen, shares = self._route(inputs, counts)
         if not self.apply_padding_first:  # Praxis discards padding's results, so it needs no expert
             shares = jnp.where(counts > 0, shares, 0)
-        routed = inputs, chosen, shares
-        weights = [getattr(self.theta, name).astype(inputs.dtype) for name in self._names]
         if self.is_initializing():
             return inputs  # only the weights and the shape matter
-        mesh = current_mesh(self)
+        return self._through_experts(inputs, chosen, shares)
+
+    @nn.nowrap
+    def _dispatched(self, expert: Axes, width: Axes, hidden: Axes) -> dict[str, tuple[Axes, ...]]:
+        """The weights that the dispatch takes, in its order, each with the axes that split it."""
+        *first, down = self._names
+        return {**dict.fromkeys(first, (expert, width, hidden)), down: (expert, hidden, width)}
+
+    @property
+    def _dispatch(self) -> Callable[..., Dispatch]:
+        """The class of the dispatch, or a function that takes the same arguments."""
+        return Dispatch
+
+    def _through_experts(
+        self, inputs: jax.Array, chosen: jax.Array, shares: jax.Array
+    ) -> jax.Array:
+        """The sum of what its chosen experts make of each token, weighted by their shares."""
+        routed, mesh = (inputs, chosen, shares), current_mesh(self)
         expert, width, hidden = self._axes if mesh else (None, None, None)
+        splits = self._dispatched(expert, width, hidden)
+        weights = [getattr(self.theta, name).astype(inputs.dtype) for name in splits]
         batch_axes, sequence_axis, _ = named_axes(self, self.activation_split_dims_mapping.ffn0, 3)
         activation = functools.partial(self.activation.clone(parent=None).apply, {})
-        dispatch = Dispatch(activation, choose_kernel(), expert, mesh.axis_names if mesh else ())
+        all_axes = mesh.axis_names if mesh else ()
+        dispatch = self._dispatch(activation, choose_kernel(), expert, all_axes)
 
         def on_device(routed: Sequence[jax.Array], weights: list[jax.Array]) -> jax.Array:
             tokens, chosen, shares = (array.reshape(-1, array.shape[-1]) for array in routed)
             if width:
-                gather = functools.partial(jax.lax.all_gather, tiled=True)
-                weights = [gather(w, width, axis=2 if w is weights[-1] else 1) for w in weights]
+                gather = functools.partial(jax.lax.all_gather, axis_name=width, tiled=True)
+                weights = [
+                    gather(weight, axis=axes.index(width)) if width in axes else weight
+                    for weight, axes in zip(weights, splits.values(), strict=True)
+                ]
             outputs = dispatch(tokens, chosen, shares, weights).reshape(routed[0].shape)
             is_split = mesh is not None and shard_count(mesh, hidden) > 1
             return jax.lax.psum(outputs, hidden) if is_split else outputs
@@ -142,8 +165,7 @@ class Experts(layers.TransformerFeedForward):
         if mesh is None:
             return on_device(routed, weights)
         spec = PartitionSpec(batch_axes, sequence_axis if inputs.shape[1] > 1 else None, None)
-        specs = [PartitionSpec(expert, width, hidden)] * (len(weights) - 1)
-        specs.append(PartitionSpec(expert, hidden, width))
+        specs = [PartitionSpec(*axes) for axes in splits.values()]
         sharded = jax.shard_map(
             on_device, mesh=mesh, in_specs=(spec, specs), out_specs=spec, check_vma=False
         )

@@ -22,7 +22,7 @@ class _Inputs(NamedTuple):
 
     tokens: jax.Array
     shares: jax.Array  # of each token's choices in its result
-    weights: list[jax.Array]  # of this device's experts: up, perhaps gate, and down
+    weights: list[jax.Array]  # of this device's experts: those that `units` takes, and down
 
 
 class _Queue(NamedTuple):
@@ -173,16 +173,26 @@ class Dispatch:
 
     def _through_experts(self, rows: _Inputs, experts: jax.Array) -> jax.Array:
         """The rows are sorted by expert, and the empty ones come last."""
-        up, *gate, down = rows.weights
+        *first, down = rows.weights
         # Where no row is ours, one of zeros keeps the TPU's kernel from having an empty grid.
-        ends = _count_below(experts, 1 + jnp.arange(len(up))).at[-1].max(1)
+        ends = _count_below(experts, 1 + jnp.arange(len(down))).at[-1].max(1)
         product = functools.partial(
             grouped_product, sizes=jnp.diff(ends, prepend=0), kernel=self.kernel
         )
-        hidden = checkpoint_name(product(rows.tokens, up), "ffn1")
-        if gate:
-            hidden *= self.activation(checkpoint_name(product(rows.tokens, gate[0]), "ffn1_gate"))
-        else:
-            hidden = self.activation(hidden)
+        hidden = self.units(functools.partial(product, rows.tokens), first, experts)
         # With the shares before it, no gradient needs the last product, and it is never recomputed.
         return product((hidden * rows.shares).astype(hidden.dtype), down)
+
+    def units(
+        self, times: Callable[[jax.Array], jax.Array], weights: list[jax.Array], experts: jax.Array
+    ) -> jax.Array:
+        """The rows' hidden units. `times` multiplies each row with its own one of some matrices.
+
+        An empty row's expert is one beyond the last. Its products and their gradients are
+        undefined, so a subclass must keep them out of any sum over rows.
+        """
+        up, *gate = weights
+        hidden = checkpoint_name(times(up), "ffn1")
+        if not gate:
+            return self.activation(hidden)
+        return hidden * self.activation(checkpoint_name(times(gate[0]), "ffn1_gate"))
