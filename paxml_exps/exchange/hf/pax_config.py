@@ -139,6 +139,7 @@ def _rebuilt(decoder: Decoder, spelled: Values) -> pax_fiddle.Config:
     """Builds it on our recipe, with the experiment's own spelling where a model has several."""
     recipe = recipe_for(decoder)
     own = {n: v for n, v in spelled.items() if _changes_the_maths(n) and hasattr(recipe, n)}
+    own["ATTENTION"] = spelled["ATTENTION"]  # a kind of layer may have a class for each
     return variant(recipe, {**decoder.attributes, **own})().architecture()
 
 
