@@ -14,6 +14,7 @@ _NAMES = (
     "norms.PraxisNorms",
     "fp8.Fp8",
     "grouped_attention.GroupedAttention",
+    "sinks.Sinks",
     "experts.Experts",
     "dense_layers.DenseLayers",
 )
