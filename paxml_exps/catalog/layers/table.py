@@ -16,6 +16,7 @@ _NAMES = (
     "grouped_attention.GroupedAttention",
     "sinks.Sinks",
     "experts.Experts",
+    "biased_experts.BiasedExperts",
     "dense_layers.DenseLayers",
 )
 
