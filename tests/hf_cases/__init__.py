@@ -47,10 +47,14 @@ CASES = gathered("CASES")
 
 
 def tensors_of(shapes):
-    """They are far from any default, also in norms and biases, and RandomState never changes."""
+    """They are far from any default, also in norms and biases, and RandomState never changes.
+
+    The biases of gpt-oss's experts are so large that some units are clipped at 7.
+    """
     return {
         name: np.float32(
             np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.3, shape)
+            * (16 if name.endswith("gate_up_proj_bias") else 1)
             + ("norm" in name or "ln_" in name) / 2
         )
         for name, shape in shapes.items()
