@@ -67,9 +67,13 @@ def _require_store(folder: str, validates: bool) -> None:
 
 
 def _require_raw_data(spec: Spec, data: str, validates: bool) -> None:
+    from paxml_exps.data.chats import raw_files
     from paxml_exps.data.readers import discovery, token_files
 
-    corpus = discovery.find_corpus(os.path.expanduser(data))
+    if os.path.isfile(path := os.path.expanduser(data)):  # which need not be named for a split
+        raw_files.require_text(data, [path])
+    corpus = discovery.find_corpus(path)
+    raw_files.require_text(data, corpus.files)
     if spec.reads_data and not inputs.names_tokenizer(spec.values, spec.overrides):
         default = inputs.chosen_inputs(spec.values, spec.overrides).tokenizer
         token_files.require_made_with(corpus.files, default)

@@ -8,6 +8,7 @@ import pyarrow
 import pytest
 from chat_cases import CALL, ROWS, SYSTEM, assistant, source_of, user, write_rows, write_tokenizer
 from chatting import passages, prepared, trained
+from helpers import invoke
 from pyarrow import feather, parquet
 
 import paxml_exps as px
@@ -165,6 +166,9 @@ def test_what_would_lose_the_mask_or_change_the_ids_is_refused(model, tmp_path, 
         StoreSource(prepared(model, file))
     with pytest.raises(InputError, match="takes only as a store"):
         cached.store_for(str(file), str(model / "tokenizer.json"))
+    assert "takes only as a store" in " ".join(
+        invoke("check", "SmolTiny", "--data", file)[1].split()
+    )
     with pytest.raises(InputError, match="Leave out --bos"):
         prepared(model, file, bos=True)
     with pytest.raises(InputError, match=r"need the model's tokenizer\.json"):

@@ -73,7 +73,7 @@ def test_a_published_template_gives_the_same_ids_and_trains_the_answers(root, th
     store = prepared(folder, [*rows.values()])
     ids = [(tokens & ID_BITS).tolist() for tokens in examples(store)]
     assert ids == [theirs[str(folder)][key] for key in rows]
-    opening = r"\s*(<think>.*</think>\s*|<\|channel\|>.*final<\|message\|>)?"
+    opening = r"\s*(<think>.*</think>|<\|channel\|>.*final<\|message\|>)?\s*"
     end = r"\s*(<\|\w+\|>|</s>|<end_of_turn>)"
     for row, texts in zip(rows.values(), passages(store), strict=True):
         answers = [each for each in row["messages"] if each["role"] == "assistant"]

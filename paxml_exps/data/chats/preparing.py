@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paxml_exps import storage
-from paxml_exps.data.chats import conversations, endings
+from paxml_exps.data.chats import conversations, endings, raw_files
 from paxml_exps.data.chats.chat_format import ChatFormat, Draft, special_tokens
 from paxml_exps.data.chats.conversations import ChatError
 from paxml_exps.data.readers import documents
@@ -33,7 +33,6 @@ _PLAIN_SOURCE = (
     "{% for message in messages %}{{ message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
 )
-_FILES_LOOKED_AT = 4  # for a first row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,26 +59,11 @@ class ChatSettings:
         return hash(self.template.digest)
 
 
-def _first_row(sources: Sequence[Source]) -> Row | None:
-    """Whatever is wrong with a file is said when it is tokenized."""
-    for source in sources[:_FILES_LOOKED_AT]:
-        if source.is_token_file or source.holds_ids:
-            break
-        try:
-            with contextlib.closing(documents.read_rows(source.path)) as rows:
-                if row := next(rows, None):
-                    return row
-        except storage.StorageError:
-            raise
-        except InputError:
-            break
-    return None
-
-
 def first_chat(sources: Sequence[Source], field: str, options: ChatOptions) -> Row | None:
     """Returns the first row if the files hold chats, and None if they hold text."""
-    row, is_asked = _first_row(sources), options != ChatOptions()
-    if not (row and conversations.is_chat(row.fields)):
+    files = [source.path for source in sources if not (source.is_token_file or source.holds_ids)]
+    row, is_asked = raw_files.first_chat(files), options != ChatOptions()
+    if row is None:
         if is_asked:
             next(documents.read_rows(sources[0].path), None)  # which may say what is wrong
             raise InputError(

@@ -11,8 +11,9 @@ import filelock
 from paxml_exps import cache, storage
 from paxml_exps.catalog import inputs
 from paxml_exps.data import tokenizers
+from paxml_exps.data.chats import raw_files
 from paxml_exps.data.readers import discovery, documents, hub, token_files
-from paxml_exps.data.readers.corpus import FileSplit, name_of, prepare_command
+from paxml_exps.data.readers.corpus import FileSplit, name_of
 from paxml_exps.data.store import encoders, framing, prepare
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import ExpsError, InputError
@@ -117,10 +118,7 @@ def store_for(data: str, tokenizer: str, *, separators: bool = True, is_named: b
         )
     )
     if preparation.chats:
-        raise InputError(
-            f"{data} holds chats, which a run takes only as a store, so that they can be checked "
-            f"first: `{prepare_command(data, tokenizer)}`, then --data STORE."
-        )
+        raise raw_files.only_as_a_store(data)
     if not is_named:
         token_files.require_made_with((source.path for source in preparation.sources), tokenizer)
     contents = preparation.digest_of_contents()
