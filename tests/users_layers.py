@@ -77,6 +77,25 @@ class DampedWithStep(DampedAttention):
         return super().extend_step(query, **kwargs) * jnp.tanh(query)
 
 
+class GatedAttention(layers.DotProductAttention):
+    """It has a weight and a field of its own, and no step of decoding."""
+
+    strength: float = 0.05
+
+    def setup(self):
+        super().setup()
+        split = {"mesh_shape": self.mesh_shape, "tensor_split_dims_mapping": ["data", "mdl"]}
+        self.create_variable("gate", base_layer.WeightHParams([self.input_dim] * 2, **split))
+
+    def __call__(self, query, *args, **kwargs):
+        output, probabilities = super().__call__(query, *args, **kwargs)
+        return output * self.strength * jax.nn.sigmoid(query @ self.theta.gate), probabilities
+
+
+class GatedGroups(GatedAttention, GroupedAttention):
+    """It can take the place of Llama's attention in `task()`."""
+
+
 class ReadsLabels(layers.LanguageModel):
     def compute_predictions(self, batch):
         found = super().compute_predictions(batch)

@@ -12,7 +12,7 @@ from paxml_exps.catalog.checks import Finding, overruled
 from paxml_exps.catalog.checks.data import lacking_a_store
 from paxml_exps.catalog.terms.finding import error, warning
 from paxml_exps.errors import ExpsError, InputError
-from paxml_exps.lookup import paths
+from paxml_exps.lookup import fitting, paths
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.lookup.stored_run import with_parents_data
 from paxml_exps.planning import advice
@@ -103,6 +103,7 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
             )
         if not checks.errors_in(checked.findings):
             found += paths.path_findings(checked)
+            found += fitting.initial_weights_findings(entry, checked)
         if note := overruled.summary(checked.spec):
             notes.note(note)
         for supply in checked.supplies if checked.spec.is_mixture else ():

@@ -28,6 +28,8 @@ _OF_THE_DATA = (
 )
 # The fields of a model that matter only while it trains.
 _OF_TRAINING = re.compile(r"dropout|init|z_loss|balance|label_smoothing|dtype|freeze")
+# The class of a part of each layer, and an attribute that holds such classes.
+_OF_A_LAYER = re.compile(r"(tr_atten|tr_fflayer|ln|layer_params)_tpl\.cls$|model's \w+\.")
 
 _Value = TypeVar("_Value")
 
@@ -52,6 +54,11 @@ class Difference:
     attributes: tuple[str, ...] = ()  # by which a user would cause it, or undo it
     is_of_the_model: bool = False  # the same weights would compute something else
     is_idle: bool = False  # today's settings ignore it, unlike the earlier ones
+
+    @property
+    def is_new_layer(self) -> bool:
+        """Whether it is about which of the user's own layers the model has."""
+        return self.kind is Kind.CODE and bool(_OF_A_LAYER.search(self.subject))
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.there} there, {self.here} here"

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from paxml_exps import notes, secrecy, storage
 from paxml_exps.api import targets
@@ -21,17 +21,13 @@ from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.launch import shipping
 from paxml_exps.launch.job import Job
 from paxml_exps.launch.tpu import bundle
-from paxml_exps.lookup import memo, paths
+from paxml_exps.lookup import fitting, memo, paths
 from paxml_exps.lookup.continuing import continuing
 from paxml_exps.lookup.entries import Catalog, ClassEntry, Entry
 from paxml_exps.lookup.leaking import leak_findings
 from paxml_exps.lookup.paths import data_findings
 from paxml_exps.planning.hardware import Target
-from paxml_exps.stack.state import require_pax
 from paxml_exps.training import conditions
-
-if TYPE_CHECKING:
-    from etils import epath
 
 _OF_THE_MACHINE = ("HOME", "USER", "LOGNAME", "PATH", "PWD", "TMPDIR", "HOSTNAME", "JAX_PLATFORMS")
 # The scripts' own variables, and those that bash does not pass on as they are set.
@@ -196,23 +192,12 @@ class Launch:
                 )
         return None
 
-    def _misfits(self, checkpoint: "epath.Path") -> list[str]:
-        try:
-            require_pax()
-        except InputError as reason:
-            notes.note(f"The weights in {checkpoint} were not held against the model. {reason}")
-            return []
-        with self.entry.inspected() as experiment:
-            from paxml_exps.training.checkpoints import fit
-
-            return fit.misfits(experiment, checkpoint)
-
     def _check_conditions(self, sees: Callable[[str], bool], *, fresh: bool = False) -> None:
         """Checks what `run` itself would. Its machines may be let into a bucket that we are not."""
         asked = conditions.of_a_run(
             self.examined,
             self.job.job_dir,
-            misfits=self._misfits,
+            misfits=functools.partial(fitting.misfits, self.entry),
             sees=sees,
             fresh=fresh,
         )

@@ -23,6 +23,11 @@ _COUNT_OR_ALL = Type(
     "a whole number above 0, or -1",
     lambda value: type(value) is int and value != 0,
 )
+_PATTERNS = Type(
+    "a pattern, or a list of them, such as ['*.gate']",
+    lambda value: all(map(TEXT.accepts, value if isinstance(value, list) and value else [value])),
+    is_text=True,
+)
 _SPAN = POSITIVE.up_to(1e9)
 _SEED = Type("a whole number from 0 to 2147483647", lambda v: WHOLE.accepts(v) and v < 2**31)
 _PROMPTS = Type(
@@ -167,6 +172,13 @@ class Checkpoints:
     )
     INITIAL_WEIGHTS: str | None = row(
         TEXT.or_none(), "Start with this checkpoint's weights alone.", Fact.PATH, Fact.REAL_RUN
+    )
+    NEW_WEIGHTS: str | list[str] | None = row(
+        _PATTERNS.or_none(),
+        "The weights that INITIAL_WEIGHTS leaves out. They start afresh.",
+        Fact.REAL_RUN,
+        needs="INITIAL_WEIGHTS",
+        family=Trait.PROTECTED,
     )
     BRANCH_FROM: str | None = row(
         TEXT.or_none(),

@@ -25,7 +25,7 @@ from paxml_exps.formats.checkpoint_files import (
 from paxml_exps.modeling.optimizers import schedule_free
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts, pax_patches
-from paxml_exps.training.checkpoints import arrays, restoring
+from paxml_exps.training.checkpoints import arrays, carrying, restoring
 from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.pruning import Pruner, RetentionPolicy
 from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
@@ -115,22 +115,33 @@ class Checkpointer:
         copies = jax.local_device_count() if self._how.is_pmap else 1
         count = py_utils.total_num_vars(state.mdl_vars) // copies
         if self._controls.initial and not self._found:
-            state, provenance = self._initial(state, partitioner), None
+            state, provenance = self._initial(state, partitioner, metadata), None
         return state, provenance, count, key
 
-    def _initial(self, random: TrainState, partitioner: partitioning.Partitioner) -> TrainState:
+    def _initial(
+        self,
+        random: TrainState,
+        partitioner: partitioning.Partitioner,
+        metadata: trainer_lib.TrainStateMetadata,
+    ) -> TrainState:
         controls = self._controls
         step, checkpoint = hosts.together(lambda: find_checkpoint(str(controls.initial)))
         weights_only = controls.initial_weights_only
-        if not self._how.is_pmap:  # the devices may not hold two states
-            for leaf in jax.tree.leaves(
-                [random.mdl_vars, [] if weights_only else random.opt_states]
-            ):
-                leaf.delete()
         averaged = weights_only and schedule_free.is_saved_in(checkpoint)
-        state = restoring.load(
-            step, checkpoint, partitioner, weights_only=weights_only, averaged=averaged
-        )
+        given = checkpoint, metadata.var_weight_hparams, controls.new_weights
+        transfer = hosts.together(lambda: carrying.Transfer.of(*given)) if weights_only else None
+        if transfer and not transfer.is_plain:
+            mesh = partitioner.global_mesh
+            weights = transfer.loaded(random.mdl_vars, metadata, mesh, averaged=averaged)
+            state = random.replace(mdl_vars=weights)
+        else:
+            if not self._how.is_pmap:  # the devices may not hold two states
+                states = [] if weights_only else random.opt_states
+                for leaf in jax.tree.leaves([random.mdl_vars, states]):
+                    leaf.delete()
+            state = restoring.load(
+                step, checkpoint, partitioner, weights_only=weights_only, averaged=averaged
+            )
         self.note = note_in(checkpoint)
         if weights_only:
             opt_states = schedule_free.started_at(state.mdl_vars, random.opt_states)

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import msgspec
 from etils import epath
@@ -23,14 +24,18 @@ from paxml_exps.provenance.comparison import (
     differences,
 )
 
-Misfits = Callable[[epath.Path], list[str]]  # a line for each weight of a checkpoint that differs
-
 _MAY_SHAPE_WEIGHTS = ("Model", "Memory and precision", "Pipeline")
 _NEVER_CHANGE = {
     Kind.TOKENIZER: "its tokenizer",
     Kind.OPTIMIZER: "the kind of its optimizer's state",
     Kind.FIRST_WEIGHTS: "its first weights",
 }
+
+
+class Misfits(Protocol):
+    """Gives a line for each weight of a checkpoint that differs, as `fit.misfits` does."""
+
+    def __call__(self, checkpoint: epath.Path, *, carries: bool = False) -> list[str]: ...
 
 
 @dataclasses.dataclass(frozen=True)

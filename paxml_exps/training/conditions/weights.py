@@ -15,13 +15,14 @@ from paxml_exps.formats import imported, job_folder, kept_tokenizer
 from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance import makeup, refusals
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, differences
+from paxml_exps.provenance.new_weights import NewWeights
 from paxml_exps.training.conditions.folder import Misfits, with_host_count
 
 _log = logging.getLogger(__name__)
 
 
-def require_fit(name: str, checkpoint: epath.Path, misfits: Misfits) -> None:
-    if lines := misfits(checkpoint):
+def require_fit(name: str, checkpoint: epath.Path, lines: Sequence[str]) -> None:
+    if lines:
         head = f"The weights in {checkpoint} do not fit {name}"
         raise refusals.refusal(head, lines, "Use the attributes that it was trained with.")
 
@@ -114,6 +115,19 @@ def _require_steps_left(spec: Spec, step: int, last_step: int | None) -> None:
         )
 
 
+def require_weights(
+    spec: Spec, now: Makeup, found: tuple[int, epath.Path], misfits: Misfits
+) -> None:
+    """Refuses weights that do not fit the model, or that would compute something else in it."""
+    checkpoint, carries = found[1], not spec.values.INITIAL_CHECKPOINT
+    require_fit(spec.name, checkpoint, misfits(checkpoint, carries=carries))
+    other = of_the_model(makeup.of_weights(*found), now)
+    other = [d for d in other if not (d.kind is Kind.TOKENIZER and _is_alike(checkpoint, now))]
+    if carries and NewWeights.of(spec).named:  # whose layers are new on purpose
+        other = [d for d in other if not d.is_new_layer]
+    require_same_model(spec, checkpoint, other)
+
+
 def require_start_from(
     spec: Spec,
     now: Makeup,
@@ -128,11 +142,9 @@ def require_start_from(
     step, checkpoint = found
     if fresh and epath.Path(str(job_dir)) in checkpoint.parents:
         raise InputError(f"--fresh would move {checkpoint} aside. Use another job folder.")
-    require_fit(spec.name, checkpoint, misfits)
     if spec.values.BRANCH_FROM:
+        require_fit(spec.name, checkpoint, misfits(checkpoint))
         _require_branch(spec, now, step, checkpoint, job_dir)
     else:
-        other = of_the_model(makeup.of_weights(*found), now)
-        other = [d for d in other if not (d.kind is Kind.TOKENIZER and _is_alike(checkpoint, now))]
-        require_same_model(spec, checkpoint, other)
+        require_weights(spec, now, found, misfits)
     _require_steps_left(spec, step, last_step)

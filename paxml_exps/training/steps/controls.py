@@ -5,6 +5,7 @@ import dataclasses
 from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.catalog.starting import stated_step
+from paxml_exps.provenance.new_weights import NewWeights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,7 @@ class RunControls:
     use_ocdbt: bool = True
     most_skipped_updates: int | None = None
     is_branch: bool = False  # it also takes over the place in the data
+    new_weights: NewWeights = dataclasses.field(default_factory=NewWeights)
 
     @classmethod
     def of(cls, spec: Spec, initial: str | None = None) -> "RunControls":
@@ -37,4 +39,5 @@ class RunControls:
             use_ocdbt=a.CHECKPOINT_OCDBT,
             most_skipped_updates=a.MAX_SKIPPED_UPDATES,
             is_branch=bool(a.BRANCH_FROM),
+            new_weights=NewWeights.of(spec),
         )

@@ -1,0 +1,63 @@
+"""Holding a model against a checkpoint before it runs. The answer is cached."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from paxml_exps import notes, storage
+from paxml_exps.catalog.checked import CheckedExperiment
+from paxml_exps.catalog.terms.finding import Finding, error
+from paxml_exps.errors import InputError
+from paxml_exps.lookup import memo
+from paxml_exps.lookup.entries import Entry
+from paxml_exps.provenance.new_weights import NewWeights
+from paxml_exps.stack.state import require_pax
+
+if TYPE_CHECKING:
+    from etils import epath
+
+
+def misfits(entry: Entry, checkpoint: "epath.Path", *, carries: bool = False) -> list[str]:
+    """Answers as `fit.misfits` does. Only the answer that all is well is cached."""
+    from paxml_exps.formats.checkpoint_files import METADATA_FILE
+
+    try:
+        require_pax()
+    except InputError as reason:
+        notes.note(f"The weights in {checkpoint} were not held against the model. {reason}")
+        return []
+    described = (storage.at(checkpoint) / METADATA_FILE).read_if_present() or b""
+    question = ["misfits", entry.key, carries, described.decode(errors="replace")]
+    if entry.key and memo.recall(question):
+        return []
+    with entry.inspected() as experiment:
+        from paxml_exps.lookup import modules
+        from paxml_exps.training.checkpoints import fit
+
+        lines = fit.misfits(experiment, checkpoint, carries=carries)
+        if entry.key and not lines:
+            memo.remember(question, True, modules.sources())
+    return lines
+
+
+def initial_weights_findings(entry: Entry, examined: CheckedExperiment) -> Iterator[Finding]:
+    """Says what a run would refuse. That takes Pax, so it is only for models with new parts."""
+    spec = examined.spec
+    path = spec.attributes.get("INITIAL_WEIGHTS")
+    is_here = path and os.path.exists(os.path.expanduser(path))
+    if not (path and is_here and (spec.has_own_code or NewWeights.of(spec).named)):
+        return
+    from paxml_exps.formats.checkpoint_files import find_checkpoint
+    from paxml_exps.provenance import makeup
+    from paxml_exps.training.conditions import weights
+
+    try:
+        found = find_checkpoint(path)
+    except InputError:
+        return  # which the findings about paths say
+    try:
+        fits = functools.partial(misfits, entry)
+        weights.require_weights(spec, makeup.of_spec(spec), found, fits)
+    except InputError as problem:
+        yield error("INITIAL_WEIGHTS", str(problem))
