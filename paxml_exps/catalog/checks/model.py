@@ -109,7 +109,7 @@ def stages_alike(spec: Spec) -> Iterator[Finding]:
                 f"{kind.VARIES_BY} repeat every {period}. Use a pattern whose length divides "
                 f"{each}, or no pipeline.",
             )
-        elif not a.USE_REPEATED_LAYER and (kind.PER_LAYER or len(kind.pattern()) > 1):
+        elif kind.needs_own_stack and not a.USE_REPEATED_LAYER:
             yield error(
                 "USE_REPEATED_LAYER",
                 f"Praxis's pipeline takes the stack that {kind.VARIES_BY} needs only inside a "

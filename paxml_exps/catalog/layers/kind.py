@@ -90,6 +90,11 @@ class Kind(Sizes):
         """The entry of the pattern for each layer."""
         return list(itertools.islice(itertools.cycle(self.pattern()), self.NUM_LAYERS))
 
+    @property
+    def needs_own_stack(self) -> bool:
+        """Whether a subclass of Praxis's stack has to set up its layers."""
+        return self.PER_LAYER
+
     def placed_in(self, layer: Layer, variant: Hashable) -> Layer:
         """The layer with this kind, given what the kinds before it in the table have made."""
         return layer

@@ -61,6 +61,10 @@ class GroupedAttention(Kind):
     def pattern(self) -> Sequence[Hashable]:
         return self.WINDOW_PATTERN if self.SLIDING_WINDOW else "G"
 
+    @property
+    def needs_own_stack(self) -> bool:
+        return bool(self.SLIDING_WINDOW) and self.WINDOW_PATTERN != "L"
+
     def placed_in(self, layer: Layer, variant: Hashable) -> Layer:
         if variant == "G":
             return layer
