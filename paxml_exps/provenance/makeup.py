@@ -84,12 +84,13 @@ def of_weights(step: int, checkpoint: storage.Address) -> Makeup | None:
 
 def defaults_of(earlier: Makeup) -> dict[str, object]:
     """Returns the values that a run took from another release's classes, and that it keeps."""
+    former = {name: row.formerly for name, row in ATTRIBUTES.items() if row.formerly is not ...}
     if earlier.stated is None:  # the record does not tell the user's values from the defaults
-        changed = {name: row for name, row in ATTRIBUTES.items() if row.formerly is not ...}
-        return {name: earlier.attributes.get(name, row.formerly) for name, row in changed.items()}
+        return {name: earlier.attributes.get(name, value) for name, value in former.items()}
+    unrecorded = {name: value for name, value in former.items() if name not in earlier.attributes}
     if earlier.release == version.VERSION:
-        return {}
-    return {
+        return unrecorded
+    return unrecorded | {
         name: value
         for name, value in earlier.attributes.items()
         if name not in earlier.stated

@@ -142,11 +142,7 @@ def _kind(decoder: Decoder, preferred: str | None, weights: Mapping[str, np.ndar
     lacked = hf_weights.lacked(decoder, kind)
     if not (learnt := [said for name, said in lacked.items() if weights[name].any()]):
         return kind
-    other = hf_config.kind_for(decoder)
-    if lines := hf_config.obstacles(decoder, other):
-        raise InputError(
-            f"It has learnt {learnt[0]}, which {kind} lacks, and {other} cannot express {lines[0]}."
-        )
+    other = hf_config.kind_for(decoder)  # `decoder_of` has made sure that this one fits
     _log.warning("It has learnt %s, which %s lacks, so it is a %s.", learnt[0], kind, other)
     return other
 

@@ -1,6 +1,6 @@
 """Between a Decoder and transformers' config.json, and the choice of a family for an export."""
 
-from paxml_exps.catalog.attributes import ATTRIBUTES, Fact
+from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes, Fact
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.families import FAMILIES
@@ -14,7 +14,7 @@ _SWITCHES = {
     name
     for row in ATTRIBUTES.values()
     for name in row.needs
-    if Fact.SHAPES in ATTRIBUTES[name].facts
+    if Fact.SHAPES in ATTRIBUTES[name].facts and not hasattr(Attributes, name)
 }
 
 
@@ -62,8 +62,10 @@ def kind_for(decoder: Decoder, preferred: str | None = None) -> str:
     """Returns the first family that expresses the model, or else the nearest one."""
 
     def distance(family: Family) -> tuple[int, int, bool]:
-        kinds, lines = _misfit(decoder, family)
-        return kinds, len(lines), family.model_type != preferred
+        is_preferred = family.model_type == preferred
+        shed = {name: family.fixed[name] for name in family.sheds}
+        kinds, lines = _misfit(decoder.changed(shed) if is_preferred and shed else decoder, family)
+        return kinds, len(lines), not is_preferred
 
     offered = (each for kind, each in FAMILIES.items() if each.is_offered or kind == preferred)
     return min((each for each in offered if each.recipe is decoder.recipe), key=distance).model_type

@@ -58,8 +58,10 @@ class Family:
         prefix: What the name of every tensor but the head's starts with.
         layers: What the names of the layers' tensors start with, before the layer's number.
         pads: Attributes in `fixed` that a model may lack. Zeros then stand for their weights.
+        sheds: Attributes in `fixed` that an earlier release's imports do not have. Such a model
+            still fits the family, and has the weights in `lacks`.
         lacks: Weights of ours that it has no tensor for, each with what a message calls it. They
-            are imported as zeros, and a model that has learnt one is exported as another family.
+            were imported as zeros, and a model that has learnt one is exported as another family.
         is_offered: Every export may take it. Otherwise only that of a model imported from it does.
         imported_as: The model_type that an import records, if it is another.
         has_gpt2s_tokenizer: Its vocab.json and merges.txt split text as GPT-2's do.
@@ -111,6 +113,7 @@ class Family:
     prefix = "model."
     layers = "model.layers"
     pads: tuple[str, ...] = ()
+    sheds: tuple[str, ...] = ()
     lacks: Mapping[str, str] = {}
     is_offered = True
     imported_as: str | None = None
