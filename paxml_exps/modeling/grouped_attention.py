@@ -22,6 +22,7 @@ class GroupedAttention(layers.DotProductAttention):
         rope_scaling: As ROPE_SCALING.
         local_rope_theta: With a window, the rotary base, which is then not scaled.
         query_scale_width: Logits are divided by its root. None: as Praxis scales them.
+        use_output_bias: False leaves the output projection without the bias that the others have.
     """
 
     num_kv_heads: int | None = None
@@ -30,6 +31,7 @@ class GroupedAttention(layers.DotProductAttention):
     rope_scaling: Mapping[str, object] | None = None
     local_rope_theta: float | None = None
     query_scale_width: float | None = None
+    use_output_bias: bool = True
 
     @property
     def group_size(self) -> int:
@@ -41,6 +43,8 @@ class GroupedAttention(layers.DotProductAttention):
             params.num_heads = self.num_heads // self.group_size
             if not self.shard_kv_weights:
                 params.weight_split_dims_mapping.wt = None
+        if name == "post" and not self.use_output_bias:
+            params.use_bias = False
         if name == "rotary_position_emb" and self.window and self.local_rope_theta:
             params.max_timescale = self.local_rope_theta
         elif name == "rotary_position_emb" and self.rope_scaling:

@@ -15,6 +15,7 @@ _NAMES = (
     "fp8.Fp8",
     "grouped_attention.GroupedAttention",
     "sinks.Sinks",
+    "projections.UnbiasedOutput",
     "experts.Experts",
     "biased_experts.BiasedExperts",
     "dense_layers.DenseLayers",
