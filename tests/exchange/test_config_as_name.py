@@ -22,8 +22,7 @@ def test_each_family_has_its_parameters_and_no_errors(tmp_path, name):
     file, shapes = written(tmp_path, CASES[name]), saved()["shapes"][name]
     left_out = re.compile(stated_for(name, "NOT_PARAMETERS", "^$"))
     count = sum(math.prod(shape) for key, shape in shapes.items() if not left_out.search(key))
-    output_biases = 2 * 24 * (name == "qwen2")
-    assert invoke_json("show", file)["params"] == count + output_biases
+    assert invoke_json("show", file)["params"] == count
     assert invoke_json("check", tmp_path)["findings"] == []
 
 

@@ -35,6 +35,6 @@ class QwenLike(LlamaLike):
 class Qwen2(QwenLike):
     model_type = "qwen2"
     architecture = "Qwen2ForCausalLM"
-    fixed = {"USE_BIAS": True}
+    fixed = {"USE_BIAS": True, "USE_OUTPUT_BIAS": False}
+    sheds = ("USE_OUTPUT_BIAS",)  # release 0.3.0 gave its imports that bias
     lacks = {"self_attention.post.b": "a bias after attention"}
-    is_offered = False
