@@ -16,6 +16,7 @@ _NAMES = (
     "grouped_attention.GroupedAttention",
     "sinks.Sinks",
     "projections.UnbiasedOutput",
+    "projections.WholeQkNorm",
     "experts.Experts",
     "biased_experts.BiasedExperts",
     "dense_layers.DenseLayers",

@@ -37,3 +37,37 @@ class UnbiasedOutput(Kind):
 
     def placed_in(self, layer: Layer, variant: Hashable) -> Layer:
         return layer.adding(WithoutOutputBias())
+
+
+@dataclasses.dataclass(frozen=True)
+class NormsOfAllHeads(Addition):
+    def changed(self, layer: Layer, weights: list[Weight]) -> Iterable[Weight]:
+        each = layer.attention
+        widths = {
+            f"{ATTENTION}.{name}.{name}_norm.scale": heads * each.head_width
+            for name, heads in (("query", each.heads), ("key", each.kv_heads))
+        }
+        for weight in weights:
+            width = widths.get(weight.name)
+            yield dataclasses.replace(weight, dimensions=((width, None),)) if width else weight
+
+
+class WholeQkNorm(Kind):
+    """One norm spans all the queries of a token, and another all its keys, as in OLMo."""
+
+    FAMILY = Trait.LLAMA
+    MODULE = "paxml_exps.modeling.kinds.whole_qk_norm"
+
+    QK_NORM_ACROSS_HEADS: bool = row(
+        BOOL,
+        "QK_NORM takes all heads together, and not each by itself.",
+        Fact.SHAPES,
+        needs="QK_NORM",
+        default=False,
+    )
+
+    def pattern(self) -> Sequence[Hashable]:
+        return [True] if self.QK_NORM and self.QK_NORM_ACROSS_HEADS else []
+
+    def placed_in(self, layer: Layer, variant: Hashable) -> Layer:
+        return layer.adding(NormsOfAllHeads())
