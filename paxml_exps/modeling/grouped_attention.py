@@ -9,7 +9,7 @@ from jax import numpy as jnp
 from praxis import base_layer, layers, pax_fiddle, py_utils
 
 from paxml_exps.modeling.attention import FlashAttention
-from paxml_exps.modeling.rotary import ScaledRotary
+from paxml_exps.modeling.rotary import UNSCALED, ScaledRotary
 
 
 class GroupedAttention(layers.DotProductAttention):
@@ -21,6 +21,7 @@ class GroupedAttention(layers.DotProductAttention):
         window: The tokens that a token sees, itself among them. None: all earlier ones.
         rope_scaling: As ROPE_SCALING.
         local_rope_theta: With a window, the rotary base, which is then not scaled.
+        rotary_fraction: The share of each head, from its start, that rotary embeddings turn.
         query_scale_width: Logits are divided by its root. None: as Praxis scales them.
         use_output_bias: False leaves the output projection without the bias that the others have.
     """
@@ -30,6 +31,7 @@ class GroupedAttention(layers.DotProductAttention):
     window: int | None = None
     rope_scaling: Mapping[str, object] | None = None
     local_rope_theta: float | None = None
+    rotary_fraction: float = 1.0
     query_scale_width: float | None = None
     use_output_bias: bool = True
 
@@ -45,12 +47,19 @@ class GroupedAttention(layers.DotProductAttention):
                 params.weight_split_dims_mapping.wt = None
         if name == "post" and not self.use_output_bias:
             params.use_bias = False
-        if name == "rotary_position_emb" and self.window and self.local_rope_theta:
-            params.max_timescale = self.local_rope_theta
-        elif name == "rotary_position_emb" and self.rope_scaling:
-            fdl.update_callable(params, ScaledRotary)
-            params.scaling = dict(self.rope_scaling)
+        if name == "rotary_position_emb":
+            self._edit_rotary(params)
         return super().create_child(name, params)
+
+    @nn.nowrap
+    def _edit_rotary(self, params: pax_fiddle.Config) -> None:
+        scaling = self.rope_scaling
+        if self.window and self.local_rope_theta:
+            params.max_timescale, scaling = self.local_rope_theta, None
+        if scaling or self.rotary_fraction < 1:
+            fdl.update_callable(params, ScaledRotary)
+            params.scaling = dict(scaling or UNSCALED)
+            params.embedding_dims = int(params.embedding_dims * self.rotary_fraction)
 
     def _scale_query(self, query: jax.Array) -> jax.Array:
         """Works in float32, since a rounded factor would put all logits off in one direction."""

@@ -11,6 +11,8 @@ from praxis.layers import embedding_softmax
 
 from paxml_exps.catalog.terms.rope import ORIGINAL
 
+UNSCALED: Mapping[str, object] = {"rope_type": "linear", "factor": 1.0}
+
 
 def _kept(rates: np.ndarray, theta: float, scaling: Mapping[str, Any]) -> np.ndarray | float:
     """How far each pair keeps its rate: 1 for fast ones, and 0 for those that are slowed down."""
@@ -37,6 +39,8 @@ def _gain(scaling: Mapping[str, Any]) -> float:
 
 
 class ScaledRotary(embedding_softmax.RotaryPositionalEmbedding):
+    """It turns the first `embedding_dims` of each head, and leaves any others as they are."""
+
     scaling: Any = None  # as ROPE_SCALING
 
     def __call__(self, inputs: jax.Array, position: jax.Array | None = None) -> jax.Array:
@@ -47,6 +51,6 @@ class ScaledRotary(embedding_softmax.RotaryPositionalEmbedding):
         position = jnp.arange(inputs.shape[1])[None] if position is None else position
         angles = position[..., None, None].astype(jnp.float32) * np.float32(rates)
         sin, cos = (_gain(self.scaling) * wave(angles) for wave in (jnp.sin, jnp.cos))
-        left, right = jnp.split(inputs, 2, axis=-1)
-        turned = jnp.concatenate([left * cos - right * sin, right * cos + left * sin], axis=-1)
+        left, right, rest = jnp.split(inputs, [pairs, 2 * pairs], axis=-1)
+        turned = jnp.concatenate([left * cos - right * sin, right * cos + left * sin, rest], -1)
         return turned.astype(self.fprop_dtype) if self.cast_as_fprop_dtype else turned

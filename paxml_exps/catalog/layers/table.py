@@ -17,6 +17,7 @@ _NAMES = (
     "sinks.Sinks",
     "projections.UnbiasedOutput",
     "projections.WholeQkNorm",
+    "rotary.PartialRotary",
     "experts.Experts",
     "biased_experts.BiasedExperts",
     "dense_layers.DenseLayers",
