@@ -21,6 +21,7 @@ _NAMES = (
     "experts.Experts",
     "biased_experts.BiasedExperts",
     "dense_layers.DenseLayers",
+    "rotary.UnturnedLayers",
 )
 
 

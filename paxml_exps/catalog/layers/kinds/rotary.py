@@ -1,12 +1,19 @@
 """Rotary embeddings that leave a part of the model unturned."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 
 from paxml_exps.catalog.layers.kind import Kind, Miniature, Rung, Surroundings, nearest_multiple
-from paxml_exps.catalog.terms.finding import Finding, error
+from paxml_exps.catalog.terms.finding import Finding, error, warning
 from paxml_exps.catalog.terms.rows import row
 from paxml_exps.catalog.terms.traits import Trait
-from paxml_exps.catalog.terms.value_types import POSITIVE
+from paxml_exps.catalog.terms.value_types import DEPTH, POSITIVE, Type
+
+_PATTERN = Type(
+    "a word of the letters R (rotary) and N (none), such as RRRN",
+    lambda value: isinstance(value, str) and bool(re.fullmatch(f"[RN]{{1,{DEPTH.limit}}}", value)),
+    is_text=True,
+)
 
 
 class PartialRotary(Kind):
@@ -51,3 +58,39 @@ class PartialRotary(Kind):
 
     def scaled(self, rung: Rung) -> dict[str, object]:
         return {"ROTARY_FRACTION": self._nearest(rung.head_width)}
+
+
+class UnturnedLayers(Kind):
+    """Some layers have no rotary embeddings, and know positions only by the causal mask."""
+
+    FAMILY = Trait.LLAMA
+    MODULE = "paxml_exps.modeling.kinds.unturned_layers"
+    PER_LAYER = True
+    VARIES_BY = "ROTARY_PATTERN"
+
+    ROTARY_PATTERN: str = row(
+        _PATTERN,
+        "Which layers have rotary embeddings. It repeats over the layers.",
+        needs="USE_ROTARY_POSITION_EMB",
+        default="R",
+    )
+
+    def pattern(self) -> Sequence[Hashable]:
+        if not self.USE_ROTARY_POSITION_EMB or "N" not in self.ROTARY_PATTERN[: self.NUM_LAYERS]:
+            return []
+        return [letter == "N" for letter in self.ROTARY_PATTERN]
+
+    def check(self, around: Surroundings) -> Iterator[Finding]:
+        if self.USE_ROTARY_POSITION_EMB and self.ROTARY_PATTERN != "R" and not self.pattern():
+            yield warning(
+                "ROTARY_PATTERN",
+                f"ROTARY_PATTERN ({self.ROTARY_PATTERN}) has no effect: all {self.NUM_LAYERS} "
+                "layers have rotary embeddings. Put an N earlier in it, or remove it.",
+            )
+
+    def miniature(self, small: Miniature) -> dict[str, object]:
+        return {"ROTARY_PATTERN": "N" if all(self.variants()) else "RN"}
+
+    @property
+    def depth_unit(self) -> int:
+        return len(self.ROTARY_PATTERN)
