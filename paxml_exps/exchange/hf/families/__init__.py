@@ -1,6 +1,15 @@
 """Transformers' families of models, by their model_type."""
 
-from paxml_exps.exchange.hf.families import gemma, gpt2, gpt_oss, llama, mistral, qwen2, qwen3
+from paxml_exps.exchange.hf.families import (
+    gemma,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    olmo3,
+    qwen2,
+    qwen3,
+)
 from paxml_exps.exchange.hf.mapping.family import Family
 
 # An export takes the first that fits, so those that more tools read come first.
@@ -17,6 +26,7 @@ _IN_ORDER: tuple[type[Family], ...] = (
     gemma.Gemma3,
     qwen2.Qwen2,
     gpt_oss.GptOss,
+    olmo3.Olmo3,
 )
 FAMILIES = {family.model_type: family() for family in _IN_ORDER}
 
