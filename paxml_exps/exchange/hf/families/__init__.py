@@ -9,6 +9,7 @@ from paxml_exps.exchange.hf.families import (
     olmo3,
     qwen2,
     qwen3,
+    smollm3,
 )
 from paxml_exps.exchange.hf.mapping.family import Family
 
@@ -27,6 +28,7 @@ _IN_ORDER: tuple[type[Family], ...] = (
     qwen2.Qwen2,
     gpt_oss.GptOss,
     olmo3.Olmo3,
+    smollm3.SmolLm3,
 )
 FAMILIES = {family.model_type: family() for family in _IN_ORDER}
 
