@@ -7,6 +7,7 @@ from paxml_exps.exchange.hf.families import (
     llama,
     mistral,
     olmo3,
+    phi3,
     qwen2,
     qwen3,
     smollm3,
@@ -29,6 +30,7 @@ _IN_ORDER: tuple[type[Family], ...] = (
     gpt_oss.GptOss,
     olmo3.Olmo3,
     smollm3.SmolLm3,
+    phi3.Phi3,
 )
 FAMILIES = {family.model_type: family() for family in _IN_ORDER}
 
