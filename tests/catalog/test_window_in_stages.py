@@ -20,5 +20,7 @@ def test_check_refuses_just_the_stages_that_praxis_would(pattern):
     settings = {**TINY, "NUM_LAYERS": 4, "SLIDING_WINDOW": 4, "WINDOW_PATTERN": pattern}
     experiment = make(InStages, **settings)
     stage = experiment.task().model.lm_tpl.stacked_transformer_tpl.pipeline_stage
-    refused = [each.attribute for each in checks.errors_in(checks.check(experiment.spec()))]
+    refused = [
+        each.attribute for each in checks.errors_in(checks.check_structure(experiment.spec()))
+    ]
     assert refused == ["USE_REPEATED_LAYER"] * (stage.cls is not layers.StackedTransformer)

@@ -29,6 +29,7 @@ import paxml_exps
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import export_options, exporting, hf_config, hf_weights, tensor_files
+from paxml_exps.exchange.hf.families import FAMILIES
 from paxml_exps.formats import checkpoint_files
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.params import smol
@@ -120,11 +121,13 @@ def test_slabs_of_a_padded_mesh_give_the_weights_that_the_trainer_reads(corpus, 
 
 
 @pytest.mark.slow
-def test_a_qwen2_that_has_learnt_an_output_bias_keeps_it(corpus, tmp_path, caplog):
+def test_a_qwen2_that_has_learnt_an_output_bias_keeps_it(corpus, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(FAMILIES["qwen2"], "fixed", {"USE_BIAS": True})  # as in release 0.3.0
     base, store = (
         imported(write_case(tmp_path / "model", "qwen2"), tmp_path / "base"),
         tmp_path / "s",
     )
+    monkeypatch.undo()
     tokenizer = base / "tokenizer.json"
     assert invoke("data", "prepare", corpus.json, "--out", store, "--tokenizer", tokenizer)[0] == 0
     sets = [f"DATA={store}", "MAX_SEQ_LEN=8", "NUM_TRAIN_STEPS=2", "EVAL_INTERVAL_STEPS=0"]

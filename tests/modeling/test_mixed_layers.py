@@ -137,6 +137,45 @@ def test_scans_with_flash_offloading_and_passes_on_a_mesh_equal_plain_unrolled_l
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 2e-5), found, wanted)
 
 
+IN_ATTENTION = {
+    "USE_OUTPUT_BIAS": False,
+    "QK_NORM_ACROSS_HEADS": True,
+    "ROTARY_FRACTION": 0.5,
+    "ROTARY_PATTERN": "RN",
+}
+ALL_AT_ONCE = {
+    **IN_ATTENTION,
+    "NUM_LAYERS": 4,
+    "NUM_HEADS": 4,
+    "NUM_KV_HEADS": 2,
+    "DIMS_PER_HEAD": 8,
+    "NUM_EXPERTS": None,
+    "USE_BIAS": True,
+    "QK_NORM": True,
+    "NORM_POLICY": "post",
+}
+
+
+def test_kinds_in_attention_have_the_shapes_weights_and_are_read_back():
+    experiment = make(smol.SmolTiny, **MIXED | ALL_AT_ONCE)
+    assert_the_shape_lists_the_real_weights(experiment)
+    assert model_attributes(experiment.task()).items() >= IN_ATTENTION.items()
+
+
+def assert_same(found, wanted):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-5), found, wanted)
+
+
+@pytest.mark.families
+def test_split_heads_and_tokens_with_scans_and_flash_equal_one_device():
+    """Four shards are more than there are key heads."""
+    wanted = step(**ALL_AT_ONCE, USE_REPEATED_LAYER=False, ATTENTION="plain")
+    assert_same(
+        step(**ALL_AT_ONCE, ATTENTION="flash", ICI_MESH_SHAPE={"mdl": 2, "sequence": 2}), wanted
+    )
+    assert_same(step(**ALL_AT_ONCE, ATTENTION="plain", ICI_MESH_SHAPE={"mdl": 4}), wanted)
+
+
 @dataclasses.dataclass(frozen=True)
 class Measured(Addition):
     amount: int
