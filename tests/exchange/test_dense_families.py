@@ -68,7 +68,10 @@ OURS = {
     "phi3": {"ROTARY_FRACTION": 0.5, "NUM_KV_HEADS": None, "COMBINE_QKV": True},
     "olmo3": {
         **FAMILIES["olmo3"].fixed,
-        "NUM_KV_HEADS": None, "COMBINE_QKV": True, "SLIDING_WINDOW": 5, "WINDOW_PATTERN": "LG",
+        "NUM_KV_HEADS": None,
+        "COMBINE_QKV": True,
+        "SLIDING_WINDOW": 5,
+        "WINDOW_PATTERN": "LG",
     },
 }
 
