@@ -52,8 +52,8 @@ class FlashAttention(layers.DotProductAttention):
         """Keys and values may have fewer heads than the queries."""
         if atten_mask.shape[2] != 1 or not jnp.issubdtype(atten_mask.dtype, jnp.integer):
             raise _cannot("a mask. It takes segment ids, which FlashLm supplies")
-        if self.is_initializing():
-            return self._scale_query(query), None  # only the weights and the shape matter
+        if self.is_initializing():  # only the weights and the shape matter
+            return self._scale_query(query)[..., :1] * jnp.ones_like(value[0, 0, 0]), None
         query, key, value = map(self._shard_blnh, (query, key, value))
         query = self._scale_query(query)
         if self.scale_logits_by_head_dims:
@@ -61,7 +61,8 @@ class FlashAttention(layers.DotProductAttention):
         cap = self.atten_logit_cap if (self.atten_logit_cap or 0) > 0 else None
         mesh = current_mesh(self)
         in_pipeline = "stage" in (self.mesh_axis_names or ())
-        best = flash.choose_kernel(target_chip.current(), query, cap=cap, in_vmap=in_pipeline)
+        widest = max(query, value, key=lambda array: array.shape[-1])
+        best = flash.choose_kernel(target_chip.current(), widest, cap=cap, in_vmap=in_pipeline)
         batch_axes, sequence_axis, head_axes, _ = named_axes(
             self, self.activation_split_dims_mapping.blnh, 4
         )

@@ -1,7 +1,8 @@
 """Causal attention that never holds all its logits. It needs only JAX and NumPy, and not Pax.
 
 Queries are [batch, length, heads, width], and already scaled. Keys and values may have fewer heads,
-each of which serves a run of consecutive query heads. A token sees the earlier ones of its segment.
+each of which serves a run of consecutive query heads. Values may have a width of their own. A
+token sees the earlier ones of its segment.
 """
 
 import dataclasses
@@ -52,6 +53,11 @@ def padded(array: jax.Array, axis: int, multiple: int) -> jax.Array:
     return jnp.pad(array, widths) if widths[axis][1] else array
 
 
+def equally_wide(*arrays: jax.Array) -> list[jax.Array]:
+    """Pads heads with zeros, for an attention that takes only one width."""
+    return [padded(array, -1, max(each.shape[-1] for each in arrays)) for array in arrays]
+
+
 def log_softmax_beside(logits: jax.Array, extra: jax.Array) -> jax.Array:
     """The log of a softmax over the last axis, whose sum has one more term for `extra`."""
     extra = extra.astype(logits.dtype)
@@ -94,13 +100,14 @@ def _cudnn(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) ->
     if sight.cap:
         raise ValueError("cuDNN's attention has no logit cap.")
     segments = sight.segments
-    length = query.shape[1]
+    length, width = value.shape[1], value.shape[-1]
+    query, key, value = equally_wide(query, key, value)
     query, key, value, segments = (padded(x, 1, 8) for x in (query, key, value, segments))
     together = segments[:, None, :, None] == segments[:, None, None, :]
     output = jax.nn.dot_product_attention(
         query, key, value, mask=together, scale=1.0, is_causal=True, implementation="cudnn"
     )
-    return checkpoint_name(output[:, :length], SAVED_AS)
+    return checkpoint_name(output[:, :length, :, :width], SAVED_AS)
 
 
 def _in_blocks(
@@ -133,7 +140,7 @@ def _in_blocks(
     grouped = query.reshape(batch, length, key.shape[2], -1, width)
     arrays = grouped, jnp.take(sight.segments, sight.places, 1), jnp.tile(sight.places, (batch, 1))
     output = jax.lax.map(jax.checkpoint(attend), tuple(map(split, arrays))).swapaxes(0, 1)
-    return output.reshape(batch, -1, heads, width)[:, :length]
+    return output.reshape(batch, -1, heads, value.shape[-1])[:, :length]
 
 
 def _blockwise(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight) -> jax.Array:
