@@ -5,7 +5,7 @@ router gives it. So the mean of the passes' losses is not the batch's. But a loa
 so once the batch's loads are known, each pass can add its own part of the gradient.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from paxml_exps.modeling.accumulation import (
     mean_of,
     total_of,
 )
+from paxml_exps.modeling.stacking.numbering import in_order
 
 LOAD, BALANCE = "expert_load", "balance_loss"  # summaries of each layer
 
@@ -55,14 +56,21 @@ def _beside(key: str, name: str) -> str:
     return name.join(key.rsplit(LOAD, 1))
 
 
+def _routing_at(summaries: Mapping[str, jax.Array], key: str) -> Routing:
+    return Routing(*(summaries[_beside(key, name)] for name in Routing._fields))
+
+
 def _routings(aux: sgf.GradAuxInfo) -> dict[str, Routing]:
     """Reads each layer's from its summaries, by the key of its load."""
     summaries: Mapping[str, jax.Array] = aux.aux_info[3]
-    return {
-        key: Routing(*(summaries[_beside(key, name)] for name in Routing._fields))
-        for key in summaries
-        if f"/{LOAD}_" in key
-    }
+    return {key: _routing_at(summaries, key) for key in summaries if f"/{LOAD}_" in key}
+
+
+def routing_of(summaries: Mapping[str, jax.Array], path: Sequence[str]) -> Routing:
+    """That of the block with this path in the model. A first axis runs over a scan's repeats."""
+    keys = [key for key in summaries if key.startswith("/".join([*path, f"{LOAD}_"]))]
+    routings = [_routing_at(summaries, key) for key in sorted(keys, key=in_order)]
+    return Routing(*map(jnp.stack, zip(*routings, strict=True)))
 
 
 class BalancedGradient(AccumulatedGradient):

@@ -28,12 +28,18 @@ from paxml_exps.modeling.kinds import Parts
 from paxml_exps.modeling.meshes import current_mesh, named_axes
 
 _AXIS = "expert"
+_NEXT_TO_NOTHING = 1e-18  # the gradient squares it, which must stay above 0 in float32
 
 
 def _over_batch(values: jax.Array) -> jax.Array:
     """Adds up over all tokens. Under pmap, the other devices hold some of them."""
     total, is_pmap = values.sum((0, 1)), base_layer.is_running_under_pmap()
     return jax.lax.psum(total, base_layer.PMAP_PARALLEL_AXIS_NAME) if is_pmap else total
+
+
+def normalized(scores: jax.Array) -> jax.Array:
+    """Scales each token's scores to a sum of 1, unless they are all 0."""
+    return scores / (scores.sum(-1, keepdims=True) + _NEXT_TO_NOTHING)
 
 
 class Experts(layers.TransformerFeedForward):
@@ -91,19 +97,28 @@ class Experts(layers.TransformerFeedForward):
     def _router_logits(self, inputs: jax.Array) -> jax.Array:
         return jnp.matmul(inputs, self.theta.router, preferred_element_type=jnp.float32)
 
+    def _choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A token's probabilities of all experts, its chosen experts, and their shares."""
+        probabilities = jax.nn.softmax(logits)
+        chosen, shares = self._best(probabilities, probabilities)
+        return probabilities, chosen, shares
+
+    def _best(self, ranks: jax.Array, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The experts that rank highest, and their shares, which follow from their scores."""
+        # XLA splits a sort over the batch. For `top_k`, each device would gather the whole batch.
+        chosen = jnp.argsort(-ranks)[..., : self.experts_per_token]
+        shares = (jax.nn.one_hot(chosen, self.num_experts) * scores[..., None, :]).sum(-1)
+        return chosen, normalized(shares) if self.normalizes_routing else shares
+
     def _route(self, inputs: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their shares, in float32. Padding has no part in the loads."""
-        probabilities = jax.nn.softmax(self._router_logits(inputs))
-        # XLA splits a sort over the batch. For `top_k`, each device would gather the whole batch.
-        chosen = jnp.argsort(-probabilities)[..., : self.experts_per_token]
-        picks = jax.nn.one_hot(chosen, self.num_experts)
-        shares = (picks * probabilities[..., None, :]).sum(-1)
-        if self.normalizes_routing:
-            shares /= shares.sum(-1, keepdims=True)
+        probabilities, chosen, shares = self._choose(self._router_logits(inputs))
         tokens = _over_batch(counts)[0]
         portion = counts / jnp.maximum(tokens, 1)
+        # Whole numbers are added up exactly, so the loads do not depend on the mesh.
+        picks = _over_batch(jax.nn.one_hot(chosen, self.num_experts).sum(-2) * counts)
         routing = Routing(
-            _over_batch(picks.mean(-2) * portion),
+            picks / (self.experts_per_token * jnp.maximum(tokens, 1)),
             _over_batch(probabilities * portion),
             tokens,
             jnp.float32(self.balance_weight / self.model_layers),
@@ -117,7 +132,7 @@ class Experts(layers.TransformerFeedForward):
         self, inputs: jax.Array, paddings: jax.Array | None, _: object = None
     ) -> jax.Array:
         if inputs.ndim == 2:  # one step of decoding
-            return self._compute_ffns(inputs[:, None], None)[:, 0]
+            return Experts._compute_ffns(self, inputs[:, None], None)[:, 0]
         counts = jnp.ones((*inputs.shape[:2], 1)) if paddings is None else 1 - jnp.float32(paddings)
         chosen, shares = self._route(inputs, counts)
         if not self.apply_padding_first:  # Praxis discards padding's results, so it needs no expert
