@@ -112,7 +112,8 @@ class Layerwise(optimizers.BaseOptimizer):
             optax.scale_by_learning_rate(self.get_learning_rate),
         )
         if self.schedule_free:
-            return schedule_free(chain, self.get_learning_rate, self.ema_decay)
+            is_state = jax.tree.map(lambda s: base_layer.var_not_trainable(s.weight), stacks)
+            return schedule_free(chain, self.get_learning_rate, self.ema_decay, is_state)
         return chain
 
     def _placed(self, stacks: Stacks, state: optax.OptState) -> pytypes.NestedHParams:

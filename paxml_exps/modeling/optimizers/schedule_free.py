@@ -15,8 +15,9 @@ from paxml_exps import storage
 
 
 def schedule_free(
-    base: optax.GradientTransformation, rate: optax.Schedule, beta: float
+    base: optax.GradientTransformation, rate: optax.Schedule, beta: float, is_state: optax.Params
 ) -> optax.GradientTransformation:
+    """`is_state` marks the arrays that no gradient trains. They are evaluated as they stand."""
     # Optax counts its steps from 1, and `base` from 0.
     inner = optax.contrib.schedule_free(base, lambda count: rate(count - 1), beta)
 
@@ -33,6 +34,7 @@ def schedule_free(
         steps, free = inner.update(gradients, free, y)
         y = optax.apply_updates(y, steps)
         x = optax.contrib.schedule_free_eval_params(free, y)
+        x = jax.tree.map(lambda is_kept, now, mean: now if is_kept else mean, is_state, weights, x)
         return optax.tree_utils.tree_sub(y, weights), (py_utils.NestedMap(ema=x, free=free),)
 
     return optax.GradientTransformation(init, update)
