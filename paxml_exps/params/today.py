@@ -225,3 +225,39 @@ class Qwen3Moe30B(Qwen3):
     ICI_MESH_SHAPE = {"data": 64}
     PERCORE_BATCH_SIZE = 4
     CHECKPOINT_POLICY = Remat.SAVE_DOT_EXCEPT_LOGITS
+
+
+@register
+class GptOss20B(Pretraining):
+    """gpt-oss-20b, with sinks and 4 of 32 experts for each token, for a v5p-64."""
+
+    NUM_LAYERS = 24
+    MODEL_DIMS = 2880
+    HIDDEN_DIMS = 2880
+    NUM_HEADS = 64
+    DIMS_PER_HEAD = 64
+    USE_BIAS = True
+    ATTENTION_SINKS = True
+    SLIDING_WINDOW = 128
+    WINDOW_PATTERN = "LG"
+    NUM_EXPERTS = 32
+    EXPERTS_PER_TOKEN = 4
+    EXPERT_BIAS = True
+    GATE_LIMIT = 7.0
+    BALANCE_LOSS = 0.004
+    VOCAB_SIZE = 201_088
+    DEFAULT_TOKENIZER = tokenizers.GPT_OSS
+    LAYERNORM_EPSILON = 1e-5
+    ROPE_THETA = 150_000
+    ROPE_SCALING = {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    }
+    MAX_SEQ_LEN = 4096
+    ICI_MESH_SHAPE = {"data": 32}
+    PERCORE_BATCH_SIZE = 8
+    CHECKPOINT_POLICY = Remat.SAVE_DOT_EXCEPT_LOGITS

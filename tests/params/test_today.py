@@ -14,6 +14,7 @@ PARAMS = {
     "Gemma3_1B": 999_885_952,
     "Mixtral8x7B": 46_702_792_704,
     "Qwen3Moe30B": 30_532_122_624,
+    "GptOss20B": 20_914_757_184,
 }
 LONG = ("Llama31_8B", "--set=MAX_SEQ_LEN=131072", "--set=PERCORE_BATCH_SIZE=0.0625")
 

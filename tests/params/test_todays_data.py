@@ -19,6 +19,7 @@ from paxml_exps.params import today
 TOKENIZERS = {
     "Llama": "meta-llama/Llama-3.1-8B",
     "Qwen3": "Qwen/Qwen3-8B-Base",
+    "GptOss": "openai/gpt-oss-20b",
     "Gemma3": "google/gemma-3-1b-pt",
     "Mixtral": "mistralai/Mixtral-8x7B-v0.1",
 }
