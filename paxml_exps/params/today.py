@@ -193,6 +193,26 @@ class Gemma3_1B(Pretraining):
 
 
 @register
+class SmolLM3_3B(Pretraining):
+    """SmolLM3 3B, with no rotary embeddings in every fourth layer, for a v6e-8."""
+
+    NUM_LAYERS = 36
+    MODEL_DIMS = 2048
+    HIDDEN_DIMS = 11_008
+    NUM_HEADS = 16
+    NUM_KV_HEADS = 4
+    VOCAB_SIZE = 128_256
+    DEFAULT_TOKENIZER = tokenizers.SMOLLM3
+    SEPARATE_EMBEDDING = False
+    ROPE_THETA = 5_000_000
+    ROTARY_PATTERN = "RRRN"
+    MAX_SEQ_LEN = 4096
+    ICI_MESH_SHAPE = {"data": 8}
+    PERCORE_BATCH_SIZE = 8
+    CHECKPOINT_POLICY = Remat.SAVE_CONTEXT
+
+
+@register
 class Mixtral8x7B(Pretraining):
     """Mixtral 8x7B, with 2 of 8 experts for each token, for a v5p-128."""
 

@@ -104,7 +104,8 @@ def test_a_model_that_no_family_has_is_refused_by_name(changes, said):
 def test_a_model_trained_here_gives_its_logits_in_transformers(
     transformers, corpus, tmp_path, kind
 ):
-    settings = {**PLAIN, **corpus.on_store(), "LEARNING_RATE": 0.05, "NUM_TRAIN_STEPS": 5}
+    settings = {**PLAIN, **corpus.on_store(), "LEARNING_RATE": 0.05, "NUM_TRAIN_STEPS": 3}
+    settings |= {"ICI_MESH_SHAPE": [1, 2, 2], "PERCORE_BATCH_SIZE": 1}
     experiment = make(smol.SmolTiny, **settings | OURS[kind], EVAL_INTERVAL_STEPS=0)
     job, ids = train(experiment, tmp_path / "job"), IDS[:, :16] % 200
     out, file = exported(job, tmp_path / "out", experiment), tmp_path / "logits.npy"

@@ -17,6 +17,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.params import today
 
 TOKENIZERS = {
+    "SmolLM3": "HuggingFaceTB/SmolLM3-3B-Base",
     "Llama": "meta-llama/Llama-3.1-8B",
     "Qwen3": "Qwen/Qwen3-8B-Base",
     "GptOss": "openai/gpt-oss-20b",

@@ -3,6 +3,7 @@
 import dataclasses
 
 T5, MLPERF = "t5", "mlperf"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B-Base"
 LLAMA3 = "meta-llama/Llama-3.1-8B"
 QWEN3 = "Qwen/Qwen3-8B-Base"
 GPT_OSS = "openai/gpt-oss-20b"
@@ -27,6 +28,7 @@ PUBLISHED = {
     LLAMA3: Published("tokenizer.json", 128_256),
     QWEN3: Published("tokenizer.json", 151_669, needs_login=False),
     GPT_OSS: Published("tokenizer.json", 200_019, needs_login=False),
+    SMOLLM3: Published("tokenizer.json", 128_256, needs_login=False),
     # Gemma's tokenizer.json has a token for images, for which this model has no embedding.
     GEMMA3: Published("tokenizer.model", 262_144),
     MIXTRAL: Published("tokenizer.json", 32_000),
