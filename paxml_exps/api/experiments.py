@@ -54,7 +54,8 @@ class FoundExperiment(FlatFigures):
         def __getattr__(self, name: str) -> object:
             if name not in FlatFigures.__annotations__:
                 raise AttributeError(f"An experiment has no {name!r}.")
-            return {"active_params": self.figures.params, **self.figures.flat()}[name]
+            whole = dict.fromkeys(("active_params", "trainable_params"), self.figures.params)
+            return (whole | self.figures.flat())[name]
 
     @functools.cached_property
     def checked(self) -> CheckedExperiment:

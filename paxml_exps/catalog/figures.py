@@ -27,6 +27,7 @@ class FlatFigures:
 
     params: int
     active_params: int
+    trainable_params: int
     flops_per_token: int | None
     devices: int | None
     mesh_axes: dict[str, int] | None
@@ -57,6 +58,7 @@ class Figures:
     schedule: Schedule | None
     pipeline: Pipeline | None
     active_params: int | None = None  # those that a token meets, where it has experts
+    trainable_params: int | None = None  # where some are frozen
 
     @property
     def tokens(self) -> int | None:
@@ -70,6 +72,7 @@ class Figures:
         return {
             "params": self.params,
             **({"active_params": self.active_params} if self.active_params else {}),
+            **({"trainable_params": self.trainable_params} if self.trainable_params else {}),
             "flops_per_token": self.flops_per_token,
             "devices": mesh and mesh.devices,
             "mesh_axes": mesh and mesh.sizes,
@@ -115,8 +118,10 @@ def derive(spec: Spec) -> Figures:
         at_once = batch // accumulation_steps(a)
         microbatches = a.NUM_MICROBATCHES or at_once // (a.MICROBATCH_SIZE or 1)
         pipeline = Pipeline(a.NUM_STAGES, a.CIRCULAR_REPEAT, microbatches)
+    params = shape.count_params(spec)
+    trained = params if spec.has(Trait.MLP) else shape.shape_of(spec).trained_params
     return Figures(
-        params=shape.count_params(spec),
+        params=params,
         flops_per_token=shape.flops_per_token(spec),
         mesh=declared_mesh(a),
         global_batch=batch,
@@ -125,6 +130,7 @@ def derive(spec: Spec) -> Figures:
         schedule=schedule_of(spec),
         pipeline=pipeline,
         active_params=shape.shape_of(spec).active_params if shape.has_experts(spec) else None,
+        trainable_params=trained if trained < params else None,
     )
 
 

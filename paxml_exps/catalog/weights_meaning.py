@@ -22,6 +22,13 @@ def _in_effect(name: str, attributes: Mapping[str, object]) -> object:
     return "SiLU" if (name, value) == ("ACTIVATION_CLS", "Swish") else value
 
 
+def _is_of_absent_weights(name: str, before: Mapping[str, object]) -> bool:
+    """Whether it is about a part that was not there, and whose weights will be new or refused."""
+    switches = ATTRIBUTES[name].needs
+    is_of_weights = all(Fact.SHAPES in ATTRIBUTES[switch].facts for switch in switches)
+    return bool(switches) and is_of_weights and not any(map(before.get, switches))
+
+
 def differences(
     before: Mapping[str, object], now: Mapping[str, object], *, is_same_class: bool
 ) -> dict[str, list[object]]:
@@ -33,6 +40,7 @@ def differences(
         if _in_effect(name, before) != _in_effect(name, now)
         and (not is_same_class or (name in before and name in now))
         and (is_rotary or name != "ROPE_THETA")
+        and not _is_of_absent_weights(name, before)
     }
 
 

@@ -23,6 +23,8 @@ def _summary_lines(figures: Figures) -> dict[str, str]:
     lines = {"Parameters": f"{figures.params:,} ({output.count(figures.params)})"}
     if active := figures.active_params:
         lines["Active"] = f"{active:,} ({output.count(active)}) for each token"
+    if trained := figures.trainable_params:
+        lines["Trainable"] = f"{trained:,} ({output.count(trained)}), and the others are frozen"
     if figures.flops_per_token:
         lines["FLOPs a token"] = f"{figures.flops_per_token:.4g}, forward and backward"
     if mesh := figures.mesh:

@@ -74,20 +74,28 @@ def _pipeline(stack_p: pax_fiddle.Config, batch: int | None) -> Pipeline | None:
     return Pipeline(stack_p.num_pipeline_stages, stack_p.circular_repeat, count)
 
 
+def _trained_params(task: tasks_lib.SingleTask, variables: base_layer.NestedWeightHParams) -> int:
+    is_frozen = tasks_lib.get_excluded_var_mask_for_grad(variables, task.learners[0])
+    trained = tasks_lib.filter_vars_for_grad_or_opt(variables, is_frozen)[base_layer.PARAMS]
+    return sum(math.prod(weight.full_shape) for weight in jax.tree.leaves(trained))
+
+
 def _optimizer_bytes(
     learner_p: pax_fiddle.Config,
     task: tasks_lib.SingleTask,
     variables: base_layer.NestedWeightHParams,
-    params: int,
+    trained: int,
 ) -> float | None:
-    """Returns the state's bytes for each weight, or None where the formulas know the optimizer."""
+    """Returns the state's bytes for each trained weight, or None where the formulas know them."""
     optimizer_p = learner_p.optimizer
     is_adam = is_a(optimizer_p, optimizers.Adam) and not optimizer_p.ema_decay
     is_alone = not getattr(learner_p, "auxiliary_optimizers", None)
-    if is_alone and (is_adam or is_a(optimizer_p, Layerwise)):
+    is_known = is_adam or is_a(optimizer_p, Layerwise)
+    if is_alone and is_known and not learner_p.keep_optimizer_state_for_excluded_vars:
         return None
     state = task.create_train_state_unpadded_shapes(variables).opt_states
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state)) / params
+    size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
+    return size / max(trained, 1)
 
 
 def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, Built]:
@@ -97,6 +105,7 @@ def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, 
     at_once = batch and batch // accumulation_steps(experiment)
     params = sum(weight.size for weight in _weights(task, variables))
     model = RealTransformer(task_p, variables)
+    trained = _trained_params(task, variables)
     figures = Figures(
         params=params,
         flops_per_token=seq_len and model.flops_per_token(seq_len),
@@ -107,11 +116,12 @@ def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, 
         schedule=real_schedule(task_p),
         pipeline=_pipeline(stack_of(task_p)[0], at_once),
         active_params=model.active_params(params),
+        trainable_params=trained if trained < params else None,
     )
     return figures, Built(
         model.attributes,
         task_p.train.learner.optimizer.cls.__name__,
-        _optimizer_bytes(task_p.train.learner, task, variables, params),
+        _optimizer_bytes(task_p.train.learner, task, variables, trained),
         model.unmodelled(),
         model.measured,
     )

@@ -74,7 +74,7 @@ class NewWeights:
         kinds = table.chosen_by(spec.values, spec.traits) if spec.has(Trait.TRANSFORMER) else ()
         return cls(
             (named,) if isinstance(named, str) else tuple(named),
-            tuple(pattern for kind in kinds for pattern in getattr(kind, "new_weights", tuple)()),
+            tuple(pattern for kind in kinds for pattern in kind.new_weights()),
         )
 
     def taken(self, stored: Forms, needed: Forms) -> set[Place]:

@@ -21,6 +21,7 @@ from paxml_exps.catalog.checks import (
     preconditioner,
     run,
     settings,
+    weights,
 )
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.catalog.terms.finding import (
@@ -62,6 +63,8 @@ _ROUNDS: tuple[tuple[Rule, ...], ...] = (
 _ON_A_SOUND_ONE: tuple[Rule, ...] = (
     *(data.tokenizer, optimizer.run_length, optimizer.rates, optimizer.mlperf_rules, effect.idle),
     *(
+        weights.of_kinds,
+        weights.base,
         preconditioner.coverage,
         learning.degenerate,
         precision.activations,

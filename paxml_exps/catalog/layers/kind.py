@@ -61,6 +61,8 @@ class Kind(Sizes):
         RUNS_IN_PIPELINE: False keeps a search from trying stages.
         DEPENDS_ON: What an output of its layer is meant to depend on, which would otherwise count
             as a leak: later_tokens, other_documents or other_rows. That layer repeats it.
+        NEEDS_BASE: The attribute by which it only adds to trained weights. A run then needs first
+            weights, and its checkpoints leave out those of them that are frozen.
     """
 
     FAMILY: ClassVar[Trait] = Trait.TRANSFORMER
@@ -69,6 +71,7 @@ class Kind(Sizes):
     VARIES_BY: ClassVar[str | None] = None
     RUNS_IN_PIPELINE: ClassVar[bool] = True
     DEPENDS_ON: ClassVar[tuple[str, ...]] = ()
+    NEEDS_BASE: ClassVar[str | None] = None
 
     def __init__(self, experiment: object, measured: object = None) -> None:
         """`measured` is what the `measure` of its module found in the real model, if it has run."""
@@ -103,9 +106,21 @@ class Kind(Sizes):
         """The weights that belong to no layer, given those that the model has without this kind."""
         return weights
 
+    def new_weights(self) -> Iterable[str]:
+        """Patterns, as in NEW_WEIGHTS, of its weights that INITIAL_WEIGHTS may lack."""
+        return ()
+
     def check(self, around: Surroundings) -> Iterable[Finding]:
         """It is asked even if it is not chosen. Types, heads and the batch are sound by then."""
         return ()
+
+    def check_weights(self, weights: Sequence[Weight]) -> Iterable[Finding]:
+        """It is asked if it is chosen and `check` has passed, with all the model's weights."""
+        return ()
+
+    def how_to_train(self, names: Sequence[str]) -> str | None:
+        """If it is what freezes weights, a sentence on how to let those of these names train."""
+        return None
 
     def miniature(self, small: Miniature) -> Mapping[str, object]:
         """The attributes that shrink it with its structure intact. They may include NUM_LAYERS."""
