@@ -45,8 +45,9 @@ def test_no_other_module_knows_a_kind_by_name():
 
 
 def test_kinds_that_are_built_layer_by_layer_come_last_and_set_no_fields():
-    late = [kind.PER_LAYER for kind in table.KINDS.values()]
+    *late, _, _ = [kind.PER_LAYER for kind in table.KINDS.values()]
     assert late == sorted(late)
+    assert list(table.KINDS)[-2:] == ["Lora", "Frozen"]  # which transform what the others make
     rows = [row for k in table.KINDS.values() if k.PER_LAYER for row in k.rows().values()]
     assert not any(row.field for row in rows)
 

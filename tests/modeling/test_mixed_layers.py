@@ -222,7 +222,7 @@ def test_what_a_kind_measures_in_the_real_model_reaches_the_figures(monkeypatch)
     monkeypatch.setitem(table.KINDS, "Wider", Wider)
     experiment = make(smol.SmolTiny, **TINY, USE_REPEATED_LAYER=False, DATA="demo")
     figures, built = measure_built(experiment)
-    assert (built.measured, built.unmodelled) == ({"Wider": 3000}, None)
+    assert (built.measured["Wider"], built.unmodelled) == (3000, None)
     spec = experiment.spec()
     assert figures.flops_per_token == shape_of(spec).flops_per_token(16) + 3000
     measured = shape_of(dataclasses.replace(spec, built=built))

@@ -23,6 +23,8 @@ _NAMES = (
     "dense_layers.DenseLayers",
     "rotary.UnturnedLayers",
 )
+# These change the weights of whatever the others have made, and leave the layers' configs alone.
+_TRANSFORMATIONS = ("lora.Lora", "frozen.Frozen")
 
 
 def _load(path: str) -> type[Kind]:
@@ -30,7 +32,7 @@ def _load(path: str) -> type[Kind]:
     return getattr(importlib.import_module(f"{__package__}.kinds.{module}"), name)
 
 
-KINDS = {kind.__name__: kind for kind in map(_load, _NAMES)}
+KINDS = {kind.__name__: kind for kind in map(_load, (*_NAMES, *_TRANSFORMATIONS))}
 
 
 def chosen_by(

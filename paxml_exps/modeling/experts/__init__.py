@@ -24,7 +24,7 @@ from paxml_exps.modeling.balancing import BALANCE, BalancedGradient, Routing
 from paxml_exps.modeling.experts.dispatch import Dispatch
 from paxml_exps.modeling.experts.products import choose_kernel
 from paxml_exps.modeling.flash import Axes, padded, shard_count
-from paxml_exps.modeling.kinds import Parts
+from paxml_exps.modeling.kinds import Parts, lora
 from paxml_exps.modeling.meshes import current_mesh, named_axes
 
 _AXIS = "expert"
@@ -159,7 +159,10 @@ class Experts(layers.TransformerFeedForward):
         routed, mesh = (inputs, chosen, shares), current_mesh(self)
         expert, width, hidden = self._axes if mesh else (None, None, None)
         splits = self._dispatched(expert, width, hidden)
-        weights = [getattr(self.theta, name).astype(inputs.dtype) for name in splits]
+        whole = [lora.in_parts(self, getattr(self.theta, name)) for name in splits]
+        leaves, tree = jax.tree.flatten(whole)
+        weights = [leaf.astype(inputs.dtype) for leaf in leaves]
+        placed = [axes for each in map(lora.axes_of_parts, whole, splits.values()) for axes in each]
         batch_axes, sequence_axis, _ = named_axes(self, self.activation_split_dims_mapping.ffn0, 3)
         activation = functools.partial(self.activation.clone(parent=None).apply, {})
         all_axes = mesh.axis_names if mesh else ()
@@ -171,16 +174,17 @@ class Experts(layers.TransformerFeedForward):
                 gather = functools.partial(jax.lax.all_gather, axis_name=width, tiled=True)
                 weights = [
                     gather(weight, axis=axes.index(width)) if width in axes else weight
-                    for weight, axes in zip(weights, splits.values(), strict=True)
+                    for weight, axes in zip(weights, placed, strict=True)
                 ]
-            outputs = dispatch(tokens, chosen, shares, weights).reshape(routed[0].shape)
+            outputs = dispatch(tokens, chosen, shares, tree.unflatten(weights))
+            outputs = outputs.reshape(routed[0].shape)
             is_split = mesh is not None and shard_count(mesh, hidden) > 1
             return jax.lax.psum(outputs, hidden) if is_split else outputs
 
         if mesh is None:
             return on_device(routed, weights)
         spec = PartitionSpec(batch_axes, sequence_axis if inputs.shape[1] > 1 else None, None)
-        specs = [PartitionSpec(*axes) for axes in splits.values()]
+        specs = [PartitionSpec(*axes) for axes in placed]
         sharded = jax.shard_map(
             on_device, mesh=mesh, in_specs=(spec, specs), out_specs=spec, check_vma=False
         )

@@ -16,6 +16,7 @@ from jax import numpy as jnp
 from paxml_exps.errors import InputError
 from paxml_exps.modeling import target_chip
 from paxml_exps.modeling.flash import TPU_LANES, padded
+from paxml_exps.modeling.kinds.lora import Adapted
 
 _TPU_TILE_ROWS = 512
 _TPU_TILE_BYTES = 2048  # of a tile's row. The kernel's buffers then take 12 of 16 MiB of VMEM
@@ -168,12 +169,15 @@ _tile_loop.defvjp(lambda *operands: (_tile_loop(*operands), operands), _tile_loo
 
 
 def grouped_product(
-    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, kernel: Kernel
+    rows: jax.Array, matrices: jax.Array | Adapted, sizes: jax.Array, kernel: Kernel
 ) -> jax.Array:
     """The first `sizes[0]` rows times the first matrix, and so on.
 
     Rows beyond the last group are undefined in the result, and also in the gradient.
     """
+    if isinstance(matrices, Adapted):
+        times = functools.partial(grouped_product, sizes=sizes, kernel=kernel)
+        return times(rows, matrices.base) + times(times(rows, matrices.rows), matrices.columns)
     if kernel is Kernel.RAGGED_DOT:
         return jax.lax.ragged_dot(rows, matrices, sizes)
     if kernel is Kernel.TILE_LOOP:
