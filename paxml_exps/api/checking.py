@@ -104,6 +104,7 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
         if not checks.errors_in(checked.findings):
             found += paths.path_findings(checked)
             found += fitting.initial_weights_findings(entry, checked)
+            found += fitting.frozen_weights_findings(checked.spec)
         if note := overruled.summary(checked.spec):
             notes.note(note)
         for supply in checked.supplies if checked.spec.is_mixture else ():

@@ -39,6 +39,17 @@ class Unsent(TypedDict):
 
 
 @dataclasses.dataclass(frozen=True)
+class Base:
+    """Another checkpoint, which holds those of this one's weights that the run leaves frozen."""
+
+    weights: str  # its checksum, by which it is known
+    step: int
+    path: str  # where it was when the run last started
+    relative_path: str | None  # the same, from the job folder
+    arrays: dict[str, str]  # those that lie there, each with the name that it has there
+
+
+@dataclasses.dataclass(frozen=True)
 class CheckpointRecord:
     """It holds what verifies a checkpoint, and what an exact resume from it needs."""
 
@@ -57,6 +68,7 @@ class CheckpointRecord:
     skipped_in_a_row: int = 0
     unsent_metrics: Unsent | None = None
     rows: dict[str, int] | None = None  # that each token store has given, by its digest
+    base: Base | None = None  # its arrays are listed and summed above, like all others
 
     def to_bytes(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()

@@ -86,9 +86,8 @@ def _train(load: Callable[..., Experiment], job_dir: str, steps: int) -> _Result
     def trackers(self: Any, folder: epath.Path) -> list[Tracker]:
         return [*super(type(self), self).trackers(folder), results]
 
-    experiment = load(
-        task=task, datasets=datasets, trackers=trackers, validates_before=lambda *_: True
-    )
+    answers = {"validates_before": lambda *_: True, "requires_base": lambda _: False}
+    experiment = load(task=task, datasets=datasets, trackers=trackers, **answers)
     experiment.validate()
     trainer.train(experiment, job_dir)
     return results

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from paxml_exps import notes, storage
+from paxml_exps.catalog.attributes import source_of_weights
 from paxml_exps.catalog.checked import CheckedExperiment
+from paxml_exps.catalog.shape import shape_of
+from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, error
 from paxml_exps.errors import InputError
 from paxml_exps.lookup import memo
@@ -61,3 +64,24 @@ def initial_weights_findings(entry: Entry, examined: CheckedExperiment) -> Itera
         weights.require_weights(spec, makeup.of_spec(spec), found, fits)
     except InputError as problem:
         yield error("INITIAL_WEIGHTS", str(problem))
+
+
+def frozen_weights_findings(spec: Spec) -> Iterator[Finding]:
+    """Says what a run would refuse of first weights on this machine, if it freezes some of them."""
+    path = source_of_weights(spec.attributes)
+    if not (path and os.path.exists(os.path.expanduser(path)) and spec.has(Trait.TRANSFORMER)):
+        return
+    if (shape := shape_of(spec)).trained_params == shape.params:
+        return
+    from paxml_exps.formats.checkpoint_files import find_checkpoint
+    from paxml_exps.training.conditions import base, end_tokens
+
+    try:
+        _, checkpoint = find_checkpoint(path)
+    except InputError:
+        return  # which the findings about paths say
+    try:
+        base.require_found(checkpoint)
+        end_tokens.require_learnable(spec, checkpoint)
+    except InputError as problem:
+        yield error(None, str(problem))

@@ -225,6 +225,10 @@ class Experiment(base_experiment.BaseExperiment):
         """Tells whether a run that has taken this many steps first scores its present weights."""
         return self.EVAL_AT_START and first_step == 0
 
+    def requires_base(self) -> bool:
+        """Tells whether to refuse adapters on random weights. A miniature has no others."""
+        return True
+
     def executor(self) -> Executor:
         return Executor(self)
 

@@ -140,6 +140,15 @@ class Transfer:
             if place in taken
         }
 
+    @property
+    def as_stored(self) -> list[str]:
+        """The paths of the model's arrays that are taken whole, and under the same path."""
+        return [
+            path
+            for path, array in self.needed.items()
+            if self.stored.get(path) == array and all(p in self._origins for p in array.places)
+        ]
+
     def _read(
         self, metadata: trainer_lib.TrainStateMetadata, mesh: Mesh | None, averaged: bool
     ) -> dict[str, jax.Array]:

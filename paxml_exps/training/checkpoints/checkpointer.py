@@ -7,10 +7,11 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 from paxml import checkpoint_paths, checkpoint_types, partitioning, trainer_lib
+from paxml.learners import Learner
 from paxml.train_states import TrainState, TrainStateProvenance
 from praxis import py_utils
 
@@ -25,7 +26,7 @@ from paxml_exps.formats.checkpoint_files import (
 from paxml_exps.modeling.optimizers import schedule_free
 from paxml_exps.storage.lock import FolderLock
 from paxml_exps.training import hosts, pax_patches
-from paxml_exps.training.checkpoints import arrays, carrying, restoring
+from paxml_exps.training.checkpoints import arrays, carrying, restoring, sharing
 from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.pruning import Pruner, RetentionPolicy
 from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
@@ -48,6 +49,7 @@ class CheckpointHooks:
     after_commit: Callable[[int], None] = lambda _: None  # in the background
     before_pruning: Callable[[], None] = lambda: None  # in the background
     stood_still: Callable[[float], None] = lambda _: None  # with the seconds that a save took
+    learners: Sequence[Learner] = ()  # which say what is frozen
 
 
 class Checkpointer:
@@ -143,6 +145,7 @@ class Checkpointer:
                 step, checkpoint, partitioner, weights_only=weights_only, averaged=averaged
             )
         self.note = note_in(checkpoint)
+        self._leave_to_base(checkpoint, metadata, transfer, averaged=averaged)
         if weights_only:
             opt_states = schedule_free.started_at(state.mdl_vars, random.opt_states)
             state, step = random.replace(mdl_vars=state.mdl_vars, opt_states=opt_states), 0
@@ -153,6 +156,25 @@ class Checkpointer:
         taken = "weights" if weights_only else "weights and optimizer state"
         _log.info("Starting at step %d with the %s of %s.", step, taken, checkpoint)
         return restoring.at_step(state, step)
+
+    def _leave_to_base(
+        self,
+        source: storage.Address,
+        metadata: trainer_lib.TrainStateMetadata,
+        transfer: carrying.Transfer | None = None,
+        *,
+        averaged: bool = False,
+    ) -> None:
+        """Decides which arrays the run's checkpoints leave out, once it has read `source`."""
+        if not self._controls.has_base:
+            return
+        frozen = sharing.frozen_arrays(metadata.var_weight_hparams, self._hooks.learners)
+        unchanged = frozen & set(transfer.as_stored) if transfer else frozen
+        given = source, unchanged, self._files.job_dir
+        left_out = hosts.together(lambda: sharing.left_to_base(*given, averaged=averaged))
+        self._how = dataclasses.replace(self._how, left_out=left_out)
+        if left_out:
+            _log.info("The checkpoints will need their base, %s.", left_out.base.path)
 
     def _newest_whole(
         self, metadata: trainer_lib.TrainStateMetadata, mesh: jax.sharding.Mesh | None
@@ -175,6 +197,8 @@ class Checkpointer:
             )
         self.step_to_restore = self._newest = step
         self.note, self._on_trial[step] = stored.note, None
+        if stored.note and stored.note.base:  # or else its own checkpoint would become the base
+            self._leave_to_base(stored.checkpoint, metadata)
         for later, why in damaged.items():
             aside = hosts.from_first(functools.partial(self._files.set_aside, later))
             _log.warning(

@@ -108,10 +108,7 @@ class StoredInSlabs(StoredCheckpoint):
     def expect(self, unpadded: TrainState) -> TrainState:
         """Takes the shapes of a train state, and returns one of the arrays' names."""
         leaves, tree = jax.tree.flatten(unpadded)
-        names, self._reader = (
-            self.layout.names(unpadded),
-            arrays.ArrayReader(self._state, self.layout),
-        )
+        names, self._reader = self.layout.names(unpadded), self.reader()
         self._opened = dict(zip(names, storage.in_parallel(self._reader.open, names), strict=True))
         self._shapes = {
             name: self._unpadded(name, tuple(leaf.shape), self._opened[name].shape)

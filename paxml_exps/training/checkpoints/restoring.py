@@ -1,20 +1,22 @@
 """Reading a checkpoint of any run, so that all hosts come to the same verdict on it."""
 
+import contextlib
 import logging
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import jax
 import numpy as np
+import tensorstore as ts
 from jax import numpy as jnp
 from paxml import partitioning, trainer_lib
 from paxml.train_states import TrainState
 
 from paxml_exps import storage
 from paxml_exps.errors import InputError
-from paxml_exps.formats import checkpoint_files
+from paxml_exps.formats import bases, checkpoint_files
 from paxml_exps.modeling.optimizers import schedule_free
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints import layouts
@@ -52,8 +54,50 @@ def agreed(read: Callable[[], _Result]) -> _Result:
     return result
 
 
+def _damaged_base(base: object, why: object) -> InputError:
+    """It is no UnreadableError, for which a run would set its own sound checkpoints aside."""
+    return InputError(f"The base {base} is damaged: {why}. Restore a copy, or import it again.")
+
+
+class _WithBase:
+    """Reads some arrays from a checkpoint's base, and the others from itself."""
+
+    def __init__(
+        self, own: ArrayReader, base: "StoredCheckpoint", names: Mapping[str, str]
+    ) -> None:
+        self._own, self._base, self._names = own, base.checkpoint, names
+        self._opened: list[ts.TensorStore] = []  # in the base
+        with self._blaming_base():
+            self._theirs = base.reader()
+
+    @contextlib.contextmanager
+    def _blaming_base(self) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableError as problem:
+            raise _damaged_base(self._base, problem) from None
+
+    def open(self, name: str) -> ts.TensorStore:
+        if name not in self._names:
+            return self._own.open(name)
+        with self._blaming_base():
+            self._opened.append(array := self._theirs.open(self._names[name]))
+        return array
+
+    def read(
+        self, array: ts.TensorStore, starts: Sequence[Shape], shape: Shape
+    ) -> dict[Shape, np.ndarray]:
+        if not any(array is each for each in self._opened):
+            return self._own.read(array, starts, shape)
+        with self._blaming_base():
+            return self._theirs.read(array, starts, shape)
+
+
 class StoredCheckpoint:
-    """Reads and verifies the arrays of one checkpoint, in whichever layout it has."""
+    """Reads and verifies the arrays of one checkpoint, in whichever layout it has.
+
+    Those that it leaves to a base are read from there, under the same names.
+    """
 
     def __init__(self, checkpoint: storage.Address) -> None:
         self.checkpoint = storage.at(checkpoint)
@@ -68,6 +112,12 @@ class StoredCheckpoint:
             CheckpointLayout.of(self._state.children()) if inside else CheckpointLayout.FLAX
         )
         self._in_place_of: dict[str, str] = {}  # the arrays that are read for others, by name
+        self._in_base = self.note.base.arrays if self.note and self.note.base else {}
+        self._base = bases.find(self.checkpoint) if self._in_base else None
+
+    def reader(self) -> "ArrayReader | _WithBase":
+        own = ArrayReader(self._state, self.layout)
+        return _WithBase(own, StoredCheckpoint(self._base), self._in_base) if self._base else own
 
     def take_average(self) -> None:
         """Reads the average of a schedule-free run as its weights, since that is what it scored."""
@@ -123,7 +173,7 @@ class StoredCheckpoint:
         """Reads the pieces that this host's devices need, in the dtypes that they were saved in."""
         if self.layout is CheckpointLayout.FLAX:
             return self._from_flax(wanted, unpadded)
-        reader = ArrayReader(self._state, self.layout)
+        reader = self.reader()
 
         def read(
             task: tuple[str, jax.ShapeDtypeStruct, Shape | None, jax.sharding.Sharding | None],
@@ -159,6 +209,8 @@ class StoredCheckpoint:
             if note and note.arrays:
                 for name, bits, is_chosen in zip(names, sums.bits, chosen, strict=True):
                     if is_chosen and note.arrays.get(name, {}).get("sum") != bits:
+                        if name in self._in_base:
+                            raise _damaged_base(self._base, f"{said} ({name})")
                         raise UnreadableError(f"{said} ({name})")
             elif note and knows_shapes and any(chosen):
                 saved = note.weights if group == "mdl_vars" else note.optimizer

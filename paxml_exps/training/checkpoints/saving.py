@@ -5,11 +5,12 @@ training waits. Here the hosts meet in the checkpoint's folder, where each leave
 """
 
 import dataclasses
+import itertools
 import json
 import logging
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from paxml.train_states import TrainState
@@ -33,6 +34,13 @@ def in_group(group: str, names: list[str]) -> list[bool]:
     return [name.startswith(group) for name in names]
 
 
+class LeftToBase(NamedTuple):
+    """The arrays that a checkpoint does not hold, since its base does."""
+
+    base: checkpoint_files.Base
+    described: dict[str, Any]  # each one's shape and sum, as a note lists them
+
+
 @dataclasses.dataclass(frozen=True)
 class SaveSettings:
     """These settings are the same for every save of one start of a run."""
@@ -44,6 +52,7 @@ class SaveSettings:
     seconds_for_hosts: float | None = None
     lock: FolderLock | None = None  # on the first host
     given_up: threading.Event = dataclasses.field(default_factory=threading.Event)
+    left_out: LeftToBase | None = None
 
     def require_folder(self) -> None:
         """Raises if another run has taken the folder, and so may have a checkpoint of this name."""
@@ -58,8 +67,10 @@ class PendingSave:
         self._how, self._unpadded = how, unpadded
         leaves, self._tree = jax.tree.flatten(state)
         self._any_leaf = state.step
-        self._names = how.layout.names(state)
-        shapes = jax.tree.leaves(unpadded)
+        in_base = how.left_out.base.arrays if how.left_out else {}
+        every = zip(how.layout.names(state), leaves, jax.tree.leaves(unpadded), strict=True)
+        own = [each for each in every if each[0] not in in_base]
+        self._names, leaves, shapes = map(list, zip(*own, strict=True))
         self._arrays = copy_to_host(self._names, leaves, shapes, is_pmap=how.is_pmap)
 
     def write(
@@ -133,6 +144,12 @@ class PendingSave:
             array.name: {"shape": array.unpadded, "sum": bits}
             for array, bits in zip(self._arrays, sums.bits, strict=True)
         }
+        if left_out := self._how.left_out:
+            each |= left_out.described
+            bits = [*itertools.compress(sums.bits, in_group("mdl_vars", self._names))]
+            bits += [one["sum"] for one in left_out.described.values()]
+            weights = Sums(bits, every := [True] * len(bits)).checksum(every)
+            note = dataclasses.replace(note, base=left_out.base)
         return dataclasses.replace(
             note, weights=weights.digest, optimizer=optimizer.digest, arrays=each, time=time.time()
         )

@@ -13,7 +13,7 @@ from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.storage.location import MOVING
-from paxml_exps.training.conditions import expected, folder, tokenizer, weights
+from paxml_exps.training.conditions import base, expected, folder, tokenizer, weights
 
 Condition = Callable[[], object]  # raises InputError
 
@@ -53,7 +53,10 @@ def of_a_run(
             folder.require_same_run(spec, now(), found, misfits, last_step)
 
     def of_the_initial_weights() -> None:
-        if not goes_on and (initial := source_of_weights(spec.attributes)) and sees(initial):
+        if goes_on:
+            return
+        base.require_named(spec)
+        if (initial := source_of_weights(spec.attributes)) and sees(initial):
             given = spec, now(), find_checkpoint(initial), job_dir
             weights.require_start_from(*given, misfits=misfits, last_step=last_step, fresh=fresh)
 

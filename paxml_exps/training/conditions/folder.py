@@ -23,6 +23,7 @@ from paxml_exps.provenance.comparison import (
     code_of,
     differences,
 )
+from paxml_exps.training.conditions import base
 
 _MAY_SHAPE_WEIGHTS = ("Model", "Memory and precision", "Pipeline")
 _NEVER_CHANGE = {
@@ -126,6 +127,8 @@ def require_same_run(
         found = differences(with_host_count(earlier, newest), now, spec)
         found += _other_source(earlier, now)
     unfit = misfits(newest) if not earlier or _may_misfit(earlier, now, found) else []
+    if not any(each.kind is Kind.FIRST_WEIGHTS for each in found):
+        base.require_found(newest, source_of_weights(now.attributes))
     if not (found or unfit):
         return
     if earlier and unfit and not found:  # such as layers that are no longer scanned

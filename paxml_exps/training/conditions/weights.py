@@ -16,6 +16,7 @@ from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance import makeup, refusals
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, differences
 from paxml_exps.provenance.new_weights import NewWeights
+from paxml_exps.training.conditions import base, end_tokens
 from paxml_exps.training.conditions.folder import Misfits, with_host_count
 
 _log = logging.getLogger(__name__)
@@ -148,3 +149,5 @@ def require_start_from(
     else:
         require_weights(spec, now, found, misfits)
     _require_steps_left(spec, step, last_step)
+    base.require_found(checkpoint)
+    end_tokens.require_learnable(spec, checkpoint)

@@ -14,10 +14,11 @@ from etils import epath
 
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import source_of_weights
+from paxml_exps.catalog.checks.weights import needing_base
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.formats import job_folder
+from paxml_exps.formats import bases, job_folder
 from paxml_exps.formats.checkpoint_files import CheckpointFiles
 from paxml_exps.formats.pins import Pinned
 from paxml_exps.formats.record import Ending, Makeup
@@ -27,6 +28,7 @@ from paxml_exps.storage.lock import LEASE_FILE, FolderLock
 from paxml_exps.storage.mirror import Mirror
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints import fit
+from paxml_exps.training.conditions import base as base_conditions
 from paxml_exps.training.conditions import folder as folder_conditions
 from paxml_exps.training.conditions import weights as weights_conditions
 from paxml_exps.training.origins import code, data, pax_dump
@@ -112,6 +114,8 @@ class _Admission:
     def _begin(self, now: Makeup, *, fresh: bool) -> dict[str, object]:
         """Checks the first weights of a new run, and returns the start of its record."""
         if (given := source_of_weights(self._spec.attributes)) is None:
+            if self._experiment.requires_base():
+                base_conditions.require_named(self._spec)
             return now.to_json()
         self.pinned = Pinned(given)
         found = self.pinned.step, self.pinned.checkpoint
@@ -168,6 +172,18 @@ class _Admission:
             )
         files.drop_unused_notes(above=max(there.good, default=-1))
 
+    def _keep_base(self, there: folder_conditions.FolderContents) -> None:
+        """Pins the base, and notes its new place if this start has named one."""
+        base = None
+        if there.good:
+            newest = there.good[max(there.good)]
+            if base := bases.find(newest, source_of_weights(self._spec.attributes)):
+                bases.remember(newest, base)
+        elif self.pinned and needing_base(self._spec):
+            base = bases.find(self.pinned.checkpoint) or self.pinned.checkpoint
+        if base:
+            bases.keep(base, self._folder)
+
     def decide(self, *, fresh: bool) -> _Decision:
         """Checks and locks the folder, and returns the parts of the claim that all hosts need."""
         known = data.KnownFiles(self._folder)
@@ -178,6 +194,7 @@ class _Admission:
         if (there := folder_conditions.survey(self._folder)).good:
             facts = self._resume(now, there)
         facts = facts or self._begin(now, fresh=False)  # an earlier --fresh has just emptied it
+        self._keep_base(there)
         self._tidy(there)
         known.save()
         record = there.record

@@ -3,6 +3,7 @@
 import dataclasses
 
 from paxml_exps.catalog.attributes import source_of_weights
+from paxml_exps.catalog.checks.weights import needing_base
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.catalog.starting import stated_step
 from paxml_exps.provenance.new_weights import NewWeights
@@ -21,6 +22,7 @@ class RunControls:
     use_ocdbt: bool = True
     most_skipped_updates: int | None = None
     is_branch: bool = False  # it also takes over the place in the data
+    has_base: bool = False  # its checkpoints leave out the frozen ones of its first weights
     new_weights: NewWeights = dataclasses.field(default_factory=NewWeights)
 
     @classmethod
@@ -39,5 +41,6 @@ class RunControls:
             use_ocdbt=a.CHECKPOINT_OCDBT,
             most_skipped_updates=a.MAX_SKIPPED_UPDATES,
             is_branch=bool(a.BRANCH_FROM),
+            has_base=bool(needing_base(spec)),
             new_weights=NewWeights.of(spec),
         )

@@ -126,7 +126,7 @@ class Executor(pax_adapter.Executor):
             super().setup(
                 jax_task,
                 epath.Path(self._claim.mirror.path),
-                self._our_checkpointer(checkpointer),
+                self._our_checkpointer(checkpointer, jax_task),
                 partitioner,
                 input_specs_provider,
                 train_input_p,
@@ -138,7 +138,9 @@ class Executor(pax_adapter.Executor):
             )
             self._begin(int(scalar(self.train_state.step)))
 
-    def _our_checkpointer(self, unbuilt: pax_patches.UnbuiltCheckpointer) -> Checkpointer:
+    def _our_checkpointer(
+        self, unbuilt: pax_patches.UnbuiltCheckpointer, task: tasks_lib.SingleTask
+    ) -> Checkpointer:
         hooks = CheckpointHooks(
             self._claim.run_id,
             self._claim.start_id,
@@ -147,6 +149,7 @@ class Executor(pax_adapter.Executor):
             after_commit=self._note_checkpoint,
             before_pruning=lambda: self._position.wait(),
             stood_still=self._note_save_time,
+            learners=task.learners,
         )
         ours = Checkpointer(unbuilt, self._files, self._controls, self._before_save, hooks)
         self._cleanup.callback(ours.close, wait=False)
