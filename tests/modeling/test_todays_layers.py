@@ -47,7 +47,7 @@ def batch():
 def results(cls, **more):
     """The losses and the gradients, from the same first weights on any mesh."""
     axes = {name: more.pop(name) for name in list(more) if name.islower()}
-    settings = {**(MOE if cls is today.Qwen3Moe30B else SMALL), **WINDOWS, **more}
+    settings = {**(MOE if cls.NUM_EXPERTS else SMALL), **WINDOWS, **more}
     model = base_layer.instantiate(make(cls, **settings, ICI_MESH_SHAPE=axes).task().model)
     devices = np.reshape(jax.devices()[: np.prod(model.ici_mesh_shape)], model.ici_mesh_shape)
 
@@ -107,6 +107,26 @@ def test_the_accelerators_kernels_leave_losses_and_gradients_as_they_are(kernel,
     wanted = results(today.Qwen3Moe30B)
     monkeypatch.setattr(experts, "choose_kernel", lambda: kernel)
     assert_same(results.__wrapped__(today.Qwen3Moe30B, expert=2, mdl=2), wanted)
+
+
+CLIPPED = {"GATE_LIMIT": 0.5}
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        mesh_case(pytest.mark.families, expert=2, mdl=2),
+        mesh_case(pytest.mark.slow, data=2, sequence=2),
+        mesh_case(pytest.mark.slow, expert=4),
+    ],
+)
+def test_sinks_and_biases_on_a_mesh_are_those_of_plain_attention_on_one_device(axes, monkeypatch):
+    """The experts' buffers are so small that they need further rounds."""
+    wanted = results(today.GptOss20B, **CLIPPED, ATTENTION="plain")
+    assert all(np.abs(each).max() > 0 for each in jax.tree.leaves(wanted))
+    monkeypatch.setattr(expert_buffers, "_UNIT", 1)
+    monkeypatch.setattr(expert_buffers, "_MARGIN", 0.01)
+    assert_same(results.__wrapped__(today.GptOss20B, **CLIPPED, **axes), wanted)
 
 
 def test_the_balancing_loss_is_in_the_training_loss_alone():

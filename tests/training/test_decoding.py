@@ -67,6 +67,17 @@ KINDS = [
         {**EXPERTS, "NUM_LAYERS": 3, "DENSE_LAYERS": 1, "DENSE_HIDDEN_DIMS": 24},
     ),
     kind(
+        "sinks, a window, and experts with biases, on a mesh",
+        today.GptOss20B,
+        {**EXPERTS, **WINDOW, **ON_FOUR, "ICI_MESH_SHAPE": {"expert": 2, "mdl": 2}},
+    ),
+    kind(
+        "plain sinks with a cap and a relative bias",
+        smol.SmolTiny,
+        {"NUM_LAYERS": 1, "NUM_KV_HEADS": None, "ATTENTION_SINKS": True, "ATTEN_LOGIT_CAP": 2.0}
+        | {"RELATIVE_BIAS": True, "USE_ROTARY_POSITION_EMB": False},
+    ),
+    kind(
         "expert and sequence axes",
         today.Mixtral8x7B,
         {**EXPERTS, **ON_FOUR, "NUM_LAYERS": 1, "ICI_MESH_SHAPE": {"expert": 2, "sequence": 2}},
