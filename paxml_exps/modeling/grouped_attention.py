@@ -21,7 +21,7 @@ class GroupedAttention(layers.DotProductAttention):
         window: The tokens that a token sees, itself among them. None: all earlier ones.
         rope_scaling: As ROPE_SCALING.
         local_rope_theta: With a window, the rotary base, which is then not scaled.
-        rotary_fraction: The share of each head, from its start, that rotary embeddings turn.
+        rotary_fraction: The share of each head, from its start, that is turned. None: all of it.
         query_scale_width: Logits are divided by its root. None: as Praxis scales them.
         use_output_bias: False leaves the output projection without the bias that the others have.
     """
@@ -31,9 +31,9 @@ class GroupedAttention(layers.DotProductAttention):
     window: int | None = None
     rope_scaling: Mapping[str, object] | None = None
     local_rope_theta: float | None = None
-    rotary_fraction: float = 1.0
+    rotary_fraction: float | None = None
     query_scale_width: float | None = None
-    use_output_bias: bool = True
+    use_output_bias: bool | None = None
 
     @property
     def group_size(self) -> int:
@@ -45,7 +45,7 @@ class GroupedAttention(layers.DotProductAttention):
             params.num_heads = self.num_heads // self.group_size
             if not self.shard_kv_weights:
                 params.weight_split_dims_mapping.wt = None
-        if name == "post" and not self.use_output_bias:
+        if name == "post" and self.use_output_bias not in (None, True):
             params.use_bias = False
         if name == "rotary_position_emb":
             self._edit_rotary(params)
@@ -53,13 +53,13 @@ class GroupedAttention(layers.DotProductAttention):
 
     @nn.nowrap
     def _edit_rotary(self, params: pax_fiddle.Config) -> None:
-        scaling = self.rope_scaling
+        scaling, fraction = self.rope_scaling, self.rotary_fraction or 1
         if self.window and self.local_rope_theta:
             params.max_timescale, scaling = self.local_rope_theta, None
-        if scaling or self.rotary_fraction < 1:
+        if scaling or fraction < 1:
             fdl.update_callable(params, ScaledRotary)
             params.scaling = dict(scaling or UNSCALED)
-            params.embedding_dims = int(params.embedding_dims * self.rotary_fraction)
+            params.embedding_dims = int(params.embedding_dims * fraction)
 
     def _scale_query(self, query: jax.Array) -> jax.Array:
         """Works in float32, since a rounded factor would put all logits off in one direction."""

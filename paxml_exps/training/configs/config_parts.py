@@ -63,8 +63,14 @@ def _holder(parts: Mapping[str, pax_fiddle.Config], row: Attribute) -> tuple[obj
 def read(
     parts: Mapping[str, pax_fiddle.Config], rows: Mapping[str, Attribute]
 ) -> dict[str, object]:
-    """The values of those attributes whose fields the parts have."""
+    """The values of those attributes whose fields the parts have.
+
+    Golden files leave out a field that is None, so that may stand for an optional row's default.
+    """
     values = {name: getattr(*_holder(parts, row), _ABSENT) for name, row in rows.items()}
+    for name, row in rows.items():
+        if values[name] is None and row.is_optional and not row.type.accepts(None):
+            values[name] = row.default
     return {name: value for name, value in values.items() if value is not _ABSENT}
 
 
