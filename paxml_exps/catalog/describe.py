@@ -51,7 +51,7 @@ def plain(value: object) -> Any:
         return whole if abs(whole) <= sys.float_info.max else float("inf" if whole > 0 else "-inf")
     if isinstance(value, numbers.Real):
         return float(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [plain(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(plain, value), key=str)
@@ -71,6 +71,8 @@ def plain(value: object) -> Any:
 
 def _plain_setting(name: str, value: object) -> object:
     """Quotes a name that stands where Pax needs the object, so that it fails the type check."""
+    if name in ATTRIBUTES and (each_class := ATTRIBUTES[name].type.with_classes):
+        return plain(each_class(value, lambda cls: repr(cls) if type(cls) is str else cls))
     needs_object = name in ATTRIBUTES and ATTRIBUTES[name].type in (ACTIVATIONS, MODELS)
     if type(value) is str and ATTRIBUTES.get(name) and ATTRIBUTES[name].type is REMAT_POLICIES:
         return _POLICY_VALUES.get(value) or repr(value)

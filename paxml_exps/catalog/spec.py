@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from paxml_exps import secrecy
-from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes
 from paxml_exps.catalog.source import is_library
 from paxml_exps.catalog.terms.traits import Trait
 
@@ -96,10 +96,17 @@ class Spec:
         return self.reads_data and isinstance(data, list | dict) and len(data) > 1
 
     @property
-    def own_classes(self) -> list[str]:
-        """The attributes that hold a class of the user's own."""
-        paths = {name: str(self.attributes.get(name)) for name in ("ACTIVATION_CLS", "MODEL_CLASS")}
-        return [name for name, path in paths.items() if "." in path and not is_library(path)]
+    def own_classes(self) -> dict[str, list[str]]:
+        """The attributes that hold classes of the user's own, each with the paths of those."""
+        found = dict[str, list[str]]()
+        for name, setting in self.settings.items():
+            if name in ATTRIBUTES and (each_class := ATTRIBUTES[name].type.with_classes):
+                each_class(setting.value, (paths := list[object]()).append)
+                found |= {name: list(map(str, paths))} if paths else {}
+        for name in ("ACTIVATION_CLS", "MODEL_CLASS"):
+            if "." in (path := str(self.attributes.get(name))) and not is_library(path):
+                found[name] = [path]
+        return found
 
     @property
     def has_own_code(self) -> bool:

@@ -35,6 +35,7 @@ _BATCH = 4
 _VOCABULARY = 256
 _SYMBOLS = 64
 _MOST_CUTS = 32
+_SPREAD = 0.2  # of the random weights
 _ROUNDING = 3e-5  # of an array's largest value. Sums in another order differ by less
 
 
@@ -43,7 +44,7 @@ class Verdict:
     independent_of: Sequence[str] = ()  # the kinds of dependence that were looked for in vain
     declared: Sequence[str] = ()  # the layers that were passed over, each with its kinds
     leak: str | None = None
-    unchecked: str | None = None  # why nothing is known
+    unchecked: str | None = None  # why nothing is known; for a user's layers, it is the leak too
 
 
 class _Probe(NamedTuple):
@@ -61,6 +62,10 @@ class _Call(NamedTuple):
 
 
 class _UncheckableError(Exception):
+    pass
+
+
+class _NotFiniteError(_UncheckableError):
     pass
 
 
@@ -163,7 +168,7 @@ class _Subject:
         for document in range(3):
             yield _Probe(DOCUMENTS, self._documents == document, self._documents == document)
 
-    def weights(self) -> pytypes.NestedNpTensor:
+    def weights(self, spread: float) -> pytypes.NestedNpTensor:
         """Draws weights, none of them zero, since a closed gate would hide what lies behind it."""
 
         def drawn(weight: base_layer.WeightHParams) -> np.ndarray:
@@ -172,7 +177,7 @@ class _Subject:
             start = np.asarray(weight.init.scale) if is_constant else 0
             if not jnp.issubdtype(weight.dtype, jnp.floating):
                 return np.full(shape, start, weight.dtype)
-            noise = self._random.normal(0, 0.2, shape)
+            noise = self._random.normal(0, spread, shape)
             return np.asarray(start + (np.abs(noise) if is_constant else noise), np.float32)
 
         described = self.model.abstract_init_with_metadata(self.batch())
@@ -294,8 +299,8 @@ def _culprit(
     return f"The layer {layer.title}" + (f", within {own[-1]}," if own else "")
 
 
-def _examine(subject: _Subject) -> Verdict:
-    weights, plain = subject.weights(), subject.batch()
+def _examine(subject: _Subject, spread: float) -> Verdict:
+    weights, plain = subject.weights(spread), subject.batch()
     for do_eval in (False, True)[: 1 + subject.has_own_layers]:  # which may differ between the two
         program = subject.program(weights, do_eval)
         for probe in subject.probes():
@@ -303,7 +308,7 @@ def _examine(subject: _Subject) -> Verdict:
             if probe.kind not in subject.kinds:
                 continue
             if not all(np.isfinite(array).all() for array in before.values()):
-                raise _UncheckableError("With random weights, its outputs are not finite.")
+                raise _NotFiniteError("With random weights, its outputs are not finite.")
             after = program(probe, subject.batch(probe))
             places = dict.fromkeys(before, probe.held) | {"per_example_xent": probe.scored}
             if any(_moved(before[name], after[name], places[name]) for name in before):
@@ -327,23 +332,38 @@ def _on_one_device(axes: Sequence[str] | None) -> Iterator[None]:
         yield
 
 
+def _unchecked(said: str, own: Sequence[type]) -> Verdict:
+    """A user's layer in a model of tokens counts as leaking until it is checked or declared."""
+    doubted = [cls.__name__ for cls in own if not set(KINDS) <= set(getattr(cls, "DEPENDS_ON", ()))]
+    leak = (
+        f"{said}\nSo nothing shows that {' or '.join(doubted)} cannot cheat. Make the model work "
+        "in miniature, in float32 and on one device. To do without the check, give the layer the "
+        f"class attribute DEPENDS_ON = {KINDS}."
+    )
+    return Verdict(leak=leak if doubted else None, unchecked=said)
+
+
 def check(load: Callable[..., base_experiment.BaseExperiment]) -> Verdict:
     """`load(**attributes)` makes a miniature. A model that this cannot run is `unchecked`."""
     experiment = load()
     modules = [cls.__module__ for cls in type(experiment).__mro__]
+    own = list[type]()
     try:
         provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
         ids = provider.get_input_specs().get("ids")
         if ids is None or len(ids.shape) != 2:
             raise _UncheckableError("Its batches have no `ids` of [rows, length].")
+        own = own_layers.layers_in(experiment.task().model)
         if (getattr(experiment, "VOCAB_SIZE", None) or 0) > _VOCABULARY:
             experiment = load(VOCAB_SIZE=_VOCABULARY)
         subject = _Subject(experiment, ids.shape[1])
         with _on_one_device(subject.model.mesh_axis_names):
-            return _examine(subject)
+            with contextlib.suppress(_NotFiniteError):  # as from a layer with an exponential
+                return _examine(subject, _SPREAD)
+            return _examine(subject, _SPREAD / 10)
     except InputError:
         raise
     except Exception as problem:  # a model of any other form may still train as it should
         is_ours = isinstance(problem, _UncheckableError)
         reason = str(problem) if is_ours else source.explain(problem, modules)
-        return Verdict(unchecked=f"The model was not checked for leaks. {reason}")
+        return _unchecked(f"The model was not checked for leaks. {reason}", own)

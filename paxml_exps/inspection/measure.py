@@ -104,7 +104,7 @@ def measure_built(experiment: base_experiment.BaseExperiment) -> tuple[Figures, 
     batch = real_batch(experiment, mesh)
     at_once = batch and batch // accumulation_steps(experiment)
     params = sum(weight.size for weight in _weights(task, variables))
-    model = RealTransformer(task_p, variables)
+    model = RealTransformer(task_p, variables, seq_len)
     trained = _trained_params(task, variables)
     figures = Figures(
         params=params,

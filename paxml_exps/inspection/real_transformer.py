@@ -30,16 +30,19 @@ _LARGE = 2**26  # weights; fewer may stay whole on every device, and hardly coun
 
 
 class RealTransformer:
-    def __init__(self, task_p: pax_fiddle.Config, variables: pytypes.NestedHParams) -> None:
+    def __init__(
+        self, task_p: pax_fiddle.Config, variables: pytypes.NestedHParams, seq_len: int | None
+    ) -> None:
         self.attributes = model_attributes(task_p)
-        self._a = cast(Attributes, types.SimpleNamespace(**self.attributes))
+        length = {"MAX_SEQ_LEN": seq_len}
+        self._a = cast(Attributes, types.SimpleNamespace(**self.attributes | length))
         self._task_p, self._stack = task_p, stack_of(task_p)[2]
         stacks = jax.tree.leaves(stacks_of(variables[base_layer.PARAMS]))
         self._matrices = [stack for stack in stacks if len(stack.shape) == 2]
         self.measured = {
-            cls.__name__: measure(task_p, variables, kind)
+            cls.__name__: found
             for cls, measure in kinds.having("measure")
-            if self.attributes and (kind := cls(self._a)).pattern()
+            if self.attributes and (found := measure(task_p, variables, cls(self._a))) is not None
         }
 
     @functools.cached_property
@@ -100,12 +103,17 @@ class RealTransformer:
         needed = PIPELINE_AXES if "NUM_STAGES" in self.attributes else AXES
         if mesh.axes != tuple(a for a in ROLES if a in needed or (a in mesh.axes and a != "stage")):
             return f"a mesh with the axes {', '.join(mesh.axes)}"
-        for axis in ("data", "mdl"):
+        for axis, role in {"data": Role.WEIGHTS, "mdl": Role.TENSOR}.items():
             whole = sum(
                 math.prod(matrix.weight.full_shape)
                 for matrix in self._matrices
                 if matrix.decays  # so it is a layer's
                 and axis not in jax.tree.leaves(matrix.weight.full_split_dims_mapping)
+            )
+            whole -= sum(  # these are known to the formulas
+                matrix.count
+                for matrix in self._shape.matrices
+                if matrix.layers and all(each is not role for _, each in matrix.dimensions)
             )
             if mesh.sizes[axis] > 1 and whole > _LARGE:
                 return f"{whole:,} weights in layers that the mesh's {axis} axis does not split"

@@ -5,6 +5,7 @@ import gzip
 import importlib.machinery
 import importlib.util
 import io
+import itertools
 import os
 import shlex
 import tarfile
@@ -85,7 +86,8 @@ def users_files(job: Job, includes: Iterable[str], *, shares_python: bool = Fals
     such a run, which also sees our files, may need one that holds a secret.
     """
     files: Files = {}
-    given = {module.partition(".")[0] for module in job.modules}
+    named = itertools.chain(job.modules, *job.spec.own_classes.values())  # as `--set` may name
+    given = {path.partition(".")[0] for path in named}
     pending, seen, roots = sorted(given), set(), []
     while pending:
         if (top := pending.pop()) in seen or source.is_library(top):

@@ -27,5 +27,5 @@ def leak_findings(entry: Entry, examined: CheckedExperiment) -> Iterator[Finding
                 memo.remember(question, answer, modules.sources())
     if answer["leak"]:
         yield error(None, answer["leak"])
-    if answer["unchecked"]:
+    elif answer["unchecked"]:
         yield warning(None, answer["unchecked"])

@@ -18,7 +18,7 @@ QKV = frozenset({"query", "key", "value"})
 _PROJECTIONS = (*QKV, "out")
 _RESIDUALS = ("input", "out", "down")  # the activations that have the size of the residual stream
 # What each of Praxis's checkpoint policies keeps of a layer, beside its input. It recomputes the
-# rest. Policies that are not here keep nothing.
+# rest. Policies that are not here keep nothing. "traced" is what a trace of a layer has shown.
 _KEPT = {
     "SAVE_CONTEXT": ("context",),
     "SAVE_OUT_PROJ": ("out",),
@@ -30,7 +30,7 @@ _KEPT = {
     "SAVE_DOT_EXCEPT_LOGITS_FFN1": (*_PROJECTIONS, "context", "down"),
     "SAVE_DOT_EXCEPT_LOGITS": (*_PROJECTIONS, "context", "up", "down"),
     "SAVE_DOT_ONLY": ("context", "scores"),
-    "SAVE_EVERYTHING": ("context", "scores", "rest"),
+    "SAVE_EVERYTHING": ("context", "scores", "traced", "rest"),
 }
 # These go by the operation and not by a name, and also keep the result of every matrix.
 _BY_OPERATION = ("SAVE_DOT_WITH_NO_BATCH_DIM", "SAVE_DOT_ONLY", "SAVE_EVERYTHING")

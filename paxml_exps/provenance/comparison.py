@@ -57,8 +57,8 @@ class Difference:
 
     @property
     def is_new_layer(self) -> bool:
-        """Whether it is about which of the user's own layers the model has."""
-        return self.kind is Kind.CODE and bool(_OF_A_LAYER.search(self.subject))
+        """Whether one side has a layer of the user's own where the other has the recipe's."""
+        return _UNSET in (self.there, self.here) and bool(_OF_A_LAYER.search(self.subject))
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.there} there, {self.here} here"

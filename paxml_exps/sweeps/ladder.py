@@ -14,7 +14,7 @@ from paxml_exps.catalog.layers.kind import Rung, nearest_multiple
 from paxml_exps.catalog.layers.shared_rows import Sizes
 from paxml_exps.catalog.mesh import Role
 from paxml_exps.catalog.schedule import PREFIXES, Schedule
-from paxml_exps.catalog.shape import shape_of
+from paxml_exps.catalog.shape import flops_per_token, shape_of
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.catalog.terms.finding import divisors
 from paxml_exps.errors import InputError
@@ -42,14 +42,15 @@ def flops_of(found: Figures) -> float:
 def _size(spec: Spec, full: Figures, heads: int, head_width: int) -> Point:
     """The depth and the feed-forward blocks shrink as the width does."""
     a, kinds = Sizes(spec.values), table.chosen_by(spec.values, spec.traits)
-    rung = Rung(heads * head_width / (a.heads * a.head_width), head_width)
     splits = full.mesh.splits if full.mesh else dict.fromkeys(Role, 1)
     stages = full.pipeline.stages * full.pipeline.repeats if full.pipeline else 1
     depth_unit = math.lcm(stages, *(kind.depth_unit for kind in kinds))
+    share = heads * head_width / (a.heads * a.head_width)
+    rung = Rung(share, head_width, depth := nearest_multiple(a.NUM_LAYERS * share, depth_unit))
     groups = [n for n in divisors(heads) if n % math.gcd(a.kv_heads, splits[Role.TENSOR]) == 0]
     wanted_groups = heads * a.kv_heads / a.heads
     size = {
-        "NUM_LAYERS": nearest_multiple(a.NUM_LAYERS * rung.share, depth_unit),
+        "NUM_LAYERS": depth,
         "MODEL_DIMS": nearest_multiple(a.MODEL_DIMS * rung.share, 2),
         "HIDDEN_DIMS": rung.scaled(a.HIDDEN_DIMS),
         "NUM_HEADS": heads,
@@ -140,6 +141,11 @@ def rungs_of(
     if not FEWEST_POINTS <= count <= _MOST_RUNGS:
         raise InputError(f"A ladder has from {FEWEST_POINTS} to {_MOST_RUNGS} rungs, not {count}.")
     _require_scalable(spec, full)
+    if spec.built and spec.built.measured:
+        # What was measured holds only at full size. Without it the rungs are those of the base
+        # model, which suits a comparison. Each rung is measured by itself later.
+        spec = dataclasses.replace(spec, built=None)
+        full = dataclasses.replace(full, flops_per_token=flops_per_token(spec))
     for most in LARGEST if largest is None else (largest,):
         least = most / SPAN if smallest is None else smallest
         rungs = _between(spec, full, count, least, most)

@@ -39,6 +39,8 @@ def _import_class(name: str, path: str) -> type:
 def realize(name: str, value: Any) -> Any:
     """Returns the object that an attribute's plain value stands for, such as a dtype or a class."""
     type_ = attributes.ATTRIBUTES[name].type if name in attributes.ATTRIBUTES else None
+    if type_ and type_.with_classes:
+        return type_.with_classes(value, lambda c: _import_class(name, c) if type(c) is str else c)
     if type_ is attributes.DTYPES or type_ is attributes.STORED_DTYPES:
         return getattr(jnp, value)
     if type_ is attributes.REMAT_POLICIES:

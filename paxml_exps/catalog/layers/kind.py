@@ -43,6 +43,7 @@ class Rung:
 
     share: float
     head_width: int
+    depth: int = 1
 
     def scaled(self, width: int) -> int:
         """A width that shrinks with the model's, and stays about as round as it was."""

@@ -20,6 +20,8 @@ class Type:
     choices: tuple[str, ...] = ()
     is_text: bool = False
     limit: float = 1e38  # on the size of a number, and of each in a list; float32 holds it
+    # For a value that holds users' classes: a copy of it, with a function applied to each of them.
+    with_classes: Callable[[object, Callable[[object], object]], object] | None = None
 
     def up_to(self, limit: float) -> "Type":
         return dataclasses.replace(self, limit=limit)

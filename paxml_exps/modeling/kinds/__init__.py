@@ -12,8 +12,8 @@ A kind's MODULE has whichever of these functions it needs. `kind` is an instance
                                       what a user's code has built.
     read_back(parts)                  This gives those attributes of a real config that no row's
                                       field shows. A kind that is PER_LAYER needs none.
-    measure(task_p, variables, kind)  If it is chosen, and the class has code of its own, this gives
-                                      JSON that the kind gets as `measured`.
+    measure(task_p, variables, kind)  If the class has code of its own, this gives JSON that the
+                                      kind gets as `measured`, or None.
 """
 
 import importlib

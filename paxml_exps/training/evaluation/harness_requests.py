@@ -11,7 +11,7 @@ from paxml.train_states import TrainState
 from paxml_exps.data import scored_rows
 from paxml_exps.errors import InputError
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.training.evaluation import batches
+from paxml_exps.training.evaluation import batches, own_layers
 from paxml_exps.training.evaluation.codec import Codec
 from paxml_exps.training.evaluation.generation import Encoded, Generator
 from paxml_exps.training.evaluation.likelihood import TokenScorer
@@ -83,7 +83,7 @@ class HarnessAnswers:
     ) -> None:
         self._generator, self._partitioner, self._state = generator, partitioner, state
         self._scorer = TokenScorer(experiment, partitioner, PURPOSE)
-        self._may_pack = experiment.task().model.lm_tpl.packed_input
+        self._may_pack = own_layers.may_pack(experiment.task().model)
         self.shortened = 0  # requests that lost the start of their context
 
     def _scores(self, texts: Sequence[scored_rows.Text]) -> tuple[np.ndarray, np.ndarray]:

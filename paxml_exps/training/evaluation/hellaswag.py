@@ -11,7 +11,7 @@ from paxml_exps.data import hellaswag_file, hellaswag_rows, input_tokenizer
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.errors import InputError
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.training.evaluation import batches, likelihood
+from paxml_exps.training.evaluation import batches, likelihood, own_layers
 from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.tracking.recorder import DivergedError
 from paxml_exps.training.tracking.trackers import HellaSwag
@@ -40,7 +40,7 @@ def prepare_rows(
     items = hellaswag_file.read_items(file)[:most_items]
     length = batches.context_length(experiment)
     rows = hellaswag_rows.lay_out(
-        items, encode, max_length=length, may_pack=model_p.lm_tpl.packed_input
+        items, encode, max_length=length, may_pack=own_layers.may_pack(model_p)
     )
     batches.require_same_on_hosts([rows.labels, rows.answers], "another HellaSwag file")
     if rows.shortened:

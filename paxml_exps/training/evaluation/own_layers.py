@@ -1,4 +1,4 @@
-"""The layers of a model's config that the user wrote, and whether they can decode step by step."""
+"""The layers of a model's config that the user wrote, and what evaluation may assume of them."""
 
 import inspect
 
@@ -20,9 +20,16 @@ def own_classes(layer: type) -> list[type]:
 
 def layers_in(model_p: pax_fiddle.Config) -> list[type]:
     values = (value for value, _ in daglish.iterate(model_p))
-    found = (fdl.get_callable(v) if isinstance(v, fdl.Buildable) else type(v) for v in values)
-    classes = (cls for cls in found if isinstance(cls, type) and issubclass(cls, nn.Module))
+    found = (fdl.get_callable(v) if isinstance(v, fdl.Buildable) else v for v in values)
+    types = (each if isinstance(each, type) else type(each) for each in found)
+    classes = (cls for cls in types if issubclass(cls, nn.Module))
     return [cls for cls in dict.fromkeys(classes) if own_classes(cls)]
+
+
+def may_pack(model_p: pax_fiddle.Config) -> bool:
+    """Whether texts that are scored may share a row. A user's layer may know nothing of that."""
+    are_tokenwise = all(issubclass(cls, layers.BaseActivation) for cls in layers_in(model_p))
+    return model_p.lm_tpl.packed_input and are_tokenwise
 
 
 def _lacks_step(layer: type) -> bool:

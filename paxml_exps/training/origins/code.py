@@ -9,6 +9,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import numbers
 import os
 import re
@@ -186,7 +187,8 @@ def of(experiment: Experiment, spec: Spec, *, only_task: bool = False) -> dict[s
     """
     if not spec.has_own_code:
         return makeup.without_own_code()
-    modules = (cls.__module__ for cls in type(experiment).__mro__)
+    modules = [cls.__module__ for cls in type(experiment).__mro__]
+    modules += itertools.chain(*spec.own_classes.values())
     packages = {name.partition(".")[0] for name in modules if not source.is_library(name)}
     reader = _Reader(definitions := Definitions(packages, _is_experiment))
 
