@@ -22,6 +22,7 @@ _NAMES = (
     "biased_experts.BiasedExperts",
     "dense_layers.DenseLayers",
     "rotary.UnturnedLayers",
+    "own_layers.OwnLayers",
 )
 # These change the weights of whatever the others have made, and leave the layers' configs alone.
 _TRANSFORMATIONS = ("lora.Lora", "frozen.Frozen")
