@@ -18,6 +18,7 @@ _NAMES = (
     "projections.UnbiasedOutput",
     "projections.WholeQkNorm",
     "rotary.PartialRotary",
+    "latent_attention.LatentAttention",
     "experts.Experts",
     "biased_experts.BiasedExperts",
     "dense_layers.DenseLayers",
