@@ -21,6 +21,7 @@ _NAMES = (
     "latent_attention.LatentAttention",
     "experts.Experts",
     "biased_experts.BiasedExperts",
+    "shared_experts.SharedExperts",
     "dense_layers.DenseLayers",
     "rotary.UnturnedLayers",
     "own_layers.OwnLayers",
