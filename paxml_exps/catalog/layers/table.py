@@ -22,6 +22,7 @@ _NAMES = (
     "experts.Experts",
     "biased_experts.BiasedExperts",
     "shared_experts.SharedExperts",
+    "sigmoid_router.SigmoidRouter",
     "dense_layers.DenseLayers",
     "rotary.UnturnedLayers",
     "own_layers.OwnLayers",
