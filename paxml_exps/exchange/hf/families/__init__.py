@@ -1,6 +1,7 @@
 """Transformers' families of models, by their model_type."""
 
 from paxml_exps.exchange.hf.families import (
+    deepseek,
     gemma,
     gpt2,
     gpt_oss,
@@ -31,6 +32,7 @@ _IN_ORDER: tuple[type[Family], ...] = (
     olmo3.Olmo3,
     smollm3.SmolLm3,
     phi3.Phi3,
+    deepseek.DeepseekV3,
 )
 FAMILIES = {family.model_type: family() for family in _IN_ORDER}
 
