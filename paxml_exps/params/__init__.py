@@ -2,7 +2,9 @@
 
 import importlib
 
-MODULES = tuple(f"{__name__}.{name}" for name in ("lm_cloud", "c4", "tuned", "smol", "today"))
+MODULES = tuple(
+    f"{__name__}.{name}" for name in ("lm_cloud", "c4", "tuned", "smol", "today", "deepseek")
+)
 
 
 def register_all() -> None:

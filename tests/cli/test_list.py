@@ -7,7 +7,7 @@ pytestmark = pytest.mark.short
 def test_the_table_has_a_row_for_each_experiment():
     status, said = invoke("list")
     rows = {line.split()[0]: line.split()[1:] for line in said.splitlines()}
-    assert (status, len(rows)) == (0, 1 + 56)
+    assert (status, len(rows)) == (0, 1 + 58)
     assert rows["LmCloudSpmd2B"] == ["2.14B", "4", "32", "1,024", "1x4x1"]
     assert rows["LmCloudTransformerAdam"][-1] == "pmap"
 

@@ -15,6 +15,8 @@ PARAMS = {
     "SmolLM3_3B": 3_075_098_624,
     "Mixtral8x7B": 46_702_792_704,
     "Qwen3Moe30B": 30_532_122_624,
+    "DeepSeekV3": 671_026_404_352,
+    "Moonlight16B": 15_960_108_544,
     "GptOss20B": 20_914_757_184,
 }
 LONG = ("Llama31_8B", "--set=MAX_SEQ_LEN=131072", "--set=PERCORE_BATCH_SIZE=0.0625")

@@ -12,7 +12,7 @@ from praxis import base_hyperparams
 
 from paxml_exps.data import scored_rows
 from paxml_exps.modeling import sampler
-from paxml_exps.params import c4, lm_cloud, smol, today
+from paxml_exps.params import c4, deepseek, lm_cloud, smol, today
 from paxml_exps.recipes.architectures import Pipelined
 from paxml_exps.training import trainer
 from paxml_exps.training.evaluation import batches, likelihood, own_layers, scoring
@@ -27,6 +27,8 @@ LLAMA = {"NUM_HEADS": 4, "NUM_KV_HEADS": 2, "DIMS_PER_HEAD": 8, "ICI_MESH_SHAPE"
 WINDOW = {"SLIDING_WINDOW": 5, "WINDOW_PATTERN": "LG"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 EXPERTS = {**LLAMA, "NUM_EXPERTS": 4, "EXPERTS_PER_TOKEN": 2, "MIN_SHARDED_MB": 0}
+LATENT = {"NUM_KV_HEADS": None, "KV_RANK": 8, "QUERY_RANK": 12, "ROTARY_DIMS": 4, "VALUE_DIMS": 6}
+LATENT |= {"DENSE_LAYERS": 0, "ROUTER_GROUPS": 2, "GROUPS_PER_TOKEN": 1, "ATTEN_LOGIT_CAP": 2.0}
 ON_FOUR = {"PERCORE_BATCH_SIZE": 1, "PERCORE_EVAL_BATCH_SIZE": 1}
 STAGES = {**ON_FOUR, "NUM_STAGES": 2, "ICI_MESH_SHAPE": [2, 1, 1, 2], "MICROBATCH_SIZE": 2}
 
@@ -40,7 +42,7 @@ class SmolInStages(Pipelined, smol.SmolTiny):
 
 
 def kind(name, cls, settings, *, is_quick=False):
-    is_new = cls.__module__ == today.__name__
+    is_new = issubclass(cls, today.Pretraining)
     marks = [pytest.mark.skipif(is_new and not hasattr(jax, "shard_map"), reason="Python 3.10")]
     return pytest.param(
         cls, settings, id=name, marks=marks + [pytest.mark.families] * (not is_quick)
@@ -76,6 +78,11 @@ KINDS = [
         smol.SmolTiny,
         {"NUM_LAYERS": 1, "NUM_KV_HEADS": None, "ATTENTION_SINKS": True, "ATTEN_LOGIT_CAP": 2.0}
         | {"RELATIVE_BIAS": True, "USE_ROTARY_POSITION_EMB": False},
+    ),
+    kind(
+        "latent attention with windows and a cap, shared experts and a sigmoid router, on a mesh",
+        deepseek.DeepSeekV3,
+        {**EXPERTS, **WINDOW, **ON_FOUR, **LATENT, "ICI_MESH_SHAPE": {"data": 2, "mdl": 2}},
     ),
     kind(
         "expert and sequence axes",
