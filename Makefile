@@ -63,7 +63,7 @@ test-megatron: install
 test-hf: install
 	test -x $(VENV)/transformers/bin/pip || $(BIN)/python -m venv $(VENV)/transformers
 	$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check \
-		torch==2.13.0 transformers==5.27.1
+		torch==2.13.0 transformers==5.27.1 peft==0.22.0 trl==1.21.0
 	for release in 4.51.3 4.57.6; do \
 		test -d $(VENV)/transformers/older/$$release/transformers || \
 		$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts \

@@ -76,8 +76,11 @@ def export_hf(
     out: str,
     dtype: str = export_options.DTYPE,
     max_shard_size: int | str = export_options.SHARD_SIZE,
+    *,
+    adapter: bool = False,
 ) -> Exported:
-    new_folder.free_place(out)  # these three before the slow import
+    new_folder.free_place(out)  # these four before the slow import
+    export_options.require_adapters(run.entry.spec, adapter)
     export_options.require_dtype(dtype)
     shard_bytes = export_options.shard_bytes(max_shard_size)
     with prepared(run.entry, run.job_dir) as warnings:
@@ -87,6 +90,7 @@ def export_hf(
             *(run.without_data.load(), run.step, run.checkpoint, run.tokenizer_digest, out),
             dtype=dtype,
             max_shard_size=shard_bytes,
+            adapter=adapter,
         )
     return Exported(**about, notes=tuple(warnings))
 

@@ -38,8 +38,9 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: str 
         output.print_json(about)
         return
     folder, tokenizer = shlex.quote(out), f"{out.rstrip('/')}/{about['tokenizer']}"
+    what = f"{model} with {about['adapter']}" if "adapter" in about else model
     print(
-        f"Imported {model} ({about['model_type']}, {about['params']:,} parameters) into {out}.\n"
+        f"Imported {what} ({about['model_type']}, {about['params']:,} parameters) into {out}.\n"
         f"  To score it:    paxml-exps eval {folder} --hellaswag\n"
         f"  To train on it: {prepare_command('PATH', tokenizer)}\n"
         f"                  {imported.how_to_train(folder)}"
@@ -49,11 +50,12 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: str 
 @command.command("export")
 @options.choice_of_run
 @_out
+@click.option("--adapter", is_flag=True, help="Write LoRA's adapters for PEFT, unmerged.")
 @click.option(
     "--dtype",
     type=click.Choice(export_options.DTYPES),
     default=export_options.DTYPE,
-    help="Of the tensors. By default that of the imported model, or else float32.",
+    help="Of the tensors. By default float32, or without LoRA that of the imported model.",
 )
 @click.option(
     "--max-shard-size",
@@ -63,15 +65,20 @@ def import_(model: str, out: str, unrolled: bool, as_json: bool, **choices: str 
 )
 @options.as_json
 def export(
-    out: str, dtype: str, max_shard_size: str, as_json: bool, find: Callable[[], StoredRun]
+    out: str,
+    adapter: bool,
+    dtype: str,
+    max_shard_size: str,
+    as_json: bool,
+    find: Callable[[], StoredRun],
 ) -> None:
     """Write a checkpoint as the safetensors, config and tokenizer that transformers loads."""
     new_folder.free_place(out)
     run = find()
     with Display(quiet=as_json):
-        done = stored.export_hf(run, out, dtype, max_shard_size)
+        done = stored.export_hf(run, out, dtype, max_shard_size, adapter=adapter)
     if as_json:
         output.print_json(done.to_json())
     else:
         what = f"{done.model_type}, {done.params:,} parameters"
-        print(f"Exported step {done.step:,} ({what}) to {out}.")
+        print(f"Exported {'the adapter of ' * adapter}step {done.step:,} ({what}) to {out}.")

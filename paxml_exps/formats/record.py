@@ -127,6 +127,9 @@ class Import(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str | None = None  # of its tensors
     positions: int | None = None  # the longest sequence that its config allows
     tokenizer: str  # the name of that file in the job folder
+    part_of: str | None = None  # the model_type of the model, if only its text part was imported
+    adapter: str | None = None  # as the user named it
+    replaced: tuple[str, ...] = ()  # the model's weights that the adapter has changed
 
 
 class RunRecord(Makeup, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 import re
 
+from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 
 DTYPE, SHARD_SIZE = "auto", "5GB"  # the defaults. "auto" is an imported model's, or else float32
@@ -12,6 +13,13 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?)B)?")
 def require_dtype(dtype: str) -> None:
     if dtype not in DTYPES:
         raise InputError(f"The dtype of an export is one of {', '.join(DTYPES)}, not {dtype!r}.")
+
+
+def require_adapters(spec: Spec, adapter: bool) -> None:
+    if adapter and not spec.attributes.get("LORA_RANK"):
+        raise InputError(
+            "The run has no LORA_RANK, and so no adapter. Export it without --adapter."
+        )
 
 
 def shard_bytes(size: int | str) -> int:

@@ -14,6 +14,8 @@ from praxis import base_hyperparams, base_layer, py_utils
 
 from paxml_exps import storage
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.layers.kinds.lora import Lora, is_adapter
+from paxml_exps.catalog.spec import Spec
 from paxml_exps.data import input_tokenizer, seqio_tasks
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf import (
@@ -28,10 +30,15 @@ from paxml_exps.exchange.hf import (
     tensor_files,
     tokenizer_files,
 )
+from paxml_exps.exchange.hf.adapters import merging, origin, writing
 from paxml_exps.exchange.hf.decoder import Decoder
+from paxml_exps.exchange.hf.families import FAMILIES
+from paxml_exps.exchange.hf.mapping.pieces import loaded_pieces
+from paxml_exps.exchange.hf.model_files import read_json
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder, kept_tokenizer
 from paxml_exps.formats.record import RunRecord
+from paxml_exps.recipes.variants import variant
 from paxml_exps.training import environment
 from paxml_exps.training.checkpoints import fit
 from paxml_exps.training.checkpoints.arrays import UnreadableError
@@ -86,6 +93,8 @@ def _decoder(experiment: Experiment, record: RunRecord | None) -> Decoder:
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     before = export_facts.initial_positions(record, experiment.spec().attributes)
     positions = max(provider.get_input_specs().ids.shape[1], before or 0)
+    if experiment.spec().attributes.get("LORA_RANK"):
+        experiment = variant(type(experiment), merging.WITHOUT_LORA)()
     decoder = pax_config.decoder_of(experiment, positions)
     if before is None and decoder.is_llama:  # GPT-2's is the size of a weight
         _log.warning(
@@ -136,6 +145,19 @@ def _dtype(source: kept_tokenizer.ImportedModel | None, is_rounded: bool) -> str
     return dtype
 
 
+def _dtype_with_adapters(dtype: str, is_merged: bool) -> str:
+    """An adapter's update is often below the last bit that a weight has in 16 bits."""
+    if dtype == export_options.DTYPE:
+        return "float32"
+    if dtype != "float32" and is_merged:
+        _log.warning(
+            "Rounding the merged weights to %s can lose much of the adapters' update. Without "
+            "--dtype, or with --adapter, all of it is kept.",
+            dtype,
+        )
+    return dtype
+
+
 def _kind(decoder: Decoder, preferred: str | None, weights: Mapping[str, np.ndarray]) -> str:
     """Keeps the imported family, unless the model has changed or has learnt what that lacks."""
     kind = hf_config.kind_for(decoder, preferred)
@@ -147,6 +169,36 @@ def _kind(decoder: Decoder, preferred: str | None, weights: Mapping[str, np.ndar
     return other
 
 
+def _write_adapter(
+    spec: Spec,
+    checkpoint: epath.Path,
+    decoder: Decoder,
+    kind: str,
+    arrays: Mapping[str, np.ndarray],
+    folder: Path,
+    dtype: str,
+) -> int:
+    """Returns how many parameters the adapter has."""
+    lora = Lora(spec.values)
+    weights = pax_arrays.Apart(merging.Merged(arrays, lora.scale))
+    own = arrays.outside_base() if isinstance(arrays, pax_weights.InCheckpoint) else arrays
+    base = origin.find(checkpoint, weights, (w for name in own for w in pax_arrays.held_by(name)))
+    base.require_same_model(decoder, kind, spec.attributes)
+    factors = pax_arrays.Apart({name: arrays[name] for name in arrays if is_adapter(name)})
+    model = hf_weights.FromPax(decoder, kind, weights, loaded_pieces)
+    adapter = writing.Adapter(model, FAMILIES[kind], dict(factors), base.changed)
+    adapter.write(folder, lora, dtype, *base.name())
+    return adapter.params
+
+
+def _write_special_ids(ids: Mapping[str, object], folder: Path) -> None:
+    """An adapter has no config.json to hold them."""
+    path = folder / kept_tokenizer.GENERATION
+    known = {key: value for key, value in ids.items() if value is not None}
+    settings = known | (read_json(path) if path.exists() else {})
+    path.write_text(json.dumps(settings, indent=2) + "\n")
+
+
 def export_model(
     experiment: Experiment,
     step: int,
@@ -156,19 +208,23 @@ def export_model(
     *,
     dtype: str = export_options.DTYPE,
     max_shard_size: int | str = export_options.SHARD_SIZE,
+    adapter: bool = False,
 ) -> dict[str, Any]:
     """`tokenizer` is the digest of the run's own. Call `trainer.prepare()` first."""
     export_options.require_dtype(dtype)
     shard_bytes = export_options.shard_bytes(max_shard_size)
     place, spec = new_folder.free_place(out), experiment.spec()
     checks.require_no_errors(checks.check_structure(spec))
+    export_options.require_adapters(spec, adapter)
     environment.allow_credentials_for(*spec.attributes.values())
     record = job_folder.read_typed(job_dir := storage.at(checkpoint.parent.parent))
     decoder, source = (
         _decoder(experiment, record),
         run_tokenizer.origin_of(record, job_dir).imported,
     )
-    if dtype == export_options.DTYPE:
+    if spec.attributes.get("LORA_RANK"):
+        dtype = _dtype_with_adapters(dtype, is_merged=not adapter)
+    elif dtype == export_options.DTYPE:
         is_precise = spec.attributes.get("FPROP_DTYPE") == "float32"
         dtype = _dtype(source, is_precise and not (record and record.imported))
     ids: dict[str, object] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
@@ -177,8 +233,12 @@ def export_model(
             experiment, job_dir, record, tokenizer, decoder.values.VOCAB_SIZE, folder
         )
         with _weights_in(experiment, step, checkpoint) as arrays:
-            weights = pax_arrays.Apart(arrays)
+            weights = pax_arrays.Apart(merging.Merged(arrays, Lora(spec.values).scale))
             kind = _kind(decoder, source.model_type if source else None, weights)
+            if adapter:
+                params = _write_adapter(spec, checkpoint, decoder, kind, arrays, folder, dtype)
+                _write_special_ids(ids, folder)
+                return {"model_type": kind, "step": step, "params": params}
             tensors = hf_weights.FromPax(decoder, kind, weights)
             for shard in tensor_files.write(
                 folder,

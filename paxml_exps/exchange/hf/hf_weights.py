@@ -5,20 +5,21 @@ Weights have the names that `Shape` gives them, after the layer's number if they
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.families import FAMILIES
+from paxml_exps.exchange.hf.mapping.family import Family
 from paxml_exps.exchange.hf.mapping.pieces import Piece, Tensor, pieces_of, weight_name
 from paxml_exps.exchange.hf.mapping.places import EMBEDDING, SOFTMAX
 
 _FINAL_SCALE = "final_ln.scale"
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
@@ -56,7 +57,7 @@ class ToPax(Mapping[str, np.ndarray]):
                 raise self._twice(first, name)
         self._pieces = _by_weight(pieces_of(decoder, family))
         if odd := sorted(self._sizes.keys() - self._pieces.keys() - lacked(decoder, kind).keys()):
-            raise InputError(f"These weights have no counterpart in {kind}: {_listed(odd)}.")
+            raise InputError(f"These weights have no counterpart in {kind}: {listed(odd)}.")
         self._take_where_saved(_by_weight(pieces_of(decoder, family, family.other_places)))
         if not decoder.values.SEPARATE_EMBEDDING:
             self._drop_head(family.places[SOFTMAX].tensor, family.places[EMBEDDING].tensor)
@@ -94,11 +95,11 @@ class ToPax(Mapping[str, np.ndarray]):
     def _require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         saved, source = self._saved, self._source
         if absent := [name for name in shapes if name not in saved]:
-            raise InputError(f"{source} lacks {_listed(absent)}. Get the whole model again.")
+            raise InputError(f"{source} lacks {listed(absent)}. Get the whole model again.")
         if extra := sorted(saved[name] for name in saved.keys() - shapes.keys()):
             raise InputError(
                 f"{source} has tensors that its config.json does not describe, and that would be "
-                f"lost: {_listed(extra)}. Save it as a plain causal language model."
+                f"lost: {listed(extra)}. Save it as a plain causal language model."
             )
         for name, shape in shapes.items():
             if (found := self._tensors[saved[name]].shape) != shape:
@@ -135,22 +136,28 @@ class FromPax:
     `shapes` lists them in the order of the weights. Raises InputError for one that has no place.
     """
 
-    def __init__(self, decoder: Decoder, kind: str, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        kind: str,
+        weights: Mapping[str, np.ndarray],
+        layout: Callable[[Decoder, Family], list[Piece]] = pieces_of,
+    ) -> None:
         self._decoder, self._family = decoder, (family := FAMILIES[kind])
         self._weight = functools.lru_cache(1)(weights.__getitem__)
         padded = decoder.changed({name: family.fixed[name] for name in family.pads})
         self._zeros = _sizes(padded).keys() - _sizes(decoder).keys()
-        self._pieces: dict[str, list[Piece]] = {}
-        for piece in (pieces := pieces_of(padded, family)):
-            self._pieces.setdefault(piece.tensor, []).append(piece)
+        self.pieces: dict[str, list[Piece]] = {}
+        for piece in (pieces := layout(padded, family)):
+            self.pieces.setdefault(piece.tensor, []).append(piece)
         places = {name: place for place, name in enumerate(weights)}
         used = ({piece.weight for piece in pieces} - self._zeros) | lacked(decoder, kind).keys()
         if odd := sorted(used ^ places.keys()):
-            raise InputError(f"These weights have no counterpart in {kind}: {_listed(odd)}.")
+            raise InputError(f"These weights have no counterpart in {kind}: {listed(odd)}.")
         order = sorted(
-            self._pieces, key=lambda name: min(places.get(p.weight, 0) for p in self._pieces[name])
+            self.pieces, key=lambda name: min(places.get(p.weight, 0) for p in self.pieces[name])
         )
-        self.shapes = {name: self._pieces[name][0].tensor_shape for name in order}
+        self.shapes = {name: self.pieces[name][0].tensor_shape for name in order}
         self.buffers = {piece.tensor for piece in pieces if piece.place.is_buffer}
         self.params = sum(math.prod(s) for n, s in self.shapes.items() if n not in self.buffers)
 
@@ -159,7 +166,7 @@ class FromPax:
         a, tensor = self._decoder.values, np.zeros(self.shapes[name], np.float32)
         power = bool(a.SCALE_EMBEDDING) - bool(self._family.fixed.get("SCALE_EMBEDDING"))
         factor, is_tied = a.MODEL_DIMS ** (power / 2), not a.SEPARATE_EMBEDDING
-        for piece in self._pieces[name]:
+        for piece in self.pieces[name]:
             if piece.weight in self._zeros:
                 continue
             weight = self._weight(piece.weight)

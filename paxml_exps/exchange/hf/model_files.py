@@ -100,6 +100,10 @@ class ModelFiles:
 
     def config(self) -> dict[str, object]:
         if (path := self.find(CONFIG)) is None:
+            if self._folder and (self._folder / "adapter_config.json").stat():
+                raise InputError(
+                    f"{self.name} is an adapter. Name its model, and pass it as --adapter."
+                )
             is_local = self._folder and not self._folder.is_remote
             patterns = (f"*/{CONFIG}", f"snapshots/*/{CONFIG}") if is_local else ()
             inside = [p for each in patterns for p in sorted(Path(str(self._folder)).glob(each))]

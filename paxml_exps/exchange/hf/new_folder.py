@@ -14,7 +14,7 @@ from paxml_exps import storage
 from paxml_exps.errors import InputError
 
 _UPLOADING = ".uploading.json"  # the files' names or patterns, until all of them are there
-_READ_FIRST = ("run.json", "config.json")  # and so uploaded last
+_READ_FIRST = ("run.json", "config.json", "adapter_config.json")  # and so uploaded last
 
 
 def _left_over(place: storage.Location) -> set[str]:

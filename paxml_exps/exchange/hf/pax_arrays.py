@@ -11,9 +11,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from praxis import base_layer
 
+from paxml_exps.catalog.layers.kinds import lora
+
 COLLECTIONS = (base_layer.PARAMS, base_layer.NON_TRAINABLE)
 _PROJECTIONS = ("query", "key", "value")
-_COMBINED = re.compile(r"(.*\.)combined_qkv\.(w|b|(query|key)_norm\..*)")
+_COMBINED = re.compile(
+    rf"(.*\.)combined_qkv\.(w|w{lora.ROWS}|w{lora.COLUMNS}|b|(query|key)_norm\..*)"
+)
 
 
 def _merged(trees: list[Mapping[str, object]]) -> dict[str, object]:

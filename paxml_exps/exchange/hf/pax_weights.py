@@ -57,6 +57,12 @@ class InCheckpoint(Mapping[str, np.ndarray]):
             for name in names
         }
 
+    def outside_base(self) -> list[str]:
+        """Returns the weights that the checkpoint holds itself, and does not leave to a base."""
+        note = self._stored.note
+        left = note.base.arrays if note and note.base else {}
+        return [name for name, (array, _, _) in self._homes.items() if array not in left]
+
     def __getitem__(self, name: str) -> np.ndarray:
         array, weight_p, names = self._homes[name]
         if not weight_p.repeat_prefix:

@@ -164,3 +164,10 @@ def pieces_of(
         for (tensor, experts), parts in tensors.items()
         for piece in _in_tensor(tensor, parts, experts)
     ]
+
+
+def loaded_pieces(decoder: Decoder, family: Family) -> list[Piece]:
+    """Returns the pieces as transformers 5 holds them in memory, whichever way they were saved."""
+    others = pieces_of(decoder, family, family.other_places)
+    moved = {piece.weight for piece in others}
+    return [piece for piece in pieces_of(decoder, family) if piece.weight not in moved] + others
