@@ -105,6 +105,8 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
             found += paths.path_findings(checked)
             found += fitting.initial_weights_findings(entry, checked)
             found += fitting.frozen_weights_findings(checked.spec)
+        for said in entry.consequences() if entry.tuned else ():
+            notes.note(said)
         if note := overruled.summary(checked.spec):
             notes.note(note)
         for supply in checked.supplies if checked.spec.is_mixture else ():

@@ -73,9 +73,9 @@ class FoundExperiment(FlatFigures):
         settings = dict(spec.settings)
         for name in spec.overrides:
             if name in entry.imported and entry.imported[name] == entry.overrides[name]:
-                settings[name] = Setting(
-                    settings[name].value, "config.json" if entry.config else "hf import"
-                )
+                origin = "config.json" if entry.config else "hf import"
+                origin = "fine-tuning" if name in entry.tuned else origin
+                settings[name] = Setting(settings[name].value, origin)
         for name, value in from_environment(spec).items():
             settings[name] = Setting(value, f"${VARIABLES[name]}")
         return dataclasses.replace(spec, settings=settings)

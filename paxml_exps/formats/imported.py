@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from paxml_exps.formats.record import RunRecord
 
 KEY = "imported"  # in run.json
+LONGEST_SEQUENCE = 2048  # the MAX_SEQ_LEN of an import whose model takes more
 
 
 def read(folder: str) -> "RunRecord | None":

@@ -9,7 +9,7 @@ from paxml_exps.catalog.overrides import Path
 from paxml_exps.errors import ExpsError
 from paxml_exps.formats.record import Makeup
 from paxml_exps.lookup.entries import Entry
-from paxml_exps.lookup.stored_run import with_parents_data
+from paxml_exps.lookup.stored_run import record_of_begun, with_parents_data
 from paxml_exps.provenance import makeup
 from paxml_exps.training import environment
 
@@ -31,11 +31,13 @@ def with_defaults_of(earlier: Makeup | None, entry: Entry) -> Entry:
 
 
 def continuing(entry: Entry, job_dir: Path | None, *, fresh: bool = False) -> Entry:
-    """A branch gets its parent's data, and a run of an earlier release keeps its defaults."""
+    """A branch gets its parent's data. A run keeps the defaults that it began with."""
     entry, earlier = with_parents_data(entry, job_dir, fresh=fresh), None
     get = entry.spec.attributes.get
     folder = None if fresh else os.fspath(job_dir or get("JOB_DIR") or "")
     environment.keep_off_metadata_server(folder, get("BRANCH_FROM"))
     with contextlib.suppress(ExpsError), storage.briefly():  # the run's conditions report it
         earlier = makeup.to_go_on_from(folder, get("BRANCH_FROM"))
+    if entry.tuned and earlier and (get("BRANCH_FROM") or record_of_begun(folder)):
+        entry = entry.with_values({}, kept=earlier.attributes)
     return with_defaults_of(earlier, entry)

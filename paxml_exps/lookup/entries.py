@@ -18,7 +18,7 @@ from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import warning
 from paxml_exps.errors import InputError
 from paxml_exps.formats import imported
-from paxml_exps.lookup import memo
+from paxml_exps.lookup import fine_tuning, memo
 
 if TYPE_CHECKING:
     from paxml_exps.training.experiment import Experiment
@@ -85,6 +85,7 @@ class Entry:
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     imported: Mapping[str, object] = dataclasses.field(default_factory=dict)  # from `hf import`
     config: str | None = None  # the config.json that it stands for, which gave `imported`
+    tuning: fine_tuning.Tuning | None = None  # of an import. Its choices are among `imported`
 
     @property
     def name(self) -> str:
@@ -99,7 +100,41 @@ class Entry:
         parsed = overrides.parse(assignments, self.base)
         for stale in overrides.left_behind(self.base, parsed):
             notes.note(stale)
-        return dataclasses.replace(self, overrides={**self.overrides, **parsed})
+        return self.with_values(parsed)
+
+    def with_values(
+        self, values: Mapping[str, object], kept: Mapping[str, object] | None = None
+    ) -> "Entry":
+        """Applies overrides, and fits an import's defaults for fine-tuning to them.
+
+        `kept` has the attributes of a run that resumes, which stand in for those defaults.
+        """
+        if not (before := self.tuning):
+            return dataclasses.replace(self, overrides={**self.overrides, **values})
+
+        def plain(given: Mapping[str, object]) -> dict[str, object]:
+            own = {name: value for name, value in given.items() if name not in before.chosen}
+            return {**before.of_import, **own}
+
+        overrides, stated = {**plain(self.overrides), **values}, before.stated.union(values)
+        chosen = fine_tuning.defaults(
+            self.base.overridden(overrides), stated, before.positions, kept or {}
+        )
+        # A value that a caller has put in place of a default stays, as a sweep's pause must.
+        replaced = {
+            n: self.overrides[n] for n, v in before.chosen.items() if self.overrides[n] != v
+        }
+        return dataclasses.replace(
+            self,
+            overrides={**overrides, **chosen, **replaced, **values},
+            imported=plain(self.imported) | chosen,
+            tuning=dataclasses.replace(before, stated=stated, chosen=chosen),
+        )
+
+    @property
+    def tuned(self) -> Mapping[str, object]:
+        """Returns the defaults for fine-tuning that are in effect."""
+        return self.tuning.chosen if self.tuning else {}
 
     def with_options(
         self,
@@ -113,6 +148,8 @@ class Entry:
 
     def consequences(self) -> list[str]:
         """Says how the user's overrides move the batch, the rate and the warm-up."""
+        if self.tuning and self.tuned:
+            return [self.tuning.summary()]
         if self.overrides == self.imported:
             return []
         named = dataclasses.replace(self, overrides=self.imported)
@@ -250,7 +287,8 @@ class Catalog:
             entry = self.find(record.experiment)
             now, wanted = entry.base.attributes, imported.attributes(record, name)
             changes = {key: value for key, value in wanted.items() if now.get(key, value) != value}
-            entry = dataclasses.replace(entry, overrides=changes, imported=changes)
+            tuning = record.imported and fine_tuning.Tuning(changes, record.imported.positions)
+            entry = dataclasses.replace(entry, overrides=changes, imported=changes, tuning=tuning)
             return entry.with_assignments(assignments or ())
         known = {**self.built_in, **self.users}
         module = name.rpartition(".")[0]

@@ -13,6 +13,7 @@ from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.formats import imported, manifest
+from paxml_exps.lookup import fine_tuning
 from paxml_exps.lookup.entries import Catalog, Entry
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class StoredRun:
     tokenizer_digest: str | None
     tokenizer: str | None = None  # the job folder's own file, or one that the user gave
     pinned: "Pinned | None" = None  # which keeps the run from pruning the checkpoint meanwhile
+    context: int | None = None  # of the first weights, where the run's own rows were shorter
 
     @property
     def job_dir(self) -> str:
@@ -51,6 +53,12 @@ class StoredRun:
         if self.tokenizer_digest and any(each.sha256 != self.tokenizer_digest for each in stored):
             changes |= dict.fromkeys(_OF_DATA)
         return dataclasses.replace(self.entry, overrides={**self.entry.overrides, **changes})
+
+    @property
+    def for_chats(self) -> Entry:
+        """Returns `without_data`, with room for longer conversations than the run trained on."""
+        entry, longer = self.without_data, {"MAX_SEQ_LEN": self.context} if self.context else {}
+        return dataclasses.replace(entry, overrides={**entry.overrides, **longer})
 
     def digest_in_data(self) -> str | None:
         """Returns the digest of the run's tokenizer, in the form that the token store has."""
@@ -186,6 +194,14 @@ def _entry(
         raise InputError(f"{problem}\nRun this from {place}, or pass --module.") from None
 
 
+def _longer_context(record: "RunRecord | None") -> int | None:
+    """Returns the context that an import of the run's first weights has, if that is longer."""
+    if not (record and record.initial_positions):
+        return None
+    context = min(record.initial_positions, imported.LONGEST_SEQUENCE)
+    return context if context > (record.input.seq_len or context) else None
+
+
 def find_run(
     folder: str,
     step: int | None,
@@ -233,7 +249,12 @@ def find_run(
     if name and taken:
         listed = ", ".join(f"{key}={value}" for key, value in taken.items())
         notes.note(f"These come from run.json, not from {entry.base.name}: {listed}.")
-    return StoredRun(entry, step, checkpoint, digest, own, pinned)
+    if record and record.imported:
+        chosen = fine_tuning.defaults(entry.spec, given, record.imported.positions, {})
+        scoring = {name: chosen[name] for name in fine_tuning.OF_SCORING if name in chosen}
+        entry = dataclasses.replace(entry, overrides={**entry.overrides, **scoring})
+    context = None if "MAX_SEQ_LEN" in given else _longer_context(record)
+    return StoredRun(entry, step, checkpoint, digest, own, pinned, context)
 
 
 def entry_as_run(record: "RunRecord", modules: Sequence[str]) -> Entry:
@@ -246,7 +267,7 @@ def entry_as_run(record: "RunRecord", modules: Sequence[str]) -> Entry:
     return dataclasses.replace(entry, overrides=_from_record(entry.base, attributes, False))
 
 
-def _record_of_begun(job_dir: Path | None) -> "RunRecord | None":
+def record_of_begun(job_dir: Path | None) -> "RunRecord | None":
     """Returns None unless the folder is within reach, and has a checkpoint to go on from."""
     from paxml_exps.formats import job_folder
     from paxml_exps.formats.checkpoint_files import CheckpointFiles
@@ -274,7 +295,7 @@ def _of_parent(parent: str, job_dir: Path | None) -> tuple[dict[str, Any], str |
     from paxml_exps.formats import job_folder
     from paxml_exps.formats.checkpoint_files import find_checkpoint
 
-    if job_dir and (record := _record_of_begun(job_dir)):
+    if job_dir and (record := record_of_begun(job_dir)):
         folder, step = os.fspath(job_dir), record.step
     else:
         try:

@@ -31,7 +31,7 @@ class Candidate:
 
     @classmethod
     def of(cls, shared: Entry, point: Point, sources: Sources) -> "Candidate":
-        entry = sources.fixed(dataclasses.replace(shared, overrides={**shared.overrides, **point}))
+        entry = sources.fixed(shared.with_values(point))
         return cls(point, entry, entry.examine())
 
     def until(self, step: int | None) -> Entry:

@@ -86,7 +86,12 @@ def launch_entry(
     """Launches an experiment that was already found, as the command would by its name."""
     if not isinstance(launcher, Launcher):
         raise InputError(f"Launch with px.Tpu, px.Gke, px.Slurm or px.Local, not {launcher!r}.")
-    own = {k: v for k, v in entry.overrides.items() if entry.imported.get(k, ...) != v}
+    stated = entry.tuning.stated if entry.tuning else ()
+    own = {
+        name: value
+        for name, value in entry.overrides.items()
+        if name in stated or entry.imported.get(name, ...) != value
+    }
     request = Request.for_entry(dataclasses.replace(entry, overrides=own), job_dir, dry_run=dry_run)
     request = dataclasses.replace(request, modules=(*modules, *request.modules))
     as_named = dataclasses.replace(entry, overrides=entry.imported)

@@ -305,9 +305,10 @@ def prepare(
     environment = dict(os.environ)
     catalog = Catalog(request.modules)
     entry = entry or catalog.find(request.name)
-    assignments = [f"{name}={value!r}" for name, value in entry.overrides.items()]  # if imported
-    assignments += _assignments(request, entry.base)
-    asked = entry.with_assignments(assignments)
+    given = _assignments(request, entry.base)
+    asked = entry.with_assignments(given)
+    of_import = {name: value for name, value in entry.overrides.items() if name not in asked.tuned}
+    assignments = [*(f"{name}={value!r}" for name, value in of_import.items()), *given]
     _refuse_secrets(asked.overrides)
     job_dir = request.job_dir
     if has_default_folder := runs_here and job_dir is asked.spec.attributes.get("JOB_DIR") is None:
@@ -315,7 +316,7 @@ def prepare(
         notes.note(f"The job folder is {job_dir}. --job-dir names another.")
     entry = continuing(asked, job_dir, fresh=fresh)
     taken_over = {k: v for k, v in entry.overrides.items() if asked.overrides.get(k, ...) != v}
-    assignments += as_sets(taken_over)
+    assignments += as_sets({**entry.tuned, **taken_over})
     spec = entry.spec
     job_dir = job_folder_for(entry, job_dir)
     examined = entry.examine()

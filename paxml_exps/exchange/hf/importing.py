@@ -37,7 +37,6 @@ from paxml_exps.training.checkpoints.piecewise import SaveInParts
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import RunState
 
-_LONGEST_SEQUENCE = 2048
 # The tiny experiments start from random weights. Their rate would undo what a model has learnt.
 _TO_TRAIN_ON = {
     "LEARNING_RATE": 5e-5,
@@ -66,7 +65,7 @@ def _experiment(
         **decoder.attributes,
         **_TO_TRAIN_ON,
         **(_FOR_LLAMA if decoder.is_llama else {}),
-        "MAX_SEQ_LEN": min(decoder.positions, _LONGEST_SEQUENCE),
+        "MAX_SEQ_LEN": min(decoder.positions, imported.LONGEST_SEQUENCE),
         "USE_REPEATED_LAYER": is_scanned,
         "TOKENIZER": str(tokenizer),
         "DATA": None,
