@@ -11,7 +11,9 @@ import jax
 from etils import epath
 from praxis import optimizers, pax_fiddle, schedules
 
-from paxml_exps.catalog import miniature
+from paxml_exps.catalog import figures, miniature
+from paxml_exps.catalog.corpora import chats, supply
+from paxml_exps.catalog.spec import Spec
 from paxml_exps.data.c4_input import C4Input
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import ExpsError, LeakError
@@ -22,12 +24,13 @@ from paxml_exps.training.experiment import Experiment
 from paxml_exps.training.tracking.trackers import Summary, Tracker, Validation
 
 _VALIDATION_WINDOWS = 256
+_MOST_EPOCHS = 2  # up to which the validation loss is expected to fall
 _LEAST_FALL = 0.01  # weight decay alone moves a loss by less
 
 
 @dataclasses.dataclass(frozen=True)
 class SmokeResult:
-    measure: str  # "validation loss", or "training loss" where there is no validation
+    measure: str  # "validation loss", or "training loss" without validation or on a few chats
     first_loss: float
     last_loss: float
     devices: int
@@ -93,8 +96,17 @@ def _train(load: Callable[..., Experiment], job_dir: str, steps: int) -> _Result
     return results
 
 
-def _fall(results: _Results, verdict: leaks.Verdict) -> SmokeResult:
-    if results.scores:
+def _repeats_its_chats(spec: Spec) -> bool:
+    """Tells whether the miniature could learn a store of chats by heart."""
+    if not chats.stores_of(spec):
+        return False
+    short = dataclasses.replace(figures.derive(spec), steps=miniature.STEPS)
+    return any(each.epochs > _MOST_EPOCHS for each in supply.supplies(spec, short))
+
+
+def _fall(results: _Results, verdict: leaks.Verdict, *, is_by_heart: bool) -> SmokeResult:
+    """A model that learns its data by heart may get worse at other data, and still be sound."""
+    if results.scores and not is_by_heart:
         measure, first, last = "validation loss", results.scores[0], results.scores[miniature.STEPS]
     else:
         losses = list(results.losses.values())
@@ -120,13 +132,15 @@ def smoke(load: Callable[..., Experiment], job_dir: str) -> SmokeResult:
     trained = _train(load, job_dir, steps)
     if len(trained.losses) < steps:
         raise ExpsError(f"Its early stopping ended the run after {len(trained.losses)} step(s).")
-    result = _fall(trained, verdict)
+    result = _fall(trained, verdict, is_by_heart=_repeats_its_chats(load().spec()))
     resumed = _train(load, job_dir, steps + 1)
     if list(resumed.losses) != [steps + 1]:
         raise ExpsError(f"The checkpoint of step {steps} was not restored.")
-    if trained.scores and not math.isclose(resumed.scores[steps], result.last_loss, rel_tol=1e-5):
+    if trained.scores and not math.isclose(
+        resumed.scores[steps], trained.scores[steps], rel_tol=1e-5
+    ):
         raise ExpsError(
-            f"The validation loss was {result.last_loss:.6f} before the checkpoint and "
+            f"The validation loss was {trained.scores[steps]:.6f} before the checkpoint and "
             f"{resumed.scores[steps]:.6f} after restoring it. Some state is not saved, or "
             "validation is random."
         )
