@@ -14,7 +14,7 @@ _API = {
     "api.checking": ["Findings"],
     "api.compiling": ["Compilation"],
     "api.experiments": ["FoundExperiment", "experiments", "find"],
-    "api.generating": ["Generation", "TaskScores"],
+    "api.generating": ["Answer", "Chat", "Generation", "TaskScores"],
     "api.installation": ["Health", "doctor", "setup"],
     "api.launching.gke": ["Gke", "GkeRun"],
     "api.launching.launcher": ["Launched"],
@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     from paxml_exps.api.experiments import FoundExperiment as FoundExperiment
     from paxml_exps.api.experiments import experiments as experiments
     from paxml_exps.api.experiments import find as find
+    from paxml_exps.api.generating import Answer as Answer
+    from paxml_exps.api.generating import Chat as Chat
     from paxml_exps.api.generating import Generation as Generation
     from paxml_exps.api.generating import TaskScores as TaskScores
     from paxml_exps.api.installation import Health as Health

@@ -15,11 +15,15 @@ from paxml_exps.formats import checkpoint_files, job_folder
 from paxml_exps.formats.metrics_file import Row
 from paxml_exps.lookup.stored_run import StoredRun, find_run
 from paxml_exps.training import environment
-from paxml_exps.training.evaluation.sampling import Prompt, Sampling
+from paxml_exps.training.evaluation.sampling import Messages, Prompt, Sampling
 from paxml_exps.training.tracking.trackers import RunState
 
 if TYPE_CHECKING:
     import numpy as np
+
+
+def _stops(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 class Run:
@@ -118,18 +122,21 @@ class Run:
         items: int | None = None,
         fewshot: int | None = None,
         include_path: Path | None = None,
+        chat: bool = False,
         tokenizer: Path | None = None,
     ) -> generating.TaskScores:
         """Scores tasks of lm-evaluation-harness, each a name or a YAML file."""
         run = self._at(step, tokenizer)
-        return generating.evaluate_tasks(run, tasks, items, fewshot, include_path)
+        return generating.evaluate_tasks(run, tasks, items, fewshot, include_path, chat=chat)
 
     @with_notes
     def generate(
         self,
-        *prompts: Prompt,
+        *prompts: Prompt | Messages,
+        chat: bool = False,
+        system: str | None = None,
         step: int | None = None,
-        max_tokens: int = Sampling.max_tokens,
+        max_tokens: int | None = None,
         temperature: float = Sampling.temperature,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -137,10 +144,32 @@ class Run:
         stop: str | Sequence[str] = (),
         tokenizer: Path | None = None,
     ) -> generating.Generation:
-        """Continues each prompt, which is a text or a list of ids. Temperature 0 is greedy."""
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stops)
-        return generating.generate(self._at(step, tokenizer), prompts, sampling)
+        """Continues each prompt, which is a text or a list of ids. Temperature 0 is greedy.
+
+        With `chat` it answers each, and a prompt is a user's message or a list of messages.
+        """
+        most = Sampling.tokens(max_tokens, chat=chat)
+        sampling = Sampling(most, temperature, top_k, top_p, seed, _stops(stop))
+        run = self._at(step, tokenizer)
+        return generating.generate(run, prompts, sampling, chat=chat, system=system)
+
+    def chat(
+        self,
+        step: int | None = None,
+        *,
+        system: str | None = None,
+        max_tokens: int | None = None,
+        temperature: float = Sampling.temperature,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = Sampling.seed,
+        stop: str | Sequence[str] = (),
+        tokenizer: Path | None = None,
+    ) -> generating.Chat:
+        """Reads the weights once, and returns a conversation whose `say` gives each answer."""
+        most = Sampling.tokens(max_tokens, chat=True)
+        sampling = Sampling(most, temperature, top_k, top_p, seed, _stops(stop))
+        return generating.Chat(self._at(step, tokenizer), sampling, system)
 
     @with_notes
     def export_hf(

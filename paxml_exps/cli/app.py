@@ -15,9 +15,10 @@ from paxml_exps.training.environment import collect_garbage_seldom, exit_without
 
 _COMMANDS = (
     *("setup", "doctor", "list", "show", "diff", "check", "smoke", "golden", "plan", "compile"),
-    *("data", "run", "status", "eval", "generate", "report", "sweep", "ladder", "hf"),
+    *("data", "run", "status", "eval", "generate", "chat", "report", "sweep", "ladder", "hf"),
     *("launch", "export"),
 )
+_ON_THE_CHIPS = ("run", "eval", "generate", "chat", "doctor", "sweep", "ladder")
 _MODULES = {"list": "listing"}
 
 
@@ -44,7 +45,7 @@ class _Commands(click.Group):
 def app(context: click.Context) -> None:
     """Define, prove and run language-model experiments on Pax."""
     context.with_resource(notes.listening(output.note, output.progress))
-    if context.invoked_subcommand not in ("run", "eval", "generate", "doctor", "sweep", "ladder"):
+    if context.invoked_subcommand not in _ON_THE_CHIPS:
         os.environ["JAX_PLATFORMS"] = "cpu"  # so as not to take a running job's chips
     if context.invoked_subcommand in ("list", "show", "diff", "check", "plan"):
         from paxml_exps.cli import buckets

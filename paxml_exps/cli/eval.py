@@ -49,6 +49,7 @@ def _print_tasks(result: generating.TaskScores) -> None:
 @click.option(
     "--fewshot", type=click.IntRange(min=0), metavar="N", help="Default: each task's own number."
 )
+@click.option("--chat", is_flag=True, help="Put the tasks through the run's chat template.")
 @click.option(
     "--items",
     type=click.IntRange(min=1),
@@ -61,6 +62,7 @@ def command(
     tasks: Sequence[str],
     include_path: str | None,
     fewshot: int | None,
+    chat: bool,
     items: int | None,
     as_json: bool,
     find: Callable[[], StoredRun],
@@ -68,8 +70,10 @@ def command(
     """Score a checkpoint on the validation set, on HellaSwag, or on the harness's tasks."""
     if tasks and hellaswag is not None:
         raise InputError("--hellaswag and --tasks score in different ways. Give one at a time.")
-    if not tasks and (include_path, fewshot) != (None, None):
-        raise InputError("--include-path and --fewshot are for --tasks. Add it, or leave them out.")
+    if not tasks and (include_path, fewshot, chat) != (None, None, False):
+        raise InputError(
+            "--include-path, --fewshot and --chat are for --tasks. Add it, or leave them out."
+        )
     if items and hellaswag is None and not tasks:
         raise InputError(
             "--items counts HellaSwag's items, or a task's. Add --hellaswag or --tasks, or leave "
@@ -82,7 +86,7 @@ def command(
     with Display(quiet=as_json) as display:
         if tasks:
             names = [name.strip() for listed in tasks for name in listed.split(",")]
-            result = generating.evaluate_tasks(run, names, items, fewshot, include_path)
+            result = generating.evaluate_tasks(run, names, items, fewshot, include_path, chat=chat)
         elif hellaswag:
             result = stored.hellaswag(run, None if hellaswag == _NO_FILE else hellaswag, items)
         else:

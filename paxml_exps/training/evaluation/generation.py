@@ -5,6 +5,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from paxml_exps.training.configs.config_facts import real_mesh
 from paxml_exps.training.evaluation import batches, own_layers
 from paxml_exps.training.evaluation.codec import Codec
 from paxml_exps.training.evaluation.decoding import Decoding, FullPasses
-from paxml_exps.training.evaluation.sampling import Prompt, Sample, Sampling
+from paxml_exps.training.evaluation.sampling import Messages, Prompt, Sample, Sampling
 from paxml_exps.training.tracking.recorder import DivergedError
 
 _log = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ class Encoded:
 class Generator:
     """Writes text, and keeps its compiled programs between calls. All hosts call it alike."""
 
-    def __init__(self, experiment: Experiment, codec: Codec) -> None:
+    def __init__(
+        self, experiment: Experiment, codec: Codec, least_width: int = _LEAST_WIDTH
+    ) -> None:
         task_p = experiment.task()
         self.codec, self.context = codec, batches.context_length(experiment)
         self.progress: Callable[[], None] = lambda: None
@@ -51,24 +54,27 @@ class Generator:
         self._rows_a_device = 1 if stepless else _MOST_ROWS  # a full pass holds all its logits
         self._most_rows = batches.validation_batch(experiment)
         parts = mesh.sizes.get("sequence", 1) if (mesh := real_mesh(task_p.model)) else 1
-        self._least_width = math.lcm(_LEAST_WIDTH, parts)
+        self._least_width = math.lcm(least_width, parts)
         self._steps: dict[tuple[Sampling, int], batches.BatchedStep] = {}
 
-    def _encoded(self, prompt: Prompt) -> Encoded:
+    def _encoded(self, prompt: Prompt | Messages) -> Encoded:
         if isinstance(prompt, str):
             return Encoded(prompt, self.codec.encode(prompt) or [self.codec.start_id])
         try:
-            ids = [operator.index(number) for number in prompt]
+            ids = [operator.index(number) for number in cast(Sequence[int], prompt)]
         except TypeError:
             raise InputError(
-                "A prompt is a text or a list of ids. Pass several as separate arguments."
+                "A prompt is a text or a list of ids. Pass several as separate arguments, and "
+                "messages with chat=True."
             ) from None
         if not ids or not 0 <= min(ids) <= max(ids) < self._vocab_size:
             raise InputError(f"A prompt needs at least one id, from 0 to {self._vocab_size - 1}.")
         return Encoded(self.codec.decode(ids), ids)
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[Encoded]:
-        encoded = [self._encoded(prompt) for prompt in prompts]
+    def encode(self, prompts: Sequence[Prompt | Messages]) -> list[Encoded]:
+        return self.fitting([self._encoded(prompt) for prompt in prompts])
+
+    def fitting(self, encoded: list[Encoded]) -> list[Encoded]:
         for number, prompt in enumerate(encoded, 1):
             if len(prompt.ids) > self.context:
                 raise InputError(
@@ -147,7 +153,7 @@ class Generator:
         batches.require_same_on_hosts([texts, vars(sampling)], "other prompts or settings")
         held = self._rows_a_device * batches.device_count(partitioner)
         size = min(len(prompts), self._most_rows, held)
-        most = min(sampling.max_tokens, max(map(self._room, texts.values())))
+        most = min(sampling.max_tokens, self.context)  # alike for all prompts, so it compiles once
         first = min(most, _FIRST_LOOK) if sampling.stop else most
         samples, waiting = dict[int, Sample](), sorted(texts, key=lambda n: -len(texts[n]))
         for count in filter(None, (first, most - first)):

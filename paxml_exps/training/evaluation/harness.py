@@ -16,7 +16,9 @@ from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
-from paxml_exps.training.evaluation import codec, likelihood, scoring, task_scores
+from paxml_exps.formats.stored_chats import DEFAULT
+from paxml_exps.training.evaluation import batches, codec, likelihood, scoring, task_scores
+from paxml_exps.training.evaluation.chatting import Prompter
 from paxml_exps.training.evaluation.generation import Generator
 from paxml_exps.training.evaluation.harness_requests import (
     PURPOSE,
@@ -24,6 +26,7 @@ from paxml_exps.training.evaluation.harness_requests import (
     Pair,
     encode_pair,
 )
+from paxml_exps.training.evaluation.sampling import Messages
 from paxml_exps.training.starting.preflight import preflight
 
 _log = logging.getLogger(__name__)
@@ -31,18 +34,23 @@ _log = logging.getLogger(__name__)
 VERSION: str = lm_eval.__version__
 _RESAMPLES = 1000  # for the standard error of a metric that is no mean
 
+_Load = Callable[[codec.Codec], HarnessAnswers]
+
 
 class _Model(TemplateLM):
     """It reads the weights at the first request, so that a mistake in a task shows before that."""
 
-    def __init__(self, text_codec: codec.Codec, load: Callable[[], HarnessAnswers]) -> None:
+    def __init__(self, text_codec: codec.Codec, load: _Load) -> None:
         super().__init__()
         self._codec, self._load, self.is_asked = text_codec, load, False
 
+    def _answers_with(self, text_codec: codec.Codec) -> HarnessAnswers:
+        self.is_asked = True
+        return self._load(text_codec)
+
     @functools.cached_property
     def answers(self) -> HarnessAnswers:
-        self.is_asked = True
-        return self._load()
+        return self._answers_with(self._codec)
 
     @property
     def eot_token_id(self) -> int:
@@ -67,6 +75,31 @@ class _Model(TemplateLM):
         return self.answers.generations(asked)
 
 
+class _ChatModel(_Model):
+    """The harness renders its requests with these members, apart from whole documents."""
+
+    def __init__(self, text_codec: codec.Codec, load: _Load, prompter: Prompter) -> None:
+        super().__init__(prompter.codec, load)
+        self._text_codec, self._prompter = text_codec, prompter
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness keeps rendered requests under this name."""
+        return self._prompter.template.digest
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._prompter.template.sources.get(DEFAULT)
+
+    def apply_chat_template(
+        self, chat_history: Messages, add_generation_prompt: bool = True
+    ) -> str:
+        return self._prompter.text(chat_history, goes_on=not add_generation_prompt)
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        documents = [request.args[0] for request in requests]
+        return self._answers_with(self._text_codec).rolling_likelihoods(documents)
+
+
 def _names(choice: task_scores.TaskChoice, manager: TaskManager) -> list[str]:
     names = list[str]()
     for task in choice.tasks:
@@ -89,15 +122,19 @@ def evaluate(
     likelihood.require_scorable(experiment, PURPOSE)
     text_codec = codec.of(experiment, job_folder.read_typed(checkpoint.parent.parent), tokenizer)
     text_codec.tokenize("")  # which fails without a tokenizer
-    generator = Generator(experiment, text_codec)
+    prompter = Prompter(experiment, checkpoint.parent.parent, tokenizer) if choice.chat else None
     manager = TaskManager(include_path=choice.include_path)
     with contextlib.ExitStack() as stack:
 
-        def load() -> HarnessAnswers:
-            run = stack.enter_context(scoring.restored(experiment, step, checkpoint))
-            return HarnessAnswers(experiment, generator, run.partitioner, run.state)
+        @functools.cache
+        def run() -> scoring.Restored:
+            return stack.enter_context(scoring.restored(experiment, step, checkpoint))
 
-        model = _Model(text_codec, load)
+        def load(chosen: codec.Codec) -> HarnessAnswers:
+            generator = Generator(experiment, chosen)
+            return HarnessAnswers(experiment, generator, run().partitioner, run().state)
+
+        model = _ChatModel(text_codec, load, prompter) if prompter else _Model(text_codec, load)
         try:
             results = lm_eval.simple_evaluate(
                 model,
@@ -105,6 +142,7 @@ def evaluate(
                 task_manager=manager,
                 num_fewshot=choice.fewshot,
                 limit=choice.items,
+                apply_chat_template=choice.chat,
                 bootstrap_iters=_RESAMPLES,
                 log_samples=False,
                 torch_random_seed=None,
@@ -119,6 +157,6 @@ def evaluate(
         if shortened := model.answers.shortened:
             _log.warning(
                 "%s requests do not fit in MAX_SEQ_LEN (%d), and lost the start of their context.",
-                *(f"{shortened:,}", generator.context),
+                *(f"{shortened:,}", batches.context_length(experiment)),
             )
     return task_scores.read(results), shortened

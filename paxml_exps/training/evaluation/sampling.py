@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
@@ -11,7 +11,9 @@ from paxml_exps.errors import InputError
 from paxml_exps.training.tracking.trackers import Scores
 
 Prompt = str | Sequence[int]  # ids are taken as they are, with no BOS added
+Messages = Sequence[Mapping[str, object]]  # of a conversation, each with its role and content
 
+_ANSWER_TOKENS = 512
 _TYPES = {
     "max_tokens": COUNT,
     "temperature": NON_NEGATIVE,
@@ -29,6 +31,11 @@ class Sampling:
     top_p: float | None = None
     seed: int = 0
     stop: tuple[str, ...] = ()  # the text ends before the first of these
+
+    @classmethod
+    def tokens(cls, given: int | None, *, chat: bool) -> int:
+        """Returns `max_tokens`, whose default in a chat leaves room for a whole answer."""
+        return (_ANSWER_TOKENS if chat else cls.max_tokens) if given is None else given
 
     def __post_init__(self) -> None:
         for name, type_ in _TYPES.items():

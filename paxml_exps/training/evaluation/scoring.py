@@ -22,14 +22,16 @@ from paxml_exps.formats import job_folder, kept_tokenizer, metrics_file
 from paxml_exps.training import environment, hosts, pax_patches
 from paxml_exps.training.checkpoints import fit, restoring
 from paxml_exps.training.configs.config_facts import real_mesh
-from paxml_exps.training.evaluation import codec, generation, hellaswag
-from paxml_exps.training.evaluation.sampling import Prompt, Sample, Sampling
+from paxml_exps.training.evaluation import chatting, codec, generation, hellaswag
+from paxml_exps.training.evaluation.sampling import Messages, Prompt, Sample, Sampling
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.origins import data
 from paxml_exps.training.starting.preflight import preflight, set_precision
 from paxml_exps.training.tracking.trackers import HellaSwag, Validation
 
 _log = logging.getLogger(__name__)
+
+_CHAT_WIDTH = 256  # a conversation is compiled for so many tokens, and again whenever it doubles
 
 PartitionerFor = Callable[[Experiment, tasks_lib.SingleTask], partitioning.Partitioner]
 
@@ -172,12 +174,20 @@ def _for_generating(experiment: Experiment) -> PartitionerFor:
     return on_one_device
 
 
+def _warn_of_cuts(samples: Sequence[Sample], context: int) -> None:
+    if cut := sum(sample.ended_by == "context" for sample in samples):
+        _log.warning(
+            "%d of %d texts end early, because with their prompt they fill MAX_SEQ_LEN (%d).",
+            *(cut, len(samples), context),
+        )
+
+
 def generate(
     experiment: Experiment,
     step: int,
     checkpoint: epath.Path,
     tokenizer: str | None,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Prompt | Messages],
     sampling: Sampling,
 ) -> list[Sample]:
     """This needs the run's tokenizer, but none of its data."""
@@ -187,9 +197,30 @@ def generate(
     encoded = generator.encode(prompts)
     with restored(experiment, step, checkpoint, partitioner_for) as run:
         samples = generator.generate(run.partitioner, run.state, encoded, sampling)
-    if cut := sum(sample.ended_by == "context" for sample in samples):
-        _log.warning(
-            "%d of %d texts end early, because with their prompt they fill MAX_SEQ_LEN (%d).",
-            *(cut, len(samples), generator.context),
-        )
+    _warn_of_cuts(samples, generator.context)
     return samples
+
+
+class Answerer:
+    """Answers conversations. It keeps the weights and its compiled programs between calls."""
+
+    def __init__(
+        self, experiment: Experiment, step: int, checkpoint: epath.Path, tokenizer: str | None
+    ) -> None:
+        partitioner_for = _for_generating(experiment)
+        self.prompter = chatting.Prompter(experiment, checkpoint.parent.parent, tokenizer)
+        self.generator = generation.Generator(experiment, self.prompter.codec, _CHAT_WIDTH)
+        with restored(experiment, step, checkpoint, partitioner_for) as run:
+            self._partitioner, self._state = run.partitioner, run.state
+
+    def answers(self, prompts: list[generation.Encoded], sampling: Sampling) -> list[Sample]:
+        prompts = self.generator.fitting(prompts)
+        with self._partitioner.global_mesh or contextlib.nullcontext():
+            samples = self.generator.generate(self._partitioner, self._state, prompts, sampling)
+        _warn_of_cuts(samples, self.generator.context)
+        if cut := sum(sample.ended_by == "max_tokens" for sample in samples):
+            _log.warning(
+                "%d of %d answers are cut short at %d tokens. --max-tokens allows more.",
+                *(cut, len(samples), sampling.max_tokens),
+            )
+        return samples

@@ -22,6 +22,7 @@ class TaskChoice:
     items: int | None = None
     fewshot: int | None = None
     include_path: str | None = None
+    chat: bool = False  # whether requests go through the run's chat template
 
     def __post_init__(self) -> None:
         if not self.tasks or not all(self.tasks):

@@ -1,0 +1,47 @@
+"""`paxml-exps chat`."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+
+import click
+
+from paxml_exps.api.generating import Chat
+from paxml_exps.cli import options
+from paxml_exps.cli.generate import sampling_options
+from paxml_exps.cli.progress import Display
+from paxml_exps.lookup.stored_run import StoredRun
+from paxml_exps.training.evaluation.sampling import Sampling
+
+
+def _messages() -> Iterator[str]:
+    """Yields each line that is not blank, until the input ends or the user presses Ctrl-C."""
+    lines, is_typed = click.get_text_stream("stdin", errors="replace"), sys.stdin.isatty()
+    while True:
+        try:
+            if is_typed:
+                click.echo("> ", nl=False, err=True)
+            line = lines.readline()
+        except KeyboardInterrupt:
+            line = ""
+        if not line:
+            click.echo(nl=is_typed, err=True)
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+@click.command("chat", context_settings={"show_default": True})
+@options.choice_of_run
+@click.option("--system", metavar="TEXT", help="A system message.")
+@sampling_options
+@click.option("--json", "as_json", is_flag=True, help="Print each answer as one line of JSON.")
+def command(
+    system: str | None, sampling: Sampling, as_json: bool, find: Callable[[], StoredRun]
+) -> None:
+    """Talk to a checkpoint through its chat template. Each line of input is a message."""
+    with Display(quiet=True):
+        chat = Chat(find(), sampling, system)
+        for message in _messages():
+            answer = chat.say(message)
+            click.echo(json.dumps(answer.to_json()) if as_json else answer.text)
