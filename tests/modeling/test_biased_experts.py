@@ -86,8 +86,7 @@ def test_the_shape_lists_the_real_weights_and_no_bias_or_sink_decays():
         model = base_layer.instantiate(experiment.task().model)
         weights = model.abstract_init_with_metadata(batch)[base_layer.PARAMS]
     real, decaying = {}, set()
-    stacks, holdings = jax.tree.leaves(stacks_of(weights)), jax.tree.leaves(held_by(weights))
-    for stack, held in zip(stacks, holdings, strict=True):
+    for stack, held in zip(jax.tree.leaves(stacks_of(weights)), held_by(weights), strict=True):
         real |= dict.fromkeys(held.names, tuple(stack.weight.shape))
         decaying |= {held.name} if stack.decays else set()
     assert real == {
