@@ -215,6 +215,11 @@ def test_a_skipped_update_leaves_the_bias_and_an_average_does_not_lag_behind_it(
 
 
 @pytest.mark.slow
+def test_the_bias_is_frozen_with_the_base_of_an_adapter():
+    assert not biases(updates(None, [BATCH], **TWO_LAYERS, LORA_RANK=2)[0]["weights"]).any()
+
+
+@pytest.mark.slow
 def test_an_update_that_is_skipped_for_its_size_leaves_the_bias():
     assert not biases(updates(None, [BATCH], 1e-6, **TWO_LAYERS)[0]["weights"]).any()
 

@@ -107,12 +107,13 @@ class BiasLearner(learners.Learner):
         experts_per_token: With it, the loads become whole numbers again, so that ties are exact.
     """
 
+    stochastic_gradient: sgf.BaseStochasticGradient | None = None
     bias_rate: float = 0.0
     experts_per_token: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        inner: sgf.BaseStochasticGradient = self.stochastic_gradient or sgf.StandardGradient()
+        inner = self.stochastic_gradient or sgf.StandardGradient()
         self.stochastic_gradient = _ThenMovesBias(inner=inner, move=self._moved)
 
     def _is_applied(self, grads: Weights) -> jax.Array | bool:

@@ -123,6 +123,7 @@ class LatentAttention(Kind):
     def check(self, around: Surroundings) -> Iterator[Finding]:
         if not self.KV_RANK:
             return
+        excluded: dict[str, tuple[object, object]]
         excluded = {name: (getattr(self, name), False) for name in _EXCLUDED}
         excluded["ATTENTION_SINKS"] = Sinks(self.experiment).pattern(), False
         excluded["ROTARY_FRACTION"] = PartialRotary(self.experiment).pattern(), 1

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 
-from paxml_exps.catalog.layers.kind import Kind, Surroundings
+from paxml_exps.catalog.layers.kind import Kind, Miniature, Surroundings
 from paxml_exps.catalog.layers.kinds.biased_experts import BiasedExperts
 from paxml_exps.catalog.layers.kinds.experts import ExpertBlock, Experts
 from paxml_exps.catalog.layers.kinds.feed_forward import DenseBlock
@@ -52,3 +52,7 @@ class SharedExperts(Kind):
                 "SHARED_EXPERTS",
                 "SHARED_EXPERTS does not go with EXPERT_BIAS or GATE_LIMIT. Turn one side off.",
             )
+
+    def miniature(self, small: Miniature) -> dict[str, object]:
+        """Such models have narrow experts."""
+        return {"SHARED_EXPERTS": min(self.SHARED_EXPERTS, 2), "HIDDEN_DIMS": small.width}
