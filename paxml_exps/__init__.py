@@ -29,7 +29,7 @@ _API = {
     "api.searching": ["Search"],
     "api.smoking": ["Smoke"],
     "api.status": ["Status"],
-    "api.stored": ["Evaluation"],
+    "api.stored": ["Evaluation", "PairEvaluation"],
     "api.stores.inspecting": ["Store", "StoreContents", "add_checksums", "inspect_data"],
     "api.stores.preparing": ["prepare_data"],
     "api.sweeping.results": ["Ladder", "Sweep", "Trial"],
@@ -72,6 +72,7 @@ if TYPE_CHECKING:
     from paxml_exps.api.smoking import Smoke as Smoke
     from paxml_exps.api.status import Status as Status
     from paxml_exps.api.stored import Evaluation as Evaluation
+    from paxml_exps.api.stored import PairEvaluation as PairEvaluation
     from paxml_exps.api.stores.inspecting import Store as Store
     from paxml_exps.api.stores.inspecting import StoreContents as StoreContents
     from paxml_exps.api.stores.inspecting import add_checksums as add_checksums

@@ -179,6 +179,7 @@ class Executor(executors.DefaultExecutor):
 
 class EvalProgram(programs.SingleTaskEvalProgram):
     task = _public("_task")
+    partitioner = _public("_partitioner")
     input_p = _public("_input_p")
     input_name = _public("_name")
     job_dir = _public("_job_log_dir")

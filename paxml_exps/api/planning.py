@@ -7,6 +7,7 @@ from paxml_exps import notes
 from paxml_exps.api import targets
 from paxml_exps.api.results import BESIDE_JSON, Result, with_notes
 from paxml_exps.catalog.checked import CheckedExperiment
+from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.schedule import Schedule
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
@@ -81,6 +82,8 @@ def for_estimates(entry: Entry) -> CheckedExperiment:
         notes.note("The estimates leave out ALLOW_TF32=False, which makes products much slower.")
     if get("USE_FP8"):
         notes.note("The estimates leave out USE_FP8, and count its products as bfloat16 ones.")
+    if chats.has_pairs(checked.spec):
+        notes.note("The estimates leave out the one forward pass that DPO's reference takes.")
     return checked
 
 

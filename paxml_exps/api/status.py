@@ -48,6 +48,7 @@ class Status(Result):
     saved_step: int | None
     loss: float | None
     eval_log_pplx: dict[str, float | None]  # the newest of each validation set
+    eval_dpo: dict[str, dict[str, float | None]]  # the same for pairs: loss, margin and accuracy
     tokens_per_second: float | None
     target: str | None
     slices: int | None
@@ -66,6 +67,7 @@ class _Metrics:
     last: Row
     validations: dict[str, float | None]
     speed: float | None
+    of_pairs: dict[str, dict[str, float | None]] = dataclasses.field(default_factory=dict)
 
 
 def _read_record(folder: storage.Location) -> RunRecord:
@@ -91,6 +93,12 @@ def _read_metrics(folder: storage.Location, starts: Sequence[Start]) -> _Metrics
     for row in metrics_file.rows_in(folder):
         if "eval_log_pplx" in row:
             found.validations[row.get("dataset", "")] = row["eval_log_pplx"]
+        if "eval_dpo_loss" in row:
+            found.of_pairs[row.get("dataset", "")] = {
+                "loss": row["eval_dpo_loss"],
+                "margin": row.get("eval_dpo_margin"),
+                "accuracy": row.get("eval_dpo_accuracy"),
+            }
         if "loss" in row:
             found.last = row
         speed = row.get("tokens_per_second")
@@ -214,6 +222,7 @@ def status(
         saved_step=record.saved_step,
         loss=latest.loss if is_newer else metrics.last.get("loss"),
         eval_log_pplx=metrics.validations,
+        eval_dpo=metrics.of_pairs,
         tokens_per_second=speed,
         target=hardware.target if hardware else None,
         slices=hardware.slices if hardware else None,

@@ -11,7 +11,7 @@ from paxml_exps.exchange.hf import export_options, new_folder
 from paxml_exps.lookup import paths
 from paxml_exps.lookup.stored_run import StoredRun
 from paxml_exps.training import environment
-from paxml_exps.training.tracking.trackers import HellaSwag, Validation
+from paxml_exps.training.tracking.trackers import HellaSwag, PairValidation, Validation, loss_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,6 +22,13 @@ class Evaluation(Result, Validation):
     """Its own fields are for the first validation set, and `validations` has all of them."""
 
     validations: list[Validation]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PairEvaluation(Result, PairValidation):
+    """Its own fields are for the first set of pairs, and `validations` has all of them."""
+
+    validations: list[PairValidation]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,15 +43,18 @@ class Exported(Result):
     params: int
 
 
-def evaluate(run: StoredRun) -> Evaluation:
+def evaluate(run: StoredRun) -> Evaluation | PairEvaluation:
     paths.require_inputs(run.entry.spec)
     with prepared(run.entry, run.job_dir, joins_hosts=True) as warnings:
         from paxml_exps.training.evaluation import scoring
 
         scores = scoring.evaluate(run.entry.load(), run.step, run.checkpoint, run.digest_in_data())
-    if not scores or not all(math.isfinite(each.eval_log_pplx) for each in scores):
+    if not scores or not all(math.isfinite(loss_of(each)) for each in scores):
         raise ExpsError(f"The checkpoint of step {run.step} gives no finite validation loss.")
-    return Evaluation(**vars(scores[0]), validations=scores, notes=tuple(warnings))
+    if of_pairs := [each for each in scores if isinstance(each, PairValidation)]:
+        return PairEvaluation(**vars(of_pairs[0]), validations=of_pairs, notes=tuple(warnings))
+    of_text = [each for each in scores if isinstance(each, Validation)]
+    return Evaluation(**vars(of_text[0]), validations=of_text, notes=tuple(warnings))
 
 
 def hellaswag(run: StoredRun, file: str | None, items: int | None) -> HellaSwagScore:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import click
 
 from paxml_exps.api import generating, stored
+from paxml_exps.api.results import Result
 from paxml_exps.cli import options, output
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import InputError
@@ -82,7 +83,7 @@ def command(
     if hellaswag == "":
         raise InputError("The name after --hellaswag is empty. Name a file, or give no name.")
     run = find()
-    result: stored.Evaluation | stored.HellaSwagScore | generating.TaskScores
+    result: Result
     with Display(quiet=as_json) as display:
         if tasks:
             names = [name.strip() for listed in tasks for name in listed.split(",")]
@@ -97,6 +98,9 @@ def command(
             _print_tasks(result)
         elif isinstance(result, stored.HellaSwagScore):
             display.evaluated(result)
-        else:
+        elif isinstance(result, stored.PairEvaluation):
+            for of_pairs in result.validations:
+                display.evaluated(of_pairs)
+        elif isinstance(result, stored.Evaluation):
             for validation in result.validations:
                 display.validation(validation)

@@ -8,7 +8,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from paxml_exps.training.tracking.trackers import RunState, Scores, Tracker, Validation
+from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
 
@@ -37,7 +37,7 @@ class Display(Tracker, logging.Handler):
             redirect_stderr=False,
         )
         self._first: tuple[int, float] | None = None  # a step, and when it ended
-        self._printed_at = -float(_SECONDS_BETWEEN_LINES)
+        self._printed_at = self._margin_at = -float(_SECONDS_BETWEEN_LINES)
         self.quiet = quiet  # leaves standard output to JSON
         self.outcome: tuple[RunState, int] | None = None
 
@@ -82,6 +82,16 @@ class Display(Tracker, logging.Handler):
         if self._bar.disable and is_due:
             self._printed_at = now
             self.say(f"step {step}/{self._total}  {text}")
+
+    def summary(self, summary: Summary) -> None:
+        now = time.monotonic()
+        is_due = now - self._margin_at >= _SECONDS_BETWEEN_LINES or summary.step == self._total
+        if summary.dpo_margin is not None and is_due:
+            self._margin_at = now
+            self.say(
+                f"step {summary.step}: DPO loss {summary.dpo_loss:.4f}, margin "
+                f"{summary.dpo_margin:.4f}, accuracy {summary.dpo_accuracy:.3f}"
+            )
 
     def validation(self, validation: Validation) -> None:
         self.say(

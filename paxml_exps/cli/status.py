@@ -29,6 +29,9 @@ def _lines(found: Status) -> Iterator[tuple[str, str]]:
         yield "Loss", f"{found.loss:.4f}"
     for name, score in found.eval_log_pplx.items():
         yield "Validation", f"{'not finite' if score is None else f'{score:.4f}'} on {name}"
+    for name, figures in found.eval_dpo.items():
+        said = (f"{k} {'not finite' if v is None else f'{v:.4f}'}" for k, v in figures.items())
+        yield "Validation", f"DPO {', '.join(said)} on {name}"
     if found.tokens_per_second:
         planned = found.plan_tokens_per_second
         beside = f" (plan: {planned:,.0f})" if planned else ""

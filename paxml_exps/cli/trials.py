@@ -91,7 +91,7 @@ def print_table(found: Trials, *, ranked: bool) -> None:
     swept = dict.fromkeys(name for each in found.runs for name in each.overrides)
 
     def cells(each: Trial) -> dict[str, object]:
-        loss = each.eval_log_pplx
+        loss, of_pairs = each.eval_log_pplx, each.eval_dpo_loss
         return {
             "Group": has_groups and each.group,
             "Rank": ranked and each.rank,
@@ -103,6 +103,7 @@ def print_table(found: Trials, *, ranked: bool) -> None:
             "State": each.job_dir and each.state.replace("_", " "),
             "Step": has_begun and f"{each.step:,}",
             "Validation": loss is not None and f"{loss:.4f}",
+            "Validation DPO loss": of_pairs is not None and f"{of_pairs:.4f}",
         }
 
     rows = [cells(each) for each in found.runs]

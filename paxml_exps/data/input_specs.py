@@ -9,9 +9,9 @@ from praxis import base_input, pax_fiddle, py_utils
 
 from paxml_exps import pax_adapter
 from paxml_exps.catalog import inputs
-from paxml_exps.data.chats.packed_rows import PAIR_SIDES
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.data.synthetic import SyntheticInput
+from paxml_exps.formats.stored_chats import PAIR_SIDES, REFERENCE_GAPS
 
 
 class TokenBatchSpecs(base_input.BaseInputSpecsProvider):
@@ -34,7 +34,7 @@ class TokenBatchSpecs(base_input.BaseInputSpecsProvider):
         if self.has_sample_weights:
             specs.eval_sample_weights = jax.ShapeDtypeStruct((self.rows,), np.float32)
         if self.has_pairs:
-            specs[PAIR_SIDES] = integers
+            specs[PAIR_SIDES] = specs[REFERENCE_GAPS] = integers
         return specs
 
 
@@ -62,4 +62,4 @@ def static_specs(input_p: pax_fiddle.Config) -> pax_fiddle.Config | None:
         TokenBatchSpecs, rows=rows, length=length, has_sample_weights=weighted
     )
     store = inputs.whole_store(input_p.data) if input_p.cls is StoreInput else None
-    return specs.set(has_pairs=True) if store and store.chats and store.chats.are_pairs else specs
+    return specs.set(has_pairs=True) if store and store.holds_pairs else specs

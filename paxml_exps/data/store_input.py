@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from praxis import base_input, pax_fiddle, py_utils, pytypes
 
+from paxml_exps import pax_adapter
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.corpora import packing
 from paxml_exps.catalog.corpora.drawing import Weights, drawing_for
 from paxml_exps.data import tokenizers
 from paxml_exps.data.chats import packed_rows
-from paxml_exps.data.chats.packed_rows import PAIR_SIDES, PackedRows
+from paxml_exps.data.chats.packed_rows import PackedRows
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.store import boundaries, encoders, order, read_ahead
@@ -20,6 +21,7 @@ from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.data.store.rows import TrainingRows
 from paxml_exps.errors import InputError
 from paxml_exps.formats.manifest import TRAIN
+from paxml_exps.formats.stored_chats import PAIR_SIDES, REFERENCE_GAPS
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +69,8 @@ class StoreInput(base_input.BaseInput):
     split_name: str = TRAIN
     seq_len: int = 0
     num_batches_to_skip: int | None = None
-    max_windows: int | None = None  # of this host; for a quick look at a large validation set
+    # For a quick look, each host validates on so many rows, or trains on so many rows of pairs.
+    max_windows: int | None = None
     mixture: Sequence[str] | None = None  # for training: all the stores, `data` among them
     weights: Weights | None = None  # as DATA_WEIGHTS
     corpus_name: str | None = None  # for validation: its name in a mixture
@@ -102,13 +105,16 @@ class StoreInput(base_input.BaseInput):
             [s.split(self.split_name) for s in self._stores],
         )
         self._boundaries = [boundaries.Boundaries(tokens) for tokens in self._splits]
-        seed = (self.input_random_seed or 0) if self.is_training else None
+        self._has_pairs = any(store.manifest.holds_pairs for store in self._stores)
+        self._reference_gaps: Mapping[str, np.ndarray] | None = None
+        most = self.max_windows and self.max_windows * self.num_infeed_hosts
+        self._most_rows = most if self._has_pairs else None
+        seed = (self.input_random_seed or 0) if self.is_training and not self._most_rows else None
         self._packed = {
             corpus: PackedRows(store, self.split_name, self.seq_len, seed)
             for corpus, store in enumerate(self._stores)
             if store.manifest.chats
         }
-        self._has_pairs = any(s.manifest.chats and s.manifest.chats.are_pairs for s in self._stores)
         self._reader = read_ahead.ReadAhead(self._plan, self.batch_size)
         self._global_batch = self.batch_size * self.num_infeed_hosts
         self._first_row = self.infeed_host_index * self.batch_size
@@ -119,7 +125,6 @@ class StoreInput(base_input.BaseInput):
             )
             self.begin_at(0)
         else:
-            most = self.max_windows and self.max_windows * self.num_infeed_hosts
             self._windows = self._validation_windows()[:most]
         self.seek(0)
 
@@ -186,7 +191,8 @@ class StoreInput(base_input.BaseInput):
         A row of chats has its number as its start. Validation's last batch may have fewer rows.
         """
         if self.is_training:
-            return [(corpus, at, self.seq_len) for corpus, at in self._training_windows(number)]
+            windows, most = self._training_windows(number), self._most_rows
+            return [(corpus, at % most if most else at, self.seq_len) for corpus, at in windows]
         first = number * self._global_batch + self._first_row
         return [(0, at, size) for at, size in self._windows[first:][: self.batch_size].tolist()]
 
@@ -224,15 +230,33 @@ class StoreInput(base_input.BaseInput):
         padded = np.array(sizes + [0] * (self.batch_size - len(sizes)))
         return boundaries.masks(padded, ends[0] if ends else self._no_ends)
 
+    def use_reference_gaps(self, gaps: Mapping[str, np.ndarray]) -> None:
+        """Takes the reference's gap for each pair, by the digest of the pairs' split."""
+        self._reference_gaps = gaps
+        if pax_adapter.InputInsides(self).peeked is not None:  # that batch lacks them
+            super().reset()
+            self._next -= 1
+
+    def _gaps_in(self, corpus: int, number: int) -> np.ndarray:
+        """Until it has the gaps, a batch is good only for its shapes, and its loss is NaN."""
+        examples = self._packed[corpus].examples(number)
+        if self._reference_gaps is None:
+            return np.full(len(examples), np.nan, np.float32)
+        digest = self._stores[corpus].manifest.split(self.split_name).digest
+        return self._reference_gaps[digest][examples]
+
     def _unpack_examples(self, batch: py_utils.NestedMap) -> None:
         """Gives the rows of chats their own fields. Until then, their ids carry their flags."""
         if self._has_pairs:
-            batch[PAIR_SIDES] = np.zeros_like(batch.ids)
+            batch[PAIR_SIDES], batch[REFERENCE_GAPS] = np.zeros((2, *batch.ids.shape), np.int32)
         for row, (corpus, number, _) in enumerate(self._windows_of(self._next)):
             if corpus in self._packed:
                 fields = packed_rows.fields_of(batch.ids[row], self._packed[corpus].lengths(number))
                 for name in fields.keys() & batch.keys():
                     batch[name][row] = fields[name]
+            if self._stores[corpus].manifest.holds_pairs:
+                gaps = self._gaps_in(corpus, number)
+                batch[REFERENCE_GAPS][row, 1 : 1 + len(gaps)] = gaps.view(np.int32)
 
     def get_next(self) -> py_utils.NestedMap:
         if not self.is_training and self._next * self._global_batch >= len(self._windows):

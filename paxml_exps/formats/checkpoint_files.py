@@ -50,6 +50,15 @@ class Base:
 
 
 @dataclasses.dataclass(frozen=True)
+class Reference:
+    """The weights that DPO compares with: the first checkpoint of a run on pairs."""
+
+    id: str  # no other weights have it, not even those of a later first start in the same folder
+    step: int
+    job_dir: str  # where that run was at the time
+
+
+@dataclasses.dataclass(frozen=True)
 class CheckpointRecord:
     """It holds what verifies a checkpoint, and what an exact resume from it needs."""
 
@@ -68,6 +77,7 @@ class CheckpointRecord:
     skipped_in_a_row: int = 0
     unsent_metrics: Unsent | None = None
     rows: dict[str, int] | None = None  # that each token store has given, by its digest
+    reference: Reference | None = None  # only in a run on pairs
     base: Base | None = None  # its arrays are listed and summed above, like all others
 
     def to_bytes(self) -> bytes:

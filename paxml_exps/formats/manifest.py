@@ -75,6 +75,10 @@ class Manifest:
     chats: StoredChats | None = None  # then each document is an example, and its ids have flags
 
     @property
+    def holds_pairs(self) -> bool:
+        return bool(self.chats and self.chats.are_pairs)
+
+    @property
     def separators(self) -> int:
         """Counts the ids that were added to each document."""
         return self.bos_before_documents + self.eos_after_documents

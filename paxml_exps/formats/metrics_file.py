@@ -36,6 +36,12 @@ class Row(_Stepped, total=False):
     skipped_updates: int | None
     eval_log_pplx: float | None
     eval_tokens: int | None
+    dpo_margin: float | None
+    dpo_accuracy: float | None
+    eval_dpo_loss: float | None
+    eval_dpo_margin: float | None
+    eval_dpo_accuracy: float | None
+    eval_pairs: int | None
     dataset: str
     complete: bool
     hellaswag_acc: float | None

@@ -12,6 +12,13 @@ ID_BITS = REJECTED - 1
 TOKEN_BYTES = 4
 DEFAULT, TOOL_USE = "default", "tool_use"  # the names of templates that transformers knows
 
+# A batch of pairs has two more fields, of [rows, length]. This one is k for the tokens of the
+# chosen side of a row's kth pair, -k for those of its rejected side, and 0 for any others.
+PAIR_SIDES = "pair_sides"
+# At place k, this one has the reference's gap for that pair. It holds a float32's bits as an
+# int32, since Pax rounds the floats of a batch to bfloat16.
+REFERENCE_GAPS = "reference_gaps"
+
 
 @dataclasses.dataclass(frozen=True)
 class Template:

@@ -21,10 +21,12 @@ from paxml_exps.inspection import leaks
 from paxml_exps.training import trainer
 from paxml_exps.training.configs.config_facts import SCHEDULES
 from paxml_exps.training.experiment import Experiment
+from paxml_exps.training.preferences.gaps import Pairs
 from paxml_exps.training.tracking.trackers import Summary, Tracker, Validation
 
 _VALIDATION_WINDOWS = 256
 _MOST_EPOCHS = 2  # up to which the validation loss is expected to fall
+_ROWS_OF_PAIRS = 8  # it sees them again and again, since a miniature learns no real preference
 _LEAST_FALL = 0.01  # weight decay alone moves a loss by less
 
 
@@ -84,6 +86,8 @@ def _train(load: Callable[..., Experiment], job_dir: str, steps: int) -> _Result
         for input_p in configs:
             if issubclass(input_p.cls, C4Input | StoreInput) and not input_p.is_training:
                 input_p.max_windows = _VALIDATION_WINDOWS
+            elif Pairs.read_by(input_p):
+                input_p.max_windows = _ROWS_OF_PAIRS
         return configs
 
     def trackers(self: Any, folder: epath.Path) -> list[Tracker]:

@@ -211,6 +211,8 @@ def _ends(step: _Step, model: Shape, s: Shares) -> _Tally:
     tally.compute += device.memory(_LOGIT_PASSES * logits * work.logit_bytes)
     if chunk := layout.loss_chunk:  # each adds to the table's gradient, in float32
         tally.compute += device.memory(math.ceil(s.loss_tokens / chunk) * 8 * table * trains)
+        # DPO weighs a token by its pair's whole score, so the backward pass needs the logits anew.
+        tally.recompute += work.has_pairs * one
     # The lookup and the output layer each gather a table, and each scatter a gradient.
     # That of a chunked loss is in float32.
     seconds = device.gather(layout.mesh.axes_for(Role.WEIGHTS), table * work.item_bytes)

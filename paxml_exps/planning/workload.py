@@ -9,6 +9,7 @@ from typing import cast
 from paxml_exps.catalog import figures as formulas
 from paxml_exps.catalog import shape
 from paxml_exps.catalog.attributes import Attributes, lenient
+from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.figures import Figures, Pipeline
 from paxml_exps.catalog.mesh import Mesh, Role, accumulation_steps
 from paxml_exps.catalog.optimizers import ADAM, OptimizerCost, Work, cost_of
@@ -61,6 +62,7 @@ class Workload:
     optimizer: OptimizerCost = ADAM
     has_dropout: bool = False
     keeps_precision: bool = False
+    has_pairs: bool = False
 
     @functools.cached_property
     def axes(self) -> dict[str, int]:
@@ -193,4 +195,5 @@ def workload_of(spec: Spec, figures: Figures | None = None) -> Workload:
         optimizer=cost if state is None else OptimizerCost(state),
         has_dropout=bool(lenient(a).DROPOUT_PROB),
         keeps_precision=spec.has(Trait.LLAMA) or bool(lenient(a).KEEP_PRECISION),
+        has_pairs=chats.has_pairs(spec),
     )

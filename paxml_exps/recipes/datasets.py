@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 from paxml import seqio_input
-from praxis import pax_fiddle
+from praxis import layers, pax_fiddle
 
 from paxml_exps.catalog import inputs, mesh
 from paxml_exps.catalog.attributes import Attributes
@@ -20,6 +20,8 @@ from paxml_exps.data.store import cached
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
 from paxml_exps.formats.checkpoint_files import find_checkpoint
+from paxml_exps.modeling.losses import dpo
+from paxml_exps.training.configs.config_parts import is_a
 from paxml_exps.training.experiment import Experiment
 
 _log = logging.getLogger(__name__)
@@ -204,6 +206,10 @@ class C4UnsupervisedDataset(Experiment):
 
     def fit_task_to_data(self, task_p: pax_fiddle.Config) -> None:
         set_decoder_for_c4(self, task_p)
+        stores = map(inputs.whole_store, () if self.TRAIN_MIXTURE else self.corpora().values())
+        has_pairs = any(store and store.holds_pairs for store in stores)
+        if has_pairs and is_a(task_p.model, layers.LanguageModel):
+            dpo.train_by_dpo(task_p.model, self.DPO_BETA)
 
     def resolved_attributes(self) -> dict[str, object]:
         chosen = self._inputs()

@@ -78,7 +78,7 @@ def _line(
 
 
 def _draw(axes: Axes, run: ReportedRun, key: str) -> None:
-    datasets: Sequence[str | None] = run.datasets if key == "eval_log_pplx" else [None]
+    datasets: Sequence[str | None] = run.datasets if key.startswith("eval_") else [None]
     for number, dataset in enumerate(datasets):
         rows, values = run.series(key, dataset), run.values(key, dataset)
         has_marks = dataset is not None or len(rows) == 1 or key in CURVES_IF_SCORED
@@ -169,7 +169,7 @@ def against_value(
     runs: Sequence[ReportedRun], name: str, texts: Sequence[str]
 ) -> markupsafe.Markup:
     """The first run is the best. `texts` are the runs' values as the page writes them."""
-    axes = _axes(name, _LOSS)
+    axes = _axes(name, "Validation DPO loss" if runs[0].outcome.is_of_pairs else _LOSS)
     values = [value for run in runs if is_number(value := run.outcome.attributes.get(name))]
     labels = None if len(values) == len(runs) else sorted(set(texts))
     places: Sequence[float] = [labels.index(text) for text in texts] if labels else values

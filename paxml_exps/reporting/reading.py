@@ -22,6 +22,13 @@ CURVES = {
 }
 CURVES_IF_NONZERO = {"grad_norm": "Gradient norm", "skipped_updates": "Skipped updates"}
 CURVES_IF_SCORED = {"hellaswag_acc_norm": "HellaSwag acc_norm", "hellaswag_acc": "HellaSwag acc"}
+CURVES_OF_PAIRS = {
+    "dpo_margin": "Training margin",
+    "dpo_accuracy": "Training accuracy",
+    "eval_dpo_loss": "Validation DPO loss",
+    "eval_dpo_margin": "Validation margin",
+    "eval_dpo_accuracy": "Validation accuracy",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +60,8 @@ class ReportedRun:
 
     @property
     def datasets(self) -> list[str]:
-        return list(dict.fromkeys(row.get("dataset", "") for row in self.series("eval_log_pplx")))
+        rows = [*self.series("eval_log_pplx"), *self.series("eval_dpo_loss")]
+        return list(dict.fromkeys(row.get("dataset", "") for row in rows))
 
     @property
     def restarts(self) -> list[Start]:
@@ -66,7 +74,7 @@ def _run(name: str, path: storage.Location) -> ReportedRun | None:
     require_unmoved(path)
     if not (record := job_folder.read_typed(path)):
         return None
-    keys = [*CURVES, *CURVES_IF_NONZERO, *CURVES_IF_SCORED]
+    keys = [*CURVES, *CURVES_IF_NONZERO, *CURVES_IF_SCORED, *CURVES_OF_PAIRS]
     rows, speed = thinned(metrics_file.rows_in(path), keys)
     return ReportedRun(name, record, rows, speed=speed)
 

@@ -16,7 +16,13 @@ from paxml_exps.formats.record import Notice, RunRecord
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.comparison import code_of, differences
 from paxml_exps.reporting import charts
-from paxml_exps.reporting.reading import CURVES, CURVES_IF_NONZERO, CURVES_IF_SCORED, ReportedRun
+from paxml_exps.reporting.reading import (
+    CURVES,
+    CURVES_IF_NONZERO,
+    CURVES_IF_SCORED,
+    CURVES_OF_PAIRS,
+    ReportedRun,
+)
 from paxml_exps.storage.file_kind import FileKind
 from paxml_exps.sweeps.law import verdict_on
 from paxml_exps.sweeps.outcomes import Outcome
@@ -131,6 +137,7 @@ def _curves(runs: Sequence[ReportedRun]) -> _Charts:
     }
     has_hellaswag = any(run.series("hellaswag_acc") for run in runs)
     titles = CURVES | seen | (CURVES_IF_SCORED if has_hellaswag else {})
+    titles |= {k: title for k, title in CURVES_OF_PAIRS.items() if any(r.series(k) for r in runs)}
     return {title: charts.against_steps(runs, key) for key, title in titles.items()}
 
 

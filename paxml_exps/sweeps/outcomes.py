@@ -28,7 +28,8 @@ class Measure:
 
     tokenizer: str
     data: str
-    part: int | None  # the tokens scored, where they are not the whole set
+    part: int | None  # the tokens or pairs scored, where they are not the whole set
+    dpo: str | None = None  # on pairs, what else decides that loss: DPO_BETA and the reference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Outcome:
     measure: Measure | None = None
     record: RunRecord | None = None
     flops_per_token: int | None = None
+
+    @property
+    def is_of_pairs(self) -> bool:
+        """Tells whether `loss` is DPO's, and no log-perplexity."""
+        return bool(self.measure and self.measure.dpo)
 
     @property
     def tokens(self) -> int | None:
@@ -67,7 +73,8 @@ class Outcome:
 def _last_validation(rows: Iterable[Row]) -> Row | None:
     last = None
     for row in rows:
-        if "eval_log_pplx" in row and (last is None or row["step"] != last["step"]):
+        is_validation = "eval_log_pplx" in row or "eval_dpo_loss" in row
+        if is_validation and (last is None or row["step"] != last["step"]):
             last = row
     return last
 
@@ -78,7 +85,12 @@ def _measure(made_of: Makeup, row: Row) -> Measure:
     tokenizer = made_of.input.tokenizer or repr([get("TOKENIZER"), get("VOCAB_SIZE")])
     named = repr([row.get("dataset"), *map(get, ("DATA", "EVAL_MIXTURE", "EVAL_SPLIT"))])
     data = next(iter(made_of.validation.values()), named)
-    return Measure(tokenizer, data, None if row.get("complete", True) else row.get("eval_tokens"))
+    part = None if row.get("complete", True) else row.get("eval_tokens", row.get("eval_pairs"))
+    if "eval_dpo_loss" not in row:
+        return Measure(tokenizer, data, part)
+    first = made_of.first_weights
+    reference = first and (first.checksum or str(first)), bool(get("BRANCH_FROM"))
+    return Measure(tokenizer, data, part, repr([get("DPO_BETA"), *reference]))
 
 
 def _flops_per_token(attributes: Mapping[str, object]) -> int | None:
@@ -102,7 +114,7 @@ def outcome_of(name: str, record: RunRecord, rows: Iterable[Row]) -> Outcome:
     )
     if (row := _last_validation(rows)) is None:
         return found
-    loss = row["eval_log_pplx"]
+    loss = row.get("eval_log_pplx", row.get("eval_dpo_loss"))
     counts = isinstance(loss, int | float) and math.isfinite(loss)
     return dataclasses.replace(
         found,

@@ -17,6 +17,7 @@ _APART = {
     "tokenizer": "tokenizer",
     "data": "validation data",
     "part": "part of the validation set that was scored",
+    "dpo": "use, beta or reference of DPO",
 }
 
 

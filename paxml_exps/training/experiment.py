@@ -226,7 +226,7 @@ class Experiment(base_experiment.BaseExperiment):
         return self.EVAL_AT_START and first_step == 0
 
     def requires_base(self) -> bool:
-        """Tells whether to refuse adapters on random weights. A miniature has no others."""
+        """Tells whether to refuse adapters or DPO on random weights. A miniature has no others."""
         return True
 
     def executor(self) -> Executor:

@@ -102,9 +102,7 @@ def test_an_end_token_that_could_never_be_learned_is_refused(base, store, tmp_pa
     assert "<|im_end|> has the id 264" in refusal(base, store, VOCAB_SIZE=260)
 
 
-def test_pairs_and_a_model_that_ignores_segments_are_refused(base, store):
-    pairs = prepared(base, [{"prompt": "Hi", "chosen": "Ho", "rejected": "No"}])
-    assert "holds pairs" in refusal(base, pairs)
+def test_a_model_that_ignores_segments_is_refused(base, store):
     unpacked = {"PACKED_INPUT": False, "RESET_AT_DOCUMENTS": False}
     assert "would see each other" in refusal(base, store, **unpacked)
 

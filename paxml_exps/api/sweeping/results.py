@@ -13,6 +13,7 @@ class Trial(Result):
     overrides: dict[str, object]  # those that are its own
     state: str
     eval_log_pplx: float | None
+    eval_dpo_loss: float | None  # in its place, for a trial on pairs
     job_dir: str | None
     rank: int | None  # from 1, within its group
     group: int | None  # from 1. Losses can be compared only within one

@@ -100,7 +100,8 @@ def run_trials(
         Trial(
             overrides=each.point,
             state=found.state,
-            eval_log_pplx=found.loss,
+            eval_log_pplx=None if found.is_of_pairs else found.loss,
+            eval_dpo_loss=found.loss if found.is_of_pairs else None,
             job_dir=job_dir and str(storage.at(job_dir) / found.name),
             rank=rank,
             group=group,

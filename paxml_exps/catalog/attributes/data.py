@@ -92,6 +92,13 @@ class Data:
         family=Trait.C4,
         default=False,
     )
+    DPO_BETA: float = row(
+        POSITIVE,
+        "On a store of pairs, how firmly DPO holds the model to its first weights.",
+        Fact.SAME_SCORES,
+        family=Trait.C4,
+        default=0.1,
+    )
     TOKENIZER: str | None = row(
         TEXT.or_none(),
         "A tokenizer's file, or a name that DEFAULT_TOKENIZER takes. A store has its own.",

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from paxml_exps.catalog import inputs
 from paxml_exps.catalog.corpora import chats
-from paxml_exps.catalog.spec import Spec
+from paxml_exps.catalog.mesh import accumulation_steps
+from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, error
 from paxml_exps.formats.manifest import TRAIN, VALIDATION
 from paxml_exps.formats.stored_chats import StoredChats
@@ -27,8 +29,6 @@ def _why_never_learned(spec: Spec, store: StoredChats) -> str | None:
 
 
 def _of_store(spec: Spec, path: str, store: StoredChats) -> Iterator[Finding]:
-    if store.are_pairs:
-        yield error("DATA", f"{path} holds pairs, which only DPO can train on. Pass chats.")
     if not store.train.trained_tokens:
         yield error(
             "DATA",
@@ -61,12 +61,39 @@ def _templates(spec: Spec, stores: dict[str, StoredChats]) -> Iterator[Finding]:
         )
 
 
+def _pairs(spec: Spec, paths: list[str]) -> Iterator[Finding]:
+    get, known = spec.attributes.get, [*paths, *chats.out_of_reach(spec)]
+    corpora = inputs.chosen_corpora(spec.values, spec.overrides).values()
+    if other := next((path for path in corpora if path not in known), None):
+        yield error(
+            "DATA",
+            f"{paths[0]} holds pairs, which train by DPO, and {other} does not. A run has one "
+            "loss, so train on them one after the other.",
+        )
+    if not spec.has(Trait.TRANSFORMER):
+        yield error("DATA", f"{paths[0]} holds pairs, and DPO needs a transformer. Pass chats.")
+    if get("TARGET_LOG_PPLX") is not None and not get("EVAL_MIXTURE"):
+        yield error(
+            "TARGET_LOG_PPLX",
+            "Validation on pairs gives no log-perplexity, so the run could never reach "
+            "TARGET_LOG_PPLX. Set that to None.",
+        )
+    if get("Z_LOSS") and accumulation_steps(spec.values) > 1:
+        yield error(
+            "Z_LOSS",
+            "Z_LOSS is a mean over tokens, but DPO weighs the passes of a step by their pairs. Use "
+            "Z_LOSS=0, or GRADIENT_ACCUMULATION_STEPS=1.",
+        )
+
+
 def stores(spec: Spec) -> Iterator[Finding]:
     if not (found := chats.stores_of(spec)):
         return
     for path, store in found.items():
         yield from _of_store(spec, path, store)
     yield from _templates(spec, found)
+    if paths := [path for path, store in found.items() if store.are_pairs]:
+        yield from _pairs(spec, paths)
     if not spec.attributes.get("PACKED_INPUT", True):
         yield error(
             "PACKED_INPUT",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT, Fact
+from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.mesh import accumulation_steps
 from paxml_exps.catalog.optimizers import (
     descriptor_of,
@@ -41,6 +42,8 @@ def _idle_in_data(spec: Spec, name: str) -> str | None:
         return "DATA is not a mixture. Give --data for each corpus, or remove it"
     if name == "RESET_AT_DOCUMENTS" and not spec.reads_data:
         return "this experiment does not train on DATA. Pack the documents in its own input"
+    if name == "DPO_BETA" and not (chats.has_pairs(spec) or chats.out_of_reach(spec)):
+        return 'DATA is no store of pairs. Prepare rows with "chosen" and "rejected", or remove it'
     if name not in (*inputs.VARIABLES, "DEFAULT_TOKENIZER"):
         return None
     if not spec.has(Trait.C4):

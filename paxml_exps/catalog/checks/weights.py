@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from paxml_exps.catalog.attributes import source_of_weights
+from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.layers import table
 from paxml_exps.catalog.shape import shape_of
 from paxml_exps.catalog.spec import Spec, Trait
@@ -30,4 +31,10 @@ def base(spec: Spec) -> Iterator[Finding]:
             name,
             f"With {name}, a run adapts weights that stay frozen, and here they would be random. "
             "Set INITIAL_WEIGHTS to a trained model, or run the folder that `hf import` made.",
+        )
+    elif not source_of_weights(spec.attributes) and chats.has_pairs(spec):
+        yield warning(
+            "DATA",
+            "DATA holds pairs, and DPO's reference is the run's first weights, which here would be "
+            "random. Set INITIAL_WEIGHTS to a tuned model, or run the folder of `hf import`.",
         )

@@ -1,6 +1,7 @@
 """The stores of chats that an experiment trains on, and the template that its model brings."""
 
 import contextlib
+import os
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
@@ -14,6 +15,18 @@ def stores_of(spec: Spec) -> dict[str, StoredChats]:
     """Returns the corpora that are stores of chats or pairs, and within reach, by their paths."""
     paths = inputs.chosen_corpora(spec.values, spec.overrides).values() if spec.reads_data else ()
     return {p: store.chats for p in paths if (store := inputs.whole_store(p)) and store.chats}
+
+
+def has_pairs(spec: Spec) -> bool:
+    """Tells whether the experiment trains on a store of pairs, and so by DPO."""
+    return any(store.are_pairs for store in stores_of(spec).values())
+
+
+def out_of_reach(spec: Spec) -> list[str]:
+    """Returns the corpora that may be stores of any kind, for all that this machine can see."""
+    paths = inputs.chosen_corpora(spec.values, spec.overrides).values() if spec.reads_data else ()
+    unread = (path for path in paths if path != inputs.DEMO and not inputs.whole_store(path))
+    return [path for path in unread if "://" in path or not os.path.exists(path)]
 
 
 def models_template(spec: Spec) -> tuple[Template, str] | None:

@@ -9,11 +9,7 @@ from paxml_exps.data.store import order, read_ahead
 from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import InputError
 from paxml_exps.formats.manifest import COPY_AGAIN
-from paxml_exps.formats.stored_chats import ID_BITS, REJECTED, TRAINED
-
-# A batch field of a store of pairs. It is k for the tokens of the chosen side of a row's kth pair,
-# -k for those of its rejected side, and 0 for any others.
-PAIR_SIDES = "pair_sides"
+from paxml_exps.formats.stored_chats import ID_BITS, PAIR_SIDES, REJECTED, TRAINED
 
 
 class PackedRows:
@@ -52,18 +48,18 @@ class PackedRows:
         dealt[self._slots_by_length] = examples[np.argsort(self._lengths[examples], kind="stable")]
         return self._order(self.rows, epoch), dealt
 
-    def _examples(self, number: int) -> np.ndarray:
+    def examples(self, number: int) -> np.ndarray:
         """Returns the examples of a row. Its number counts on from epoch to epoch."""
         epoch, place = divmod(number, self.rows)
         rows, dealt = self._epoch(epoch)
         return dealt[slice(*self._first_slots[rows[place] : rows[place] + 2])]
 
     def lengths(self, number: int) -> list[int]:
-        return self._lengths[self._examples(number)].tolist()
+        return self._lengths[self.examples(number)].tolist()
 
     def reads(self, number: int, out: np.ndarray) -> list[read_ahead.Read]:
         """Returns the reads that put the examples of a row into `out`, as they are stored."""
-        examples = self._examples(number)
+        examples = self.examples(number)
         places = np.split(out, np.cumsum(self._lengths[examples]))[:-1]
         pairs = zip(places, self._starts[examples].tolist(), strict=True)
         return [functools.partial(self._tokens.copy_to, place, start) for place, start in pairs]
@@ -79,6 +75,7 @@ def fields_of(tokens: np.ndarray, lengths: list[int]) -> dict[str, np.ndarray]:
     is_real, is_rejected = places < sum(lengths), (tokens & REJECTED) > 0
     begins_example = np.isin(places, np.cumsum([0, *lengths[:-1]]))
     is_first = begins_example | np.diff(is_rejected, prepend=False)
+    pair_numbers = np.where(is_real, np.cumsum(begins_example, dtype=np.int32), 0)
     # No segment begins with a trained token, so none is asked to predict the next segment.
     following = np.append(tokens[1:], np.int32(0))
     return {
@@ -88,5 +85,5 @@ def fields_of(tokens: np.ndarray, lengths: list[int]) -> dict[str, np.ndarray]:
         "paddings": (~is_real).astype(np.float32),
         "segment_ids": is_real * np.cumsum(is_first, dtype=np.int32),
         "segment_pos": is_real * (places - np.maximum.accumulate(is_first * places)),
-        PAIR_SIDES: is_real * np.cumsum(begins_example) * np.where(is_rejected, -1, 1),
+        PAIR_SIDES: np.where(is_rejected, -pair_numbers, pair_numbers),
     }

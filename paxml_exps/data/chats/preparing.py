@@ -189,6 +189,8 @@ class RowEncoder:
             parts = [[*itertools.islice(encoded, len(draft.texts))] for draft in drafts]
             with self._refusing(row):
                 sides = [*map(self._format.flagged, drafts, parts)]
+                if len(sides) == 2 and np.array_equal(sides[0], sides[1]):
+                    raise ChatError('"chosen" and "rejected" are the same, so it prefers neither')
                 if sides and sum(map(len, sides)) <= (self.settings.max_length or np.inf):
                     examples.append(np.concatenate([sides[0], *(s | REJECTED for s in sides[1:])]))
         return examples

@@ -47,6 +47,8 @@ class CheckpointHooks:
     lock: FolderLock | None = None
     after_copy: Callable[[int, bool], None] = lambda *_: None  # with a step, and if it is the last
     after_commit: Callable[[int], None] = lambda _: None  # in the background
+    # It gets the checkpoint that the run resumes or branches from, before any weights are read.
+    before_going_on: Callable[[str], None] = lambda _: None
     before_pruning: Callable[[], None] = lambda: None  # in the background
     stood_still: Callable[[float], None] = lambda _: None  # with the seconds that a save took
     learners: Sequence[Learner] = ()  # which say what is frozen
@@ -107,6 +109,9 @@ class Checkpointer:
         _: object = None,
     ) -> tuple[TrainState, TrainStateProvenance | None, int, jax.Array]:
         """Returns the train state, its provenance, the number of weights and a random key."""
+        parent = self._controls.initial if self._controls.is_branch else None
+        if source := self._found[max(self._found)] if self._found else parent:
+            self._hooks.before_going_on(source)
         if self._found:
             state = self._newest_whole(metadata, partitioner.global_mesh)
         else:

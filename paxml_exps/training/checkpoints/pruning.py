@@ -28,9 +28,11 @@ class RetentionPolicy:
             return []
         steps, kept_at, surplus = sorted(notes), -float("inf"), []
         for step in steps[: max(len(steps) - max(self.newest, 1), 0)]:
+            # DPO needs its reference for any further pairs.
+            is_reference = (reference := notes[step].reference) and reference.step == step
             if self.seconds_between and notes[step].time >= kept_at + self.seconds_between:
                 kept_at = notes[step].time
-            elif not (notes[step].is_milestone or self.is_milestone(step)):
+            elif not (is_reference or notes[step].is_milestone or self.is_milestone(step)):
                 surplus.append(step)
         return surplus
 

@@ -9,7 +9,7 @@ from paxml_exps.formats.checkpoint_files import note_in
 
 
 def require_named(spec: Spec) -> None:
-    """Refuses a new run whose base would be random."""
+    """Refuses a new run whose base, or whose reference for DPO, would be random."""
     for finding in weights.base(spec):
         raise InputError(finding.message)
 

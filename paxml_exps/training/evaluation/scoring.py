@@ -26,13 +26,16 @@ from paxml_exps.training.evaluation import chatting, codec, generation, hellaswa
 from paxml_exps.training.evaluation.sampling import Messages, Prompt, Sample, Sampling
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.origins import data
+from paxml_exps.training.preferences.gaps import Pairs
+from paxml_exps.training.preferences.reference import ReferenceScores
 from paxml_exps.training.starting.preflight import preflight, set_precision
-from paxml_exps.training.tracking.trackers import HellaSwag, Validation
+from paxml_exps.training.tracking.trackers import HellaSwag, PairValidation, Validation
 
 _log = logging.getLogger(__name__)
 
 _CHAT_WIDTH = 256  # a conversation is compiled for so many tokens, and again whenever it doubles
 
+_Score = Validation | PairValidation
 PartitionerFor = Callable[[Experiment, tasks_lib.SingleTask], partitioning.Partitioner]
 
 
@@ -72,6 +75,7 @@ def restored(
     step: int,
     checkpoint: epath.Path,
     partitioner_for: PartitionerFor = _partitioner,
+    before_reading: Callable[[tasks_lib.SingleTask, partitioning.Partitioner], None] | None = None,
 ) -> Iterator[Restored]:
     """Reads the weights, and enters the mesh of `partitioner_for(experiment, task)`."""
     fit.require_fit(experiment, checkpoint)
@@ -84,6 +88,8 @@ def restored(
         key = jax.random.PRNGKey(task.train.random_seed)
         specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
         partitioner.setup(task, key, train_inputs_shape_dtype=specs, job_log_dir=epath.Path(out))
+        if before_reading:
+            before_reading(task, partitioner)
         state = restoring.load(step, checkpoint, partitioner, weights_only=not use_ema)
         state = programs.get_eval_train_state(task, state, use_ema)
         yield Restored(task, partitioner, state, epath.Path(out))
@@ -99,7 +105,7 @@ def _other_set(input_p: pax_fiddle.Config, job_dir: epath.Path) -> str | None:
     return None if digest in known else digest
 
 
-def _named_apart(score: Validation, digest: str | None, job_dir: epath.Path) -> Validation:
+def _named_apart(score: _Score, digest: str | None, job_dir: epath.Path) -> _Score:
     """A name that the run's metrics use stands for the data that the run was validated on."""
     names = (row.get("dataset") for row in metrics_file.rows_in(job_dir))
     if not (digest and score.dataset in names):
@@ -115,7 +121,7 @@ def _named_apart(score: Validation, digest: str | None, job_dir: epath.Path) -> 
 
 def evaluate(
     experiment: Experiment, step: int, checkpoint: epath.Path, tokenizer: str | None
-) -> list[Validation]:
+) -> list[_Score]:
     """`tokenizer` is the digest of the one that the run was trained with, if that is known."""
     experiment.follow(job_dir := checkpoint.parent.parent)
     preflight(experiment)
@@ -128,11 +134,18 @@ def evaluate(
     chosen = [p for p in experiment.eval_programs() if isinstance(p, ValidationProgram)]
     if not chosen:
         raise InputError(f"{type(experiment).__name__} has no validation set in datasets().")
-    scores = list[Validation]()
-    with restored(experiment, step, checkpoint) as run:
+    scores = list[_Score]()
+
+    def cover_pairs(task: tasks_lib.SingleTask, partitioner: partitioning.Partitioner) -> None:
+        """The reference's weights, if they are needed, leave the devices before the run's come."""
+        for program in (each for each in chosen if Pairs.read_by(each.input_p)):
+            program.reference = ReferenceScores.of(checkpoint)
+            program.cover_pairs(task, partitioner)
+
+    with restored(experiment, step, checkpoint, before_reading=cover_pairs) as run:
         key = run.partitioner.preprocess_prng_key(jax.random.PRNGKey(run.task.train.random_seed))
         for program in chosen:
-            found, digest = list[Validation](), _other_set(program.input_p, job_dir)
+            found, digest = list[_Score](), _other_set(program.input_p, job_dir)
             program.report = found.append
             program.setup(run.task, run.partitioner, run.scratch, key)
             program.run(run.state, step)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
-from paxml import programs, seqio_input, summary_utils, trainer_lib
+from paxml import partitioning, programs, seqio_input, summary_utils, tasks_lib, trainer_lib
 from paxml.train_states import TrainState
 from praxis import pax_fiddle, py_utils
 
@@ -21,17 +21,24 @@ from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.data.readers.corpus import C4_VALIDATION
 from paxml_exps.errors import InputError
 from paxml_exps.formats import job_folder
+from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.formats.metrics_file import Row
+from paxml_exps.modeling.losses import dpo
 from paxml_exps.training import hosts
 from paxml_exps.training.evaluation import validation_sets
-from paxml_exps.training.tracking.trackers import Validation
+from paxml_exps.training.preferences.gaps import Pairs, Scorer
+from paxml_exps.training.preferences.reference import ReferenceScores
+from paxml_exps.training.starting import pax_flags
+from paxml_exps.training.tracking.trackers import PairValidation, Validation
 
 _log = logging.getLogger(__name__)
 
 _FIRST_ROWS_BYTES = 4 << 20
 
+Report = Callable[[Validation | PairValidation], None]
 
-def _log_validation(validation: Validation) -> None:
+
+def _log_validation(validation: Validation | PairValidation) -> None:
     _log.info("%s", validation)
 
 
@@ -75,7 +82,9 @@ class ValidationProgram(pax_adapter.EvalProgram):
 
     def __init__(self, input_p: pax_fiddle.Config, limits: ValidationLimits | None = None) -> None:
         super().__init__(validation_sets.for_a_whole_pass(input_p))
-        self.report: Callable[[Validation], None] = _log_validation
+        self.report: Report = _log_validation
+        self.reference: ReferenceScores | None = None  # for pairs. By default, the job folder's
+        self._of_pairs: tuple[float, float, float, int] | None = None
         self.progress: Callable[[], None] = lambda: None
         self._limits = limits or ValidationLimits()
         self._parts: list[ValidationProgram] = []  # of a mixture
@@ -101,6 +110,8 @@ class ValidationProgram(pax_adapter.EvalProgram):
     def _open(self, one: validation_sets.ValidationSet, *args: object, **kwargs: object) -> None:
         self.input_p = one.input_p
         super().setup(*args, **kwargs)
+        if Pairs.read_by(one.input_p):
+            self.cover_pairs(self.task, self.partitioner).give_to(self.eval_input)
         self._set_name = one.name or self.input_name
         is_renamed = self._set_name != self.input_name and hosts.is_first()
         self._scored_as_c4 = _scored_as_c4(self.job_dir) if is_renamed else set()
@@ -116,6 +127,17 @@ class ValidationProgram(pax_adapter.EvalProgram):
             counts = hosts.from_first(lambda: vars(seqio_tasks.left_out(one.task, one.input_p)))
             (left_out := seqio_tasks.LeftOut(**counts)).warn(f"the validation set {self._set_name}")
             self._lacks_tokens = bool(left_out)
+
+    def cover_pairs(
+        self, task: tasks_lib.SingleTask, partitioner: partitioning.Partitioner
+    ) -> ReferenceScores:
+        """Gets the reference's scores of its pairs, which may need the reference's weights."""
+        if self.reference is None:  # under paxml.main --mode=eval
+            folder = str(pax_flags.value("restore_checkpoint_dir") or self.job_dir)
+            self.reference = ReferenceScores.of(hosts.together(lambda: find_checkpoint(folder))[1])
+        batch = self.input_p.batch_size * self.input_p.num_infeed_hosts
+        self.reference.cover([self.input_p], task, Scorer(partitioner, batch, self.progress))
+        return self.reference
 
     def _require_an_end(self) -> None:
         if max(self._own_count, self._limits.batches) < 0 and not self._limits.seconds:
@@ -165,7 +187,13 @@ class ValidationProgram(pax_adapter.EvalProgram):
             values, weights = np.array(scored or [(0, 0)], dtype=np.float64).T
             if not weights.sum():
                 raise InputError(f"The validation set {self._set_name} has no token to score.")
-            self._score = (float(np.average(values, weights=weights)), round(weights.sum()))
+            count = round(weights.sum())
+            if dpo.LOSS in metrics:
+                by_batch = np.array([metrics[name] for name in dpo.FIGURES], np.float64)[..., 0]
+                loss, margin, accuracy = np.average(by_batch, 1, weights).tolist()
+                self._of_pairs = loss, margin, accuracy, count
+            else:
+                self._score = float(np.average(values, weights=weights)), count
             # Pax's plain mean would count a nearly empty last batch as a full one.
             losses = [np.average(np.array(losses, dtype=np.float64), weights=weights)]
         examples = examples if self._needs_examples else []
@@ -183,9 +211,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
         name = C4_VALIDATION if tokens in self._scored_as_c4 else self._set_name
         return Validation(step, loss, tokens, name, not (self._is_cut or self._lacks_tokens))
 
-    def _run_set(
-        self, state: TrainState, step: int, report: Callable[[Validation], None]
-    ) -> programs.EvalProgramOutput:
+    def _run_set(self, state: TrainState, step: int, report: Report) -> programs.EvalProgramOutput:
         # Pax skips a step whose outputs it finds, though they may be of other weights.
         folder = self.job_dir / "eval_out" / self.input_name
         if jax.process_index() == 0 and folder.exists():
@@ -202,6 +228,8 @@ class ValidationProgram(pax_adapter.EvalProgram):
             )
         if self._score:
             report(self._row(step, *self._score))
+        elif self._of_pairs:
+            report(PairValidation(step, *self._of_pairs, self._set_name, not self._is_cut))
         return output
 
     def _run_mixture(self, state: TrainState, step: int) -> programs.EvalProgramOutput:

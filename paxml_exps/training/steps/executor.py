@@ -20,12 +20,16 @@ from paxml_exps.formats.checkpoint_files import CHECKPOINTS, CheckpointFiles, Ch
 from paxml_exps.formats.record import Ending
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer, CheckpointHooks
+from paxml_exps.training.evaluation.batches import validation_batch
 from paxml_exps.training.evaluation.hooks import Evaluation, EvaluationSchedule
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.feeding import epochs
 from paxml_exps.training.feeding.position import DataPosition, completed_from_record
 from paxml_exps.training.hosts.agreement import StepAgreement
 from paxml_exps.training.hosts.signals import StopRequest
+from paxml_exps.training.preferences.gaps import Pairs, Scorer
+from paxml_exps.training.preferences.reference import ReferenceScores
+from paxml_exps.training.preferences.run import RunOnPairs
 from paxml_exps.training.starting.claiming import FolderClaim
 from paxml_exps.training.steps import failures
 from paxml_exps.training.steps.controls import RunControls
@@ -89,6 +93,8 @@ class Executor(pax_adapter.Executor):
         self._record: JobFolder | None = None
         self._watcher: _StopWatcher | None = None
         self._at_target = False
+        self._on_pairs: RunOnPairs | None = None
+        self._reference: ReferenceScores | None = None
 
     def has_train_input(self, config: pax_fiddle.Config, pipeline: base_input.BaseInput) -> None:
         self._position = DataPosition(config, pipeline, self._claim.makeup.input)
@@ -123,6 +129,12 @@ class Executor(pax_adapter.Executor):
         )
         self._saves = checkpointer.saves
         with self._recording_failure():
+            if Pairs.read_by(train_input_p):
+                validated = (p.input_p for p in eval_programs if isinstance(p, ValidationProgram))
+                batch = validation_batch(self._experiment)
+                scorer = Scorer(partitioner, batch, self._request.check)
+                inputs = [train_input_p, *validated]
+                self._on_pairs = RunOnPairs(self._claim, jax_task, inputs, scorer)
             super().setup(
                 jax_task,
                 epath.Path(self._claim.mirror.path),
@@ -147,6 +159,7 @@ class Executor(pax_adapter.Executor):
             self._claim.lock,
             after_copy=self._save_position,
             after_commit=self._note_checkpoint,
+            before_going_on=self._before_going_on,
             before_pruning=lambda: self._position.wait(),
             stood_still=self._note_save_time,
             learners=task.learners,
@@ -154,6 +167,10 @@ class Executor(pax_adapter.Executor):
         ours = Checkpointer(unbuilt, self._files, self._controls, self._before_save, hooks)
         self._cleanup.callback(ours.close, wait=False)
         return ours
+
+    def _before_going_on(self, checkpoint: str) -> None:
+        if self._on_pairs:
+            self._on_pairs.before_going_on_from(checkpoint)
 
     def _begin(self, step: int) -> None:
         total, earlier = int(self.task.train.num_train_steps), self._claim.earlier
@@ -177,6 +194,9 @@ class Executor(pax_adapter.Executor):
             self._position.warn_of_repeats(
                 str(self._controls.initial), theirs.batches, theirs.stream
             )
+        if pairs := self._on_pairs:
+            self._reference = pairs.scores(self.train_state, step, note, is_resumed=is_resumed)
+            self._reference.give_to(self._position.pipeline)
         self._position.start_reading()
         if step < total:
             input_p, batches = self._experiment.train_datasets()[0], total - self._origin
@@ -184,6 +204,8 @@ class Executor(pax_adapter.Executor):
         if note and not is_resumed:
             note = dataclasses.replace(note, unsent_metrics=None)  # which are the parent's
         self._start_recording(note, step, total)
+        if scores := self._reference:  # once the folder has a record, and before a checkpoint
+            hosts.from_first(lambda: scores.keep_in(self._claim.folder))
         self._guard(total)
 
     def _restore_position(
@@ -239,6 +261,7 @@ class Executor(pax_adapter.Executor):
         for each in self.eval_programs:
             if isinstance(each, ValidationProgram):
                 each.report, each.progress = self._recorder.validation, watchdog.progress
+                each.reference = self._reference
         for hook in self._hooks:
             hook.setup(self.task, self.partitioner, watchdog.progress)
         self._evaluations = EvaluationSchedule(
@@ -275,6 +298,7 @@ class Executor(pax_adapter.Executor):
             stopped_early=self._watcher is not None and self._watcher.stopped,
             target=self._controls.target,
             rows=self._position.rows_given(step - self._origin),
+            reference=self._reference.reference if self._reference else None,
             skipped_updates=self._recorder.updates.skipped,
             skipped_in_a_row=self._recorder.updates.in_a_row,
             unsent_metrics=self._record.unsent_metrics() if self._record else None,

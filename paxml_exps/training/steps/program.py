@@ -10,6 +10,7 @@ from paxml import partitioning, programs, tasks_lib, trainer_lib
 from paxml.train_states import TrainState
 from praxis import base_input
 
+from paxml_exps.modeling.losses import dpo
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer
 from paxml_exps.training.hosts.agreement import StepAgreement
@@ -113,6 +114,8 @@ class GuardedProgram:
         rate, tokens = self._rate(done) if is_summary else None, self._tokens * (done - step)
         gradients = Gradients.among(self._summaries)
         loads = expert_loads.among(self._summaries if is_summary else None)
-        self._recorder.step(done, output.loss, tokens, rate, gradients, loads)
+        scalars = (is_summary and output.weighted_scalars) or {}
+        of_pairs = {name: scalars[name][0] for name in dpo.FIGURES if name in scalars}
+        self._recorder.step(done, output.loss, tokens, rate, gradients, loads, of_pairs)
         self._did_more = self._after_step(output.state, done)
         return output

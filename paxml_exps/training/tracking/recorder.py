@@ -6,20 +6,34 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypedDict, cast
 
 import jax
 import numpy as np
 
 from paxml_exps.errors import ExpsError
 from paxml_exps.training.tracking import expert_loads
-from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
+from paxml_exps.training.tracking.trackers import (
+    PairValidation,
+    RunState,
+    Scores,
+    Summary,
+    Tracker,
+    Validation,
+    loss_of,
+)
 from paxml_exps.training.tracking.updates import Gradients, Updates
 
 _SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
 
 _Rate: TypeAlias = jax.Array | Callable[[int], jax.Array]
+
+
+class _OfPairs(TypedDict, total=False):
+    dpo_loss: float
+    dpo_margin: float
+    dpo_accuracy: float
 
 
 class DivergedError(ExpsError):
@@ -96,14 +110,13 @@ class Recorder:
         learning_rate: _Rate | None,
         gradients: Gradients | None = None,
         loads: dict[str, list[jax.Array]] | None = None,
+        of_pairs: Mapping[str, jax.Array] | None = None,
     ) -> None:
         """`learning_rate`, on summary steps, may be a function of the updates skipped so far."""
         gradients = gradients or Gradients([], [])
         before, self._dispatched_at = self._dispatched_at, (now := time.monotonic())
-        job = self._thread.submit(
-            self._record, step, loss, tokens, learning_rate, gradients, loads or {}, now - before
-        )
-        self._pending.append(job)
+        results = step, loss, tokens, learning_rate, gradients, loads or {}, of_pairs or {}
+        self._pending.append(self._thread.submit(self._record, *results, now - before))
 
     def _record(
         self,
@@ -113,6 +126,7 @@ class Recorder:
         rate: _Rate | None,
         gradients: Gradients,
         loads: dict[str, list[jax.Array]],
+        of_pairs: Mapping[str, jax.Array],
         dispatching: float,
     ) -> None:
         if self._has_failed:
@@ -132,10 +146,12 @@ class Recorder:
             updates.add(step, norm, is_valid)
         skipped = updates.skipped if updates.can_be_seen else None
         experts = expert_loads.figures(loads)
+        preferences = cast(_OfPairs, {name: scalar(value) for name, value in of_pairs.items()})
         for tracker in self._trackers:
             tracker.step(step, loss, speed)
             if rate is not None:
-                tracker.summary(Summary(step, loss, scalar(rate), speed, norm, skipped, **experts))
+                usual = step, loss, scalar(rate), speed, norm, skipped
+                tracker.summary(Summary(*usual, **experts, **preferences))
         if rate is not None or step == self._first_step:  # whose time is mostly compilation
             self._tokens, self._seconds, self._dispatching = 0, 0.0, 0.0
         if not math.isfinite(loss):
@@ -146,11 +162,14 @@ class Recorder:
             self.last_applied = step
         self._has_failed = False
 
-    def validation(self, validation: Validation) -> None:
+    def validation(self, validation: Validation | PairValidation) -> None:
         self.restart_clock()
         for tracker in self._trackers:
-            tracker.validation(validation)
-        if not math.isfinite(score := validation.eval_log_pplx):
+            if isinstance(validation, PairValidation):
+                tracker.evaluated(validation)
+            else:
+                tracker.validation(validation)
+        if not math.isfinite(score := loss_of(validation)):
             raise DivergedError(f"The validation loss at step {validation.step} is {score}.")
 
     def evaluated(self, scores: Scores) -> None:

@@ -18,9 +18,14 @@ class Summary:
     # Only with experts: the mean over the layers, and each layer's shares of the tokens.
     balance_loss: float | None = None
     expert_load: list[list[float]] | None = None
+    # Only on pairs: means over the batch's pairs, as PairValidation describes them.
+    dpo_loss: float | None = None
+    dpo_margin: float | None = None
+    dpo_accuracy: float | None = None
 
     def row(self) -> dict[str, object]:
-        absent = () if self.expert_load else ("balance_loss", "expert_load")
+        absent = [] if self.expert_load else ["balance_loss", "expert_load"]
+        absent += ["dpo_loss", "dpo_margin", "dpo_accuracy"] if self.dpo_loss is None else []
         return {key: value for key, value in vars(self).items() if key not in absent}
 
 
@@ -79,6 +84,38 @@ class HellaSwag(Scores):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class PairValidation(Scores):
+    """Reports a pass over a validation set of pairs, which has no language-model loss.
+
+    A pair's margin is DPO_BETA times how much more than the reference the model prefers its chosen
+    answer, in log-probability. The accuracy is the share of the pairs whose margin is above 0.
+    """
+
+    eval_dpo_loss: float
+    eval_dpo_margin: float
+    eval_dpo_accuracy: float
+    eval_pairs: int
+    dataset: str
+    complete: bool = True
+
+    def row(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
+
+    def describe(self) -> str:
+        return (
+            f"validation DPO loss {self.eval_dpo_loss:.4f}, margin {self.eval_dpo_margin:.4f}, "
+            f"accuracy {self.eval_dpo_accuracy:.3f} ({'' if self.complete else 'only the first '}"
+            f"{self.eval_pairs:,} pairs of {self.dataset})"
+        )
+
+
+def loss_of(validation: Validation | PairValidation) -> float:
+    if isinstance(validation, PairValidation):
+        return validation.eval_dpo_loss
+    return validation.eval_log_pplx
+
+
 class Tracker:
     """Override what you need. Calls come in order, though not all from one thread."""
 
@@ -95,7 +132,7 @@ class Tracker:
         pass
 
     def evaluated(self, scores: Scores) -> None:
-        """This is called with each result of the experiment's `evaluations`."""
+        """This is called with each result of `evaluations`, and with each PairValidation."""
         if isinstance(scores, HellaSwag):
             self.hellaswag(scores)
 

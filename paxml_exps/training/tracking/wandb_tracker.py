@@ -13,7 +13,14 @@ from etils import epath
 
 from paxml_exps.cache import folder_for
 from paxml_exps.catalog.spec import Spec
-from paxml_exps.training.tracking.trackers import RunState, Scores, Summary, Tracker, Validation
+from paxml_exps.training.tracking.trackers import (
+    PairValidation,
+    RunState,
+    Scores,
+    Summary,
+    Tracker,
+    Validation,
+)
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -85,7 +92,11 @@ class WandbTracker(Tracker):
         self._send(lambda run: run.log(row))
 
     def evaluated(self, scores: Scores) -> None:
-        self._send(lambda run: run.log(scores.row()))
+        row = scores.row()
+        if isinstance(scores, PairValidation):
+            figures = {f"{scores.dataset}/{k}": v for k, v in row.items() if k.startswith("eval_")}
+            row = {"step": scores.step, **figures}
+        self._send(lambda run: run.log(row))
 
     def finish(self, state: RunState, step: int) -> None:
         def close(run: Run) -> None:

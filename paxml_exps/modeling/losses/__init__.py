@@ -1,0 +1,1 @@
+"""Training losses other than the next token's cross-entropy."""

@@ -1,0 +1,1 @@
+"""What a run on pairs needs of its reference model."""
