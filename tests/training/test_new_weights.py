@@ -66,16 +66,16 @@ def weights_in(job_dir):
 
 @pytest.mark.families
 def test_only_the_named_weights_start_afresh(corpus, tmp_path):
-    small = {**TINY, **ON_FOUR, **corpus.on_store(), "NUM_LAYERS": 2, "OPTIMIZER": "adamw"}
+    small = {**TINY, **ON_FOUR, **corpus.on_store(), "NUM_LAYERS": 3, "OPTIMIZER": "adamw"}
     small |= {"NUM_TRAIN_STEPS": 2, "EVAL_INTERVAL_STEPS": 0, "EVAL_AT_START": False}
     parent = train(make(smol.SmolTiny, **small), tmp_path / "parent")
-    small |= {"INITIAL_WEIGHTS": str(parent), "USE_REPEATED_LAYER": False}
-    gated = using(smol.SmolTiny, attention=GatedGroups)
-    (refusal,) = px.find(gated, **small).check().errors
+    small["INITIAL_WEIGHTS"] = str(parent)
+    (refusal,) = px.find(using(smol.SmolTiny, attention=GatedGroups), **small).check().errors
     assert "set NEW_WEIGHTS to ['self_attention.gate']" in refusal.message
-    small["NEW_WEIGHTS"] = ["*.gate", "1.layer_norm.scale"]
-    assert not px.find(gated, **small).check().errors
-    child = train(make(gated, **small | {"NUM_TRAIN_STEPS": 1}), tmp_path / "child")  # at rate 0
+    # The first layer now has a scan to itself. The rate of the only step is 0.
+    small |= {"NEW_WEIGHTS": ["*.gate", "2.layer_norm.scale"], "NUM_TRAIN_STEPS": 1}
+    small["OWN_LAYERS"] = {"attention": {"cls": GatedGroups, "layers": [0]}}
+    child = train(make(smol.SmolTiny, **small), tmp_path / "child")
     before, after = weights_in(parent), weights_in(child)
     changed = {name for name in after if not np.array_equal(before.get(name), after[name])}
-    assert changed == {"0.self_attention.gate", "1.self_attention.gate", "1.layer_norm.scale"}
+    assert changed == {"0.self_attention.gate", "2.layer_norm.scale"}

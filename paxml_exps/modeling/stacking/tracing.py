@@ -76,7 +76,8 @@ def _inner(equation: "core.JaxprEqn") -> Iterator["core.Jaxpr"]:
 def _flops(equation: "core.JaxprEqn") -> int:
     """Counts products and convolutions. A loop of unknown length counts once."""
     name, settings = equation.primitive.name, equation.params
-    shapes = [getattr(each.aval, "shape", ()) for each in (*equation.invars, *equation.outvars)]
+    arrays = (*equation.invars, *equation.outvars)
+    shapes = [list(getattr(each.aval, "shape", ())) for each in arrays]
     if name == "dot_general":
         summed = settings["dimension_numbers"][0][0]
         return 2 * math.prod(shapes[-1]) * math.prod(shapes[0][axis] for axis in summed)
