@@ -27,6 +27,7 @@ NOT_RUN = {
     "needs C4, or another download": r"\bc4[ /]|C4_S|--tasks|paxml-exps setup",
     "is run by tests/planning/test_real_programs.py": r"paxml-exps compile",
     "is run by tests/exchange/test_walk_through.py": r"tuning/|python captain\.py",
+    "is run by tests/modeling/test_own_layers.py": r"gated",
     "is run by tests/cli/test_smoke.py": r"paxml-exps smoke C4SpmdPipelineGpt3",
 }
 # These run in this process. A launcher gets --dry-run, and gs://my-bucket is the stand-in.

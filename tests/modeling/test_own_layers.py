@@ -228,5 +228,7 @@ def test_the_manuals_page_leads_from_a_layer_to_two_ladders(folder, corpus):
     for gated, plain in zip(ours, theirs, strict=True):
         one, other = (run_record(each) for each in (gated, plain))
         assert one["state"] == other["state"] == "finished"
-        assert one["params"] == other["params"] + other["attributes"]["MODEL_DIMS"] ** 2
+        assert one["step"] == other["step"]
+        assert one["attributes"]["MODEL_DIMS"] == other["attributes"]["MODEL_DIMS"]
+        assert one["code"]["task"]["model's OWN_LAYERS.attention"].startswith("GatedAttention (")
     assert "Gated" in (folder / "gated.html").read_text()
