@@ -180,9 +180,11 @@ class Run:
         tokenizer: Path | None = None,
         dtype: str = export_options.DTYPE,
         max_shard_size: int | str = export_options.SHARD_SIZE,
+        adapter: bool = False,
     ) -> stored.Exported:
-        """Writes a checkpoint as the folder that transformers loads."""
-        return stored.export_hf(self._at(step, tokenizer), os.fspath(out), dtype, max_shard_size)
+        """Writes a checkpoint as the folder that transformers loads, or with `adapter` PEFT."""
+        run = self._at(step, tokenizer)
+        return stored.export_hf(run, os.fspath(out), dtype, max_shard_size, adapter=adapter)
 
 
 def open_run(
@@ -204,14 +206,15 @@ def import_hf(
     model: Path,
     out: Path,
     *,
+    adapter: Path | None = None,
     revision: str | None = None,
     tokenizer: Path | None = None,
     unrolled: bool = False,
 ) -> Run:
     """Makes a job folder from a Hugging Face model: a folder, local or gs://, or a hub name."""
-    file = None if tokenizer is None else os.fspath(tokenizer)
+    file, peft = (None if path is None else os.fspath(path) for path in (tokenizer, adapter))
     names = os.fspath(model), os.fspath(out)
-    stored.import_hf(*names, revision=revision, tokenizer=file, unrolled=unrolled)
+    stored.import_hf(*names, adapter=peft, revision=revision, tokenizer=file, unrolled=unrolled)
     return open_run(out)
 
 

@@ -26,6 +26,7 @@ def command() -> None:
 @command.command("import")
 @click.argument("model")
 @_out
+@click.option("--adapter", metavar="DIR", help="A LoRA adapter for it, as PEFT saves one.")
 @click.option("--revision", metavar="REV", help="A branch, tag or commit on the hub.")
 @click.option("--tokenizer", metavar="FILE", help="In place of the model's own.")
 @click.option("--unrolled", is_flag=True, help="Lay it out for USE_REPEATED_LAYER=False.")

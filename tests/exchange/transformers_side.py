@@ -90,6 +90,20 @@ def greedy(model, prompts, count, eos):
     return [ids.tolist() for ids in new]
 
 
+def adapted_logits(model, adapter, ids, out):
+    import peft_side
+
+    found, missed = peft_side.logits(model, adapter, ids)
+    np.save(out, found)
+    return missed
+
+
+def lora_options():
+    import peft_side
+
+    return peft_side.defaults()
+
+
 def harness(model, tasks, folder, items):
     import lm_eval.tasks
 

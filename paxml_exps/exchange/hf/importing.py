@@ -26,6 +26,8 @@ from paxml_exps.exchange.hf import (
     tensor_files,
     tokenizer_files,
 )
+from paxml_exps.exchange.hf.adapters.folder import AdapterFiles, Contents
+from paxml_exps.exchange.hf.adapters.reading import Adapted
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.mapping import quantization
 from paxml_exps.exchange.hf.model_files import ModelFiles
@@ -58,7 +60,7 @@ def _dtype_of(tensors: Iterable[object]) -> str:
 
 
 def _experiment(
-    decoder: Decoder, tokenizer: object, is_scanned: bool, resets: object
+    decoder: Decoder, tokenizer: object, is_scanned: bool, resets: object, **own: object
 ) -> Experiment:
     """Today's models keep documents apart, unless an export says that its run did not."""
     attributes = {
@@ -70,8 +72,11 @@ def _experiment(
         "TOKENIZER": str(tokenizer),
         "DATA": None,
         "RESET_AT_DOCUMENTS": resets if isinstance(resets, bool) else decoder.is_llama,
+        **own,
     }
-    return variant(pax_config.recipe_for(decoder), attributes)()
+    experiment = variant(pax_config.recipe_for(decoder), attributes)()
+    checks.require_no_errors(checks.check_structure(experiment.spec()))
+    return experiment
 
 
 def _paths(tree: object) -> list[tuple[str, ...]]:
@@ -107,6 +112,7 @@ def import_model(
     *,
     revision: str | None = None,
     tokenizer: str | None = None,
+    adapter: str | None = None,
     is_scanned: bool = True,
 ) -> dict[str, Any]:
     """Returns what run.json says of the import. Call `trainer.prepare()` first."""
@@ -115,33 +121,39 @@ def import_model(
     decoder, model_type = hf_config.read(config, name), str(config["model_type"])
     family, kind = families.FAMILIES[model_type], families.text_kind(model_type)
     packing, vocabulary = quantization.read(family.config(config, name)), decoder.values.VOCAB_SIZE
+    peft = None if adapter is None else AdapterFiles(adapter, model)
+    contents = peft and Contents(peft, decoder, family)
     with new_folder.filling(place, direct=["checkpoints/*"]) as folder:
-        encoder = tokenizer_files.take(model, kind, tokenizer, folder, vocabulary)
+        tuned = peft if peft and peft.has_tokenizer else model
+        encoder = tokenizer_files.take(tuned, kind, tokenizer, folder, vocabulary)
         if encoder.pieces > vocabulary:
             raise InputError(
                 f"The tokenizer has {encoder.pieces:,} pieces, but {name} has embeddings for only "
                 f"{vocabulary:,}. Pass the one that it was trained with as --tokenizer."
             )
-        experiment = _experiment(
-            decoder, place / encoder.file_name, is_scanned, config.get(hf_config.RESETS)
-        )
-        checks.require_no_errors(checks.check_structure(spec := experiment.spec()))
+        settings = place / encoder.file_name, is_scanned, config.get(hf_config.RESETS)
+        experiment = _experiment(decoder, *settings)
         tensors = quantized.restored(model.tensors().saved, packing, name)
         weights = hf_weights.ToPax(decoder, model_type, tensors, name)
+        adapted = contents and Adapted(weights, decoder, contents)
+        if adapted:
+            experiment = _experiment(adapted.decoder, *settings, **adapted.attributes)
         home = place if isinstance(place, storage.Location) else storage.at(folder)
-        _save(experiment, weights, home)
+        _save(experiment, adapted or weights, home)
         about = {
             "model": name,
             "revision": revision,
             "model_type": kind,
-            "params": weights.params,
+            "params": weights.params + (adapted.added if adapted else 0),
             "dtype": _dtype_of(tensors[each] for each in weights.parameter_tensors),
             "positions": decoder.positions,
             "tokenizer": encoder.file_name,
+            **({"part_of": model_type} if model_type != kind else {}),
+            **({"adapter": adapter, "replaced": adapted.replaced} if adapted else {}),
         }
         digest = hashlib.sha256(encoder.content).hexdigest()
         facts = {"run_id": uuid.uuid4().hex[:12], "input": {"tokenizer": digest}}
-        record = JobFolder(folder, spec, {**facts, imported.KEY: about})
+        record = JobFolder(folder, experiment.spec(), {**facts, imported.KEY: about})
         record.start(0, 0)
         record.finish(RunState.FINISHED, 0)
     return about

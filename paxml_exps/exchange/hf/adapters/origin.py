@@ -32,6 +32,16 @@ def _trained_by(record: RunRecord, weights: Iterable[str]) -> set[str]:
     return {name for name in weights if patterns.any_matches(trained, *layer_of(name)[::-1])}
 
 
+def _stated(decoder: Decoder, attributes: Mapping[str, object]) -> Decoder:
+    """Returns the model that these attributes give on the decoder's recipe, without adapters."""
+    of_model = {n for n, row in ATTRIBUTES.items() if row.is_optional and row.group == "Model"}
+    names = of_model.union(decoder.attributes).difference(WITHOUT_LORA)
+    positions = dict.fromkeys(("MAX_SEQ_LEN", "TRAINABLE_PE_MAX_SEQ_LEN"), decoder.positions)
+    return Decoder.of(
+        decoder.recipe, {n: v for n, v in attributes.items() if n in names} | positions
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Origin:
     """Attributes:
@@ -52,14 +62,10 @@ class Origin:
             return
         if (about := self.record.imported) and about.model_type != kind:
             raise InputError(f"The run is a {kind}, and its base a {about.model_type}. {_MERGE}")
-        for name, row in ATTRIBUTES.items():
-            is_of_model = name in decoder.attributes or (row.is_optional and row.group == "Model")
-            if not is_of_model or Fact.SAME_SCORES in row.facts or name in WITHOUT_LORA:
-                continue
-            here, there = (
-                each.get(name, row.default) for each in (attributes, self.record.attributes)
-            )
-            if here != there:
+        ours, theirs = (_stated(decoder, each) for each in (attributes, self.record.attributes))
+        for name in {**ours.attributes, **theirs.attributes}:
+            here, there = getattr(ours.values, name), getattr(theirs.values, name)
+            if here != there and Fact.SAME_SCORES not in ATTRIBUTES[name].facts:
                 raise InputError(
                     f"The run has {name}={here!r} and its base {there!r}, which an adapter cannot "
                     f"change. {_MERGE}"
