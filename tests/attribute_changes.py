@@ -121,6 +121,8 @@ def _should_learn(case):
         return False
     if case.named_with("may never learn") or not case.spec.values.LEARNING_RATE:  # None is 2e-5
         return False
+    if case.named_with("would be random"):  # a run refuses adapters without first weights
+        return False
     if case.spec.has(Trait.CHOSEN_SCHEDULE) and case.named_with("inside the warm-up"):
         return False
     mesh = declared_mesh(case.spec.values)

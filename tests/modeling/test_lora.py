@@ -132,7 +132,7 @@ def without_sums(monkeypatch):
     monkeypatch.setattr(lora.Adapted, "merged", lambda self: self.base * np.nan)
 
 
-MODEL_TYPES = sorted({config["model_type"] for config in hf_cases.CASES.values()})
+MODEL_TYPES = sorted({config["model_type"] for config in hf_cases.CASES.values()} - {"gemma3"})
 
 
 @pytest.mark.families

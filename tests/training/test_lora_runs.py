@@ -166,7 +166,7 @@ def test_an_import_is_tuned_read_and_branched_from(tmp_path):
     plain = px.open_run(base, **SETS | {"LORA_RANK": None}).evaluate(data=store)
     assert plain.eval_log_pplx == pytest.approx(first, rel=1e-6) and last < 0.9 * first
     assert run.evaluate().eval_log_pplx == pytest.approx(last, rel=1e-6)
-    assert len(run.generate("a", max_tokens=3, temperature=0)) == 1
+    assert run.generate("a", max_tokens=3, temperature=0).step == 6
 
     layout = {"CHECKPOINT_OCDBT": False, "INITIAL_WEIGHTS": str(tmp_path / "job")}
     again = px.find(str(base), **given | layout).run(tmp_path / "again", steps=1)
@@ -181,7 +181,7 @@ def test_an_import_is_tuned_read_and_branched_from(tmp_path):
     assert contents(base) == before
 
 
-@pytest.mark.families
+@pytest.mark.slow
 def test_smoke_takes_adapters_without_first_weights(tmp_path):
     result = command("smoke", "SmolTiny", "--set", "LORA_RANK=16", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
