@@ -1,3 +1,3 @@
 """The release's number, in a module that any other can import without the API."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
