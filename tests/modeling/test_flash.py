@@ -124,7 +124,7 @@ def test_blockwise_attention_skips_the_keys_out_of_sight_and_no_others(monkeypat
         traced = jax.jit(attend).trace(*arrays, segments)
         loops = [each for each in traced.jaxpr.eqns if each.primitive.name == "scan"]
         shapes = [{x.aval.shape for x in loop.invars} for loop in loops]
-        assert all((1, n, 2, 8) in of_loop for n, of_loop in zip(keys, shapes, strict=True))
+        assert all((1, 2, n, 8) in of_loop for n, of_loop in zip(keys, shapes, strict=True))
         wanted = jax.jit(functools.partial(written_out, window=window))(*arrays, segments)
         np.testing.assert_allclose(jax.jit(attend)(*arrays, segments), wanted, atol=1e-5)
 
@@ -281,3 +281,15 @@ def test_what_cudnn_lacks_goes_blockwise(dtype, cap):
 
 if __name__ == "__main__":  # without conftest.py, which keeps JAX to the CPU
     sys.exit(pytest.main([__file__, "--noconftest", "-k", "test_cudnn or cudnn_lacks", "-sv"]))
+
+
+@pytest.mark.parametrize("columns", [2, 9])
+def test_a_cpus_product_has_the_usual_gradients(columns):
+    rng = np.random.default_rng(0)
+    left, right = (rng.normal(size=s).astype(np.float32) for s in ((3, 4, 5), (3, 5, columns)))
+    ours, usual = (
+        jax.grad(lambda *pair, by=by: jnp.sin(by(*pair)).sum(), (0, 1))(left, right)
+        for by in (flash.products.product, jnp.matmul)
+    )
+    for found, expected in zip(ours, usual, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)

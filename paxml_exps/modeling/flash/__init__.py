@@ -17,6 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxml_exps.modeling.flash.common import SAVED_AS, balanced_order
+from paxml_exps.modeling.flash.products import product
 from paxml_exps.modeling.target_chip import TargetChip
 
 Axes = str | tuple[str, ...] | None
@@ -56,14 +57,6 @@ def padded(array: jax.Array, axis: int, multiple: int) -> jax.Array:
 def equally_wide(*arrays: jax.Array) -> list[jax.Array]:
     """Pads heads with zeros, for an attention that takes only one width."""
     return [padded(array, -1, max(each.shape[-1] for each in arrays)) for array in arrays]
-
-
-def log_softmax_beside(logits: jax.Array, extra: jax.Array) -> jax.Array:
-    """The log of a softmax over the last axis, whose sum has one more term for `extra`."""
-    extra = extra.astype(logits.dtype)
-    top = jax.lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True), extra))
-    total = jnp.exp(logits - top).sum(-1, keepdims=True) + jnp.exp(extra - top)
-    return logits - top - jnp.log(total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,27 +110,32 @@ def _in_blocks(
     cap, reach, key_places = sight.cap, sight.window or key.shape[1], jnp.arange(key.shape[1])[keys]
     key, value, segments = (array[:, keys] for array in (key, value, sight.segments))
     batch, length, heads, width = query.shape
-    size = min(_QUERY_BLOCK, length)
+    size, key_heads = min(_QUERY_BLOCK, length), key.shape[2]
+    key, value = key.transpose(0, 2, 3, 1), value.swapaxes(1, 2)
+    given = sight.extra_logits
+    extra = -jnp.inf if given is None else given.astype(jnp.float32).reshape(key_heads, -1, 1, 1)
 
     def split(array: jax.Array) -> jax.Array:
         return padded(array, 1, size).reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1)
 
     def attend(block: tuple[jax.Array, ...]) -> jax.Array:
         queries, own_segments, places = block
-        logits = jnp.einsum("btkgh,bskh->bkgts", queries, key, preferred_element_type=jnp.float32)
+        queries = queries.transpose(0, 2, 3, 1, 4)  # a group's heads become rows of one product
+        rows = queries.shape[:-1]
+        logits = product(queries.reshape(*rows[:2], -1, width), key).reshape(*rows, -1)
         if cap:
             logits = cap * jnp.tanh(logits / cap)
         back = places[0, :, None] - key_places
         visible = (back >= 0) & (back < reach) & (own_segments[:, :, None] == segments[:, None, :])
         logits = jnp.where(visible[:, None, None], logits, jnp.finfo(jnp.float32).min / 2)
-        if sight.extra_logits is None:
-            weights = jax.nn.softmax(logits)
-        else:
-            extra = sight.extra_logits.reshape(key.shape[2], -1, 1, 1)
-            weights = jnp.exp(log_softmax_beside(logits, extra))
-        return jnp.einsum("bkgts,bskh->btkgh", weights.astype(value.dtype), value)
+        top = jax.lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True), extra))
+        weights = jnp.exp(logits - top).reshape(*rows[:2], -1, len(key_places))
+        mass = weights.sum(-1).reshape(*rows, 1) + jnp.exp(extra - top)
+        # Dividing the sums, and not their many weights, saves passes over the logits.
+        sums = product(weights.astype(value.dtype), value).reshape(*rows, -1)
+        return (sums / mass).astype(value.dtype).transpose(0, 3, 1, 2, 4)
 
-    grouped = query.reshape(batch, length, key.shape[2], -1, width)
+    grouped = query.reshape(batch, length, key_heads, -1, width)
     arrays = grouped, jnp.take(sight.segments, sight.places, 1), jnp.tile(sight.places, (batch, 1))
     output = jax.lax.map(jax.checkpoint(attend), tuple(map(split, arrays))).swapaxes(0, 1)
     return output.reshape(batch, -1, heads, value.shape[-1])[:, :length]
@@ -148,7 +146,8 @@ def _blockwise(query: jax.Array, key: jax.Array, value: jax.Array, sight: _Sight
     length = query.shape[1]
     if length < key.shape[1]:  # on a sequence axis, each device's queries have other places
         return checkpoint_name(_in_blocks(query, key, value, sight, slice(None)), SAVED_AS)
-    run, outputs = _QUERY_BLOCK * math.ceil(length / _QUERY_BLOCK / _QUERY_RUNS), []
+    unit = _QUERY_BLOCK if length > 2 * _QUERY_BLOCK else _QUERY_BLOCK // 2
+    run, outputs = unit * math.ceil(length / unit / _QUERY_RUNS), []
     for start in range(0, length, run):
         own = slice(start, start + run)
         keys = slice(max(0, start + 1 - (sight.window or length)), start + run)

@@ -18,13 +18,14 @@ import jax
 from flax import linen as nn
 from flax import struct
 from jax import numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from praxis import base_layer, pax_fiddle
 from praxis.layers import base_ops
 
 from paxml_exps.catalog.layers import patterns
 from paxml_exps.catalog.layers.kinds import lora
 from paxml_exps.errors import InputError
-from paxml_exps.modeling.flash import Axes
+from paxml_exps.modeling.flash import Axes, products
 from paxml_exps.modeling.kinds import Parts
 
 _PRODUCT = re.compile(r"[\w.]+,\w+->[\w.]+")  # an equation whose second operand has named axes
@@ -49,9 +50,29 @@ class Adapted(struct.PyTreeNode):
         axes = ((len(stack) + 1,), (len(stack),)), (stack, stack)
         return self.base + jax.lax.dot_general(self.rows, self.columns, axes)
 
+    def _by_two_products(
+        self, given: str, matrix: str, result: str, inputs: jax.Array
+    ) -> jax.Array | None:
+        """This is a CPU's quicker way, for one matrix that takes the last axes of the inputs."""
+        if self.rows.ndim > 2 or not products.is_quicker(inputs, self.rows):
+            return None
+        rows, columns = self.rows, self.columns.reshape(len(self.columns), -1)
+        for taken, made, first, second, shape in (
+            (matrix[0], matrix[1:], rows, columns, self.columns.shape[1:]),
+            (matrix[1:], matrix[0], columns.T, rows.T, rows.shape[:1]),
+        ):
+            if given.endswith(taken) and result == given.removesuffix(taken) + made:
+                narrow = products.product(inputs.reshape(-1, len(first)), first)
+                return products.product(narrow, second).reshape(
+                    *inputs.shape[: -len(taken)], *shape
+                )
+        return None
+
     def change_of(self, equation: str, inputs: jax.Array) -> jax.Array:
         """What the factors add to `einsum(equation, inputs, base)`."""
         given, matrix, result = equation.replace("->", ",").split(",")
+        if (change := self._by_two_products(given, matrix, result, inputs)) is not None:
+            return change
         rank = next(letter for letter in string.ascii_letters if letter not in equation)
         split = self.rows.ndim - 1
         rows = matrix[:split] + rank, self.rows
@@ -169,7 +190,11 @@ class _BesideEinsum(base_ops.EinsumOp):
         if not (is_plain and isinstance(parts := in_parts(self.parent, operands[1]), Adapted)):
             return super().__call__(equation, *operands)
         product = super().__call__(equation, operands[0], parts.base)
-        return product + parts.change_of(equation, operands[0])
+        product += parts.change_of(equation, operands[0])
+        # Praxis's policies keep the block's first product but never its gate's, which a CPU, with
+        # memory to spare, would then compute twice.
+        is_kept = "ffn_layer1_gate" in self.path and products.is_quicker(product)
+        return checkpoint_name(product, "ffn1") if is_kept else product
 
 
 def _subclass(name: str, *bases: type, **members: object) -> type:

@@ -7,9 +7,16 @@ from praxis import base_layer, py_utils
 
 from paxml_exps.catalog.layers.kinds.sinks import Sinks
 from paxml_exps.modeling.attention import FlashAttention
-from paxml_exps.modeling.flash import log_softmax_beside
 from paxml_exps.modeling.grouped_attention import GroupedAttention
 from paxml_exps.modeling.kinds import Parts
+
+
+def _log_softmax_beside(logits: jax.Array, extra: jax.Array) -> jax.Array:
+    """The log of a softmax over the last axis, whose sum has one more term for `extra`."""
+    extra = extra.astype(logits.dtype)
+    top = jax.lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True), extra))
+    total = jnp.exp(logits - top).sum(-1, keepdims=True) + jnp.exp(extra - top)
+    return logits - top - jnp.log(total)
 
 
 class _WithSinks(GroupedAttention):
@@ -45,7 +52,7 @@ class _WithSinks(GroupedAttention):
         logits = py_utils.apply_mask_to_logits(
             self._cap_logits(logits).astype(jnp.float32), self._windowed(atten_mask, time_step)
         )
-        weights = jnp.exp(log_softmax_beside(logits, self.theta.sinks[:, None])).astype(key.dtype)
+        weights = jnp.exp(_log_softmax_beside(logits, self.theta.sinks[:, None])).astype(key.dtype)
         encoded = self.pv_einsum("BKGS,BSKH->BKGH", weights.reshape(*groups, key.shape[1]), value)
         return self._shard_bnh(encoded.reshape(batch, heads, -1)), weights
 
@@ -55,7 +62,7 @@ class SinkAttention(_WithSinks):
     attention_extra_logit: float | None = 0.0
 
     def _log_softmax_with_extra_logit(self, logits: jax.Array) -> jax.Array:
-        return log_softmax_beside(logits, self.theta.sinks[:, None, None])
+        return _log_softmax_beside(logits, self.theta.sinks[:, None, None])
 
 
 class SinkFlashAttention(FlashAttention, _WithSinks):
