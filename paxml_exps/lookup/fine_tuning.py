@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Collection, Mapping
 
 from paxml_exps.catalog import checks, figures, inputs
@@ -21,10 +22,11 @@ _HIGHEST_RATE = 1e-4
 _FOR_LORA, _FOR_PAIRS = 10, 1 / 20
 _EPOCHS_OF_CHATS, _EPOCHS_OF_PAIRS = 2, 1
 _SHORTEST_ROW, _ROW_UNIT = 512, 128
-_LONGEST_PLAIN_ROW = 1024  # beyond it, the logits of attention outweigh all other activations
 _STEPS_AN_EPOCH = 32  # a small store gets a batch that gives it about so many
 _MOST_EXAMPLES = 128  # in a batch
 _TOKENS_A_PASS = 2048  # on each device
+_MOST_KEPT = 2**29  # numbers that a pass keeps for its gradients, in place of recomputing them
+_CHUNK_OF_LOSS = 256
 _WARMUP_SHARE = 0.05
 _LOOKS, _FEWEST_STEPS_APART, _MOST_STEPS_APART = 4, 25, 500  # of validations and checkpoints
 
@@ -57,8 +59,6 @@ def _length(now: _Choosing, stores: Collection[StoredChats], positions: int) -> 
     has_text = len(inputs.chosen_corpora(a, now.spec.overrides)) > len(stores)
     least = a.MAX_SEQ_LEN if has_text else _SHORTEST_ROW
     now.choose(MAX_SEQ_LEN=min(max(math.ceil(longest / _ROW_UNIT) * _ROW_UNIT, least), positions))
-    if now.spec.values.MAX_SEQ_LEN > _LONGEST_PLAIN_ROW:
-        now.choose(ATTENTION="flash")
 
 
 def _batch(now: _Choosing, stores: Collection[StoredChats], devices: int) -> None:
@@ -74,6 +74,17 @@ def _batch(now: _Choosing, stores: Collection[StoredChats], devices: int) -> Non
     now.choose(GRADIENT_ACCUMULATION_STEPS=max(each // at_once, 1))
     passes = now.spec.values.GRADIENT_ACCUMULATION_STEPS
     now.choose(PERCORE_BATCH_SIZE=max(min(each // passes, at_once), 1))
+
+
+def _speed(now: _Choosing) -> None:
+    """A small model has the memory to keep the results of its products."""
+    a = now.spec.values
+    if sys.version_info >= (3, 11):  # which flash attention needs
+        now.choose(ATTENTION="flash")
+    now.choose(LOSS_CHUNK_TOKENS=_CHUNK_OF_LOSS)
+    a_token = a.NUM_LAYERS * (2 * a.HIDDEN_DIMS + 4 * a.MODEL_DIMS)
+    if a.PERCORE_BATCH_SIZE * a.MAX_SEQ_LEN * a_token <= _MOST_KEPT:
+        now.choose(CHECKPOINT_POLICY="SAVE_DOT_EXCEPT_LOGITS")
 
 
 def _steps(now: _Choosing, paths: Collection[str], are_pairs: bool) -> int | None:
@@ -120,6 +131,7 @@ def defaults(
     _rate(now, are_pairs)
     _length(now, stores.values(), positions)
     _batch(now, stores.values(), mesh.devices if mesh else 1)
+    _speed(now)
     if steps := _steps(now, stores, are_pairs):
         _schedule(now, steps)
         _intervals(now, steps, stores.values())
