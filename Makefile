@@ -56,14 +56,15 @@ test-megatron: install
 	scripts/install-megatron "$(VENV)/megatron"
 	MEGATRON_PYTHON="$(VENV)/megatron/bin/python" $(BIN)/pytest -m megatron tests/launch
 
+PEERS = torch==2.13.0 transformers==5.27.1 peft==0.22.0 trl==1.21.0
+
 # Against transformers, which gets an environment of its own. HELLASWAG=FILE also scores GPT-2.
 # Two releases of transformers 4 go into folders within it, and use its PyTorch.
 # PyPI's PyTorch brings CUDA. For a CPU build, point PIP_EXTRA_INDEX_URL at PyTorch's CPU index.
 .PHONY: test-hf
 test-hf: install
 	test -x $(VENV)/transformers/bin/pip || $(BIN)/python -m venv $(VENV)/transformers
-	$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check \
-		torch==2.13.0 transformers==5.27.1 peft==0.22.0 trl==1.21.0
+	$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check $(PEERS)
 	for release in 4.51.3 4.57.6; do \
 		test -d $(VENV)/transformers/older/$$release/transformers || \
 		$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts \
@@ -96,6 +97,12 @@ bench: install
 bench-bucket: install
 	@test -n "$(RELEASE)" || { echo "Give RELEASE=, the commit to compare with." >&2; exit 2; }
 	PYTHONPATH=tests $(BIN)/python benchmarks/on_a_bucket.py --release "$(RELEASE)"
+
+.PHONY: bench-fine-tuning
+bench-fine-tuning: install
+	test -x $(VENV)/transformers/bin/pip || $(BIN)/python -m venv $(VENV)/transformers
+	$(VENV)/transformers/bin/pip install --quiet --disable-pip-version-check $(PEERS)
+	$(BIN)/python benchmarks/fine_tuning.py --trl-python $(VENV)/transformers/bin/python
 
 .PHONY: lint-scripts
 lint-scripts: $(INSTALLED)
