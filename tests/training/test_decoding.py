@@ -167,8 +167,16 @@ def with_layers(base=smol.SmolTiny, settings=(("NUM_LAYERS", 1),), **replaced):
             lambda: with_layers(SmolInStages, STAGES, block=own.LooksBack),
             marks=pytest.mark.families,
         ),
+        pytest.param(
+            lambda: make(
+                smol.SmolTiny,
+                **SMALL,
+                OWN_LAYERS={"attention": {"cls": own.GatedAttention, "layers": [1]}},
+            ),
+            marks=pytest.mark.families,
+        ),
     ],
-    ids=["attention", "a token shift in stages"],
+    ids=["attention", "a token shift in stages", "OWN_LAYERS"],
 )
 def test_a_layer_without_a_step_writes_the_text_of_its_forward_pass(experiment, tmp_path):
     with random_weights(experiment := experiment(), tmp_path) as (partitioner, state):
