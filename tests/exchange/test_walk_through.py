@@ -43,7 +43,7 @@ def test_a_model_learns_to_answer_in_a_new_way_and_peft_agrees(tmp_path):
     for line in block("sh").replace("\\\n", "").splitlines():
         program, *words = shlex.split(line, comments=True)
         said[" ".join(words[:2])] = output_of([*PROGRAMS[program], *words], tmp_path, QUESTIONS)
-    assert time.monotonic() - began < 15 * 60
+    minutes = (time.monotonic() - began) / 60
     assert "[[Aye, captain!" in said["data inspect"]
     before, after = (
         float(re.search(r"validation loss (\S+)", said[f"eval tuning/{name}"])[1])
@@ -61,3 +61,4 @@ def test_a_model_learns_to_answer_in_a_new_way_and_peft_agrees(tmp_path):
     side = [os.environ["TRANSFORMERS_PYTHON"], Path(__file__).with_name("walk_through_side.py")]
     theirs = output_of([*side, "tuning/adapter"], tmp_path, json.dumps(held_out))
     assert float(theirs.split()[-1]) == pytest.approx(after, abs=1.5e-4)  # `eval` prints 4 places
+    assert minutes < 15
