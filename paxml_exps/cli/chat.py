@@ -16,12 +16,12 @@ from paxml_exps.training.evaluation.sampling import Sampling
 
 def _messages() -> Iterator[str]:
     """Yields each line that is not blank, until the input ends or the user presses Ctrl-C."""
-    lines, is_typed = click.get_text_stream("stdin", errors="replace"), sys.stdin.isatty()
+    is_typed = sys.stdin.isatty()
     while True:
         try:
             if is_typed:
                 click.echo("> ", nl=False, err=True)
-            line = lines.readline()
+            line = sys.stdin.buffer.readline().decode(errors="replace")
         except KeyboardInterrupt:
             line = ""
         if not line:

@@ -287,7 +287,9 @@ class Catalog:
             entry = self.find(record.experiment)
             now, wanted = entry.base.attributes, imported.attributes(record, name)
             changes = {key: value for key, value in wanted.items() if now.get(key, value) != value}
-            tuning = record.imported and fine_tuning.Tuning(changes, record.imported.positions)
+            tuning = fine_tuning.Tuning(
+                changes, record.imported.positions if record.imported else None
+            )
             entry = dataclasses.replace(entry, overrides=changes, imported=changes, tuning=tuning)
             return entry.with_assignments(assignments or ())
         known = {**self.built_in, **self.users}

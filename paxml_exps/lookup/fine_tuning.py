@@ -118,7 +118,7 @@ def _intervals(now: _Choosing, steps: int, stores: Collection[StoredChats]) -> N
 
 
 def defaults(
-    spec: Spec, stated: Collection[str], positions: int, kept: Mapping[str, object]
+    spec: Spec, stated: Collection[str], positions: int | None, kept: Mapping[str, object]
 ) -> dict[str, object]:
     """Returns nothing unless DATA has a store of chats or pairs within reach.
 
@@ -129,7 +129,7 @@ def defaults(
     now, are_pairs = _Choosing(spec, stated, kept), any(s.are_pairs for s in stores.values())
     mesh = declared_mesh(spec.values)
     _rate(now, are_pairs)
-    _length(now, stores.values(), positions)
+    _length(now, stores.values(), positions or spec.values.MAX_SEQ_LEN)
     _batch(now, stores.values(), mesh.devices if mesh else 1)
     _speed(now)
     if steps := _steps(now, stores, are_pairs):
@@ -144,7 +144,7 @@ class Tuning:
     """What an import's entry needs to choose its defaults anew, whenever an override changes."""
 
     of_import: Mapping[str, object]
-    positions: int
+    positions: int | None
     stated: frozenset[str] = frozenset()  # by the user, even if with the import's own value
     chosen: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
