@@ -100,7 +100,20 @@ class Run:
         self, step: int | None = None, *, data: Data | None = None, tokenizer: Path | None = None
     ) -> stored.Evaluation:
         """Scores a checkpoint, by default the newest, on the whole validation set."""
-        return stored.evaluate(self._at(step, tokenizer, data))
+        found = stored.evaluate(self._at(step, tokenizer, data))
+        if isinstance(found, stored.PairEvaluation):
+            raise InputError("Pairs have no log-perplexity. Call evaluate_pairs(), or pass `data`.")
+        return found
+
+    @with_notes
+    def evaluate_pairs(
+        self, step: int | None = None, *, data: Data | None = None
+    ) -> stored.PairEvaluation:
+        """Scores a checkpoint of a DPO run on the whole validation set of a store of pairs."""
+        found = stored.evaluate(self._at(step, None, data))
+        if isinstance(found, stored.Evaluation):
+            raise InputError("This validation set holds no pairs. Call evaluate(), or pass `data`.")
+        return found
 
     @with_notes
     def hellaswag(
