@@ -60,7 +60,7 @@ def _dtype_of(tensors: Iterable[object]) -> str:
 
 
 def _experiment(
-    decoder: Decoder, tokenizer: object, is_scanned: bool, resets: object, **own: object
+    decoder: Decoder, own: Mapping[str, object], tokenizer: object, is_scanned: bool, resets: object
 ) -> Experiment:
     """Today's models keep documents apart, unless an export says that its run did not."""
     attributes = {
@@ -132,12 +132,12 @@ def import_model(
                 f"{vocabulary:,}. Pass the one that it was trained with as --tokenizer."
             )
         settings = place / encoder.file_name, is_scanned, config.get(hf_config.RESETS)
-        experiment = _experiment(decoder, *settings)
+        experiment = _experiment(decoder, {}, *settings)
         tensors = quantized.restored(model.tensors().saved, packing, name)
         weights = hf_weights.ToPax(decoder, model_type, tensors, name)
         adapted = contents and Adapted(weights, decoder, contents)
         if adapted:
-            experiment = _experiment(adapted.decoder, *settings, **adapted.attributes)
+            experiment = _experiment(adapted.decoder, adapted.attributes, *settings)
         home = place if isinstance(place, storage.Location) else storage.at(folder)
         _save(experiment, adapted or weights, home)
         about = {

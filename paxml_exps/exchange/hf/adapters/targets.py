@@ -46,7 +46,7 @@ class Pair(NamedTuple):
     def rank(self) -> int:
         return int(self.a.shape[1])
 
-    def only(self, kept: np.ndarray) -> "Pair":
+    def only(self, kept: np.ndarray | np.bool_) -> "Pair":
         return Pair(self.a[:, kept], self.b[:, :, kept])
 
 
