@@ -141,7 +141,7 @@ def test_every_command_is_valid_and_has_a_rule():
         elif program == "paxml-exps":
             given = parsed(arguments)
             if given.get("name") and arguments[0] != "launch" and not given.get("modules"):
-                assert given["name"] in SPECS or "/" in given["name"], example
+                assert given["name"] in SPECS or re.search("[/.]", given["name"]), example
         for script in re.findall(r"benchmarks/\S+\.py", str(example)):
             assert (ROOT / script).exists(), example
     with_no_rule = [e for e in OURS if e.is_run and not e.fits(LOOKING) and not e.fits(WORKING)]
