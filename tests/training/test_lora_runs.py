@@ -208,4 +208,4 @@ def test_a_killed_run_resumes_bit_for_bit_and_its_base_is_unchanged(tmp_path, co
     notes = [note_in(find_checkpoint(str(tmp_path / name))[1]) for name in ("job", "whole")]
     assert notes[0].base.weights == note_in(base).weights and notes[0].arrays == notes[1].arrays
     assert contents(tmp_path / "base").items() >= before.items()
-    assert len(px.open_run(tmp_path / "base").checkpoints) == 2
+    assert px.open_run(tmp_path / "base").checkpoints == [0, 4, 16]  # Pax keeps the first
