@@ -21,6 +21,7 @@ MANUAL = [ROOT / page for page in dict.fromkeys(re.findall(r"\]\((docs/[\w-]+\.m
 PAGES = [ROOT / "README.md", *MANUAL, ROOT / "CONTRIBUTING.md"]
 
 OTHER_PROGRAMS = r"(make|source|export|pip|pipx|docker|hf|xpk|\.venv/bin/pytest) |.*benchmarks/"
+OTHER_PROGRAMS += r"|.*make_references\.py"
 # A command that matches one of these is parsed, and not run.
 NOT_RUN = {
     "needs a cloud": r"launch gke (status|logs|stop)|(paxml-exps run|paxml\.main) .*gs://",

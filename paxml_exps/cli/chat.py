@@ -1,5 +1,6 @@
 """`paxml-exps chat`."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -15,16 +16,11 @@ from paxml_exps.training.evaluation.sampling import Sampling
 
 
 def _messages() -> Iterator[str]:
-    """Yields each line that is not blank, until the input ends or the user presses Ctrl-C."""
-    is_typed = sys.stdin.isatty()
+    """Yields each line of the input that is not blank."""
     while True:
-        try:
-            if is_typed:
-                click.echo("> ", nl=False, err=True)
-            line = sys.stdin.buffer.readline().decode(errors="replace")
-        except KeyboardInterrupt:
-            line = ""
-        if not line:
+        if is_typed := sys.stdin.isatty():
+            click.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
             click.echo(nl=is_typed, err=True)
             return
         if line.strip():
@@ -42,6 +38,7 @@ def command(
     """Talk to a checkpoint through its chat template. Each line of input is a message."""
     with Display(quiet=True):
         chat = Chat(find(), sampling, system)
-        for message in _messages():
-            answer = chat.say(message)
-            click.echo(json.dumps(answer.to_json()) if as_json else answer.text)
+        with contextlib.suppress(KeyboardInterrupt):  # within an answer, it is a StoppedError
+            for message in _messages():
+                answer = chat.say(message)
+                click.echo(json.dumps(answer.to_json()) if as_json else answer.text)
