@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from exchanging import config_of, exported, imported, logits, write_model
 from helpers import TINY, make, train
-from hf_cases import CASES, IDS, saved, tensors_of
+from hf_cases import CASES, IDS, KEPT, saved, saved_logits, tensors_of
 from safetensors.numpy import load_file, save_file
 
 from paxml_exps.errors import InputError
@@ -61,6 +61,35 @@ def test_a_further_layer_is_left_out_only_if_it_predicts_a_further_token():
         hf_weights.ToPax(decoder, "deepseek_v3", tensors_of(saved()["shapes"]["deepseek_v3"]), "it")
 
 
+def test_a_model_without_a_query_rank_gets_a_config_that_transformers_4_51_refuses():
+    for name, dtype in {"deepseek_v3": "float16", "moonlight": readers.NEEDS_NEWER}.items():
+        config = readers.config_for(hf_config.read(CASES[name], "it"), "deepseek_v3", "float16")
+        assert config["torch_dtype"] == dtype
+
+
+def with_negative_biases(name):
+    tensors = tensors_of(saved()["shapes"][name])
+    return {key: tensor - 2 * key.endswith("correction_bias") for key, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize(("name", "is_lifted"), [("deepseek_v3", True), ("moonlight", False)])
+def test_an_export_lifts_negative_biases_where_some_groups_lose(name, is_lifted):
+    decoder, tensors = hf_config.read(CASES[name], "it"), with_negative_biases(name)
+    weights = hf_weights.ToPax(decoder, "deepseek_v3", tensors, "it")
+    found = hf_weights.FromPax(decoder, "deepseek_v3", weights).tensor(BIAS)
+    np.testing.assert_equal(found, tensors[BIAS] - is_lifted * tensors[BIAS].min())
+
+
+@pytest.mark.hf
+def test_negative_biases_choose_the_same_experts_in_every_release(releases, tmp_path):
+    model = write_model(tmp_path / "model", CASE, with_negative_biases("deepseek_v3"))
+    out = exported(job := imported(model, tmp_path / "job"), tmp_path / "out")
+    np.testing.assert_allclose(logits(job, IDS)[KEPT], saved_logits("deepseek_v3"), 0, 1e-4)
+    wanted = releases["5"]("loss", model, IDS.tolist())["losses"]
+    for call in releases.values():
+        np.testing.assert_allclose(call("loss", out, IDS.tolist())["losses"], wanted, 0, 1e-4)
+
+
 def in_fp8(matrix, rows, columns):
     """Its numbers, a scale for each block, and the matrix that those stand for."""
     grid = np.ix_(np.arange(len(matrix)) // rows, np.arange(matrix.shape[1]) // columns)
@@ -88,7 +117,7 @@ def test_a_whole_model_in_fp8_is_imported_without_its_prediction_layer(tmp_path,
 
     out = exported(job, tmp_path / "out")
     found = load_file(out / "model.safetensors")
-    rounded = {n: t if "bias" in n else t.astype("bfloat16") for n, t in wanted.items()}
+    rounded = {n: t - t.min() if "bias" in n else t.astype("bfloat16") for n, t in wanted.items()}
     np.testing.assert_equal(found, rounded)
     assert (found[BIAS].dtype, config_of(out)["num_nextn_predict_layers"]) == (np.float32, 0)
 

@@ -37,7 +37,8 @@ def test_a_family_gives_its_logits_and_comes_back(tmp_path, name, is_scanned, at
     found = load_file(out / "model.safetensors")
     assert found.keys() == expected.keys()
     for key, tensor in expected.items():
-        np.testing.assert_allclose(found[key], tensor, rtol=0, atol=2e-7)
+        lift = -tensor.min() * key.endswith(gathered("LIFTED").get(name, ()))
+        np.testing.assert_allclose(found[key], tensor + lift, rtol=0, atol=2e-7)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,6 +9,7 @@ transformers gave for them under the module's name. A module defines CASES, and 
         logits. A case without an entry runs once, unrolled and plain.
     IN_BFLOAT16: The cases whose loss is compared in bfloat16, each with its `--set` values.
     GAINS: Factors by a pattern of tensors' names, before those in precision_cases.py.
+    LIFTED: By case, how the names end of the tensors that an export lifts to a least value of 0.
     NOT_PARAMETERS: A pattern for the tensors that the count of parameters leaves out.
     REFUSED_BY_4_51: What transformers 4.51 says of a case's export, if it refuses that.
 """

@@ -1,4 +1,4 @@
-from hf_cases._small import YARN, small
+from hf_cases._small import NEEDS_NEWER, YARN, small
 
 
 def _deepseek(**keys):
@@ -31,7 +31,9 @@ CASES = {
     ),
     "deepseek_v3 dense": _deepseek(first_k_dense_replace=3, attention_bias=True),
 }
+REFUSED_BY_4_51 = {"moonlight": NEEDS_NEWER}
 RUNS = {"deepseek_v3": [(True, "flash")]}
 IN_BFLOAT16 = {"deepseek_v3": []}
 GAINS = {r"q_a_proj|kv_a_proj": 256, r"[qv]_a_layernorm|correction_bias": 1}
+LIFTED = {"deepseek_v3": "e_score_correction_bias"}
 NOT_PARAMETERS = "e_score_correction_bias"

@@ -172,6 +172,8 @@ class FromPax:
             weight = self._weight(piece.weight)
             if power and is_tied and piece.weight == _FINAL_SCALE:  # takes it out of the logits
                 weight = (1 + weight.astype(np.float64)) / factor - 1
+            if piece.place.is_lifted:
+                weight = weight - min(weight.min(), 0)
             piece.put_into(tensor, weight)
             if power and piece.weight == (SOFTMAX if is_tied else EMBEDDING):
                 tensor *= factor

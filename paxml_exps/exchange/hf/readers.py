@@ -43,6 +43,7 @@ def _beyond_transformers_4_51(decoder: Decoder, family: Family, config: Values) 
     context = _yarns_context(decoder)
     if _is_untruncated(decoder) or (context and context != config["max_position_embeddings"]):
         yield "ROPE_SCALING"
+    yield from family.beyond_4_51(decoder)
 
 
 def _beyond_llama_cpp(decoder: Decoder, gguf: Gguf) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """DeepSeek-V3: latent attention, dense first layers, shared experts and a sigmoid router."""
 
+import dataclasses
 import logging
 import math
 import re
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from paxml_exps.catalog.layers.kinds.dense_layers import DenseLayers
 from paxml_exps.catalog.layers.kinds.latent_attention import LatentAttention
 from paxml_exps.catalog.layers.kinds.shared_experts import SharedExperts
+from paxml_exps.catalog.layers.kinds.sigmoid_router import SigmoidRouter
 from paxml_exps.catalog.terms.value_types import BOOL, COUNT, NON_NEGATIVE, POSITIVE, WHOLE
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.families.llama import LlamaLike, sizes
@@ -19,6 +21,7 @@ from paxml_exps.exchange.hf.mapping.places import Place, linear, norm
 _log = logging.getLogger(__name__)
 
 _STILL, _TURNING, _GAIN = "qk_nope_head_dim", "qk_rope_head_dim", "mscale_all_dim"
+_BIAS = "ff_layer.choice_bias"
 _OF_PREDICTION = re.compile(r"(.*layers\.(\d+)\.)eh_proj\.weight")
 # Transformers ignores these keys, but other readers and the published code do not.
 _ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -102,7 +105,7 @@ class DeepseekV3(LlamaLike):
     places = {
         **LlamaLike.places,
         **experts.apart(),
-        "ff_layer.choice_bias": Place("mlp.gate.e_score_correction_bias", is_buffer=True),
+        _BIAS: Place("mlp.gate.e_score_correction_bias", is_buffer=True),
         **linear("self_attention.query_latent", "self_attn.q_a_proj"),
         **norm("self_attention.query_latent_norm", "self_attn.q_a_layernorm"),
         **linear("self_attention.kv_latent", "self_attn.kv_a_proj_with_mqa"),
@@ -144,8 +147,15 @@ class DeepseekV3(LlamaLike):
         if decoder.values.NUM_EXPERTS == 1:
             yield "NUM_EXPERTS: it is 1, and would have to be at least 2"
 
+    def beyond_4_51(self, decoder: Decoder) -> Iterator[str]:
+        if not LatentAttention(decoder.values).QUERY_RANK:
+            yield "QUERY_RANK"
+
     def places_in(self, decoder: Decoder, layer: int | None) -> Mapping[str, Place]:
-        places = dict(self.places)
+        places, router = dict(self.places), SigmoidRouter(decoder.values)
+        if router.GROUPS_PER_TOKEN < router.ROUTER_GROUPS:
+            # Transformers 4 gives the groups that lose a rank of 0, which beats any negative one.
+            places[_BIAS] = dataclasses.replace(places[_BIAS], is_lifted=True)
         if LatentAttention(decoder.values).QUERY_RANK:
             places |= linear("self_attention.query", "self_attn.q_b_proj")
         return places | _SHARED if (layer or 0) >= _dense_layers(decoder) else places

@@ -188,3 +188,7 @@ class Family:
         None stands for a family that the release does not know, and so refuses by itself.
         """
         return "L"
+
+    def beyond_4_51(self, decoder: Decoder) -> Iterator[str]:
+        """Yields any further attribute whose value transformers 4.51 cannot express."""
+        yield from ()

@@ -27,6 +27,8 @@ class Place:
         order: For each index along our last axis of outputs, the index that it has in theirs.
         offset: It is added to our numbers, as where our norms multiply by 1 + scale.
         is_buffer: Transformers does not count it as a parameter, and keeps it in float32.
+        is_lifted: Only the differences between its numbers count. If any of them is negative, an
+            export adds as much to them all as makes the least one 0.
     """
 
     tensor: str
@@ -38,6 +40,7 @@ class Place:
     order: tuple[int, ...] | None = None
     offset: int = 0
     is_buffer: bool = False
+    is_lifted: bool = False
 
 
 Places = dict[str, Place]
