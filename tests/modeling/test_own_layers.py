@@ -138,6 +138,22 @@ def test_a_mistake_gets_a_short_error(given, said):
     assert said in found.message and len(found.message) < 400
 
 
+@is_new
+def test_a_method_that_flash_attention_would_skip_is_refused():
+    class Sharper(layers.DotProductAttention):
+        def _atten_logits(self, query, key):
+            return 2 * super()._atten_logits(query, key)
+
+    def messages(attention):
+        settings = {"NUM_LAYERS": 1, "ATTENTION": attention, "OWN_LAYERS": {"attention": Sharper}}
+        errors = px.find(type("Own", (smol.SmolTiny,), SMALL | settings)).check().errors
+        return [each.message for each in errors if each.attribute != "VOCAB_SIZE"]
+
+    assert messages("plain") == []
+    (message,) = messages("flash")
+    assert "whose _atten_logits flash attention would never call" in message
+
+
 def test_generation_scoring_and_exports_know_of_the_layer():
     experiment = make(smol.SmolTiny, **SMALL, OWN_LAYERS=attention(layers=[1]))
     model_p = experiment.task().model

@@ -17,6 +17,7 @@ from paxml_exps.catalog import source
 from paxml_exps.catalog.layers.kinds.own_layers import Choice, Measured, MeasuredWeight, OwnLayers
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.errors import InputError
+from paxml_exps.modeling.attention import FlashAttention
 from paxml_exps.modeling.stacking import tracing
 
 _BASES: dict[str, type] = {
@@ -26,6 +27,8 @@ _BASES: dict[str, type] = {
 }
 # These compute nothing, so no layer of Praxis's corresponds to a class that derives from them.
 _ABSTRACT = (base_layer.BaseLayer, normalizations.BaseNormalization)
+# Praxis's `_dot_atten` calls these, and a kernel does their work without them.
+_INSIDE_KERNELS = {"_atten_logits", "_cap_logits", "_log_softmax_with_extra_logit"}
 
 
 def _stock(cls: type) -> type:
@@ -106,6 +109,18 @@ def _in_place_of(slot: str, own: type, present: type) -> type:
     return type(own.__name__, (joined,), {"__call__": call, "__module__": own.__module__})
 
 
+def _require_no_bypass(cls: type) -> None:
+    """The model would train as if the user had not written such a method."""
+    written = (vars(base) for base in cls.__mro__ if not source.is_library(base.__module__))
+    names = {name for members in written for name in members}
+    bypassed = sorted(names & _INSIDE_KERNELS)
+    if issubclass(cls, FlashAttention) and bypassed and "_dot_atten" not in names:
+        raise InputError(
+            f"OWN_LAYERS has {cls.__name__}, whose {bypassed[0]} flash attention would never "
+            "call. Use ATTENTION='plain'."
+        )
+
+
 def _configs(layer: pax_fiddle.Config, slot: str) -> list[pax_fiddle.Config]:
     if slot == "norms":
         return [layer.ln_tpl, layer.tr_fflayer_tpl.ln_tpl]
@@ -117,6 +132,7 @@ def edit_layer(layer: pax_fiddle.Config, kind: OwnLayers, variant: Hashable) -> 
         own = _class_for(slot, choice := kind.choices[slot])
         for config in _configs(layer, slot):
             cls = _in_place_of(slot, own, fdl.get_callable(config))
+            _require_no_bypass(cls)
             fdl.update_callable(config, cls, drop_invalid_args=True)
             config.set(**_fields_for(slot, own, choice))
 
