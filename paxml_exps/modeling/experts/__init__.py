@@ -202,6 +202,6 @@ def edit_task(task_p: pax_fiddle.Config, kind: catalog.Experts) -> None:
     """Under accumulation, the balancing loss needs the loads of the whole batch."""
     gradient = task_p.train.learner.stochastic_gradient
     is_accumulated = gradient is not None and fdl.get_callable(gradient) is AccumulatedGradient
-    if is_accumulated and any(True for _ in selectors.select(task_p.model, Experts)):
+    if is_accumulated and [*selectors.select(task_p.model, Experts, check_nonempty=False)]:
         fdl.update_callable(gradient, BalancedGradient)
         gradient.each_pass = kind.BALANCE_PASSES_APART

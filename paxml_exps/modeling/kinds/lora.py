@@ -29,6 +29,8 @@ from paxml_exps.modeling.flash import Axes, products
 from paxml_exps.modeling.kinds import Parts
 
 _PRODUCT = re.compile(r"[\w.]+,\w+->[\w.]+")  # an equation whose second operand has named axes
+# Attention's biases, relative biases and convolutions have several axes, but are no matrices.
+_NO_MATRIX = re.compile(r"b|wrb|dconv_\d+")
 
 
 class Adapted(struct.PyTreeNode):
@@ -116,8 +118,8 @@ class _Adapting(base_layer.BaseLayer):
     ) -> jax.Array:
         value = super().create_variable(name, var_hparams, trainable)
         stack = (self.name == patterns.COMBINED) + name.startswith("experts_")
-        is_matrix = trainable and len(var_hparams.shape) - stack > 1 and name != "b"
-        whole = is_matrix and _name_in_layer((*self.path, name))
+        is_matrix = trainable and len(var_hparams.shape) - stack > 1
+        whole = is_matrix and not _NO_MATRIX.fullmatch(name) and _name_in_layer((*self.path, name))
         if not (whole and patterns.any_matches(self._settings.targets, whole)):
             return value
         for ending, factor in self._factors(var_hparams, stack).items():

@@ -150,9 +150,9 @@ def edit_template(parts: Parts, kind: SigmoidRouter) -> None:
 
 
 def edit_task(task_p: pax_fiddle.Config, kind: SigmoidRouter) -> None:
-    blocks, learner = [*selectors.select(task_p.model, SigmoidExperts)], task_p.train.learner
-    if not blocks:
+    if not (blocks := [*selectors.select(task_p.model, SigmoidExperts, check_nonempty=False)]):
         return
+    learner = task_p.train.learner
     if (cls := fdl.get_callable(learner)) is learners.Learner:
         fdl.update_callable(learner, BiasLearner)
     elif not issubclass(cls, BiasLearner):
