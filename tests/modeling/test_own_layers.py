@@ -107,6 +107,19 @@ def test_weights_that_a_layer_does_without_leave_the_figures(base):
     assert figures.flops_per_token == plain.flops_per_token(16) + 6 * (2 * 16 * 16 - blocks)
 
 
+@families
+def test_lora_adapts_a_matrix_of_the_users_and_freezes_it():
+    lora = {"LORA_RANK": 2, "LORA_TARGETS": ["query", "gate"]}
+    figures, shape, _ = measured(smol.SmolTiny, {"attention": GATED}, **lora)
+    trained = {weight.name for weight in shape.weights if weight.trains}
+    assert trained == {
+        f"self_attention.{matrix}_lora_{side}"
+        for matrix in ("query.w", "gate")
+        for side in ("rows", "columns")
+    }
+    assert figures.params == shape.params
+
+
 def test_super_reaches_the_recipes_layer():
     cls = _in_place_of("attention", own.GatedAttention, GroupedFlashAttention)
     assert cls.__mro__.index(own.GatedAttention) < cls.__mro__.index(GroupedFlashAttention)
