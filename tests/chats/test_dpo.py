@@ -86,6 +86,11 @@ def test_mistakes_with_pairs_are_found_before_a_run(base, store):
         assert status and words in said
 
 
+def test_megatron_would_lose_the_loss_and_is_refused(base, store):
+    with pytest.raises(InputError, match="holds chats or pairs"):
+        px.find(base, DATA=store).export_megatron()
+
+
 def test_a_pair_with_equal_sides_is_refused(base):
     rows = [*pairs(2), {"prompt": "Hi", "chosen": "Ho", "rejected": "Ho"}]
     with pytest.raises(InputError, match=r"line 3.*are the same"):
@@ -193,6 +198,15 @@ def test_nothing_shows_its_loss_as_a_language_models(base, store, whole, tmp_pat
     assert f"{last['eval_dpo_loss']:.4f} (DPO)" in page and "Validation margin" in page
     status, said = invoke("eval", base, *flags(store))
     assert status == 2 and "reference of a DPO run" in " ".join(said.split())
+
+
+@pytest.mark.families
+def test_it_is_exported_as_any_run_is(whole, tmp_path):
+    (run := px.open_run(whole)).export_hf(tmp_path / "model")
+    px.import_hf(tmp_path / "model", tmp_path / "again")
+    again = px.open_run(tmp_path / "again").weights()
+    for name, weight in run.weights().items():
+        np.testing.assert_allclose(again[name], weight, atol=1e-6)
 
 
 @pytest.mark.slow

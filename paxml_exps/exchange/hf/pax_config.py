@@ -33,7 +33,7 @@ _NO_MATTER = re.compile(
     r"|\w*_init|explicit_fan_in_fan_out_axes|skip_lp_regularization|\w*dropout\w*|\w*droppath\w*"
     r"|label_smoothing\w*|z_loss_weight|entropy_loss_weight|remat|checkpoint_policy|lookup_style"
     r"|chunk_tokens|chunk_size|kernel|packed_input|decoder_tpl|return_predictions|count_tokens"
-    r"|apply_eval_sample_weights|report_strict_acc|moe_layer_tpl|balance_weight|model_layers"
+    r"|apply_eval_sample_weights|report_strict_acc|moe_layer_tpl|balance_weight|model_layers|dpo_beta"
     r"|combine_qkv|num_kv_heads|num_layers|dim_per_head)(\.|$)"  # these show in the weights
 )
 _SAME_AS = {
@@ -43,6 +43,7 @@ _SAME_AS = {
     "paxml_exps.modeling.attention/FlashAttention": "DotProductAttention",
     "paxml_exps.modeling.grouped_attention/GroupedAttention": "DotProductAttention",
     "paxml_exps.modeling.grouped_attention/GroupedFlashAttention": "DotProductAttention",
+    "paxml_exps.modeling.losses.dpo/DpoLanguageModel": "LanguageModel",
     "paxml_exps.modeling.offload/NamedInputTransformer": "Transformer",
     "paxml_exps.modeling.offload/NamedProjectionEinsum": "EinsumOp",
     "paxml_exps.modeling.softmax/ChunkedSoftmax": "FullSoftmax",

@@ -6,6 +6,7 @@ import re
 
 from paxml_exps import json_input
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.mesh import global_batch
 from paxml_exps.catalog.spec import STEPS, Trait
 from paxml_exps.errors import InputError
@@ -91,6 +92,11 @@ def add_data(t: Translation) -> None:
             f"Megatron reads --data-path in its own order, and validates on a share of it. The "
             f"losses compare only if it is the same text under {tokenizer}, with ids below "
             f"{t.read('VOCAB_SIZE'):,}.",
+        )
+    elif stores := chats.stores_of(t.spec):
+        raise InputError(
+            f"{next(iter(stores))} holds chats or pairs, and Megatron's script would train on "
+            "every token of a text. Export the experiment without that data."
         )
     elif t.spec.has(Trait.SYNTHETIC) and not t.spec.has(Trait.OWN_INPUT):
         t.differ(None, "Megatron's mock data is not Pax's synthetic data.")
