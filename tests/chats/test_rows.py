@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 
 import pyarrow
 import pytest
@@ -114,6 +115,11 @@ def test_rows_with_the_text_field_are_text_unless_they_are_asked_for_as_chats(mo
     assert trained(prepared(model, rows, chats=True)) == [["Ho<|im_end|>"]]
 
 
+def test_an_end_token_that_a_message_spells_out_is_reported(model, caplog):
+    prepared(model, [{"messages": TURN}, {"prompt": "Hi", "completion": "Ho<|im_end|>"}])
+    assert re.search(r"<\|im_end\|> within a message become that end token.* line 2", caplog.text)
+
+
 def test_the_template_comes_from_the_model_or_the_flag(tmp_path):
     def ends(model, rows=({"messages": TURN},), **options):
         return [texts[-1] for texts in trained(prepared(model, [*rows], **options))]
@@ -147,6 +153,11 @@ def test_the_template_comes_from_the_model_or_the_flag(tmp_path):
         ({"messages": [user("Hi"), {"role": "assistant", "text": "Ho"}]}, 'has no "content"'),
         ({"messages": [user([{"type": "image"}]), TURN[1]]}, "must be text"),
         ({"messages": [user("Hi"), assistant("Ho", weight=0.5)]}, 'the "weight" 0.5'),
+        (
+            {"messages": [user("Hi"), assistant("Ho", function_call={"name": "f"})]},
+            "templates drop",
+        ),
+        ({"prompt": "Hi", "completion": "No", "label": False}, "as a bad one"),
         ({"prompt": "Hi", "completion": 4}, "must be a text or a list of messages"),
         ({"prompt": "Hi", "chosen": "A", "rejected": "B"}, "some rows are pairs"),
         ({"chosen": TURN, "rejected": [user("Other"), TURN[1]]}, "must answer the same prompt"),

@@ -155,6 +155,9 @@ def transcript_of(
     proof = _Proof(template, conversation, ends)
     answers = [*map(proof.answer, conversation.answers)]
     proof.require_prompts()
+    for message in conversation.messages:
+        if quoted := ends.search(str(message.get("content", ""))):
+            proof.notes.add(f"lets the text {quoted[0]} within a message become that end token")
     if conversation.tools and "tools" not in source_for(template, conversation):
         proof.notes.add('ignores "tools"')
     return Transcript(proof.text, answers, proof.notes)

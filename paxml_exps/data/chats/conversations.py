@@ -100,6 +100,8 @@ def message_of(given: object) -> Message:
     message["role"] = role = _ROLES.get(role, role)
     if role not in _KNOWN_ROLES:
         raise ChatError(f"a message has the role {role!r}. Use system, user, assistant or tool")
+    if message.get("function_call"):
+        raise ChatError('a message has a "function_call", which templates drop. Use "tool_calls"')
     if "content" in message:
         message["content"] = _joined(message["content"], role)
     elif role != ASSISTANT or not ("content" in given or "tool_calls" in message):
@@ -204,6 +206,11 @@ def conversations_in(fields: Fields) -> list[Conversation]:
     """The one conversation of a row, or the chosen and the rejected one of a pair."""
     if is_pair(fields):
         return _pair(fields)
+    if "completion" in fields and str(fields.get("label")).lower() in ("false", "0"):
+        raise ChatError(
+            'its "label" marks the completion as a bad one, which training would teach. Remove the '
+            'row, or make it the "rejected" side of a pair'
+        )
     if key := next((key for key in _LISTS if fields.get(key)), None):
         return [_conversation(fields, [], _turns(fields, key, USER))]
     if "prompt" in fields and "completion" in fields:
