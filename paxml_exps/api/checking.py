@@ -103,7 +103,8 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
             )
         if not checks.errors_in(checked.findings):
             found += paths.path_findings(checked)
-            found += fitting.initial_weights_findings(entry, checked)
+            unfit = [*fitting.adapters_findings(checked.spec)]
+            found += unfit or fitting.initial_weights_findings(entry, checked)
             found += fitting.frozen_weights_findings(checked.spec)
         for said in entry.consequences() if entry.tuned else ():
             notes.note(said)

@@ -1,6 +1,8 @@
 """Finding the base of a checkpoint that holds only the weights which its run has trained."""
 
+import contextlib
 import hashlib
+import itertools
 import posixpath
 from collections.abc import Iterator
 
@@ -9,6 +11,7 @@ from etils import epath
 from paxml_exps import storage
 from paxml_exps.errors import InputError
 from paxml_exps.formats import checkpoint_files as files
+from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import Base
 from paxml_exps.formats.pins import Pinned
 
@@ -30,11 +33,20 @@ def way_to(base: storage.Address, job_dir: storage.Address) -> str | None:
 def _places(base: Base, home: storage.Location, also: str | None) -> Iterator[str]:
     if told := ((home / PLACE_FILE).read_if_present() or b"").decode(errors="replace").strip():
         yield told if "://" in told or told[0] in "/~" else _followed(home, told)
-    yield base.path
-    if base.relative_path:
-        yield _followed(home, base.relative_path)
+    beside = _followed(home, base.relative_path) if base.relative_path else base.path
+    known = dict.fromkeys([base.path, beside])
+    yield from known
     if also:
         yield also
+    for place in known:
+        yield from _moved_aside(place)
+
+
+def _moved_aside(checkpoint: str) -> Iterator[str]:
+    """Yields the folders to which --fresh has moved earlier runs from this checkpoint's folder."""
+    with contextlib.suppress(InputError, ValueError):  # `find` has already met the same fault
+        folders = job_folder.places_aside(_home(checkpoint))
+        yield from map(str, itertools.takewhile(lambda folder: folder.exists(), folders))
 
 
 def _followed(start: storage.Location, way: str) -> str:
@@ -48,7 +60,7 @@ def find(checkpoint: storage.Address, also: str | None = None) -> epath.Path | N
     if not ((note := files.note_in(checkpoint)) and (base := note.base)):
         return None
     home, other, unanswered = _home(checkpoint), None, None
-    for place in dict.fromkeys(_places(base, home, also)):
+    for place in _places(base, home, also):
         try:
             _, found = files.find_checkpoint(place, base.step)
         except (storage.MissingError, storage.NoBucketError):

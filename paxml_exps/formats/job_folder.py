@@ -1,7 +1,7 @@
 """The files that we add to Pax's job folder: run.json and metrics.jsonl."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -79,6 +79,10 @@ def holds_run(folder: storage.Address) -> bool:
     return True
 
 
+def places_aside(folder: storage.Location) -> Iterator[storage.Location]:
+    return (folder.parent / f"{folder.name}.old-{number}" for number in itertools.count(1))
+
+
 def move_aside(folder: storage.Address) -> epath.Path | None:
     """Moves an earlier run to the first free NAME.old-N, and returns that."""
     folder = storage.at(folder)
@@ -86,8 +90,8 @@ def move_aside(folder: storage.Address) -> epath.Path | None:
         return None
     if folder == folder.parent:
         raise InputError(f"--fresh has no place beside {folder}. Use a folder inside it.")
-    places = (folder.parent / f"{folder.name}.old-{number}" for number in itertools.count(1))
-    folder.move_to(aside := next(p for p in places if not p.exists()), leaving=[LEASE_FILE])
+    aside = next(place for place in places_aside(folder) if not place.exists())
+    folder.move_to(aside, leaving=[LEASE_FILE])
     return epath.Path(str(aside))
 
 

@@ -12,6 +12,7 @@ from paxml_exps.catalog.shape import shape_of
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, error
 from paxml_exps.errors import InputError
+from paxml_exps.formats import imported
 from paxml_exps.lookup import memo
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.provenance.new_weights import NewWeights
@@ -62,6 +63,25 @@ def initial_weights_findings(entry: Entry, examined: CheckedExperiment) -> Itera
     try:
         fits = functools.partial(misfits, entry)
         weights.require_weights(spec, makeup.of_spec(spec), found, fits)
+    except InputError as problem:
+        yield error("INITIAL_WEIGHTS", str(problem))
+
+
+def adapters_findings(spec: Spec) -> Iterator[Finding]:
+    """Says if the first weights are those of a run on this machine whose adapters do not fit."""
+    path = spec.attributes.get("INITIAL_WEIGHTS")
+    if not (path and os.path.exists(os.path.expanduser(path))) or imported.read(path):
+        return
+    from paxml_exps.formats.checkpoint_files import find_checkpoint
+    from paxml_exps.provenance import makeup
+    from paxml_exps.training.conditions import base
+
+    try:
+        step, checkpoint = find_checkpoint(path)
+    except InputError:
+        return  # which the findings about paths say
+    try:
+        base.require_same_adapters(spec, makeup.of_weights(step, checkpoint), checkpoint)
     except InputError as problem:
         yield error("INITIAL_WEIGHTS", str(problem))
 

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 import paxml_exps as px
 from paxml_exps import storage
 from paxml_exps.errors import InputError
-from paxml_exps.formats import bases
+from paxml_exps.formats import bases, job_folder
 from paxml_exps.formats.checkpoint_files import find_checkpoint, note_in
 from paxml_exps.inspection.measure import measure_built
 from paxml_exps.params import lm_cloud, smol
@@ -89,6 +89,20 @@ def test_a_base_that_is_gone_or_another_is_refused_with_what_to_do(stored):
         (job / "base.txt").write_bytes(content)
         with pytest.raises(InputError, match="needs the weights that they were trained on"):
             bases.find(checkpoint)
+
+
+def test_a_base_is_found_where_fresh_has_moved_it(stored):
+    (stored / "base.old-1").mkdir()
+    aside = job_folder.move_aside(stored / "base")
+    assert bases.find(find_checkpoint(str(stored / "job"))[1]).parent.parent == aside
+
+
+@pytest.mark.parametrize("rank", [None, 7])
+def test_first_weights_whose_adapters_would_be_lost_are_refused_by_check(stored, rank):
+    settings = json.loads((stored / "expected.json").read_text())["settings"]
+    settings |= {"INITIAL_WEIGHTS": str(stored / "job"), "LORA_RANK": rank}
+    (found,) = px.find("LmCloudSpmdTest", **settings).check().errors
+    assert "set LORA_RANK=" in found.message and "first merge them" in found.message
 
 
 def test_a_damaged_base_is_named_and_costs_the_run_no_checkpoint(stored):

@@ -2,16 +2,31 @@
 
 from paxml_exps import storage
 from paxml_exps.catalog.checks import weights
+from paxml_exps.catalog.layers.kinds.lora import Lora
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 from paxml_exps.formats import bases
 from paxml_exps.formats.checkpoint_files import note_in
+from paxml_exps.formats.record import Makeup
 
 
 def require_named(spec: Spec) -> None:
     """Refuses a new run whose base, or whose reference for DPO, would be random."""
     for finding in weights.base(spec):
         raise InputError(finding.message)
+
+
+def require_same_adapters(spec: Spec, before: Makeup | None, checkpoint: storage.Address) -> None:
+    """Refuses first weights whose adapters would be lost, unless NEW_WEIGHTS asks for that."""
+    theirs = before.attributes if before else {}
+    rank, get = theirs.get("LORA_RANK"), spec.attributes.get
+    if rank and rank != get("LORA_RANK") and not get("NEW_WEIGHTS"):
+        names = (name for name in Lora.rows() if theirs.get(name))
+        raise InputError(
+            f"What {checkpoint} has learnt is in adapters of rank {rank}. To train them further, "
+            f"set {', '.join(f'{name}={theirs[name]}' for name in names)}. For another rank or "
+            "none, first merge them with `paxml-exps hf export`, and import the result."
+        )
 
 
 def require_found(checkpoint: storage.Address, also: str | None = None) -> None:

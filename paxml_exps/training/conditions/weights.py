@@ -121,8 +121,9 @@ def require_weights(
 ) -> None:
     """Refuses weights that do not fit the model, or that would compute something else in it."""
     checkpoint, carries = found[1], not spec.values.INITIAL_CHECKPOINT
+    base.require_same_adapters(spec, before := makeup.of_weights(*found), checkpoint)
     require_fit(spec.name, checkpoint, misfits(checkpoint, carries=carries))
-    other = of_the_model(makeup.of_weights(*found), now)
+    other = of_the_model(before, now)
     other = [d for d in other if not (d.kind is Kind.TOKENIZER and _is_alike(checkpoint, now))]
     if carries and NewWeights.of(spec).named:  # whose layers are new on purpose
         other = [d for d in other if not d.is_new_layer]
