@@ -26,7 +26,8 @@ RENAMED = {"--from": "branch_from", "--tunnel-through-iap": "iap", "--prompt": "
 WITHOUT_AN_ARGUMENT = {
     "show": {"--fiddle", "--model", "--plot", "--data"},
     "check": {"--data", "--tokenizer", "--from"},
-    "plan": {"--search", "--emit"},
+    "plan": {"--search", "--emit", "--data"},
+    "compile": {"--data"},
     "eval": {"--hellaswag"},
     "generate": {"--ids"},
     "sweep": {"--from"},

@@ -11,6 +11,7 @@ from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.figures import Figures
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Entry
+from paxml_exps.lookup.fine_tuning import Accelerators
 from paxml_exps.planning import advice, placement
 from paxml_exps.planning.hardware import Target, parse_target
 from paxml_exps.planning.workload import mesh_and_batch
@@ -38,8 +39,17 @@ def chosen(name: str, slices: int | None, figures: Figures | None) -> Target:
     return parse_target(name, slices or declared)
 
 
+def tuned_for(entry: Entry, name: str, slices: int | None) -> Entry:
+    """Fits an import's defaults for fine-tuning to the slice."""
+    if not entry.tuning:
+        return entry
+    target = chosen(name, slices, None)
+    return entry.meant_for(Accelerators(target.devices_per_slice, target.slices))
+
+
 def spread(entry: Entry, name: str, slices: int | None) -> Entry:
     """A config.json has no mesh, so it gets the slice's unless the user has given one."""
+    entry = tuned_for(entry, name, slices)
     ici, dcn = "ICI_MESH_SHAPE", "DCN_MESH_SHAPE"
     if not entry.config or entry.overrides.get(ici) is not entry.imported.get(ici):
         return entry

@@ -3,7 +3,7 @@
 import ast
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
@@ -77,13 +77,19 @@ def parse(assignments: Iterable[str], spec: Spec) -> dict[str, Any]:
     return overrides
 
 
-def left_behind(spec: Spec, overrides: Mapping[str, object]) -> list[str]:
-    """A note for each attribute that was computed from a value which is now overridden."""
+def left_behind(
+    spec: Spec, overrides: Mapping[str, object], following: Container[str] = ()
+) -> list[str]:
+    """A note for each attribute that was computed from a value which is now overridden.
+
+    The attributes in `following` are chosen anew, and so get none.
+    """
     before, now = spec.attributes, spec.overridden(overrides).attributes
     return [
         f"{name} stays {setting.value}: {setting.origin} computed it from {used}, which is now "
         f"{now[used]}. To change it too, add --set {name}=..."
         for name, setting in spec.settings.items()
+        if name not in following
         for used in setting.computed_from
         if name not in overrides and used in overrides and overrides[used] != before.get(used)
     ]

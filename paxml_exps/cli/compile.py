@@ -6,6 +6,7 @@ import click
 
 from paxml_exps.api import compiling
 from paxml_exps.api.planning import amount
+from paxml_exps.catalog.overrides import Data
 from paxml_exps.cli import options, output, targets
 from paxml_exps.compiler.reports import Basis, Compiled
 from paxml_exps.lookup.entries import Catalog
@@ -73,6 +74,7 @@ def _print_profile(found: compiling.Compilation) -> None:
 )
 @click.option("--profile", is_flag=True, help="Also estimate where the time of a step goes.")
 @click.option("--no-cache", is_flag=True, help="Compile even if the result is known.")
+@options.data
 @options.sets
 @options.modules
 @options.as_json
@@ -83,6 +85,7 @@ def command(
     memory_only: bool,
     profile: bool,
     no_cache: bool,
+    data: Data | None,
     sets: tuple[str, ...],
     modules: tuple[str, ...],
     as_json: bool,
@@ -91,7 +94,7 @@ def command(
 
     With libtpu it asks the TPU's compiler. Otherwise it partitions the same programs with JAX.
     """
-    entry = Catalog(modules).find(name, sets)
+    entry = Catalog(modules).find(name).with_options(sets, data)
     found = compiling.compile_for(
         entry, target, slices, memory_only=memory_only, no_cache=no_cache, profile=profile
     )

@@ -5,6 +5,7 @@ import click
 from paxml_exps.api import planning, searching
 from paxml_exps.api.planning import amount, bill
 from paxml_exps.catalog.attributes import FLAT
+from paxml_exps.catalog.overrides import Data
 from paxml_exps.cli import options, output, targets
 from paxml_exps.errors import ExpsError
 from paxml_exps.lookup.entries import Catalog, Entry
@@ -115,6 +116,7 @@ def search_and_print(
     help="Search, and compile the best K.",
 )
 @click.option("--emit", is_flag=True, help="Search, and print only the winner, as a subclass.")
+@options.data
 @options.sets
 @options.modules
 @options.as_json
@@ -126,12 +128,13 @@ def command(
     search: bool,
     verify: int | None,
     emit: bool,
+    data: Data | None,
     sets: tuple[str, ...],
     modules: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Estimate memory, speed and cost on a TPU slice, at once. A search exits 1 if nothing fits."""
-    entry = Catalog(modules).find(name, sets)
+    entry = Catalog(modules).find(name).with_options(sets, data)
     if search or verify or emit:
         search_and_print(
             entry, target, slices, verify=verify or 0, emit=emit, as_json=as_json, price=price

@@ -38,6 +38,6 @@ def continuing(entry: Entry, job_dir: Path | None, *, fresh: bool = False) -> En
     environment.keep_off_metadata_server(folder, get("BRANCH_FROM"))
     with contextlib.suppress(ExpsError), storage.briefly():  # the run's conditions report it
         earlier = makeup.to_go_on_from(folder, get("BRANCH_FROM"))
-    if entry.tuned and earlier and (get("BRANCH_FROM") or record_of_begun(folder)):
-        entry = entry.with_values({}, kept=earlier.attributes)
+    if entry.tuning and earlier and (get("BRANCH_FROM") or record_of_begun(folder)):
+        entry = entry.keeping(earlier.attributes)
     return with_defaults_of(earlier, entry)

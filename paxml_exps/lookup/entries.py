@@ -98,17 +98,13 @@ class Entry:
 
     def with_assignments(self, assignments: Sequence[str]) -> "Entry":
         parsed = overrides.parse(assignments, self.base)
-        for stale in overrides.left_behind(self.base, parsed):
+        entry = self.with_values(parsed)
+        for stale in overrides.left_behind(self.base, parsed, following=entry.tuned):
             notes.note(stale)
-        return self.with_values(parsed)
+        return entry
 
-    def with_values(
-        self, values: Mapping[str, object], kept: Mapping[str, object] | None = None
-    ) -> "Entry":
-        """Applies overrides, and fits an import's defaults for fine-tuning to them.
-
-        `kept` has the attributes of a run that resumes, which stand in for those defaults.
-        """
+    def with_values(self, values: Mapping[str, object]) -> "Entry":
+        """Applies overrides, and fits an import's defaults for fine-tuning to them."""
         if not (before := self.tuning):
             return dataclasses.replace(self, overrides={**self.overrides, **values})
 
@@ -116,11 +112,10 @@ class Entry:
             own = {name: value for name, value in given.items() if name not in before.chosen}
             return {**before.of_import, **own}
 
-        overrides, stated = {**plain(self.overrides), **values}, before.stated.union(values)
-        chosen = fine_tuning.defaults(
-            self.base.overridden(overrides), stated, before.positions, kept or {}
-        )
-        # A value that a caller has put in place of a default stays, as a sweep's pause must.
+        overrides = {**plain(self.overrides), **values}
+        tuning = dataclasses.replace(before, stated=before.stated.union(values))
+        chosen = fine_tuning.defaults(self.base.overridden(overrides), tuning)
+        # A value that a caller has put in place of a default stays.
         replaced = {
             n: self.overrides[n] for n, v in before.chosen.items() if self.overrides[n] != v
         }
@@ -128,8 +123,18 @@ class Entry:
             self,
             overrides={**overrides, **chosen, **replaced, **values},
             imported=plain(self.imported) | chosen,
-            tuning=dataclasses.replace(before, stated=stated, chosen=chosen),
+            tuning=dataclasses.replace(tuning, chosen=chosen),
         )
+
+    def keeping(self, attributes: Mapping[str, object]) -> "Entry":
+        """Takes the defaults for fine-tuning from the attributes of a run that it goes on from."""
+        tuning = self.tuning and dataclasses.replace(self.tuning, kept=attributes)
+        return dataclasses.replace(self, tuning=tuning).with_values({})
+
+    def meant_for(self, accelerators: fine_tuning.Accelerators) -> "Entry":
+        """Fits the defaults for fine-tuning to these devices, now and after later overrides."""
+        tuning = self.tuning and dataclasses.replace(self.tuning, accelerators=accelerators)
+        return dataclasses.replace(self, tuning=tuning).with_values({})
 
     @property
     def tuned(self) -> Mapping[str, object]:

@@ -31,6 +31,14 @@ _WARMUP_SHARE = 0.05
 _LOOKS, _FEWEST_STEPS_APART, _MOST_STEPS_APART = 4, 25, 500  # of validations and checkpoints
 
 
+@dataclasses.dataclass(frozen=True)
+class Accelerators:
+    """The TPUs or GPUs that a run is meant for. Without `devices`, the mesh stays as it is."""
+
+    devices: int | None = None  # in each slice
+    slices: int = 1
+
+
 class _Choosing:
     """Each choice sees the earlier ones, and gives way to a value that is stated."""
 
@@ -43,6 +51,15 @@ class _Choosing:
             if name in self.spec.settings and name not in self.stated:
                 self.chosen[name] = self._kept.get(name, value)
         self.spec = self.spec.overridden(self.chosen)
+
+
+def _hardware(now: _Choosing, accelerators: Accelerators | None) -> None:
+    """float32 is the quick type on a CPU, and the slow one anywhere else."""
+    now.choose(FPROP_DTYPE="bfloat16" if accelerators else now.spec.values.FPROP_DTYPE)
+    if accelerators and accelerators.devices:
+        now.choose(ICI_MESH_SHAPE={"data": accelerators.devices})
+    if accelerators and accelerators.slices > 1:
+        now.choose(DCN_MESH_SHAPE={"replica": accelerators.slices})
 
 
 def _rate(now: _Choosing, are_pairs: bool) -> None:
@@ -117,19 +134,15 @@ def _intervals(now: _Choosing, steps: int, stores: Collection[StoredChats]) -> N
     now.choose(EVAL_INTERVAL_STEPS=apart if can_validate else 0, CHECKPOINT_EVERY_N_STEPS=apart)
 
 
-def defaults(
-    spec: Spec, stated: Collection[str], positions: int | None, kept: Mapping[str, object]
-) -> dict[str, object]:
-    """Returns nothing unless DATA has a store of chats or pairs within reach.
-
-    `positions` is the model's longest context, and `kept` has the values of a run that resumes.
-    """
+def defaults(spec: Spec, tuning: "Tuning") -> dict[str, object]:
+    """Returns nothing unless DATA has a store of chats or pairs within reach."""
     if not (stores := chats.stores_of(spec)) or checks.errors_in(checks.check_structure(spec)):
         return {}
-    now, are_pairs = _Choosing(spec, stated, kept), any(s.are_pairs for s in stores.values())
-    mesh = declared_mesh(spec.values)
-    _rate(now, are_pairs)
-    _length(now, stores.values(), positions or spec.values.MAX_SEQ_LEN)
+    now = _Choosing(spec, tuning.stated, tuning.kept)
+    _rate(now, are_pairs := any(store.are_pairs for store in stores.values()))
+    _hardware(now, tuning.accelerators)
+    mesh = declared_mesh(now.spec.values)
+    _length(now, stores.values(), tuning.positions or spec.values.MAX_SEQ_LEN)
     _batch(now, stores.values(), mesh.devices if mesh else 1)
     _speed(now)
     if steps := _steps(now, stores, are_pairs):
@@ -144,8 +157,11 @@ class Tuning:
     """What an import's entry needs to choose its defaults anew, whenever an override changes."""
 
     of_import: Mapping[str, object]
-    positions: int | None
+    positions: int | None  # the model's longest context
     stated: frozenset[str] = frozenset()  # by the user, even if with the import's own value
+    # The attributes of the run that this one resumes or branches from stand in for the defaults.
+    kept: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    accelerators: Accelerators | None = None
     chosen: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def summary(self) -> str:

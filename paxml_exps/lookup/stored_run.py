@@ -250,7 +250,8 @@ def find_run(
         listed = ", ".join(f"{key}={value}" for key, value in taken.items())
         notes.note(f"These come from run.json, not from {entry.base.name}: {listed}.")
     if record and record.imported:
-        chosen = fine_tuning.defaults(entry.spec, given, record.imported.positions, {})
+        tuning = fine_tuning.Tuning({}, record.imported.positions, frozenset(given))
+        chosen = fine_tuning.defaults(entry.spec, tuning)
         scoring = {name: chosen[name] for name in fine_tuning.OF_SCORING if name in chosen}
         entry = dataclasses.replace(entry, overrides={**entry.overrides, **scoring})
     context = None if "MAX_SEQ_LEN" in given else _longer_context(record)

@@ -37,9 +37,9 @@ class Candidate:
         return cls(point, entry, entry.examine())
 
     def until(self, step: int | None) -> Entry:
-        """Returns its entry, made to end at a halving."""
-        ending = {} if step is None else {STEPS: step}
-        return dataclasses.replace(self.entry, overrides={**self.entry.overrides, **ending})
+        """Returns its entry, made to end at a halving. No default follows that earlier end."""
+        overrides = {**self.entry.overrides, **({} if step is None else {STEPS: step})}
+        return dataclasses.replace(self.entry, overrides=overrides, tuning=None)
 
     @property
     def measure(self) -> str:

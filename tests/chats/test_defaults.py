@@ -9,7 +9,9 @@ from helpers import invoke, look
 
 import paxml_exps as px
 from paxml_exps.catalog.corpora import packing
+from paxml_exps.errors import InputError
 from paxml_exps.formats.manifest import read_manifest
+from paxml_exps.lookup.continuing import continuing
 from paxml_exps.sweeps.sources import Sources
 from paxml_exps.sweeps.vetting import Candidate
 
@@ -99,8 +101,41 @@ def test_a_launcher_states_them_and_a_sweeps_pause_leaves_them(base, store, tmp_
     ):
         assert script.rpartition("LEARNING_RATE=")[2].startswith(("5e-5", "5e-05"))
         assert f"LR_LINEAR_DECAY_END={one.steps}" in script
-    paused = Candidate.of(one.entry, {}, Sources(None, None)).until(3).with_options()
-    assert paused.overrides == one.entry.overrides | {"NUM_TRAIN_STEPS": 3}
+    for entry in (one.entry, found(base, store, NUM_TRAIN_STEPS=100).entry):
+        paused = Candidate.of(entry, {}, Sources(None, None)).until(3).with_options()
+        assert paused.overrides == entry.overrides | {"NUM_TRAIN_STEPS": 3}
+
+
+def test_steps_get_no_false_note_about_the_decay(base, store):
+    assert "stays" not in " ".join(found(base, store, NUM_TRAIN_STEPS=40).notes)
+
+
+def test_a_slice_gets_bfloat16_and_its_mesh_unless_they_are_stated(base, store):
+    def said(*words):
+        status, text = invoke(words[0], base, "--data", store, "--target", "v5e-8", *words[1:])
+        assert status == 0, text
+        return " ".join(text.split())
+
+    for words in (("check",), ("plan",), ("sweep", "--over=LORA_RANK=2,4", "--dry-run")):
+        assert "FPROP_DTYPE=bfloat16, ICI_MESH_SHAPE={'data': 8}, MAX" in said(*words)
+    own = said("plan", "--slices=2", "--set=FPROP_DTYPE=float32", "--set=ICI_MESH_SHAPE=[2,4,1]")
+    assert "WEIGHT_DECAY=0.0, DCN_MESH_SHAPE={'replica': 2}, MAX" in own
+
+
+def test_each_launcher_gets_the_type_that_is_quick_on_its_devices(base, store):
+    tpu = px.Tpu(target="v5e-8", zone="us-east5-a", mount=[str(base.parent)])
+    script = found(base, store).launch(tpu, base.with_name("job"), dry_run=True).script
+    assert "bfloat16" in script
+    entry, gke = found(base, store).entry, px.Gke(target="v5e-8", image="mine")
+    for launcher, wanted in ((gke, "bfloat16"), (px.Slurm(), "bfloat16"), (px.Local(), "float32")):
+        assert launcher.placed(entry).with_values({"LORA_RANK": 2}).tuned["FPROP_DTYPE"] == wanted
+
+
+def test_a_launcher_says_when_the_store_is_out_of_its_sight(base):
+    mounts = [str(base.parent), "/mnt/not-here"]
+    tpu = px.Tpu(target="v5e-1", zone="us-east5-a", mount=mounts)
+    with pytest.raises(InputError, match="let this machine read it too"):
+        found(base, "/mnt/not-here/store").launch(tpu, base.with_name("job"), dry_run=True)
 
 
 @pytest.mark.families
@@ -112,6 +147,11 @@ def test_a_resume_keeps_them(base, store, tmp_path):
     run = px.open_run(tmp_path)
     assert run.step == 3
     assert run.evaluate().eval_tokens == read_manifest(store).chats.validation.trained_tokens
+
+    # So does a branch that leaves the data to its parent, and each trial of a sweep of branches.
+    branch = px.find(base, INITIAL_WEIGHTS=None, BRANCH_FROM=tmp_path, NUM_TRAIN_STEPS=9)
+    trial = continuing(branch.entry, None).with_values({"LEARNING_RATE": 1e-5})
+    assert trial.tuned["LR_LINEAR_DECAY_END"] == 2 and trial.tuned["ATTENTION"] == "flash"
 
 
 @pytest.mark.families

@@ -18,7 +18,7 @@ from paxml_exps.api.launching.tpu import LOG_LINES
 from paxml_exps.api.launching.vetting import Launch
 from paxml_exps.api.results import Result, with_notes
 from paxml_exps.api.status import Status, status
-from paxml_exps.api.targets import MOST_SLICES
+from paxml_exps.api.targets import MOST_SLICES, tuned_for
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.formats import job_folder
 from paxml_exps.launch import tpu
@@ -26,6 +26,7 @@ from paxml_exps.launch.gke import manifest
 from paxml_exps.launch.gke.cluster import OnCluster, job_dir_of
 from paxml_exps.launch.gke.manifest import Workload
 from paxml_exps.launch.gke.volumes import Object
+from paxml_exps.lookup.entries import Entry
 
 
 def _note_secret(secret: Object) -> None:
@@ -67,6 +68,9 @@ class Gke(Launcher):
     watch: bool = False
     poll: float = dataclasses.field(default=POLL_SECONDS, metadata=POLL_BOUNDS)
     it_fits: bool = False
+
+    def placed(self, entry: Entry) -> Entry:
+        return tuned_for(entry, self.target, self.slices)
 
     def for_trials(self, at_once: int) -> "Gke":
         if self.jobset:

@@ -63,6 +63,10 @@ class Launcher(abc.ABC):
     def starts_afresh(self) -> bool:
         return False
 
+    def placed(self, entry: Entry) -> Entry:
+        """Fits an import's defaults for fine-tuning to the devices that this launcher gets."""
+        return entry
+
     @abc.abstractmethod
     def for_trials(self, at_once: int) -> "Launcher":
         """Returns a launcher that stays until its run ends, or refuses to serve a sweep."""
@@ -75,7 +79,12 @@ class Launcher(abc.ABC):
     def launch(self, request: Request, terminal: Terminal, entry: Entry | None = None) -> Launched:
         with storage.briefly() if request.dry_run else contextlib.nullcontext():
             checked = prepare(
-                request, self.env, runs_here=self.runs_here, fresh=self.starts_afresh, entry=entry
+                request,
+                self.env,
+                self.placed,
+                runs_here=self.runs_here,
+                fresh=self.starts_afresh,
+                entry=entry,
             )
             return self.start(checked, terminal)
 

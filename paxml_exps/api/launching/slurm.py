@@ -14,6 +14,8 @@ from paxml_exps.catalog import checks
 from paxml_exps.errors import ExpsError
 from paxml_exps.launch import shell, slurm
 from paxml_exps.launch.slurm.copies import Packages
+from paxml_exps.lookup.entries import Entry
+from paxml_exps.lookup.fine_tuning import Accelerators
 from paxml_exps.stack.state import require_pax
 
 
@@ -52,6 +54,9 @@ class Slurm(Launcher):
     sbatch: Sequence[str] = ()
     setup: Sequence[str] = ()
     include: Sequence[str] = ()
+
+    def placed(self, entry: Entry) -> Entry:
+        return entry.meant_for(Accelerators()) if self.gpus_per_node else entry
 
     def for_trials(self, at_once: int) -> "Slurm":
         return dataclasses.replace(self, sbatch=(*self.sbatch, "--wait"))

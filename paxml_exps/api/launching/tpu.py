@@ -15,9 +15,10 @@ from paxml_exps.api.launching.launcher import (
     within,
 )
 from paxml_exps.api.launching.vetting import Launch
-from paxml_exps.api.targets import MOST_SLICES
+from paxml_exps.api.targets import MOST_SLICES, tuned_for
 from paxml_exps.errors import InputError
 from paxml_exps.launch import tpu as scripts
+from paxml_exps.lookup.entries import Entry
 
 ZONE_VARIABLE = "CLOUDSDK_COMPUTE_ZONE"
 LOG_LINES = 50
@@ -63,6 +64,9 @@ class Tpu(Launcher, _Reach):
     poll: float = dataclasses.field(default=POLL_SECONDS, metadata=POLL_BOUNDS)
     it_fits: bool = False
     yes: bool = False
+
+    def placed(self, entry: Entry) -> Entry:
+        return tuned_for(entry, self.target, self.slices)
 
     def for_trials(self, at_once: int) -> "Tpu":
         if not (self.tpu or self.delete_after):

@@ -224,6 +224,9 @@ class Launch:
         with contextlib.suppress(ExpsError):  # which the conditions report
             earlier = job_folder.read_record(self.job.job_dir).get("input", {})
         resets, streamed = spec.values.RESET_AT_DOCUMENTS, cached.streamed_data(earlier)
+        way_out = "leave out --tokenizer"
+        if self.entry.tuning:
+            way_out = "let this machine read it too, since an import's defaults depend on it"
         for path in cached.to_prepare(corpora, tokenizer, resets, streamed):
             if path not in large:
                 continue
@@ -237,7 +240,7 @@ class Launch:
                 f"This run needs {path} as a token store. Every host would tokenize all of it "
                 "while the TPUs are billed, and again after each preemption. Do that once, with a "
                 f"STORE in a bucket: `{prepare_command(path, tokenizer)}`, then --data STORE."
-                + " If it is a store already, leave out --tokenizer."
+                + f" If it is a store already, {way_out}."
                 * bool(is_unseen)
             )
 
@@ -293,6 +296,7 @@ def _refuse_secrets(overrides: Mapping[str, object]) -> None:
 def prepare(
     request: Request,
     variables: Sequence[str],
+    placed: Callable[[Entry], Entry] = lambda entry: entry,
     *,
     runs_here: bool,
     fresh: bool = False,
@@ -306,7 +310,7 @@ def prepare(
     catalog = Catalog(request.modules)
     entry = entry or catalog.find(request.name)
     given = _assignments(request, entry.base)
-    asked = entry.with_assignments(given)
+    asked = placed(entry.with_assignments(given))
     of_import = {name: value for name, value in entry.overrides.items() if name not in asked.tuned}
     assignments = [*(f"{name}={value!r}" for name, value in of_import.items()), *given]
     _refuse_secrets(asked.overrides)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from paxml_exps import notes, storage
 from paxml_exps.api import targets
 from paxml_exps.api.results import with_notes
+from paxml_exps.api.sweeping.launched import TrialLauncher
 from paxml_exps.api.sweeping.options import TrialOptions
 from paxml_exps.api.sweeping.results import Ladder, Sweep
 from paxml_exps.api.sweeping.running import run_trials
@@ -24,6 +25,8 @@ from paxml_exps.training import environment
 
 def _placed(entry: Entry, how: TrialOptions) -> Entry:
     """Gives the entry the mesh that is priced, so that the trials train on it."""
+    if how.launch is not None:
+        entry = TrialLauncher.of(how.launch, how.at_once).launcher.placed(entry)
     return targets.spread(entry, how.target, how.slices) if how.target else entry
 
 
