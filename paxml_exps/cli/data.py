@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import re
 import shlex
 import signal
 import sys
@@ -94,11 +95,17 @@ def _print_chat_counts(store: Store, chats: inspecting.Chats) -> None:
     output.print_table(columns, rows, right=range(1, 6))
 
 
+def _visible(text: str) -> str:
+    """Spells out control characters, with which a row could hide text or command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
 def _print_example(title: str, passages: list[inspecting.Passage]) -> None:
     sides = [[*side] for _, side in itertools.groupby(passages, lambda each: each.is_rejected)]
     for side, name in zip(sides, [", chosen", ", rejected"] if sides[1:] else [""], strict=True):
         print(f"\n{title}{name}. The trained tokens are between [[ and ]]:")
-        shown = (click.style(f"[[{p.text}]]", "green") if p.is_trained else p.text for p in side)
+        texts = ((_visible(each.text), each.is_trained) for each in side)
+        shown = (click.style(f"[[{text}]]", "green") if trains else text for text, trains in texts)
         click.echo("".join(shown).rstrip("\n"))
 
 

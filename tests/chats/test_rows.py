@@ -120,6 +120,12 @@ def test_an_end_token_that_a_message_spells_out_is_reported(model, caplog):
     assert re.search(r"<\|im_end\|> within a message become that end token.* line 2", caplog.text)
 
 
+def test_control_characters_in_a_row_do_not_reach_the_terminal(model):
+    store = prepared(model, [{"prompt": "Hi\x1b]0;title\x07", "completion": "No\rHo"}])
+    said = invoke("data", "inspect", store)[1]
+    assert r"Hi\x1b]0;title\x07" in said and r"[[No\rHo" in said
+
+
 def test_the_template_comes_from_the_model_or_the_flag(tmp_path):
     def ends(model, rows=({"messages": TURN},), **options):
         return [texts[-1] for texts in trained(prepared(model, [*rows], **options))]
@@ -158,6 +164,7 @@ def test_the_template_comes_from_the_model_or_the_flag(tmp_path):
             "templates drop",
         ),
         ({"prompt": "Hi", "completion": "No", "label": False}, "as a bad one"),
+        ({"messages": [*TURN, user("And?")], "completion": "So"}, "would be lost"),
         ({"prompt": "Hi", "completion": 4}, "must be a text or a list of messages"),
         ({"prompt": "Hi", "chosen": "A", "rejected": "B"}, "some rows are pairs"),
         ({"chosen": TURN, "rejected": [user("Other"), TURN[1]]}, "must answer the same prompt"),

@@ -121,8 +121,9 @@ def prepare_data(
         causes += ["were refused"] * skip_refused
         notes.note(f"{left_out:,} row(s) were left out, since they {' or '.join(causes)}.")
     if not store.validation.documents:
+        result = "cannot validate" if store.chats else "needs --set EVAL_INTERVAL_STEPS=0"
         notes.note(
-            "The store has no validation data, so a run needs --set EVAL_INTERVAL_STEPS=0. "
+            f"The store has no validation data, so a run {result}. "
             "--validation PATH or --validation-share 0.01 would add some."
         )
     return dataclasses.replace(store, notes=tuple(warnings))

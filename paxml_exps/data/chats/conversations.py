@@ -18,6 +18,7 @@ KINDS = (
     '"chosen" and "rejected"'
 )
 _LISTS = ("messages", "conversations", "conversation")
+_ANSWER_KEYS = ("completion", "output", "response")
 _ROLES = {"human": USER, "observation": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot"), ASSISTANT)
 _KNOWN_ROLES = (SYSTEM, USER, ASSISTANT, "tool", "developer", "ipython", "environment")
@@ -212,7 +213,14 @@ def conversations_in(fields: Fields) -> list[Conversation]:
             'row, or make it the "rejected" side of a pair'
         )
     if key := next((key for key in _LISTS if fields.get(key)), None):
-        return [_conversation(fields, [], _turns(fields, key, USER))]
+        messages = _turns(fields, key, USER)
+        is_open = messages and messages[-1]["role"] != ASSISTANT
+        if is_open and (apart := next(filter(fields.get, _ANSWER_KEYS), None)):
+            raise ChatError(
+                f'its last answer is in "{apart}", outside its "{key}", and would be lost. Call '
+                'the two fields "prompt" and "completion"'
+            )
+        return [_conversation(fields, [], messages)]
     if "prompt" in fields and "completion" in fields:
         prompt, rest = _turns(fields, "prompt", USER), _turns(fields, "completion", ASSISTANT)
         return [_conversation(fields, prompt, rest)]

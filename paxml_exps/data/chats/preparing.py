@@ -154,7 +154,8 @@ class RowEncoder:
         try:
             yield
         except (ChatError, RecursionError) as problem:
-            said = f"{row.path}, {row.place}: {problem}."
+            why = problem if isinstance(problem, ChatError) else "its values are nested too deeply"
+            said = f"{row.path}, {row.place}: {why}."
             if not self.settings.skips_refused:
                 raise InputError(f"{said} --skip-refused leaves such rows out.") from None
             self._warn_once("refused", f"Left out, with any other refused rows: {said}")
