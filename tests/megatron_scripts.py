@@ -9,7 +9,7 @@ from helpers import SPECS, invoke
 
 from paxml_exps.catalog.spec import Trait
 
-REFUSED = [name for name, spec in SPECS.items() if ".today." in spec.path]
+REFUSED = [name for name, spec in SPECS.items() if spec.path.split(".")[2] in ("today", "deepseek")]
 TRANSFORMERS = [
     name for name, spec in SPECS.items() if spec.has(Trait.TRANSFORMER) and name not in REFUSED
 ]

@@ -150,7 +150,9 @@ def test_a_run_gets_its_secrets_and_nothing_shows_them(tmp_path):
 def test_a_file_with_a_secret_is_not_shipped_even_by_name(tmp_path, monkeypatch, name, text):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_text(text)
-    job = types.SimpleNamespace(modules=[], files_read=[str(tmp_path / name)])
+    job = types.SimpleNamespace(
+        spec=SPECS["SmolTiny"], modules=[], files_read=[str(tmp_path / name)]
+    )
     for includes in ([], [name]):
         with pytest.raises(InputError, match=f"{name} holds a secret"):
             shipping.users_files(job, includes)

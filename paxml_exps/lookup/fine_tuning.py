@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 
 from paxml_exps.catalog import checks, figures, inputs
 from paxml_exps.catalog.attributes import COSINE
+from paxml_exps.catalog.checks import weights
 from paxml_exps.catalog.corpora import chats, epochs, packing, supply
 from paxml_exps.catalog.mesh import declared_mesh
 from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.spec import STEPS, Spec
 from paxml_exps.formats.stored_chats import StoredChats
-from paxml_exps.provenance import makeup
 
 # These decide how chats are scored, and so also apply to `eval` of an import.
 OF_SCORING = ("MAX_SEQ_LEN", "PERCORE_BATCH_SIZE", "ATTENTION", "LOSS_CHUNK_TOKENS")
@@ -64,7 +64,7 @@ def _hardware(now: _Choosing, accelerators: Accelerators | None) -> None:
 
 def _rate(now: _Choosing, are_pairs: bool) -> None:
     rate = min(_RATE * _AT_WIDTH / now.spec.values.MODEL_DIMS, _HIGHEST_RATE)
-    rate *= _FOR_LORA if now.spec.attributes.get("LORA_RANK") else 1
+    rate *= _FOR_LORA if weights.needing_base(now.spec) else 1
     rate *= _FOR_PAIRS if are_pairs else 1
     now.choose(LEARNING_RATE=float(f"{rate:.1e}"), WEIGHT_DECAY=0.0)
 
@@ -148,6 +148,8 @@ def defaults(spec: Spec, tuning: "Tuning") -> dict[str, object]:
     if steps := _steps(now, stores, are_pairs):
         _schedule(now, steps)
         _intervals(now, steps, stores.values())
+    from paxml_exps.provenance import makeup  # which is slow to import
+
     idle = makeup.idle_among(now.spec, now.chosen)
     return {name: value for name, value in now.chosen.items() if name not in idle}
 

@@ -131,7 +131,8 @@ def with_settings(name, *traits, **values):
 @pytest.mark.parametrize("name", REFUSED)
 def test_todays_models_are_refused_by_what_it_cannot_express(name):
     status, said = invoke("export", "megatron", name)
-    assert status == 2 and re.search("cannot express .*(ROPE_SCALING|QK_NORM|NUM_EXPERTS)=", said)
+    assert status == 2
+    assert re.search("cannot express .*(ROPE_SCALING|QK_NORM|NUM_EXPERTS|ROTARY_PATTERN)=", said)
 
 
 def test_an_attribute_that_it_has_never_heard_of_is_not_expressed():

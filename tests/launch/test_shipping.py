@@ -3,6 +3,7 @@ import tarfile
 import types
 
 import pytest
+from helpers import SPECS
 
 from paxml_exps.errors import InputError
 from paxml_exps.launch import shipping
@@ -32,7 +33,7 @@ def test_what_the_modules_need_is_shipped_and_nothing_else(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.syspath_prepend(tmp_path / "elsewhere")
     read = [str(tmp_path / name) for name in ("here/team/settings.yaml", "outside.yaml")]
-    job = types.SimpleNamespace(modules=["team.own"], files_read=read)
+    job = types.SimpleNamespace(spec=SPECS["SmolTiny"], modules=["team.own"], files_read=read)
     with pytest.raises(InputError, match=r"Add --include team/settings\.yaml$"):
         shipping.users_files(job, ["extra"])
     named = ["team/settings.yaml"]

@@ -1,7 +1,7 @@
 """Following the parts of a conversation through a template, by a mark in each of them.
 
-A mark is a made-up word. The template carries it to wherever it puts that part, so the mark's place
-in the text is the part's place. Nothing is searched for that the conversation itself could hold.
+A mark is an invented word. The template carries it to wherever it puts that part, so the mark's
+place in the text is the part's. Nothing is searched for that the conversation itself could hold.
 """
 
 import dataclasses
