@@ -14,7 +14,6 @@ from paxml_exps.catalog.terms.finding import error, warning
 from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup import fitting, paths
 from paxml_exps.lookup.entries import Entry
-from paxml_exps.lookup.stored_run import with_parents_data
 from paxml_exps.planning import advice
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.memory import state_bytes
@@ -90,8 +89,11 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
         raise InputError("--slices needs a --target, such as v5p-128.")
     noted = list[str]()
     with storage.briefly(), notes.listening(noted.append):
-        with contextlib.suppress(ExpsError):  # a parent that is missing is a finding below
-            entry = with_parents_data(entry)
+        if entry.imported or entry.spec.attributes.get("BRANCH_FROM"):
+            from paxml_exps.lookup.stored_run import with_parents_data  # which is slow to import
+
+            with contextlib.suppress(ExpsError):  # a parent that is missing is a finding below
+                entry = with_parents_data(entry)
         entry = entry if target is None else targets.spread(entry, target, slices)
         checked = entry.examine()
         found = [*checked.findings]

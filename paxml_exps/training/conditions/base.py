@@ -2,7 +2,7 @@
 
 from paxml_exps import storage
 from paxml_exps.catalog.checks import weights
-from paxml_exps.catalog.layers.kinds.lora import Lora
+from paxml_exps.catalog.layers import table
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.errors import InputError
 from paxml_exps.formats import bases
@@ -19,14 +19,17 @@ def require_named(spec: Spec) -> None:
 def require_same_adapters(spec: Spec, before: Makeup | None, checkpoint: storage.Address) -> None:
     """Refuses first weights whose adapters would be lost, unless NEW_WEIGHTS asks for that."""
     theirs = before.attributes if before else {}
-    rank, get = theirs.get("LORA_RANK"), spec.attributes.get
-    if rank and rank != get("LORA_RANK") and not get("NEW_WEIGHTS"):
-        names = (name for name in Lora.rows() if theirs.get(name))
-        raise InputError(
-            f"What {checkpoint} has learnt is in adapters of rank {rank}. To train them further, "
-            f"set {', '.join(f'{name}={theirs[name]}' for name in names)}. For another rank or "
-            "none, first merge them with `paxml-exps hf export`, and import the result."
-        )
+    if spec.attributes.get("NEW_WEIGHTS"):
+        return
+    for kind in table.KINDS.values():
+        rank = kind.NEEDS_BASE and theirs.get(kind.NEEDS_BASE)
+        if rank and rank != spec.attributes.get(kind.NEEDS_BASE or ""):
+            values = ", ".join(f"{name}={theirs[name]}" for name in kind.rows() if theirs.get(name))
+            raise InputError(
+                f"What {checkpoint} has learnt is in adapters of rank {rank}. To train them "
+                f"further, set {values}. For another rank or none, first merge them with "
+                "`paxml-exps hf export`, and import the result."
+            )
 
 
 def require_found(checkpoint: storage.Address, also: str | None = None) -> None:
