@@ -15,7 +15,6 @@ from paxml_exps.errors import InputError
 from paxml_exps.formats import imported
 from paxml_exps.lookup import memo
 from paxml_exps.lookup.entries import Entry
-from paxml_exps.provenance.new_weights import NewWeights
 from paxml_exps.stack.state import require_pax
 
 if TYPE_CHECKING:
@@ -49,8 +48,11 @@ def initial_weights_findings(entry: Entry, examined: CheckedExperiment) -> Itera
     """Says what a run would refuse. That takes Pax, so it is only for models with new parts."""
     spec = examined.spec
     path = spec.attributes.get("INITIAL_WEIGHTS")
-    is_here = path and os.path.exists(os.path.expanduser(path))
-    if not (path and is_here and (spec.has_own_code or NewWeights.of(spec).named)):
+    if not (path and os.path.exists(os.path.expanduser(path))):
+        return
+    from paxml_exps.provenance.new_weights import NewWeights  # which is slow to import
+
+    if not (spec.has_own_code or NewWeights.of(spec).named):
         return
     from paxml_exps.formats.checkpoint_files import find_checkpoint
     from paxml_exps.provenance import makeup
