@@ -130,6 +130,7 @@ def test_a_chat_works_on_a_pipe(tuned):
 @pytest.mark.faults
 def test_a_chat_answers_at_once_and_ends_quietly_at_ctrl_c(tuned):
     words = [sys.executable, "-m", "paxml_exps.cli", "chat", tuned.job_dir, "--temperature=0"]
+    words[:0] = "env", "--default-signal=INT"  # which tests in the background would ignore
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(words, text=True, **pipes) as process:
         print("a", file=process.stdin, flush=True)

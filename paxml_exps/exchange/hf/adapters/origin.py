@@ -92,11 +92,15 @@ class Origin:
 def find(checkpoint: epath.Path, weights: Collection[str], outside_base: Iterable[str]) -> Origin:
     """`outside_base` has the weights that the checkpoint does not leave to a base, if it has one.
 
-    A run that has laid its first weights out anew holds them all. Its record says which trained.
+    A run that has stacked its layers anew holds all of them. Its record says which weights trained.
     """
     changed: set[str] = set()
     if base := bases.find(checkpoint):
+        own = job_folder.read_typed(storage.at(checkpoint.parent.parent))
         checkpoint, changed = base, set(outside_base)
+        in_layers = {name for name in weights if name[0].isdigit()}
+        if own and in_layers <= changed:
+            changed -= in_layers - _trained_by(own, in_layers)
     for hops in range(_MOST_ANCESTORS):
         record = job_folder.read_typed(storage.at(checkpoint.parent.parent))
         if record and record.imported:
