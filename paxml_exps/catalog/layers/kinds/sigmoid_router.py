@@ -24,6 +24,13 @@ class ChoiceBias(Addition):
             sizes = ((layer.block.experts, None),)
             yield Weight(f"{BLOCK}.{BIAS}", sizes, trains=False, is_parameter=False)
 
+    def changed(self, layer: Layer, weights: list[Weight]) -> Iterator[Weight]:
+        """Every device holds the whole router, which counts with DeepSeek's hundreds of experts."""
+        for weight in super().changed(layer, weights):
+            whole = tuple((size, None) for size in weight.sizes)
+            is_router = weight.name == f"{BLOCK}.router"
+            yield dataclasses.replace(weight, dimensions=whole) if is_router else weight
+
 
 class SigmoidRouter(Kind):
     FAMILY = Trait.LLAMA
