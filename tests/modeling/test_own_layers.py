@@ -237,7 +237,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@families
+@pytest.mark.slow
 def test_the_manuals_page_leads_from_a_layer_to_two_ladders(folder, corpus):
     tiny = {"MODEL_DIMS": 24, "HIDDEN_DIMS": 48, "NUM_HEADS": 2, "NUM_KV_HEADS": 1, "NUM_LAYERS": 1}
     tiny |= {"MAX_SEQ_LEN": 16, "VOCAB_SIZE": 256, "EVAL_STEPS": 1, "EVAL_AT_START": False}

@@ -46,6 +46,7 @@ STARTS = [
 ]
 
 
+@pytest.mark.slow
 def test_20_faults_at_random_moments_lose_nothing(bucket, corpus, tmp_path):
     assert sum(map(len, STARTS)) == 20
     job, moments = bucket / "job", random.Random(0)

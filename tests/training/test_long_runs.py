@@ -28,7 +28,7 @@ with (folder / "metrics.jsonl").open() as file:
 """
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 def test_resuming_and_reporting_a_million_rows_take_little_more_memory_than_ten(tmp_path):
     kilobytes = []
     for count in (10, 1_000_000):
