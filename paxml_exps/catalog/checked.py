@@ -28,8 +28,8 @@ class CheckedExperiment:
 
     @classmethod
     def by_formula(cls, spec: Spec) -> "CheckedExperiment":
-        builds = not checks.errors_in(checks.check_structure(spec))
-        return cls(spec, figures.derive(spec) if builds else None, checks.check(spec))
+        builds = not checks.errors_in(structure := checks.check_structure(spec))
+        return cls(spec, figures.derive(spec) if builds else None, checks.check(spec, structure))
 
     def with_epochs_counted(self) -> "CheckedExperiment":
         """Counts the steps that NUM_TRAIN_EPOCHS takes, and holds the schedule against them."""

@@ -174,7 +174,11 @@ class Shape:
 
 
 def shape_of(spec: Spec) -> Shape:
-    return Shape.of(spec.values, spec.traits, spec.built.measured if spec.built else None)
+    """The Spec keeps it, as it would a cached property, since checks and figures ask many times."""
+    if "_shape" not in (kept := vars(spec)):
+        measured = spec.built.measured if spec.built else None
+        kept["_shape"] = Shape.of(spec.values, spec.traits, measured)
+    return kept["_shape"]
 
 
 def has_experts(spec: Spec) -> bool:

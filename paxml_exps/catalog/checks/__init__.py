@@ -90,9 +90,9 @@ def check_structure(spec: Spec) -> list[Finding]:
     return findings
 
 
-def check(spec: Spec) -> list[Finding]:
-    """Everything that the attributes show, errors first."""
-    findings = check_structure(spec)
+def check(spec: Spec, structure: list[Finding] | None = None) -> list[Finding]:
+    """Everything that the attributes show, errors first. It can reuse `check_structure`'s."""
+    findings = check_structure(spec) if structure is None else [*structure]
     if not errors_in(findings):
         findings += (finding for rule in _ON_A_SOUND_ONE for finding in rule(spec))
     findings += overruled.by_code(spec)
