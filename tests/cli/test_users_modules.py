@@ -12,6 +12,8 @@ from helpers import PROGRAM, invoke, invoke_json, look, python
 from paxml_exps.cache import cache_dir
 from paxml_exps.lookup import memo, purity
 
+pytestmark = pytest.mark.families
+
 HEADER = """\
 from paxml.experiment_registry import register
 from paxml_exps.params import c4, lm_cloud
@@ -261,7 +263,6 @@ def test_users_keep_golden_files_of_their_own(module, tmp_path, monkeypatch):
     assert file.read_text() == "My notes."
 
 
-@pytest.mark.families
 def test_the_second_look_needs_no_jax_until_a_source_changes(module, tmp_path):
     (tmp_path / "layers.txt").write_text("3")
     (tmp_path / "widths.py").write_text("WIDTH = 32")

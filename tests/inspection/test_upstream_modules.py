@@ -11,6 +11,8 @@ from praxis import base_hyperparams, base_layer, py_utils
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.planning.hardware import CHIPS, slice_with
 
+pytestmark = pytest.mark.families
+
 COUNTS = {"nvidia": 16, "c4_multislice": 18, "optimal_scaling": 11}
 IN_CI = "optimal_scaling"
 

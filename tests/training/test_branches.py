@@ -13,6 +13,8 @@ from paxml_exps.errors import InputError
 from paxml_exps.lookup.stored_run import with_parents_data
 from paxml_exps.params import c4
 
+pytestmark = pytest.mark.families
+
 SMALL = {
     **TINY_GPT,
     "VOCAB_SIZE": 512,
@@ -131,7 +133,6 @@ def test_a_mixture_resumes_bit_for_bit_on_another_number_of_hosts(mixture, tmp_p
     assert losses(moved) == losses(whole)
 
 
-@pytest.mark.families
 def test_raw_files_with_a_hugging_face_tokenizer_get_a_store_and_experts_report_loads(
     tmp_path, caplog
 ):

@@ -18,6 +18,8 @@ from paxml_exps.params import c4, lm_cloud
 from paxml_exps.recipes.architectures import Pipelined, PmapTransformer
 from paxml_exps.training.evaluation import hellaswag, scoring
 
+pytestmark = pytest.mark.families
+
 COUNT, LENGTH = 23, 48
 SMALL = {
     **TINY,

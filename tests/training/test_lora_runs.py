@@ -24,6 +24,8 @@ from paxml_exps.training.checkpoints.arrays import ArrayReader, UnreadableError
 from paxml_exps.training.checkpoints.layouts import CheckpointLayout
 from paxml_exps.training.checkpoints.restoring import StoredCheckpoint
 
+pytestmark = pytest.mark.families
+
 SETS = {"MAX_SEQ_LEN": 64, "ICI_MESH_SHAPE": [1, 4, 1], "PERCORE_BATCH_SIZE": 1, "LORA_RANK": 4}
 SETS |= {"LR_LINEAR_WARMUP": 1, "SUMMARY_INTERVAL_STEPS": 1, "FPROP_DTYPE": "float32"}
 SETS |= {"LEARNING_RATE": 0.05, "EVAL_AT_START": True}
@@ -154,7 +156,6 @@ def imported(root, *, has_seen_the_end):
     return root / "base", prepared(root / "base", ROWS, ROWS)
 
 
-@pytest.mark.families
 def test_a_base_that_could_never_stop_is_refused_with_a_fix_that_works(tmp_path):
     """Qwen3 1064."""
     base, store = imported(tmp_path, has_seen_the_end=False)
@@ -171,7 +172,6 @@ def test_a_base_that_could_never_stop_is_refused_with_a_fix_that_works(tmp_path)
     assert validations(tmp_path / "job")[-1]["eval_log_pplx"] < 0.05  # a twin would leave ln 2 / 3
 
 
-@pytest.mark.families
 def test_an_import_is_tuned_read_and_branched_from(tmp_path):
     base, store = imported(tmp_path, has_seen_the_end=True)
     before, given = contents(base), SETS | {"DATA": str(store), "SCHEDULE_FREE": True}

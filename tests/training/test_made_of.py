@@ -26,6 +26,8 @@ from paxml_exps.params.c4 import C4SpmdGpt3Tiny as Tiny
 from paxml_exps.params.today import Llama32_1B
 from paxml_exps.training.evaluation import scoring
 
+pytestmark = pytest.mark.families
+
 FLAGS = {"DATA_WEIGHTS": [9, 1], "SOFTMAX_CAP_LOGITS": 7.0}
 
 
@@ -284,7 +286,6 @@ def test_raw_files_are_known_by_every_byte_and_not_by_their_times(corpus, tmp_pa
     claim(job, **settings)
 
 
-@pytest.mark.families
 @pytest.mark.parametrize("way", ["BRANCH_FROM", "INITIAL_WEIGHTS"])
 def test_every_trial_starts_from_one_checkpoint_and_is_made_of_the_same(way, tmp_path):
     store, own = make_store(tmp_path, "web"), own_class(tmp_path)
@@ -313,7 +314,6 @@ def test_every_trial_starts_from_one_checkpoint_and_is_made_of_the_same(way, tmp
     assert "as was accepted" in Path(px.report(tmp_path / way, out=tmp_path)).read_text()
 
 
-@pytest.mark.families
 def test_a_stored_study_goes_on_with_its_history_its_pin_and_its_tokenizer(tmp_path, monkeypatch):
     """fixtures/write_study.py made it, with a job folder of format 3 and a sweep of format 2."""
     with tarfile.open(Path(__file__).with_name("fixtures") / "study-v3.tar.gz") as archive:
@@ -332,7 +332,6 @@ def test_a_stored_study_goes_on_with_its_history_its_pin_and_its_tokenizer(tmp_p
     assert kept_tokenizer.find("job").file.read() == Path("web/tokenizer.json").read_bytes()
 
 
-@pytest.mark.families
 def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_began_with(corpus, tmp_path):
     small = {**ONE_LAYER, **ON_FOUR, "NUM_KV_HEADS": 1, "DIMS_PER_HEAD": 8, "DATA": corpus.store}
     small |= {"EVAL_INTERVAL_STEPS": 0, "OPTIMIZER": "caspr", "SHAMPOO_BLOCK_SIZE": 16}

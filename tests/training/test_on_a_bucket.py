@@ -18,6 +18,8 @@ from paxml_exps.storage import mirror, retrying
 from paxml_exps.training.evaluation import scoring
 from paxml_exps.training.tracking.trackers import Tracker
 
+pytestmark = pytest.mark.families
+
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
