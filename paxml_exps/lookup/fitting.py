@@ -44,24 +44,35 @@ def misfits(entry: Entry, checkpoint: "epath.Path", *, carries: bool = False) ->
     return lines
 
 
+def _is_here(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))
+
+
+def _checkpoint_in(path: str) -> "tuple[int, epath.Path] | None":
+    """Returns None if there is none, which the findings about paths say."""
+    from paxml_exps.formats.checkpoint_files import find_checkpoint
+
+    try:
+        return find_checkpoint(path)
+    except InputError:
+        return None
+
+
 def initial_weights_findings(entry: Entry, examined: CheckedExperiment) -> Iterator[Finding]:
     """Says what a run would refuse. That takes Pax, so it is only for models with new parts."""
     spec = examined.spec
     path = spec.attributes.get("INITIAL_WEIGHTS")
-    if not (path and os.path.exists(os.path.expanduser(path))):
+    if not (path and _is_here(path)):
         return
     from paxml_exps.provenance.new_weights import NewWeights  # which is slow to import
 
     if not (spec.has_own_code or NewWeights.of(spec).named):
         return
-    from paxml_exps.formats.checkpoint_files import find_checkpoint
     from paxml_exps.provenance import makeup
     from paxml_exps.training.conditions import weights
 
-    try:
-        found = find_checkpoint(path)
-    except InputError:
-        return  # which the findings about paths say
+    if not (found := _checkpoint_in(path)):
+        return
     try:
         fits = functools.partial(misfits, entry)
         weights.require_weights(spec, makeup.of_spec(spec), found, fits)
@@ -72,16 +83,14 @@ def initial_weights_findings(entry: Entry, examined: CheckedExperiment) -> Itera
 def adapters_findings(spec: Spec) -> Iterator[Finding]:
     """Says if the first weights are those of a run on this machine whose adapters do not fit."""
     path = spec.attributes.get("INITIAL_WEIGHTS")
-    if not (path and os.path.exists(os.path.expanduser(path))) or imported.read(path):
+    if not (path and _is_here(path)) or imported.read(path):
         return
-    from paxml_exps.formats.checkpoint_files import find_checkpoint
     from paxml_exps.provenance import makeup
     from paxml_exps.training.conditions import base
 
-    try:
-        step, checkpoint = find_checkpoint(path)
-    except InputError:
-        return  # which the findings about paths say
+    if not (found := _checkpoint_in(path)):
+        return
+    step, checkpoint = found
     try:
         base.require_same_adapters(spec, makeup.of_weights(step, checkpoint), checkpoint)
     except InputError as problem:
@@ -91,17 +100,15 @@ def adapters_findings(spec: Spec) -> Iterator[Finding]:
 def frozen_weights_findings(spec: Spec) -> Iterator[Finding]:
     """Says what a run would refuse of first weights on this machine, if it freezes some of them."""
     path = source_of_weights(spec.attributes)
-    if not (path and os.path.exists(os.path.expanduser(path)) and spec.has(Trait.TRANSFORMER)):
+    if not (path and _is_here(path) and spec.has(Trait.TRANSFORMER)):
         return
     if (shape := shape_of(spec)).trained_params == shape.params:
         return
-    from paxml_exps.formats.checkpoint_files import find_checkpoint
     from paxml_exps.training.conditions import base, end_tokens
 
-    try:
-        _, checkpoint = find_checkpoint(path)
-    except InputError:
-        return  # which the findings about paths say
+    if not (found := _checkpoint_in(path)):
+        return
+    _, checkpoint = found
     try:
         base.require_found(checkpoint)
         end_tokens.require_learnable(spec, checkpoint)

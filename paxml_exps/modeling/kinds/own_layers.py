@@ -14,6 +14,7 @@ from praxis import base_layer, layers, pax_fiddle, pytypes
 from praxis.layers import normalizations
 
 from paxml_exps.catalog import source
+from paxml_exps.catalog.layers import patterns
 from paxml_exps.catalog.layers.kinds.own_layers import Choice, Measured, MeasuredWeight, OwnLayers
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.errors import InputError
@@ -192,12 +193,7 @@ def _difference(numbers: list[int], before: tracing.Traced, after: tracing.Trace
             )
             for weight in added
         ],
-        dropped=[name for weight in dropped for name in _apart(weight.name)],
+        dropped=[name for weight in dropped for name in sorted(patterns.apart(weight.name))],
         flops=flops,
         kept=after.kept - before.kept,
     )
-
-
-def _apart(name: str) -> list[str]:
-    """A Shape lists queries, keys and values apart, even if one array holds them."""
-    return sorted({name.replace("combined_qkv", each) for each in ("query", "key", "value")})

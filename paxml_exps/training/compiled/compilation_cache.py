@@ -6,7 +6,6 @@ so does a run whose folder is in a bucket.
 JAX_ENABLE_COMPILATION_CACHE=false turns it off. With JAX_COMPILATION_CACHE_DIR it is the user's.
 """
 
-import hashlib
 import logging
 import os
 import platform
@@ -16,6 +15,7 @@ import jax
 from jax._src import cache_key, compilation_cache  # JAX has no public way to take another cache
 
 from paxml_exps import cache, storage
+from paxml_exps.digests import digest_of
 from paxml_exps.training import hosts
 from paxml_exps.training.compiled.shared_programs import SharedPrograms
 
@@ -31,7 +31,7 @@ def processor_id(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
     """Code compiled for one CPU can crash another that shares the home folder."""
     first = cpuinfo.read_text().partition("\n\n")[0].splitlines()
     facts = [line for line in first if line.startswith(("model name", "flags"))]
-    return hashlib.sha256(repr((platform.machine(), facts)).encode()).hexdigest()[:16]
+    return digest_of((platform.machine(), facts))[:16]
 
 
 def drop_unfinished(folder: Path) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from paxml_exps import storage
+from paxml_exps.digests import digest_of
 from paxml_exps.training import hosts
 
 _log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class SharedPrograms:
 
     def agree(self) -> None:
         """Drops all programs, unless each host holds the same ones."""
-        mine = hashlib.sha256(repr(sorted(self._held)).encode()).hexdigest()
+        mine = digest_of(sorted(self._held))
         if others := hosts.those_where(hosts.from_first(lambda: mine) != mine):
             _log.info("Host %d read other compiled programs than host 0. All compile.", others[0])
             self._held.clear()

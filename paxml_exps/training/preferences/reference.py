@@ -18,6 +18,7 @@ from praxis import base_input, pax_fiddle
 
 from paxml_exps import storage
 from paxml_exps.data.store_input import StoreInput
+from paxml_exps.digests import digest_of
 from paxml_exps.errors import InputError
 from paxml_exps.formats.checkpoint_files import CheckpointFiles, Reference, note_in
 from paxml_exps.training import hosts
@@ -94,7 +95,7 @@ class ReferenceScores:
         for pairs in (each for input_p in inputs for each in Pairs.read_by(input_p)):
             part = pairs.most_rows and (pairs.most_rows, pairs.length)
             key = self.reference.id, np.dtype(task.model.fprop_dtype).name, pairs.digest, part
-            name = self._names[pairs.digest] = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+            name = self._names[pairs.digest] = digest_of(key)[:32]
             if name in self._gaps:
                 continue
             if text := hosts.from_first(functools.partial(self._stored, name)):
