@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypedDict, cast
@@ -80,6 +81,7 @@ class Recorder:
         self._clock = time.monotonic()
         self._dispatching, self._dispatched_at = 0.0, self._clock  # the same, for their dispatch
         self._has_failed = False
+        self._finishing = threading.Lock()
         self.has_started = False
         self.last_step = 0
         self.last_applied = 0  # the newest update that had a finite loss, and was not skipped
@@ -192,9 +194,14 @@ class Recorder:
             self._pending.popleft().result()
 
     def finish(self, state: RunState) -> None:
+        """Tells every tracker how the run ended, even if one of them fails.
+
+        When a host is lost, the watchdog and the main thread both call this and then exit. The
+        later one therefore waits until the record is written.
+        """
         concurrent.futures.wait(list(self._pending), _SECONDS_TO_FINISH)
         self._thread.shutdown(wait=False, cancel_futures=True)
-        with contextlib.ExitStack() as all_told:  # also if one of them fails
+        with self._finishing, contextlib.ExitStack() as all_told:
             for tracker in reversed(self._trackers):
                 all_told.callback(tracker.finish, state, self.last_step)
             self._pass_on_warnings()
