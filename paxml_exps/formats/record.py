@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from paxml_exps.formats.spikes import Spike, SpikeKind
+
 
 class RunState(str, enum.Enum):
     RUNNING = "running"
@@ -146,6 +148,7 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
     history: list[Period] | None = None  # a branch's begins with its parent's
     starts: list[Start] = []
     notices: list[Notice] = []
+    spikes: list[Spike] = []
     hardware: Hardware | None = None
     compiler_options: dict[str, str] | None = None  # only on a TPU
     plan: PlannedSpeed | None = None
@@ -163,6 +166,10 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
     def with_makeup(self, made_of: Makeup) -> "RunRecord":
         fields = {name: getattr(made_of, name) for name in Makeup.__struct_fields__}
         return msgspec.structs.replace(self, **fields)
+
+    @property
+    def rollbacks(self) -> int:
+        return sum(each.kind is SpikeKind.ROLLBACK for each in self.spikes)
 
     @property
     def periods(self) -> list[Period]:
