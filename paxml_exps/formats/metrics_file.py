@@ -36,6 +36,9 @@ class Row(_Stepped, total=False):
     skipped_updates: int | None
     eval_log_pplx: float | None
     eval_tokens: int | None
+    eval_bits_per_byte: float | None
+    eval_bytes: int | None
+    eval_text: str | None
     dpo_margin: float | None
     dpo_accuracy: float | None
     eval_dpo_loss: float | None

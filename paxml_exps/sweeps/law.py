@@ -164,7 +164,7 @@ def verdict_on(rungs: Sequence[Outcome], full_flops: float) -> Verdict:
         if each.state not in TRAINED
     ]
     try:
-        if len(Ranking.of(trained).groups) > 1:
+        if len(groups := Ranking.of(trained).groups) > 1 or any(g.by_bytes for g in groups):
             raise NoFitError("The rungs were not validated alike, so their losses differ in kind.")
         found = forecast(points, full_flops)
     except NoFitError as problem:

@@ -12,7 +12,8 @@ from paxml_exps.catalog.shape import Shape
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.formats import job_folder, metrics_file
 from paxml_exps.formats.metrics_file import Row
-from paxml_exps.formats.record import Makeup, RunRecord
+from paxml_exps.formats.record import RunRecord
+from paxml_exps.sweeps.measures import Measure
 from paxml_exps.sweeps.record import SweepRecord, Trial
 from paxml_exps.training.tracking.trackers import RunState
 
@@ -20,16 +21,6 @@ from paxml_exps.training.tracking.trackers import RunState
 PENDING, PAUSED, STOPPED_EARLY = "pending", "paused", "stopped_early"
 TRAINED = (RunState.FINISHED.value, RunState.TARGET_REACHED.value)
 ENDED = (*TRAINED, RunState.DIVERGED.value)
-
-
-@dataclasses.dataclass(frozen=True)
-class Measure:
-    """Two losses can be compared only if these are equal."""
-
-    tokenizer: str
-    data: str
-    part: int | None  # the tokens or pairs scored, where they are not the whole set
-    dpo: str | None = None  # on pairs, what else decides that loss: DPO_BETA and the reference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +35,18 @@ class Outcome:
     measure: Measure | None = None
     record: RunRecord | None = None
     flops_per_token: int | None = None
+    tokens_per_byte: float | None = None  # among the tokens that were scored
 
     @property
     def is_of_pairs(self) -> bool:
         """Tells whether `loss` is DPO's, and no log-perplexity."""
         return bool(self.measure and self.measure.dpo)
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        if self.loss is None or self.tokens_per_byte is None:
+            return None
+        return self.loss * self.tokens_per_byte / math.log(2)
 
     @property
     def tokens(self) -> int | None:
@@ -79,20 +77,6 @@ def _last_validation(rows: Iterable[Row]) -> Row | None:
     return last
 
 
-def _measure(made_of: Makeup, row: Row) -> Measure:
-    """Tells a measure by its digests, or by its attributes where the input has none."""
-    get = made_of.attributes.get
-    tokenizer = made_of.input.tokenizer or repr([get("TOKENIZER"), get("VOCAB_SIZE")])
-    named = repr([row.get("dataset"), *map(get, ("DATA", "EVAL_MIXTURE", "EVAL_SPLIT"))])
-    data = next(iter(made_of.validation.values()), named)
-    part = None if row.get("complete", True) else row.get("eval_tokens", row.get("eval_pairs"))
-    if "eval_dpo_loss" not in row:
-        return Measure(tokenizer, data, part)
-    first = made_of.first_weights
-    reference = first and (first.checksum or str(first)), bool(get("BRANCH_FROM"))
-    return Measure(tokenizer, data, part, repr([get("DPO_BETA"), *reference]))
-
-
 def _flops_per_token(attributes: Mapping[str, object]) -> int | None:
     """Returns None for anything but a transformer."""
     try:
@@ -116,12 +100,14 @@ def outcome_of(name: str, record: RunRecord, rows: Iterable[Row]) -> Outcome:
         return found
     loss = row.get("eval_log_pplx", row.get("eval_dpo_loss"))
     counts = isinstance(loss, int | float) and math.isfinite(loss)
+    tokens, size = row.get("eval_tokens"), row.get("eval_bytes")
     return dataclasses.replace(
         found,
         loss=loss if counts and found.state != RunState.DIVERGED else None,
         scored_step=row["step"],
         dataset=str(row.get("dataset", "")),
-        measure=_measure(record.at(row["step"]), row),
+        measure=Measure.of(record.at(row["step"]), row),
+        tokens_per_byte=tokens / size if tokens and size else None,
     )
 
 

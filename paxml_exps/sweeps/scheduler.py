@@ -14,7 +14,9 @@ from paxml_exps.catalog.spec import ACCEPT, STEPS
 from paxml_exps.errors import StoppedError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.storage.lock import FolderLock
+from paxml_exps.sweeps import seeds
 from paxml_exps.sweeps.outcomes import ENDED, PAUSED, STOPPED_EARLY, Outcome, read_trial
+from paxml_exps.sweeps.ranking import Ranking
 from paxml_exps.sweeps.record import SweepRecord, Trial
 from paxml_exps.sweeps.vetting import Candidate, label
 from paxml_exps.training.tracking.trackers import RunState
@@ -143,22 +145,26 @@ class TrialScheduler:
                 check()
 
     def _better_half(self, trials: Sequence[Trial], step: int) -> list[Trial]:
-        """Keeps the better half of each comparable group. A diverged trial counts as the worst."""
-        groups: dict[object, list[Trial]] = {}
+        """Keeps the better half of each group's settings, with all their seeds.
+
+        A diverged trial counts as the worst.
+        """
+        scored, lost = list[Outcome](), list[Outcome]()
         for trial in trials:
             found = self._outcomes[trial.folder]
             if found.scored_step == step and found.loss is not None:
                 trial.losses.setdefault(str(step), found.loss)
-            if str(step) in trial.losses:
-                groups.setdefault(found.measure, []).append(trial)
-        unscored = (trial for trial in trials if str(step) not in trial.losses)
-        lost = [t for t in unscored if self._outcomes[t.folder].state == RunState.DIVERGED]
-        stopped = set[str]()
-        for group in groups.values():
-            group.sort(key=lambda trial: trial.losses[str(step)])
-            places = math.ceil((len(group) + len(lost) * (len(groups) == 1)) / 2)
-            stopped.update(trial.folder for trial in group[places:])
-        stopped.update(trial.folder for trial in lost)
+            if (loss := trial.losses.get(str(step))) is not None:
+                scored.append(dataclasses.replace(found, state=PAUSED, loss=loss, scored_step=step))
+            elif found.state == RunState.DIVERGED:
+                lost.append(found)
+        groups, stopped = Ranking.of(scored).groups, set[str]()
+        wholly_lost = [o for o in lost if not any(seeds.differ_only_in_seed(o, s) for s in scored)]
+        worst = seeds.repeats_among([dataclasses.replace(o, scored_step=0) for o in wholly_lost])
+        for group in groups:
+            places = math.ceil((len(group.settings) + len(worst) * (len(groups) == 1)) / 2)
+            stopped.update(run.name for each in group.settings[places:] for run in each.runs)
+        stopped.update(each.name for each in lost)
         for trial in trials:
             trial.stopped_at = step if trial.folder in stopped else None
             found = self._outcomes[trial.folder]
