@@ -21,6 +21,7 @@ FORMS = dict(re.findall(r"^\| `([a-z -]+)` \| (.*?) \|", TABLE, re.MULTILINE))
 OWNERS = {"px": px, "one": px.FoundExperiment, "run": px.Run}
 # `px.find` and `px.open_run` take these, or they only choose what is printed.
 OF_ALL = {"--json", "--set", "--module", "--all", "--weights", "--experiment", "--accept-changes"}
+OF_ALL |= {"--tokens", "--batch-tokens"}
 RENAMED = {"--from": "branch_from", "--tunnel-through-iap": "iap", "--prompt": "prompts"}
 # These choose among a command's forms, or stand for an attribute or for printing.
 WITHOUT_AN_ARGUMENT = {

@@ -13,7 +13,7 @@ from paxml_exps.cli.app import app
 PAGE = Path("docs/commands.md")
 _SHARED_BY = 3  # an option that so many commands have is described once
 _IN_COMMON = 2  # so many options of an earlier command are not described again
-_LONG_LIST = 7  # an earlier command's list of so many shared options is not given again
+_LONG_LIST = 9  # an earlier command's list of so many shared options is not given again
 _INTRODUCTION = """\
 # Commands
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from paxml_exps import notes, storage
 from paxml_exps.api import targets
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.budgets.outcome import Budget
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks import Finding, overruled
 from paxml_exps.catalog.checks.data import lacking_a_store
@@ -26,6 +27,7 @@ class Findings(list[Finding]):
     """Errors come first. An empty list means that nothing was found."""
 
     notes: tuple[str, ...] = ()
+    budget: Budget | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -110,14 +112,14 @@ def check(entry: Entry, target: str | None = None, slices: int | None = None) ->
             found += fitting.frozen_weights_findings(checked.spec)
         for said in entry.consequences() if entry.tuned else ():
             notes.note(said)
-        if note := overruled.summary(checked.spec):
-            notes.note(note)
+        for note in filter(None, (overruled.summary(checked.spec), checked.budget)):
+            notes.note(str(note))
         for supply in checked.supplies if checked.spec.is_mixture else ():
             notes.note(str(supply))
     if target is not None:
         found += on_target(entry, checked, targets.chosen(target, slices, checked.figures))
     result = Findings(checks.errors_first(found))
-    result.notes = tuple(noted)
+    result.notes, result.budget = tuple(noted), checked.budget
     return result
 
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from paxml_exps import notes, secrecy, storage
 from paxml_exps.api.arguments import several
 from paxml_exps.catalog import names
+from paxml_exps.catalog.budgets.outcome import Budget
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks.data import from_environment
 from paxml_exps.catalog.corpora.supply import Supply
 from paxml_exps.catalog.figures import Figures, FlatFigures
 from paxml_exps.catalog.inputs import VARIABLES
-from paxml_exps.catalog.overrides import Data, Path, as_accepted, as_sets
+from paxml_exps.catalog.overrides import Data, Path, Tokens, as_accepted, as_budget, as_sets
 from paxml_exps.catalog.spec import Setting, Spec
 from paxml_exps.lookup.entries import Catalog, ClassEntry, Entry
 
@@ -99,6 +100,11 @@ class FoundExperiment(FlatFigures):
         return self.checked.supplies
 
     @property
+    def budget(self) -> Budget | None:
+        """Returns what its budget in tokens became, if it has one."""
+        return self.checked.budget
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """Returns what a reader of its figures should know."""
         said = (*self.checked.notes, *self.entry.consequences(), self.entry.why_uncached())
@@ -116,7 +122,11 @@ class FoundExperiment(FlatFigures):
             "overruled",
         )
         built = self.checked.spec.built
-        more = {"built": built and vars(built), "corpora": list(map(vars, self.corpora))}
+        more: dict[str, object] = {
+            "built": built and vars(built),
+            "corpora": list(map(vars, self.corpora)),
+        }
+        more["budget"] = self.budget and vars(self.budget)
         return {key: getattr(self, key) for key in keys} | {k: v for k, v in more.items() if v}
 
     def config(self) -> dict[str, str]:
@@ -179,6 +189,8 @@ class FoundExperiment(FlatFigures):
         data: Data | None = None,
         tokenizer: Path | None = None,
         steps: int | None = None,
+        tokens: Tokens | None = None,
+        batch_tokens: Tokens | None = None,
         branch_from: Path | None = None,
         fresh: bool = False,
         accept_changes: bool = False,
@@ -190,7 +202,7 @@ class FoundExperiment(FlatFigures):
         from paxml_exps.lookup.continuing import continuing
 
         sets = as_sets({"BRANCH_FROM": branch_from} if branch_from is not None else {})
-        sets += as_accepted(accept_changes)
+        sets += as_budget(tokens, batch_tokens) + as_accepted(accept_changes)
         entry = self.entry.with_options(sets, data, tokenizer, steps)
         entry = continuing(entry, job_dir, fresh=fresh)
         given = None if job_dir is None else os.fspath(job_dir)
@@ -209,6 +221,8 @@ class FoundExperiment(FlatFigures):
         data: Data | None = None,
         tokenizer: Path | None = None,
         steps: int | None = None,
+        tokens: Tokens | None = None,
+        batch_tokens: Tokens | None = None,
         branch_from: Path | None = None,
         accept_changes: bool = False,
         dry_run: bool = False,
@@ -217,7 +231,8 @@ class FoundExperiment(FlatFigures):
         from paxml_exps.api.launching.launcher import launch_entry
 
         sets = as_sets({"BRANCH_FROM": branch_from} if branch_from is not None else {})
-        entry = self.entry.with_options(sets + as_accepted(accept_changes), data, tokenizer, steps)
+        sets += as_budget(tokens, batch_tokens) + as_accepted(accept_changes)
+        entry = self.entry.with_options(sets, data, tokenizer, steps)
         folder = None if job_dir is None else os.fspath(job_dir)
         return launch_entry(launcher, entry, folder, self._modules, dry_run=dry_run)
 
@@ -285,10 +300,17 @@ def experiments(pattern: str = "*", *, modules: Sequence[str] = ()) -> list[Foun
 
 
 def find(
-    name: Path | type, /, *, modules: Sequence[str] = (), **overrides: object
+    name: Path | type,
+    /,
+    *,
+    modules: Sequence[str] = (),
+    tokens: Tokens | None = None,
+    batch_tokens: Tokens | None = None,
+    **overrides: object,
 ) -> FoundExperiment:
     """Finds an experiment by its name, its class or an imported model's folder."""
     noted = list[str]()
     with notes.listening(noted.append):
         named = name if isinstance(name, type) else os.fspath(name)
-        return FoundExperiment(Catalog(modules).find(named, as_sets(overrides)), noted, modules)
+        sets = as_sets(overrides) + as_budget(tokens, batch_tokens)
+        return FoundExperiment(Catalog(modules).find(named, sets), noted, modules)

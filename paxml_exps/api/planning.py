@@ -6,6 +6,7 @@ import math
 from paxml_exps import notes
 from paxml_exps.api import targets
 from paxml_exps.api.results import BESIDE_JSON, Result, with_notes
+from paxml_exps.catalog.budgets.outcome import Budget
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.schedule import Schedule
@@ -42,6 +43,8 @@ class Plan(Estimated, targets.OnTarget):
     basis: str
     cost: float | None  # at the price of a chip-hour, if one was given
     cost_range: list[float] | None
+    days_range: list[float]
+    budget: Budget | None
     steps: int = dataclasses.field(metadata=BESIDE_JSON)
     schedule: Schedule | None = dataclasses.field(repr=False, metadata=BESIDE_JSON)
 
@@ -107,6 +110,8 @@ def plan(entry: Entry, target: str, slices: int | None = None, price: float | No
         basis=basis_of(found.work),
         cost=cost_of(found.chip_hours, price),
         cost_range=cost_range_of(found.chip_hours, price),
+        days_range=range_of(found.days),
+        budget=checked.budget,
         steps=figures.steps,
         schedule=figures.schedule,
     )

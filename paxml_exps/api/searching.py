@@ -14,6 +14,7 @@ from paxml_exps.api.planning import (
 )
 from paxml_exps.api.results import BESIDE_JSON, with_notes
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.budgets.outcome import Budget, budget_of
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.compiler.reports import Compiled
@@ -21,7 +22,7 @@ from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.planning import advice, emit
 from paxml_exps.planning import search as layouts
-from paxml_exps.planning.estimate import Estimate, basis_of
+from paxml_exps.planning.estimate import Estimate, basis_of, range_of
 from paxml_exps.planning.hardware import Target
 from paxml_exps.planning.search import CHOICES, SHORTLIST, Candidate
 from paxml_exps.planning.workload import Workload, workload_of
@@ -49,6 +50,8 @@ class Search(RankedLayout, targets.OnTarget):
     basis: str
     cost: float | None
     cost_range: list[float] | None
+    days_range: list[float]
+    budget: Budget | None  # in the best layout
     subclass: str | None  # the source of a class with the best layout
     candidates: list[RankedLayout] = dataclasses.field(repr=False)
     problem: str | None = dataclasses.field(metadata=BESIDE_JSON)
@@ -200,6 +203,8 @@ def search(
         basis=basis_of(best.candidate.estimate.work),
         cost=cost_of(best.candidate.estimate.chip_hours, price),
         cost_range=cost_range_of(best.candidate.estimate.chip_hours, price),
+        days_range=range_of(best.candidate.estimate.days),
+        budget=budget_of(best.candidate.applied_to(checked.spec), work.steps),
         subclass=source,
         candidates=[RankedLayout(**each.record()) for each in ranking],
         problem=None if has_winner else _no_winner(best, where, verify),

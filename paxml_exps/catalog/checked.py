@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paxml_exps.catalog import checks, figures
+from paxml_exps.catalog.budgets.outcome import Budget, budget_of
 from paxml_exps.catalog.checks import Finding, Severity, overruled, repeats
 from paxml_exps.catalog.checks.optimizer import schedule_against_epochs
 from paxml_exps.catalog.corpora import epochs, supply
@@ -51,10 +52,19 @@ class CheckedExperiment:
         return dataclasses.replace(self, findings=[*self.findings, *more])
 
     @property
+    def budget(self) -> Budget | None:
+        """What TRAIN_TOKENS and BATCH_TOKENS became, if it has either."""
+        if not self.figures:
+            return None
+        return budget_of(self.spec, None if _UNCOUNTED in self.findings else self.figures.steps)
+
+    @property
     def notes(self) -> list[str]:
         """What a reader of its figures should know."""
         uncounted = _UNCOUNTED.message if _UNCOUNTED in self.findings else None
-        return [note for note in (overruled.summary(self.spec), uncounted) if note]
+        return [
+            str(each) for each in (overruled.summary(self.spec), uncounted, self.budget) if each
+        ]
 
     def require_figures(self) -> Figures:
         if self.figures is None:

@@ -13,6 +13,8 @@ from typing import Any
 from paxml_exps import secrecy
 from paxml_exps.catalog import source
 from paxml_exps.catalog.attributes import ACTIVATIONS, ATTRIBUTES, MODELS, REMAT_POLICIES
+from paxml_exps.catalog.attributes.budget import BUDGETS
+from paxml_exps.catalog.budgets.following import INPUTS, POINTS, Statements
 from paxml_exps.catalog.spec import OVERRIDE, STEPS, SWEEP, Setting, Spec, Trait, without_secrets
 
 # Pax's own base classes, by name. Ours declare their `_traits`.
@@ -30,6 +32,7 @@ _UPSTREAM_TRAITS = {
     "LmCloudSpmdPipeline": (Trait.FIXED_ADAM,),
 }
 _DATASETS = {Trait.C4, Trait.SYNTHETIC}
+_AS_STATED = "_is_as_stated"  # marks a copy of an experiment to which no budget applies
 _UPSTREAM_TYPO = "MICROBATCH_SIAZE"
 # Pax also takes a policy as its enum's value, which is the name in lower case but for these.
 _POLICY_VALUES = {name.lower(): name for name in REMAT_POLICIES.choices} | {
@@ -117,6 +120,34 @@ def _learn_secrets(cls: type) -> None:
             secrecy.learn(getattr(sys.modules.get(each.__module__), "__dict__", {}))
 
 
+def _statements(experiment: object) -> Statements:
+    """A property is evaluated on a copy that has no budget, since it may read what one decides."""
+    copy = object.__new__(type(experiment))
+    vars(copy).update(vars(experiment), **{_AS_STATED: True})
+    classes, flags = list[dict[str, object]](), dict[str, object]()
+    is_computed = dict[str, bool]()
+    for cls in reversed(type(experiment).__mro__):
+        classes.append({})
+        for name in INPUTS.intersection(vars(cls)):
+            is_computed[name] = hasattr(member := vars(cls)[name], "__get__")
+            layer = flags if name in vars(cls).get("_overrides", ()) else classes[-1]
+            layer[name] = plain(getattr(copy, name) if is_computed[name] else member)
+    assigned = {name: plain(value) for name, value in vars(experiment).items() if name in INPUTS}
+    computed = sorted(name for name in POINTS if is_computed.get(name))
+    return Statements.of(classes, flags, computed).with_flags(assigned)
+
+
+def _has_budget(experiment: object) -> bool:
+    own, cls = vars(experiment), type(experiment)
+    return any(own.get(name, getattr(cls, name, None)) is not None for name in BUDGETS)
+
+
+def set_by_budget(experiment: object) -> Mapping[str, object]:
+    """Returns the attributes of an experiment instance that follow from its budget in tokens."""
+    applies = _AS_STATED not in vars(experiment) and _has_budget(experiment)
+    return _statements(experiment).derivation.values if applies else {}
+
+
 def describe(experiment: object) -> Spec:
     """The Spec of an experiment instance. Properties are evaluated.
 
@@ -152,6 +183,8 @@ def describe(experiment: object) -> Spec:
     named = next(cls for cls in classes if "_derived_from" not in vars(cls))
     summary = inspect.cleandoc(named.__doc__ or "").partition("\n")[0]
     spec = Spec(f"{named.__module__}.{named.__name__}", summary, _traits(classes), settings)
+    if spec.overrides or _has_budget(experiment):
+        spec = spec.budgeted(_statements(experiment))
     spec = spec.overruled(assigned)
     return dataclasses.replace(
         spec, settings=without_secrets(spec.settings), stated=without_secrets(spec.stated)

@@ -96,6 +96,18 @@ def global_batch(experiment: Attributes, *, training: bool = True) -> int | None
     return at_once * (accumulation_steps(experiment) if training else 1)
 
 
+def microbatch_problem(a: Attributes, batch: int, value: int) -> str | None:
+    """Says why `value`, as MICROBATCH_SIZE or else NUM_MICROBATCHES, does not suit the batch."""
+    if batch % value:
+        return "does not divide it"
+    count = value if a.NUM_MICROBATCHES else batch // value
+    if a.STREAM_IO and count % a.NUM_STAGES:
+        return f"gives {count} microbatches; STREAM_IO needs a multiple of {a.NUM_STAGES} stages"
+    if a.CIRCULAR_REPEAT > 1 and count < a.NUM_STAGES:
+        return f"gives {count} microbatches; CIRCULAR_REPEAT needs one for each of {a.NUM_STAGES}"
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
 class Infeed:
     hosts: int  # how many hosts read data

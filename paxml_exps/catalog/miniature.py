@@ -178,9 +178,10 @@ def shrink(spec: Spec, *, with_data: bool = True) -> dict[str, object]:
 
     One that will read no data keeps its data and its vocabulary, and no tokenizer is opened for it.
     """
+    spec = spec.overridden(written_out := spec.budget_written_out())
     small = _apply(spec, _mesh(spec))
     data = _data(small, spec) if with_data else {"MAX_SEQ_LEN": _SEQUENCE}
     small = _apply(small, {**_model(small), **data, **_run(small)})
     small = _apply(small, _batch(small))
     before = spec.attributes
-    return {name: value for name, value in small.attributes.items() if value != before[name]}
+    return written_out | {n: value for n, value in small.attributes.items() if value != before[n]}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.layers.weights import Sides, Weight
 from paxml_exps.catalog.mesh import Role
+from paxml_exps.catalog.schedule import chooses_optimizer, is_schedule_free
 from paxml_exps.catalog.shape import Shape
 
 _FLOAT32 = 4
@@ -297,18 +298,9 @@ OPTIMIZERS = {
 }
 
 
-def _has_a_choice(experiment: Attributes) -> bool:
-    """Only our transformers can choose. Another class may mean something else by these names."""
-    return hasattr(experiment, "SCHEDULE_FREE_BETA")
-
-
-def is_schedule_free(experiment: Attributes) -> bool:
-    return _has_a_choice(experiment) and bool(experiment.SCHEDULE_FREE)
-
-
 def optimizer_of(experiment: Attributes) -> str | None:
     """None is Pax's own Adam, which has no schedule-free form."""
-    if not _has_a_choice(experiment):
+    if not chooses_optimizer(experiment):
         return None
     return experiment.OPTIMIZER or ("adamw" if experiment.SCHEDULE_FREE else None)
 

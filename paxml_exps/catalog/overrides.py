@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes.budget import BATCH_TOKENS, BUDGETS, TRAIN_TOKENS, tokens_in
 from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.names import did_you_mean
 from paxml_exps.catalog.spec import ACCEPT, STEPS, Spec, Trait
@@ -15,6 +16,7 @@ from paxml_exps.errors import InputError
 
 Path = str | os.PathLike[str]
 Data = Path | Sequence[Path] | Mapping[str, Path]  # one corpus, or those of a mixture
+Tokens = float | str  # such as 160e9, "160B" or "4Mi"
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # How Python code spells the objects that go by a bare word here.
@@ -71,6 +73,8 @@ def parse(assignments: Iterable[str], spec: Spec) -> dict[str, Any]:
         known = ATTRIBUTES.get(name)
         type_ = known.type if known else _type_like(spec.settings[name].value)
         value = _convert(text, type_)
+        if name in BUDGETS:
+            value = tokens_in(text) or tokens_in(value) or value
         if refusal := type_.refusal(name, value, text or "empty"):
             raise InputError(refusal)
         overrides[name] = value
@@ -84,12 +88,13 @@ def left_behind(
 
     The attributes in `following` are chosen anew, and so get none.
     """
-    before, now = spec.attributes, spec.overridden(overrides).attributes
+    changed = spec.overridden(overrides)
+    before, now = spec.attributes, changed.attributes
     return [
         f"{name} stays {setting.value}: {setting.origin} computed it from {used}, which is now "
         f"{now[used]}. To change it too, add --set {name}=..."
         for name, setting in spec.settings.items()
-        if name not in following
+        if name not in following and name not in changed.derivation.values
         for used in setting.computed_from
         if name not in overrides and used in overrides and overrides[used] != before.get(used)
     ]
@@ -103,6 +108,12 @@ def as_sets(values: Mapping[str, object]) -> list[str]:
 def as_accepted(accept_changes: bool) -> list[str]:
     """What --accept-changes stands for."""
     return as_sets({ACCEPT: True} if accept_changes else {})
+
+
+def as_budget(tokens: Tokens | None, batch_tokens: Tokens | None) -> list[str]:
+    """What --tokens and --batch-tokens stand for."""
+    given = {TRAIN_TOKENS: tokens, BATCH_TOKENS: batch_tokens}
+    return [f"{name}={value}" for name, value in given.items() if value is not None]
 
 
 def _written(value: object) -> str:

@@ -3,16 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import cast
 
 from paxml_exps.catalog import mlperf
 from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR, Attributes
-from paxml_exps.catalog.optimizers import (
-    is_schedule_free,
-)
 from paxml_exps.errors import InputError
 
-DEFAULT_WARMUP = 4000
+UNSET_POINTS = {"WARMUP_END": 4000, "DECAY_END": 300_000}  # where there is no LR_SCHEDULE
 PREFIXES = {EXPONENTIAL: "LR_LRED", COSINE: "LR_COS", LINEAR: "LR_LINEAR", FLAT: "LR_LINEAR"}
 
 
@@ -43,6 +41,32 @@ class Schedule:
         left = (1 + math.cos(math.pi * done)) / 2 if self.kind == COSINE else 1 - done
         return self.peak * (self.min_ratio + (1 - self.min_ratio) * left)
 
+    def stretched(
+        self,
+        warmup_steps: float | Fraction | None = None,
+        decay_start: float | Fraction | None = None,
+        decay_end: float | Fraction | None = None,
+    ) -> "Schedule":
+        """Multiplies each point by its factor, and keeps them in order. One without any stays."""
+        warmup, start, end = map(int, (self.warmup_steps, self.decay_start, self.decay_end))
+        if warmup_steps is not None:
+            warmup = math.ceil(warmup * warmup_steps)
+            warmup = min(warmup, start) if decay_start is None else warmup
+        if decay_start is not None:
+            start = max(round(start * decay_start), warmup + 1)
+        if decay_end is not None:
+            end = max(round(end * decay_end), start + 1)
+        return dataclasses.replace(self, warmup_steps=warmup, decay_start=start, decay_end=end)
+
+
+def chooses_optimizer(experiment: Attributes) -> bool:
+    """Only our transformers can choose. Another class may mean something else by these names."""
+    return hasattr(experiment, "SCHEDULE_FREE_BETA")
+
+
+def is_schedule_free(experiment: Attributes) -> bool:
+    return chooses_optimizer(experiment) and bool(experiment.SCHEDULE_FREE)
+
 
 def _as_run(experiment: Attributes, schedule: Schedule) -> Schedule:
     """Schedule-free keeps the warm-up of any schedule, and drops its decay."""
@@ -54,9 +78,9 @@ def _as_run(experiment: Attributes, schedule: Schedule) -> Schedule:
 
 def default_schedule(experiment: Attributes) -> Schedule:
     """The schedule of the experiments that have no LR_SCHEDULE."""
-    rate, end = cast(float, experiment.LEARNING_RATE), getattr(experiment, "DECAY_END", 300_000)
-    schedule = Schedule(EXPONENTIAL, rate, DEFAULT_WARMUP, DEFAULT_WARMUP + 1, end, 0.1, 1.0)
-    return _as_run(experiment, schedule)
+    rate = cast(float, experiment.LEARNING_RATE)
+    warmup, end = (getattr(experiment, name, step) for name, step in UNSET_POINTS.items())
+    return _as_run(experiment, Schedule(EXPONENTIAL, rate, warmup, warmup + 1, end, 0.1, 1.0))
 
 
 def chosen_schedule(experiment: Attributes, batch: int | None) -> Schedule:

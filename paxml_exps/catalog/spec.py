@@ -8,12 +8,14 @@ from typing import Any, cast
 
 from paxml_exps import secrecy
 from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes
+from paxml_exps.catalog.attributes.budget import BUDGETS
+from paxml_exps.catalog.budgets.following import INPUTS, Derivation, Statements, budget_behind
+from paxml_exps.catalog.budgets.following import STEPS as STEPS
 from paxml_exps.catalog.source import is_library
 from paxml_exps.catalog.terms.traits import Trait
 
 OVERRIDE = "--set"
 CODE = "task()"  # the origin of a value that a class's own code put in place of its attribute's
-STEPS = "NUM_TRAIN_STEPS"  # an override of it works on any experiment, even one that lacks it
 ACCEPT = "ACCEPT_CHANGES"  # it is about one start, so no record holds it
 SWEEP = "SWEEP"  # any class may have it, and only `sweep` reads it
 
@@ -23,7 +25,7 @@ class Setting:
     """An attribute's resolved value, as plain JSON: dtypes, enums and classes go by name."""
 
     value: Any
-    origin: str  # the class that set it, OVERRIDE or CODE
+    origin: str  # the class that set it, OVERRIDE, CODE, or the budget that it follows from
     by_user: bool = False  # not set by a class of ours or of Pax's
     declared: bool = True  # some class of ours or of Pax's has it
     read_by_user: bool = False  # the user's own code reads it
@@ -59,6 +61,9 @@ class Spec:
     stated: Mapping[str, Setting] = dataclasses.field(default_factory=dict)  # what CODE replaced
     built: Built | None = None
     code: Mapping[str, Mapping[str, str]] | None = None  # what its own code builds, once examined
+    # What a budget follows from. It is None for a class that has neither a budget nor overrides.
+    statements: Statements | None = dataclasses.field(default=None, compare=False)
+    unbudgeted: Mapping[str, Setting] = dataclasses.field(default_factory=dict)  # what it replaced
 
     @property
     def name(self) -> str:
@@ -76,7 +81,13 @@ class Spec:
 
     @property
     def overrides(self) -> list[str]:
-        return [name for name, setting in self.settings.items() if setting.origin == OVERRIDE]
+        settings = {**self.settings, **self.unbudgeted}
+        return [name for name, setting in settings.items() if setting.origin == OVERRIDE]
+
+    @property
+    def derivation(self) -> Derivation:
+        """What follows from TRAIN_TOKENS and BATCH_TOKENS."""
+        return self.statements.derivation if self.statements else Derivation()
 
     @property
     def epochs(self) -> float | None:
@@ -116,7 +127,8 @@ class Spec:
         return trait in self.traits
 
     def overridden(self, overrides: Mapping[str, object]) -> "Spec":
-        settings = dict(self.settings)
+        moves_budget = not INPUTS.isdisjoint(overrides)
+        settings = self._without_budget() if moves_budget else dict(self.settings)
         for name, value in overrides.items():
             before = settings.get(name, Setting(None, OVERRIDE))
             settings[name] = dataclasses.replace(
@@ -128,7 +140,39 @@ class Spec:
                 computed_from=(),
             )
         settings |= without_secrets({name: settings[name] for name in overrides})
-        return dataclasses.replace(self, settings=settings)
+        spec = dataclasses.replace(self, settings=settings)
+        if not moves_budget:
+            return spec
+        stated = self.statements or Statements.of([self.attributes], {})
+        return spec.budgeted(stated.with_flags(overrides))
+
+    def _without_budget(self) -> dict[str, Setting]:
+        derived = {n for n in self.derivation.values if self.settings[n].origin != CODE}
+        return {
+            name: self.unbudgeted[name] if name in derived else setting
+            for name, setting in self.settings.items()
+            if name not in derived or name in self.unbudgeted
+        }
+
+    def budgeted(self, statements: Statements) -> "Spec":
+        """Puts what a budget decides in place of the stated values, unless code overrules those."""
+        settings, unbudgeted = dict(self.settings), {}
+        for name, value in statements.derivation.values.items():
+            before = self.settings.get(name)
+            if before and before.origin == CODE:
+                continue
+            is_read = bool(before and before.read_by_user)
+            settings[name] = Setting(value, budget_behind(name), by_user=True, read_by_user=is_read)
+            if before:
+                unbudgeted[name] = dataclasses.replace(before, value=statements.values[name])
+        return dataclasses.replace(
+            self, settings=settings, statements=statements, unbudgeted=unbudgeted
+        )
+
+    def budget_written_out(self) -> dict[str, object]:
+        """The overrides that give the same experiment without a budget."""
+        budgets = [name for name in BUDGETS if self.attributes.get(name)]
+        return {**self.derivation.values, **dict.fromkeys(budgets)}
 
     def overruled(self, values: Mapping[str, object]) -> "Spec":
         """Takes the values that the class's code builds, in place of those that it states."""
@@ -144,17 +188,19 @@ class Spec:
         return dataclasses.replace(self, settings={**self.settings, **self.stated}, stated={})
 
     def to_json(self) -> dict[str, object]:
-        from_code = {
+        optional = {
             "stated": _to_json(self.stated),
             "built": self.built and vars(self.built),
             "code": self.code,
+            "statements": self.statements and dataclasses.asdict(self.statements),
+            "unbudgeted": _to_json(self.unbudgeted),
         }
         return {
             "path": self.path,
             "summary": self.summary,
             "traits": sorted(trait.value for trait in self.traits),
             "settings": _to_json(self.settings),
-            **{key: value for key, value in from_code.items() if value},
+            **{key: value for key, value in optional.items() if value},
         }
 
     @classmethod
@@ -167,6 +213,8 @@ class Spec:
             _from_json(data.get("stated", {})),
             Built(**data["built"]) if "built" in data else None,
             data.get("code"),
+            Statements(**data["statements"]) if "statements" in data else None,
+            _from_json(data.get("unbudgeted", {})),
         )
 
 

@@ -22,6 +22,7 @@ def _tally(findings: list[Finding]) -> str:
 @options.data
 @options.tokenizer
 @options.branch
+@options.budget
 @options.sets
 @options.modules
 @options.as_json
@@ -50,7 +51,10 @@ def command(
             for entry, findings in results
             for finding in findings
         ]
-        output.print_json({"checked": [entry.base.path for entry in entries], "findings": rows})
+        checked = [entry.base.path for entry in entries]
+        budgets = {entry.name: vars(each.budget) for entry, each in results if each.budget}
+        more = {"budgets": budgets} if budgets else {}
+        output.print_json({"checked": checked, "findings": rows, **more})
     else:
         for entry, findings in results:
             if findings or not everything:

@@ -75,6 +75,7 @@ def _print_profile(found: compiling.Compilation) -> None:
 @click.option("--profile", is_flag=True, help="Also estimate where the time of a step goes.")
 @click.option("--no-cache", is_flag=True, help="Compile even if the result is known.")
 @options.data
+@options.budget
 @options.sets
 @options.modules
 @options.as_json

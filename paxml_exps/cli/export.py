@@ -38,6 +38,7 @@ def command() -> None:
 @command.command("megatron")
 @click.argument("name")
 @click.argument("extra", nargs=-1, metavar="[-- MEGATRON_ARGUMENT...]")
+@options.budget
 @options.sets
 @options.modules
 @click.option("--steps", type=_COUNT, metavar="N", help="Stop at step N.")

@@ -34,6 +34,7 @@ _OPTIONS = (
         help="For checkpoints, metrics and log. Default: JOB_DIR, or except on TPUs, runs/NAME.",
     ),
     click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop at step N."),
+    options.budget,
     options.data,
     options.tokenizer,
     options.branch,

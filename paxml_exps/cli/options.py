@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import click
 
 from paxml_exps.catalog.corpora.drawing import Weights
-from paxml_exps.catalog.overrides import Data, as_accepted, as_sets
+from paxml_exps.catalog.overrides import Data, as_accepted, as_budget, as_sets
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.lookup.entries import Catalog, Entry
@@ -82,6 +82,21 @@ def accept(command: Callable[..., None]) -> Callable[..., None]:
 
     text = "Go on although the settings, code or data differ from the record."
     return click.option("--accept-changes", is_flag=True, help=text)(accepting)
+
+
+def budget(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets --tokens and --batch-tokens among its `sets`."""
+
+    @functools.wraps(command)
+    def budgeted(
+        *, tokens: str | None, batch_tokens: str | None, sets: Sequence[str], **rest: object
+    ) -> None:
+        command(sets=(*sets, *as_budget(tokens, batch_tokens)), **rest)
+
+    text = "Tokens a step, on any mesh: 4194304 or 4Mi. 4M is 4,000,000."
+    with_batch = click.option("--batch-tokens", metavar="N", help=text)(budgeted)
+    text = "Tokens to train on: 160e9 or 160B. The steps and the schedule follow."
+    return click.option("--tokens", metavar="N", help=text)(with_batch)
 
 
 def name_or_all(command: Callable[..., None]) -> Callable[..., None]:

@@ -20,7 +20,12 @@ def _ranges(found: planning.Plan | searching.Search) -> str:
     said = "Expect a step of {:.3g} to {:.3g} s".format(*found.step_seconds_range)
     if found.cost_range:
         said += ", and a cost of {:,.2f} to {:,.2f} for all steps".format(*found.cost_range)
-    return f"{said}."
+    if not (found.budget and found.budget.tokens):
+        return f"{said}."
+    least, most = found.days_range
+    unit, factor = ("days", 1) if most >= 2 else ("hours", 24)
+    time = f"{amount(least * factor)} to {amount(most * factor)} {unit}"
+    return f"{said}.\nThe budget of {output.count(found.budget.tokens)} tokens takes {time}."
 
 
 def _print_plan(found: planning.Plan) -> None:
@@ -117,6 +122,7 @@ def search_and_print(
 )
 @click.option("--emit", is_flag=True, help="Search, and print only the winner, as a subclass.")
 @options.data
+@options.budget
 @options.sets
 @options.modules
 @options.as_json

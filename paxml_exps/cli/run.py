@@ -26,6 +26,7 @@ from paxml_exps.training.tracking.trackers import RunState
 @click.option("--coordinator", metavar="HOST:PORT", help="Of host 0, for several hosts off TPU.")
 @click.option("--hosts", type=click.IntRange(min=1), metavar="N", help="How many there are.")
 @click.option("--host", type=click.IntRange(min=0), metavar="I", help="Which this is, from 0.")
+@options.budget
 @options.sets
 @options.modules
 def command(

@@ -115,6 +115,7 @@ def _print_weights(weights: "list[Weight]") -> None:
     help="Save the schedule as an image (.png, .svg, .pdf).",
 )
 @options.data
+@options.budget
 @options.sets
 @options.modules
 @options.as_json

@@ -50,6 +50,7 @@ def _verdict(found: smoking.Smoke) -> str:
 @options.name_or_all
 @options.data
 @options.tokenizer
+@options.budget
 @options.sets
 @options.modules
 @options.as_json

@@ -26,6 +26,7 @@ _OPTIONS = (
     click.option(
         "--steps", type=click.IntRange(min=1), metavar="N", help="The experiment's length."
     ),
+    options.budget,
     options.data,
     options.tokenizer,
     options.accept,

@@ -82,12 +82,14 @@ def _batch(now: _Choosing, stores: Collection[StoredChats], devices: int) -> Non
     if "PERCORE_BATCH_SIZE" in now.stated:
         return
     length = now.spec.values.MAX_SEQ_LEN
+    at_once = 2 ** int(math.log2(max(_TOKENS_A_PASS / length, 1)))
+    if now.spec.values.BATCH_TOKENS:  # which decides the passes
+        now.choose(PERCORE_BATCH_SIZE=at_once)
+        return
     rows = sum(p.rows for each in stores for p in packing.patterns(each.train.lengths, length))
     examples = sum(sum(each.train.lengths.values()) for each in stores)
     wanted = rows / max(_STEPS_AN_EPOCH, examples / _MOST_EXAMPLES) / devices
-    each, at_once = (
-        2 ** int(math.log2(max(count, 1))) for count in (wanted, _TOKENS_A_PASS / length)
-    )
+    each = 2 ** int(math.log2(max(wanted, 1)))
     now.choose(GRADIENT_ACCUMULATION_STEPS=max(each // at_once, 1))
     passes = now.spec.values.GRADIENT_ACCUMULATION_STEPS
     now.choose(PERCORE_BATCH_SIZE=max(min(each // passes, at_once), 1))
@@ -106,6 +108,8 @@ def _speed(now: _Choosing) -> None:
 
 def _steps(now: _Choosing, paths: Collection[str], are_pairs: bool) -> int | None:
     """In a mixture, the epochs are those of the chats that are read the most."""
+    if now.spec.values.TRAIN_TOKENS:
+        return now.spec.derivation.steps
     found = figures.derive(now.spec)
     if now.spec.epochs:
         return epochs.steps_on_store(now.spec, found)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from paxml_exps import notes, secrecy, storage
 from paxml_exps.catalog import inputs, weights_meaning
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
+from paxml_exps.catalog.attributes.budget import BUDGETS
+from paxml_exps.catalog.budgets.following import POINTS
 from paxml_exps.catalog.overrides import Data, Path
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.errors import ExpsError, InputError
@@ -118,14 +120,19 @@ def _is_stated(spec: Spec, name: str) -> bool:
 def _from_record(
     spec: Spec, trained: Mapping[str, object], is_other_class: bool
 ) -> dict[str, object]:
-    """Returns the overrides that turn today's class into the run's experiment."""
-    now = spec.attributes
+    """Returns the overrides that turn today's class into the run's experiment.
+
+    The record has what a budget became. It is taken as that, so that scoring can change the batch.
+    """
+    changes = spec.budget_written_out()
+    now = spec.attributes | changes
+    trained = {name: value for name, value in trained.items() if name not in BUDGETS}
     # Only as overrides do DATA and TOKENIZER come before the environment's.
-    return {
+    return changes | {
         name: value
         for name, value in trained.items()
-        if name in now
-        and (secrecy.differ(now[name], value) or (name in inputs.VARIABLES and value))
+        if (name in now or (name in POINTS and not is_other_class))
+        and (secrecy.differ(now.get(name), value) or (name in inputs.VARIABLES and value))
         and not (is_other_class and _is_stated(spec, name))
     }
 
@@ -240,7 +247,7 @@ def find_run(
             f"The run had {incomplete}={trained[incomplete]}, whose secret is not recorded. "
             f"Give all of it with --set {incomplete}=..."
         )
-    whole = _from_record(entry.base, _WHOLE_SET, is_other_class=False)
+    whole = {n: v for n, v in _WHOLE_SET.items() if entry.base.attributes.get(n, v) != v}
     entry = dataclasses.replace(entry, overrides={**trained, **whole, **given})
     entry = _without_spare_inputs(entry, trained, bool(digest))
     if "TOKENIZER" in trained and entry.spec.reads_data:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from paxml_exps.catalog import attributes
+from paxml_exps.catalog.attributes.budget import TRAIN_TOKENS
 from paxml_exps.catalog.spec import STEPS, Spec
 from paxml_exps.planning.hardware import Target
 
@@ -40,6 +41,8 @@ def subclass(
     if adds_pipeline:
         imports.add(f"from {_ARCHITECTURES} import Pipelined")
     body = []
+    if values.get(TRAIN_TOKENS):  # a class may state only one length
+        values = {name: value for name, value in values.items() if name != STEPS}
     if STEPS in values and values.get("NUM_TRAIN_EPOCHS", base.epochs):
         values = {**values, "NUM_TRAIN_EPOCHS": None}  # which in a class would come first
     for key, value in values.items():

@@ -10,6 +10,8 @@ from typing import cast
 
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.attributes.budget import BATCH_TOKENS, tokens_in
+from paxml_exps.catalog.budgets.batch import OF_THE_BATCH
 from paxml_exps.catalog.figures import Pipeline
 from paxml_exps.catalog.layers import repeats
 from paxml_exps.catalog.layers.shared_rows import OFFLOADABLE
@@ -257,6 +259,9 @@ class _Space:
 
     def candidate(self, estimate: Estimate) -> Candidate:
         layout, before = estimate.work.layout, self.spec.attributes
+        asked = tokens_in(before.get(BATCH_TOKENS))
+        if asked:  # these must be stated, since on another mesh the budget would choose them anew
+            before |= dict.fromkeys(before.keys() & OF_THE_BATCH, ...)
         each = self.work.batch / layout.passes / self.target.devices
         values: dict[str, object] = {
             "ICI_MESH_SHAPE": layout.mesh.written(layout.mesh.ici),
@@ -272,6 +277,8 @@ class _Space:
         if layout.offloaded != self.work.layout.offloaded:
             values[_OFFLOAD] = in_order(layout.offloaded) or None
         changes = {n: value for n, value in values.items() if before.get(n, value) != value}
+        if asked not in (None, a_step := self.work.batch * self.work.seq_len):
+            changes[BATCH_TOKENS] = a_step  # another mesh would round it in another way
         adds_pipeline = bool(layout.pipeline) and not self.has_stages
         if pipeline := layout.pipeline:
             values = {

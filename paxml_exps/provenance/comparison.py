@@ -9,6 +9,8 @@ from typing import TypeVar
 from paxml_exps import secrecy
 from paxml_exps.catalog import weights_meaning
 from paxml_exps.catalog.attributes import ATTRIBUTES, Fact, names_with
+from paxml_exps.catalog.attributes.budget import BUDGETS
+from paxml_exps.catalog.schedule import UNSET_POINTS
 from paxml_exps.catalog.spec import CODE, SWEEP, Spec
 from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance.makeup import (
@@ -90,20 +92,30 @@ def _with_later_attributes(before: Makeup, now: Makeup) -> dict[str, object]:
     return stated | former | before.attributes
 
 
+def _budgeted(makeup: Makeup) -> set[str]:
+    """Returns the attributes that followed from a budget in tokens."""
+    return {name for name, origin in (makeup.stated or {}).items() if origin in BUDGETS}
+
+
 def _settings(before: Makeup, now: Makeup) -> Iterator[Difference]:
     was = _with_later_attributes(before, now)
     is_same_class = before.experiment == now.experiment
     of_model = weights_meaning.differences(was, now.attributes, is_same_class=is_same_class)
     of_state = weights_meaning.state_changes(was, now.attributes) if before.attributes else {}
+    budgeted = _budgeted(before) | _budgeted(now)
+    unset = {name: step for name, step in UNSET_POINTS.items() if name in budgeted}
     others = {
         name: values
-        for name, values in changed_attributes(was, now.attributes).items()
+        for name, values in changed_attributes(unset | was, unset | now.attributes).items()
         if decides_result(name) and name not in weights_meaning.NAMES
     }
+    budgets = [name for name in BUDGETS if was.get(name) != now.attributes.get(name)]
     for name, (there, here) in (others | of_model | of_state).items():
         if (now.stated or {}).get(name) != CODE:  # or else it shows in what the code builds
             kind = Kind.OPTIMIZER if name in of_state else Kind.SETTING
-            names = (name, "DATA") if name == "DATA_WEIGHTS" else (name,)
+            names: tuple[str, ...] = (name, "DATA") if name == "DATA_WEIGHTS" else (name,)
+            if name in budgeted:
+                names = (*names, *budgets)
             yield Difference(kind, name, there, here, names, name in of_model)
 
 

@@ -15,7 +15,7 @@ from paxml_exps.formats.record import FirstWeights, Makeup
 TASK, INPUT, PROGRAMS = "task", "input", "programs"  # the parts of a makeup's `code`
 OF_THE_START = (*SOURCES_OF_WEIGHTS, "INITIAL_STEP", "NEW_WEIGHTS")  # they apply before step 1
 OF_THE_BATCH = (
-    *("PERCORE_BATCH_SIZE", "GRADIENT_ACCUMULATION_STEPS"),
+    *("PERCORE_BATCH_SIZE", "GRADIENT_ACCUMULATION_STEPS", "BATCH_TOKENS"),
     *("ICI_MESH_SHAPE", "DCN_MESH_SHAPE", "MESH_SHAPE"),
 )
 _NO_RECIPES = {Trait.CUSTOM, Trait.OWN_INPUT, Trait.PROTECTED}

@@ -16,7 +16,7 @@ from paxml_exps.training.experiment import Experiment
 class Model(Experiment):
     """Builds the task in steps that a subclass can replace one by one."""
 
-    _read_if_set = {"DECAY_END"}
+    _read_if_set = {"WARMUP_END", "DECAY_END"}
 
     LEARNING_RATE: float | None = 1e-3
     WEIGHT_DECAY = 1e-3

@@ -74,13 +74,12 @@ def _sizes(spec: Spec, full: Figures) -> list[Iterator[Point]]:
 def _shortened(spec: Spec, schedule: Schedule, share: float) -> Point:
     """Fits the same schedule into that share of its steps."""
     prefix = PREFIXES[spec.values.LR_SCHEDULE]
-    warmup = math.ceil(schedule.warmup_steps * share)
-    parts = {"WARMUP": warmup}
+    short = schedule.stretched(share, share, share)
+    parts = {"WARMUP": short.warmup_steps}
     if schedule.kind != FLAT:
-        start = max(round(schedule.decay_start * share), warmup + 1)
         if spec.attributes[f"{prefix}_DECAY_START"] is not None:
-            parts["DECAY_START"] = start
-        parts["DECAY_END"] = max(round(schedule.decay_end * share), start + 1)
+            parts["DECAY_START"] = short.decay_start
+        parts["DECAY_END"] = short.decay_end
     return {f"{prefix}_{part}": step for part, step in parts.items()}
 
 
@@ -89,6 +88,8 @@ def _sound(spec: Spec, full: Figures, sizes: Iterable[Point]) -> Iterator[_Rung]
     for size in sizes:
         share = shape_of(spec.overridden(size)).active_params / shape_of(spec).active_params
         point = {**size, STEPS: round(full.steps * share), **_shortened(spec, full.schedule, share)}
+        if spec.values.TRAIN_TOKENS:
+            point["TRAIN_TOKENS"] = point[STEPS] * (full.tokens or 0) // full.steps
         if spec.attributes.get("TARGET_LOG_PPLX") is not None:
             point["TARGET_LOG_PPLX"] = None
         small = spec.overridden(point)

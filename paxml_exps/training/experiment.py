@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from absl import flags
@@ -14,7 +14,8 @@ from praxis import pax_fiddle
 
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import ATTRIBUTES
-from paxml_exps.catalog.describe import describe
+from paxml_exps.catalog.budgets.following import FOLLOWERS
+from paxml_exps.catalog.describe import describe, set_by_budget
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.data.hellaswag_rows import Rows
 from paxml_exps.data.input_specs import static_specs
@@ -95,6 +96,14 @@ class Experiment(base_experiment.BaseExperiment):
     def __init_subclass__(cls, **more: object) -> None:
         super().__init_subclass__(**more)
         _declare(cls)
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> object:
+            """Gives every reader, Pax's builders included, what follows from a budget in tokens."""
+            if name in FOLLOWERS and name in (values := set_by_budget(self)):
+                return values[name]
+            return super().__getattribute__(name)
 
     def validate(self) -> None:
         """Under `paxml.main`, this is the only hook before Pax writes to the job folder."""

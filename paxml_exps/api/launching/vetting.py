@@ -326,8 +326,8 @@ def prepare(
     examined = entry.examine()
     report(at_launch(examined.findings))
     report(leak_findings(entry, examined))
-    for change in entry.consequences():
-        notes.note(change)
+    for said in filter(None, (examined.budget, *entry.consequences())):
+        notes.note(str(said))
     named = [*catalog.given_modules, entry.module]
     modules = [module for module in dict.fromkeys(named) if not source.is_library(module)]
     sources = [memo.sources_of(["specs", module]) for module in modules]

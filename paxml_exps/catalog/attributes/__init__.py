@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from paxml_exps.catalog.attributes import data, layout, optimizer, run
+from paxml_exps.catalog.attributes import budget, data, layout, optimizer, run
 from paxml_exps.catalog.attributes.optimizer import COSINE as COSINE
 from paxml_exps.catalog.attributes.optimizer import EXPONENTIAL as EXPONENTIAL
 from paxml_exps.catalog.attributes.optimizer import FLAT as FLAT
@@ -27,6 +27,7 @@ class Attributes(
     data.Data,
     optimizer.Optimizer,
     optimizer.Schedule,
+    budget.Budget,
     run.RunControls,
     run.Checkpoints,
     run.Hosts,

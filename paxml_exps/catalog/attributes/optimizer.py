@@ -161,6 +161,7 @@ class Optimizer:
 class Schedule:
     """Schedule"""
 
+    WARMUP_END: int = row(STEPS, "End of the warm-up, where there is no LR_SCHEDULE. Unset: 4,000.")
     DECAY_END: int = row(STEPS, "End of the decay, where there is no LR_SCHEDULE.")
     LR_SCHEDULE: str = row(
         one_of(EXPONENTIAL, COSINE, LINEAR, FLAT),

@@ -6,6 +6,7 @@ Whatever Pax runs correctly is at most a warning, though some warnings stop a la
 
 from collections.abc import Callable, Iterable
 
+from paxml_exps.catalog.budgets import outcome
 from paxml_exps.catalog.checks import (
     benchmark,
     chats,
@@ -50,6 +51,7 @@ Rule = Callable[[Spec], Iterable[Finding]]
 _ROUNDS: tuple[tuple[Rule, ...], ...] = (
     (settings.types,),
     (layout.mesh_rank, layout.mesh_size, model.heads, model.positions, model.mlp_widths),
+    (outcome.structure,),
     (layout.batch, layout.stages, model.key_heads, optimizer.weight_type, mixture.structure),
     (
         layout.microbatches,
@@ -80,11 +82,15 @@ _ON_A_SOUND_ONE: tuple[Rule, ...] = (
 )
 
 
+def _found_by(rules: Iterable[Rule], spec: Spec) -> list[Finding]:
+    return [outcome.explained(finding, spec) for rule in rules for finding in rule(spec)]
+
+
 def check_structure(spec: Spec) -> list[Finding]:
     """Without an error here, the experiment's configs can be built and its figures derived."""
     findings: list[Finding] = []
     for rules in _ROUNDS:
-        findings += (finding for rule in rules for finding in rule(spec))
+        findings += _found_by(rules, spec)
         if errors_in(findings):
             break
     return findings
@@ -94,7 +100,7 @@ def check(spec: Spec, structure: list[Finding] | None = None) -> list[Finding]:
     """Everything that the attributes show, errors first. It can reuse `check_structure`'s."""
     findings = check_structure(spec) if structure is None else [*structure]
     if not errors_in(findings):
-        findings += (finding for rule in _ON_A_SOUND_ONE for finding in rule(spec))
+        findings += [*_found_by(_ON_A_SOUND_ONE, spec), *outcome.rivals(spec)]
     findings += overruled.by_code(spec)
     unknown = list(settings.unknown(spec))
     named = {finding.attribute for finding in unknown}

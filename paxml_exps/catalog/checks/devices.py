@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator
 
+from paxml_exps.catalog.attributes.budget import BATCH_TOKENS
 from paxml_exps.catalog.mesh import Mesh, batch_on, mesh_attribute
 from paxml_exps.catalog.shape import has_experts
 from paxml_exps.catalog.spec import Spec, Trait
@@ -45,8 +46,10 @@ def attached(spec: Spec, mesh: Mesh, devices: int, platform: str) -> Iterator[Fi
             f"--set {shlex.quote(f'{key}={value}'.replace(' ', ''))}"
             for key, value in overrides_for(spec, mesh, devices).items()
         )
+        batch = f"the batch of {devices} device(s)"
+        batch = "the same batch in more passes" if spec.attributes.get(BATCH_TOKENS) else batch
         message += (
             f"\nTo train a miniature of it here: paxml-exps smoke {spec.name}"
-            f"\nTo train it at full size, with the batch of {devices} device(s), add: {flags}"
+            f"\nTo train it at full size, with {batch}, add: {flags}"
         )
     yield error(name, message)

@@ -8,11 +8,10 @@ from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.mesh import accumulation_steps
 from paxml_exps.catalog.optimizers import (
     descriptor_of,
-    is_schedule_free,
     optimizer_of,
     readers_of,
 )
-from paxml_exps.catalog.schedule import PREFIXES
+from paxml_exps.catalog.schedule import PREFIXES, is_schedule_free
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, warning
 

@@ -126,19 +126,6 @@ def stages(spec: Spec) -> Iterator[Finding]:
         )
 
 
-def _microbatch_problem(spec: Spec, batch: int, value: int) -> str | None:
-    """Why `value`, for whichever of the two attributes is in use, does not suit the batch."""
-    a = spec.values
-    if batch % value:
-        return "does not divide it"
-    count = value if a.NUM_MICROBATCHES else batch // value
-    if a.STREAM_IO and count % a.NUM_STAGES:
-        return f"gives {count} microbatches; STREAM_IO needs a multiple of {a.NUM_STAGES} stages"
-    if a.CIRCULAR_REPEAT > 1 and count < a.NUM_STAGES:
-        return f"gives {count} microbatches; CIRCULAR_REPEAT needs one for each of {a.NUM_STAGES}"
-    return None
-
-
 def microbatches(spec: Spec) -> Iterator[Finding]:
     a = spec.values
     if not spec.has(Trait.PIPELINE) or (mesh := meshes.declared_mesh(a)) is None:
@@ -148,10 +135,10 @@ def microbatches(spec: Spec) -> Iterator[Finding]:
     batches = {n: meshes.batch_on(mesh.devices, getattr(a, n)) for n in _batch_attributes(spec)}
 
     def works(candidate: int) -> bool:
-        return not any(_microbatch_problem(spec, size, candidate) for size in batches.values())
+        return not any(meshes.microbatch_problem(a, size, candidate) for size in batches.values())
 
     for source, size in batches.items():
-        if problem := _microbatch_problem(spec, size, value):
+        if problem := meshes.microbatch_problem(a, size, value):
             options = neighbours(value, works, size)
             unit = a.NUM_STAGES * value
             fix = f"{name}={either(options)}" if options else f"a global batch of {unit}"

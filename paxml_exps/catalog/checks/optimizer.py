@@ -17,7 +17,8 @@ def _name(spec: Spec, part: str) -> str | None:
     """The attribute behind a part of the schedule, if there is one."""
     if spec.has(Trait.CHOSEN_SCHEDULE):
         return f"{PREFIXES.get(spec.values.LR_SCHEDULE, 'LR_LRED')}_{part}"
-    return part if part in spec.settings else None
+    name = "WARMUP_END" if part == "WARMUP" else part
+    return name if name in spec.settings else None
 
 
 def _follows_attributes(spec: Spec) -> bool:

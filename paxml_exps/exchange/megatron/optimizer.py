@@ -1,6 +1,7 @@
 """The optimizer and its schedule as Megatron's flags."""
 
 from paxml_exps.catalog.attributes import COSINE, EXPONENTIAL, FLAT, LINEAR, rows_in
+from paxml_exps.catalog.attributes.budget import BUDGETS
 from paxml_exps.catalog.optimizers import (
     OPTIMIZERS,
     optimizer_of,
@@ -62,7 +63,7 @@ def add_schedule(t: Translation) -> None:
             f"{t.spec.name} has a learning-rate schedule of its own, which cannot be exported. "
             "Use one that LR_SCHEDULE names."
         )
-    t.covered("LEARNING_RATE", "LR_SCHEDULE", "DECAY_END")
+    t.covered("LEARNING_RATE", "LR_SCHEDULE", "WARMUP_END", "DECAY_END", *BUDGETS)
     for part in ("WARMUP", "DECAY_START", "DECAY_END", "MIN_RATIO", "MAX"):
         t.covered(*(f"{prefix}_{part}" for prefix in PREFIXES.values()))
     warmup, fraction = int(schedule.warmup_steps), t.choices.lr_warmup_fraction

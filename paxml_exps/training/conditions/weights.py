@@ -8,6 +8,7 @@ from etils import epath
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
+from paxml_exps.catalog.attributes.budget import tokens_in
 from paxml_exps.catalog.spec import OVERRIDE, STEPS, Spec
 from paxml_exps.catalog.starting import stated_step
 from paxml_exps.errors import InputError
@@ -77,6 +78,19 @@ def _is_meant(found: Difference, parent: Makeup, now: Makeup) -> bool:
     )
 
 
+def _require_countable(spec: Spec, parent: Makeup, now: Makeup, step: int) -> None:
+    """TRAIN_TOKENS counts every step from 0 at today's batch, which the parent may not have had."""
+    there, here = ((m.input.global_batch or 0) * (m.input.seq_len or 0) for m in (parent, now))
+    if STEPS in spec.derivation.values and there and here and there != here:
+        tokens = tokens_in(spec.values.TRAIN_TOKENS) or 0
+        last = step + max(round((tokens - step * there) / here), 1)
+        raise InputError(
+            f"TRAIN_TOKENS counts all steps at {here:,} tokens, but the parent's {step:,} had "
+            f"{there:,} each. Keep its batch, or give the branch's length as --steps {last}, with "
+            "its schedule in steps and TRAIN_TOKENS=None."
+        )
+
+
 def _require_branch(
     spec: Spec, now: Makeup, step: int, checkpoint: epath.Path, job_dir: storage.Address
 ) -> None:
@@ -92,6 +106,7 @@ def _require_branch(
             f"A branch cannot change {' or '.join(never)} of {given}. Use its settings, or start "
             "a new run from its weights with INITIAL_WEIGHTS."
         )
+    _require_countable(spec, parent, now, step)
     meant = [each for each in found if _is_meant(each, parent, now)]
     others, head = (
         [each for each in found if each not in meant],

@@ -12,8 +12,8 @@ from paxml_exps.catalog.checks import model, optimizer, precision
 from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.inputs import Inputs
 from paxml_exps.catalog.mesh import Mesh, declared_mesh, mesh_attribute
-from paxml_exps.catalog.optimizers import is_schedule_free, optimizer_of
-from paxml_exps.catalog.schedule import Schedule
+from paxml_exps.catalog.optimizers import optimizer_of
+from paxml_exps.catalog.schedule import Schedule, is_schedule_free
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, error, warning
 from paxml_exps.data.c4_input import C4Input

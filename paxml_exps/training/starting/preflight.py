@@ -11,6 +11,7 @@ from paxml import seqio_input
 from praxis import pax_fiddle
 
 from paxml_exps.catalog import checks, figures, inputs
+from paxml_exps.catalog.budgets.outcome import budget_of
 from paxml_exps.catalog.checks import devices, mixture, repeats
 from paxml_exps.catalog.describe import describe
 from paxml_exps.catalog.mesh import Mesh
@@ -122,5 +123,7 @@ def preflight(experiment: Experiment, *, reads_data: bool = True) -> None:
     set_precision(experiment.ALLOW_TF32)
     if reads_data:
         findings += _mixture_findings(spec, experiment) + _repeats(spec, experiment)
+    if budget := budget_of(spec):  # which `run` has already told, unless code may change it
+        _log.log(logging.WARNING if spec.has(Trait.CUSTOM) else logging.INFO, "%s", budget)
     for finding in filter(pax_flags.applies, dict.fromkeys(findings)):
         _log.warning("%s", finding.message)

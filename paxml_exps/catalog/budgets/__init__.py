@@ -1,0 +1,1 @@
+"""Budgets in tokens, and the attributes that follow from them."""
