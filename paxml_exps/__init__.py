@@ -25,7 +25,8 @@ _API = {
     "api.planning": ["Plan"],
     "api.reviewing.differences": ["Diff"],
     "api.reviewing.golden_files": ["Golden", "golden"],
-    "api.runs": ["Run", "import_hf", "open_run", "report"],
+    "api.reviewing.reports": ["Report", "report"],
+    "api.runs": ["Run", "import_hf", "open_run"],
     "api.searching": ["Search"],
     "api.smoking": ["Smoke"],
     "api.status": ["Status"],
@@ -64,10 +65,11 @@ if TYPE_CHECKING:
     from paxml_exps.api.reviewing.differences import Diff as Diff
     from paxml_exps.api.reviewing.golden_files import Golden as Golden
     from paxml_exps.api.reviewing.golden_files import golden as golden
+    from paxml_exps.api.reviewing.reports import Report as Report
+    from paxml_exps.api.reviewing.reports import report as report
     from paxml_exps.api.runs import Run as Run
     from paxml_exps.api.runs import import_hf as import_hf
     from paxml_exps.api.runs import open_run as open_run
-    from paxml_exps.api.runs import report as report
     from paxml_exps.api.searching import Search as Search
     from paxml_exps.api.smoking import Smoke as Smoke
     from paxml_exps.api.status import Status as Status

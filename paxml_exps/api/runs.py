@@ -229,16 +229,3 @@ def import_hf(
     names = os.fspath(model), os.fspath(out)
     stored.import_hf(*names, adapter=peft, revision=revision, tokenizer=file, unrolled=unrolled)
     return open_run(out)
-
-
-def report(*job_dirs: Path, out: Path = "report.html") -> str:
-    """Writes one HTML page about some runs, and returns its path."""
-    from paxml_exps.reporting import reading, report
-
-    environment.keep_off_metadata_server(out, *job_dirs)
-    place = storage.at(out)
-    if place.is_folder() or os.fspath(out).endswith("/"):
-        place /= "report.html"
-    runs = reading.read_runs([os.fspath(folder) for folder in job_dirs])
-    report.KIND.write(place, report.render(runs).encode(errors="replace"))
-    return str(place)

@@ -1,32 +1,18 @@
-import html.parser
 import json
 import math
 import re
 
 import pytest
 import sweeping
-from helpers import SPECS, invoke
+from helpers import SPECS, invoke, invoke_json
+from reported import Page, train
 
-from paxml_exps.reporting.charts import log_ticks
+import paxml_exps as px
 from paxml_exps.reporting.report import KIND
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Validation
 
-HOSTILE = "<script>alert('$x$')<\\script> & é"
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.texts = [], [], []
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
-
-    def handle_data(self, data):
-        self.texts.append(" ".join(data.split()))
+HOSTILE = "<!--<script>alert('$x$')<\\script> & é"
 
 
 def write_run(folder, steps, state=RunState.FINISHED, **settings):
@@ -43,16 +29,16 @@ def write_run(folder, steps, state=RunState.FINISHED, **settings):
 def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     first = write_run(tmp_path / HOSTILE, [1, 2, 3], RunState.PREEMPTED, DATA=HOSTILE)
     write_run(first, [4, 5], DATA=HOSTILE, LEARNING_RATE=0.25)
-    second = write_run(tmp_path / "second", [1], RunState.DIVERGED)
+    second = write_run(tmp_path / "second", [1], RunState.DIVERGED, DATA="</script><b>")
     assert invoke("report", first, second, "--out", tmp_path / "new/page.html")[0] == 0
-    page = Page(tmp_path / "new/page.html")
-    assert (page.tags.count("svg"), page.tags.count("script")) == (4, 0)
+    page = Page((tmp_path / "new/page.html").read_text())
+    assert page.tags.count("script") == 2 and "b" not in page.tags
     assert [link for link in page.links if not link.startswith("#")] == []
-    assert {str(first), HOSTILE, "preempted at step 3", "diverged"} <= set(page.texts)
-    assert "LEARNING_RATE: 0.003 → 0.25" in page.texts
-    differing = page.texts[page.texts.index("Settings that differ") :]
-    differing = differing[: differing.index("Settings that they share")]
-    assert [text for text in differing if text.isupper()] == ["DATA", "LEARNING_RATE"]
+    assert {HOSTILE, "</script><b>", "diverged"} <= set(page.texts)
+    assert [run["name"] for run in page.data["runs"]] == [HOSTILE, "second"]
+    assert "preempted at step 3. LEARNING_RATE: 0.003 → 0.25." in "".join(page.texts)
+    assert page.texts[2] == "The 2 runs differ in LEARNING_RATE."
+    assert "0.003 up to step 3, then 0.25" in page.texts
 
 
 @pytest.mark.parametrize(
@@ -82,18 +68,17 @@ def test_hellaswag_is_drawn_where_a_run_has_it(tmp_path):
     scored, plain = write_run(tmp_path / "scored", [1]), write_run(tmp_path / "plain", [1])
     with (scored / "metrics.jsonl").open("a") as file:
         file.write(json.dumps(HellaSwag(1, 10_042, 0.2859, 0.2955).row()) + "\n")
-    assert invoke("report", scored, plain, "--out", tmp_path / "page.html")[0] == 0
-    page = Page(tmp_path / "page.html")
-    assert page.tags.count("svg") == 6
+    page = page_of(tmp_path, [scored, plain])
+    assert page.charts("HellaSwag acc_norm") == {"": ["scored"]}
     assert {"0.2955", "of 10,042 at step 1"} <= set(page.texts)
 
 
 def page_of(tmp_path, folders):
     assert invoke("report", *folders, "--out", tmp_path / "page.html")[0] == 0
-    return Page(tmp_path / "page.html")
+    return Page((tmp_path / "page.html").read_text())
 
 
-def test_fifty_runs_are_ranked_and_plotted_in_a_narrow_table(tmp_path):
+def test_fifty_runs_are_ranked_and_plotted_with_the_leaders_in_colour(tmp_path):
     folders = [
         sweeping.write_run(
             tmp_path / f"run{n}",
@@ -109,11 +94,51 @@ def test_fifty_runs_are_ranked_and_plotted_in_a_narrow_table(tmp_path):
     said = "\n".join(page.texts)
     assert f"The best is {tmp_path}/run49, with a validation loss of 4.1000" in said
     assert "lies at the low edge" in said and said.count("★") == 1
-    plotted = {text.split()[-1] for text in page.texts if text.startswith("Loss against")}
-    assert plotted == {"LEARNING_RATE", "TRAIN_SPLIT", "tokens", "FLOPs"}
-    rows = " ".join(page.tags).split(" tr ")
-    assert max(len(re.findall(r"\bt[dh]\b", row)) for row in rows) <= 9
-    assert "script" not in page.tags
+    assert [chart["x_label"] for chart in page.data["scatters"]] == ["LEARNING_RATE", "TRAIN_SPLIT"]
+    assert [run["colour"] for run in page.data["runs"]] == [*range(5), *[None] * 45]
+
+
+def test_the_command_and_its_python_form_give_the_answer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(tmp_path / "a", 0, 20, loss=lambda step: 3, CHECKPOINT_EVERY_N_STEPS=7)
+    train(tmp_path / "b", 0, 20, loss=lambda step: 2, batch=8, LEARNING_RATE=0.5)
+    found = px.report("a", "b")
+    assert found.answer[:2] == [
+        "The 2 runs differ in LEARNING_RATE and the global batch.",
+        "The best is b, with a validation loss of 2.0000: LEARNING_RATE=0.5 and "
+        "the global batch 8.",
+    ]
+    assert (found.best, found.differences["the global batch"]) == ("b", {"a": "4", "b": "8"})
+    assert [(run.name, run.rank, run.score) for run in found.runs] == [("b", 1, 2), ("a", 2, 3)]
+    assert found.to_json() == invoke_json("report", "a", "b")
+    said = invoke("report", "a", "b")[1]
+    assert all(sentence in said for sentence in (*found.answer, *found.caveats, "Wrote "))
+    page = Page((tmp_path / "report.html").read_text())
+    assert page.texts[2 : 2 + len(found.answer)] == found.answer and page.data["x"] == "tokens"
+
+
+def test_seeds_alone_have_no_winner(tmp_path):
+    folders = [
+        train(tmp_path / str(n), 0, 20, loss=lambda step, n=n: 3 + n, RANDOM_SEED=n) for n in (1, 2)
+    ]
+    found = px.report(*folders, out=tmp_path)
+    assert found.best is None and "none is the best" in found.answer[1]
+
+
+def test_tokenizers_share_an_axis_only_in_bits_per_byte(tmp_path):
+    sets = {"sets": ("web", "code")}
+    short = train(tmp_path / "short", 0, 20, loss=lambda step: 2, tokens_per_byte=0.5, **sets)
+    long = train(tmp_path / "long", 0, 20, loss=lambda step: 3, tokenizer="u", **sets)
+    page = page_of(tmp_path, [short, long])
+    assert page.texts[2] == "The 2 runs differ in the tokenizer."
+    assert page.texts[3].startswith(f"The best is {long}, with 1.0820 bits per byte")
+    both = ["long", "short"]
+    assert page.charts("Validation bits per byte") == {"on web": both, "on code": both}
+    assert page.charts("Training loss") == {
+        "with the tokenizer u": ["long"],
+        "with the tokenizer t": ["short"],
+    }
+    assert [len(names) for names in page.charts("Validation loss").values()] == [1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -124,15 +149,10 @@ def test_losses_that_cannot_be_compared_are_ranked_apart(tmp_path, other, said):
         sweeping.write_run(tmp_path / str(loss), lambda step, loss=loss: loss, **facts)
         for loss, facts in [(1, other), (3, {}), (2, {})]
     ]
-    text = "\n".join(page_of(tmp_path, folders).texts)
+    text = "\n".join((page := page_of(tmp_path, folders)).texts)
+    assert list(page.charts("Validation loss").values()) == [["2", "3"], ["1"]]
     assert said in text and "ranked in 2 separate groups" in text
     assert re.findall(r"The best.* is (\S+),", text) == [str(tmp_path / "2")]
-
-
-@pytest.mark.parametrize("span", [(0.98, 1.03), (0.4, 1.1), (0.3, 9), (0.02, 300), (1e-3, 1e20)])
-def test_a_logarithmic_axis_has_enough_labels(span):
-    ticks = log_ticks(*span)
-    assert 4 <= len(ticks) <= 8 and span[0] <= ticks[0] < ticks[-1] <= span[1]
 
 
 def test_a_report_replaces_only_a_report(tmp_path):
@@ -146,5 +166,6 @@ def test_a_report_replaces_only_a_report(tmp_path):
     page.unlink()
     (link := tmp_path / "link.html").symlink_to(page)
     assert invoke("report", run, "--out", page)[0] == 0
+    KIND.write(link, re.sub(rb"script-src \S+ ", b"", page.read_bytes()))  # as 0.3.0 began it
     KIND.write(link, b"new")
     assert (link.is_symlink(), page.read_bytes()) == (True, b"new")

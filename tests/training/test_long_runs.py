@@ -3,8 +3,6 @@
 import pytest
 from helpers import python
 
-from paxml_exps.reporting.thinning import thinned
-
 SCRIPT = """
 import json, pathlib, resource, sys
 
@@ -39,14 +37,3 @@ def test_resuming_and_reporting_a_million_rows_take_little_more_memory_than_ten(
         kilobytes.append(peak)
     print(f"{(kilobytes[1] - kilobytes[0]) / 1000:.0f} MB more")
     assert kilobytes[1] - kilobytes[0] < 300_000
-
-
-def test_thinning_keeps_every_spike_and_the_end():
-    rows = [
-        {"step": step, "loss": 5 - step / 1e4, "tokens_per_second": step} for step in range(9999)
-    ]
-    rows[4321]["loss"], rows[-1]["loss"] = 99, None
-    kept, speed = thinned(iter(rows), ["loss"])
-    assert len(kept) < 2100 and speed == 4999
-    assert rows[4321] in kept and kept[-1] == rows[-1]
-    assert thinned(iter(rows[:1000]), ["loss"])[0] == rows[:1000]

@@ -172,7 +172,7 @@ def test_report_reads_and_writes_a_bucket(bucket, tmp_path, monkeypatch):
     stored("job-v2", tmp_path / "stored")
     monkeypatch.chdir(tmp_path)
     job = bucket.upload(tmp_path / "stored/job", "job")
-    assert invoke("report", job, "--out", job) == (0, f"Wrote {job}/report.html\n")
+    assert invoke("report", job, "--out", job)[1].endswith(f"\nWrote {job}/report.html\n")
     assert b"Gradient norm" in storage.at(f"{job}/report.html").read()
     assert invoke("report", job, "--out", "s3://elsewhere/page.html")[0] == 2
     assert [path.name for path in tmp_path.iterdir()] == ["stored"]
