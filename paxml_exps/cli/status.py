@@ -6,21 +6,15 @@ import click
 
 from paxml_exps.api.status import Status, status
 from paxml_exps.cli import options, output, targets
-
-
-def _duration(seconds: float) -> str:
-    for unit, name in ((86_400, "days"), (3600, "hours"), (60, "minutes")):
-        if seconds >= 2 * unit:
-            return f"{seconds / unit:,.1f} {name}"
-    return f"{seconds:.0f} s"
+from paxml_exps.training.tracking.clock import duration
 
 
 def _lines(found: Status) -> Iterator[tuple[str, str]]:
     state, age = found.state.value, found.seconds_since_update
     if found.is_silent and age:
-        state += f", but silent for {_duration(age)}: it may have been killed, or may hang"
+        state += f", but silent for {duration(age)}: it may have been killed, or may hang"
     elif age is not None:
-        state += f", as of {_duration(age)} ago"
+        state += f", as of {duration(age)} ago"
     yield "State", state
     total = f" of {found.steps:,} ({found.step / found.steps:.0%})" if found.steps else ""
     saved = "" if found.saved_step is None else f", with a checkpoint of {found.saved_step:,}"
@@ -42,7 +36,7 @@ def _lines(found: Status) -> Iterator[tuple[str, str]]:
         yield "MFU", f"{measured} (plan: {found.plan_mfu:.1%}) on {where}"
     if found.seconds_left is not None:
         is_going = found.state == "running" and not found.is_silent
-        yield "Time left", _duration(found.seconds_left) + ("" if is_going else ", once it resumes")
+        yield "Time left", duration(found.seconds_left) + ("" if is_going else ", once it resumes")
     again = f", which repeated {found.repeated_steps:,} step(s)" if found.restarts else ""
     yield "Restarts", f"{found.restarts}{again}"
     if lost := found.lost:
@@ -50,7 +44,7 @@ def _lines(found: Status) -> Iterator[tuple[str, str]]:
             f"{lost.starts:.1%} to starts, {lost.saves:.1%} to saves and "
             f"{lost.repeated_steps:.1%} to repeated steps"
         )
-        yield "Time lost", f"{shares}, of {_duration(lost.seconds)}"
+        yield "Time lost", f"{shares}, of {duration(lost.seconds)}"
     if found.notices:
         yield "Warnings", f"{found.notices:,}, which are the notices in run.json"
 

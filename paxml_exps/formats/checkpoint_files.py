@@ -73,6 +73,7 @@ class CheckpointRecord:
     run_id: str | None = None
     time: float = 0.0
     is_milestone: bool = False
+    is_timed: bool = False  # the clock asked for it, so another start may not save this step
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
     unsent_metrics: Unsent | None = None

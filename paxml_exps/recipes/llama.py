@@ -43,6 +43,8 @@ class Llama(ScheduledAdam, SpmdTransformer):
     ADAM_BETA2 = 0.95
     ADAM_EPSILON = 1e-8
 
+    CHECKPOINT_EVERY_MINUTES: float | None = 30
+
     def architecture(self) -> pax_fiddle.Config:
         task_p = super().architecture()
         task_p.model.dtype = self.PARAM_DTYPE

@@ -26,6 +26,7 @@ class MLPerfLlamaRules(Llama, C4UnsupervisedDataset):
     RESET_AT_DOCUMENTS = cast(bool, mlperf.LLAMA_RULES["RESET_AT_DOCUMENTS"])
     NUM_TRAIN_STEPS = mlperf.LLAMA_STEPS
     LR_COS_DECAY_END: int | None = mlperf.LLAMA_STEPS
+    CHECKPOINT_EVERY_MINUTES = None  # a save would count towards the benchmark's time
 
     def architecture(self) -> pax_fiddle.Config:
         task_p = super().architecture()

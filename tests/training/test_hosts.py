@@ -6,6 +6,8 @@ import pytest
 from helpers import losses, run_record, validations
 from jobs import Jobs, history, largest_file, wait_for
 
+from paxml_exps.formats.checkpoint_files import CheckpointFiles, note_in
+
 pytestmark = pytest.mark.faults
 
 TWO = {"ICI_MESH_SHAPE": [1, 2, 1], "PERCORE_BATCH_SIZE": 2}
@@ -46,8 +48,12 @@ def test_a_signal_a_kill_and_a_damaged_shard_on_one_host_lose_nothing(tmp_path, 
         write_json_lines(tmp_path / f"c4/c4-{split}.00000-of-00001.json", getattr(corpus, split))
     job = tmp_path / "job"
     with Jobs(tmp_path, **corpus.settings(tmp_path / "c4"), **TWO) as jobs:
-        for host in jobs.start_two("whole"):
+        # The run to compare with saves by time, which must change none of its figures.
+        by_time = ("--set=CHECKPOINT_EVERY_N_STEPS=999", "--set=CHECKPOINT_EVERY_MINUTES=0.001")
+        for host in jobs.start_two("whole", *by_time, DELAY=0.3):
             host.ends_with(0)
+        saved = CheckpointFiles(tmp_path / "whole").steps().values()
+        assert [note_in(each).is_timed for each in saved] == [False, True, False]
 
         hosts = jobs.start_two(job, "--jax_fully_async_checkpoint", plain=True, HOLD_AT=5)
         with jobs.held(*hosts):

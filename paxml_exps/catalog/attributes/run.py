@@ -152,6 +152,12 @@ class Checkpoints:
     CHECKPOINT_EVERY_N_STEPS: int = row(
         INTERVAL, "Steps between checkpoints.", field="train.save_interval_steps"
     )
+    CHECKPOINT_EVERY_MINUTES: float | None = row(
+        _SPAN.or_none(),
+        "Also save once the last checkpoint is this old. None: only by steps.",
+        Fact.REAL_RUN,
+        family=Trait.PROTECTED,
+    )
     CHECKPOINT_MAX_TO_KEEP: int | None = row(
         COUNT.or_none(), "Newest checkpoints kept. None: all.", field="train.save_max_to_keep"
     )

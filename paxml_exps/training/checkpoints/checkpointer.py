@@ -32,6 +32,7 @@ from paxml_exps.training.checkpoints.pruning import Pruner, RetentionPolicy
 from paxml_exps.training.checkpoints.saving import PendingSave, SaveSettings
 from paxml_exps.training.steps.controls import RunControls
 from paxml_exps.training.tracking.recorder import DivergedError
+from paxml_exps.training.tracking.timeline import Activity, Timeline
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class CheckpointHooks:
     before_pruning: Callable[[], None] = lambda: None  # in the background
     stood_still: Callable[[float], None] = lambda _: None  # with the seconds that a save took
     learners: Sequence[Learner] = ()  # which say what is frozen
+    timeline: Timeline = dataclasses.field(default_factory=lambda: Timeline(0))
 
 
 class Checkpointer:
@@ -97,6 +99,7 @@ class Checkpointer:
         self.step_to_restore = self._newest = max(self._found, default=None)
         self.note: CheckpointRecord | None = None  # of the checkpoint that the state came from
         self.saved_step: int | None = None
+        self._saved_at, self._is_asked_to_save = time.monotonic(), False
         # Finite weights can be about to give NaN. Until the next update shows that they are not,
         # nothing older is deleted.
         self._on_trial: dict[int, _Written | None] = {}
@@ -109,6 +112,7 @@ class Checkpointer:
         _: object = None,
     ) -> tuple[TrainState, TrainStateProvenance | None, int, jax.Array]:
         """Returns the train state, its provenance, the number of weights and a random key."""
+        self._hooks.timeline.turn_to(Activity.RESTORING)
         parent = self._controls.initial if self._controls.is_branch else None
         if source := self._found[max(self._found)] if self._found else parent:
             self._hooks.before_going_on(source)
@@ -123,6 +127,8 @@ class Checkpointer:
         count = py_utils.total_num_vars(state.mdl_vars) // copies
         if self._controls.initial and not self._found:
             state, provenance = self._initial(state, partitioner, metadata), None
+        self._hooks.timeline.turn_to(Activity.STARTING)
+        self._saved_at = time.monotonic()
         return state, provenance, count, key
 
     def _initial(
@@ -221,7 +227,15 @@ class Checkpointer:
             self._hooks.after_commit(step)
         return whole
 
-    def _save(self, step: int, state: TrainState, shapes: TrainState, *, is_last: bool) -> None:
+    def _save(
+        self,
+        step: int,
+        state: TrainState,
+        shapes: TrainState,
+        *,
+        is_last: bool,
+        is_timed: bool = False,
+    ) -> None:
         if not self._pax.saves or (self._newest is not None and self._newest >= step):
             return
         began = time.monotonic()
@@ -231,6 +245,7 @@ class Checkpointer:
             self._before_save(step),
             run_id=self._hooks.run_id,
             is_milestone=self._keeping.is_milestone(step),
+            is_timed=is_timed,
         )
         began = time.monotonic()  # until here, the devices were finishing their steps
         self._writing = self._writer.submit(
@@ -241,7 +256,19 @@ class Checkpointer:
         if is_last:  # the weights come before all else
             self.wait_until_finished()
         self._hooks.after_copy(step, is_last)
-        self._hooks.stood_still(waited + time.monotonic() - began)
+        self._saved_at = time.monotonic()
+        self._hooks.stood_still(waited + self._saved_at - began)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Tells whether this host's clock asks for a save, and one could begin without a wait."""
+        seconds = self._controls.seconds_between_saves
+        is_late = seconds is not None and time.monotonic() - self._saved_at >= seconds
+        return is_late and not self.is_writing
+
+    def save_after_next_step(self) -> None:
+        """Every host calls this at the same step."""
+        self._is_asked_to_save = True
 
     def wait_until_finished(self) -> None:
         """Every host calls this at the same point, and all raise what any has run into."""
@@ -315,8 +342,12 @@ class Checkpointer:
         self, step: int, state: TrainState, shapes: TrainState, specs: TrainState, _: object = None
     ) -> None:
         is_due = step % (self._pax.train_p.save_interval_steps or 1) == 0
-        if is_due or self._newest is None or self._keeping.is_milestone(step):
-            self._save(step, state, shapes, is_last=False)
+        is_due = is_due or self._newest is None or self._keeping.is_milestone(step)
+        is_asked, self._is_asked_to_save = self._is_asked_to_save, False
+        # The last step is saved anyway, and is kept like any other.
+        if is_due or (is_asked and step < self._pax.train_p.num_train_steps):
+            with self._hooks.timeline.doing(Activity.SAVING):
+                self._save(step, state, shapes, is_last=False, is_timed=not is_due)
 
     def save_final(
         self,

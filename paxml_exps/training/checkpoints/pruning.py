@@ -12,6 +12,7 @@ from paxml_exps.formats.checkpoint_files import CheckpointFiles, CheckpointRecor
 _log = logging.getLogger(__name__)
 
 _IN_USE = "LOCKED"  # Pax's evaluator leaves it in the checkpoint that it reads
+_NEWEST_IF_TIMED = 2  # one saved by time stays while it is among so many of the newest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +25,18 @@ class RetentionPolicy:
         return bool(self.milestone_steps and step % self.milestone_steps == 0)
 
     def surplus(self, notes: Mapping[int, CheckpointRecord]) -> list[int]:
-        if self.newest is None:
-            return []
+        """Checkpoints saved by time push out no others, and are kept only to resume from."""
         steps, kept_at, surplus = sorted(notes), -float("inf"), []
-        for step in steps[: max(len(steps) - max(self.newest, 1), 0)]:
+        most = len(steps) if self.newest is None else max(self.newest, 1)
+        newest = {*[step for step in steps if not notes[step].is_timed][-most:]}
+        newest.update(steps[-min(most, _NEWEST_IF_TIMED) :])
+        for step in steps:
             # DPO needs its reference for any further pairs.
             is_reference = (reference := notes[step].reference) and reference.step == step
+            is_milestone = notes[step].is_milestone or self.is_milestone(step)
             if self.seconds_between and notes[step].time >= kept_at + self.seconds_between:
                 kept_at = notes[step].time
-            elif not (is_reference or notes[step].is_milestone or self.is_milestone(step)):
+            elif not (step in newest or is_reference or is_milestone):
                 surplus.append(step)
         return surplus
 

@@ -1,4 +1,4 @@
-"""What the hosts settle between steps: whether to stop, and who keeps the others waiting.
+"""What the hosts settle between steps: whether to stop or save, and who keeps the others waiting.
 
 They act on what they sent a step earlier, so the devices always have a step to work on.
 """
@@ -45,27 +45,30 @@ class StepAgreement:
         self._exchange = hosts.DeferredGather()
         self._ended: float | None = None
         self._before_step = 0.0
+        self.save_is_wanted = False  # by the first host, whose clock decides for all
 
     def step_is_dispatched(self) -> None:
         self._before_step = time.monotonic() - (self._ended or 0)
 
-    def hold(self, *, was_plain_step: bool) -> str | None:
+    def hold(self, *, was_plain_step: bool, wants_save: bool) -> str | None:
         """Returns why the run stops. A plain step had no compilation, validation or checkpoint."""
         if not hosts.several():
+            self.save_is_wanted = wants_save
             return self._request.signal.name if self._request.signal else None
         if self._ended is None:  # a stop that came during the start should not wait for a compile
-            self._send(Timing())
+            self._send(Timing(), wants_save=False)
         began, rows, ended = time.monotonic(), self._exchange.receive(), time.monotonic()
         timing = Timing()
         if was_plain_step and self._ended:
             timing = Timing(ended - self._ended, self._before_step, ended - began)
+        self.save_is_wanted, rows = bool(rows[0, -1]), rows[:, :-1]
         if (reason := self._verdict(rows)) is None:
-            self._send(timing)
+            self._send(timing, wants_save=wants_save)
         self._ended = time.monotonic()
         return reason
 
-    def _send(self, timing: Timing) -> None:
-        self._exchange.send([self._request.signal or 0, *dataclasses.astuple(timing)])
+    def _send(self, timing: Timing, *, wants_save: bool) -> None:
+        self._exchange.send([self._request.signal or 0, *dataclasses.astuple(timing), wants_save])
 
     def _verdict(self, rows: np.ndarray) -> str | None:
         was_timed = bool(rows[:, 1].all())

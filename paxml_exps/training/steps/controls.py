@@ -20,6 +20,7 @@ class RunControls:
     slow_host_window: int
     host_timeout_seconds: float | None
     use_ocdbt: bool = True
+    seconds_between_saves: float | None = None
     most_skipped_updates: int | None = None
     is_branch: bool = False  # it also takes over the place in the data
     has_base: bool = False  # its checkpoints leave out the frozen ones of its first weights
@@ -39,6 +40,7 @@ class RunControls:
             slow_host_window=a.SLOW_HOST_WINDOW_STEPS,
             host_timeout_seconds=a.HOST_TIMEOUT_SECONDS,
             use_ocdbt=a.CHECKPOINT_OCDBT,
+            seconds_between_saves=a.CHECKPOINT_EVERY_MINUTES and 60 * a.CHECKPOINT_EVERY_MINUTES,
             most_skipped_updates=a.MAX_SKIPPED_UPDATES,
             is_branch=bool(a.BRANCH_FROM),
             has_base=bool(needing_base(spec)),

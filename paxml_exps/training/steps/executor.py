@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
+import jax
 from etils import epath
 from paxml import eval_lib, partitioning, programs, summary_utils, tasks_lib
 from paxml.train_states import TrainState
@@ -34,8 +35,11 @@ from paxml_exps.training.starting.claiming import FolderClaim
 from paxml_exps.training.steps import failures
 from paxml_exps.training.steps.controls import RunControls
 from paxml_exps.training.steps.program import GuardedProgram
+from paxml_exps.training.tracking import clock
+from paxml_exps.training.tracking.first_minutes import FirstMinutes
 from paxml_exps.training.tracking.job_tracker import JobFolder
 from paxml_exps.training.tracking.recorder import DivergedError, Recorder, scalar
+from paxml_exps.training.tracking.timeline import Activity, Timeline
 from paxml_exps.training.tracking.trackers import RunState, Tracker
 from paxml_exps.training.tracking.updates import Updates
 
@@ -93,6 +97,7 @@ class Executor(pax_adapter.Executor):
         self._record: JobFolder | None = None
         self._watcher: _StopWatcher | None = None
         self._at_target = False
+        self._timeline = Timeline(clock.began())
         self._on_pairs: RunOnPairs | None = None
         self._reference: ReferenceScores | None = None
 
@@ -163,6 +168,7 @@ class Executor(pax_adapter.Executor):
             before_pruning=lambda: self._position.wait(),
             stood_still=self._note_save_time,
             learners=task.learners,
+            timeline=self._timeline,
         )
         ours = Checkpointer(unbuilt, self._files, self._controls, self._before_save, hooks)
         self._cleanup.callback(ours.close, wait=False)
@@ -229,13 +235,20 @@ class Executor(pax_adapter.Executor):
             self.task.learners[0].enable_skip_step_on_gradient_anomalies
             and self.task.learners[0].check_valid_step,
         )
-        trackers = self._experiment.trackers(self._claim.folder) if hosts.is_first() else []
+        trackers = self._trackers()
         self._record = next((each for each in trackers if isinstance(each, JobFolder)), None)
         if self._record:
             self._record.unsent_before = note.unsent_metrics if note else None
         if self._saves:
             self._note_checkpoint(self.checkpointer.step_to_restore)
         self._recorder.start(trackers, step, total)
+
+    def _trackers(self) -> list[Tracker]:
+        if not hosts.is_first():
+            self._timeline.close()
+            return []
+        first_minutes = FirstMinutes(self._timeline, self._experiment.spec(), jax.devices())
+        return [first_minutes, *self._experiment.trackers(self._claim.folder)]
 
     def _note_checkpoint(self, step: int | None) -> None:
         if self._record:
@@ -273,7 +286,9 @@ class Executor(pax_adapter.Executor):
             is_plain = type(program) is programs.SingleTaskTrainProgram
             compiles = is_plain and self.partitioner.global_mesh is not None
             if compiles and (shapes := self._position.begin_first_batch()):
+                self._timeline.turn_to(Activity.COMPILING)
                 pax_adapter.compile_train_step(program, state, shapes)
+            self._timeline.turn_to(Activity.VALIDATING)
             self._validate_initial_weights(state, step)
 
         self.train_program = GuardedProgram(
@@ -283,6 +298,7 @@ class Executor(pax_adapter.Executor):
             checkpointer=self.checkpointer,
             agreement=StepAgreement(self._request, self._controls),
             watchdog=watchdog,
+            timeline=self._timeline,
             before_first=before_first,
             after_step=self._evaluations.after_step,
             job_dir=self._claim.folder,

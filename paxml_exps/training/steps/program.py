@@ -17,6 +17,7 @@ from paxml_exps.training.hosts.agreement import StepAgreement
 from paxml_exps.training.tracking import expert_loads
 from paxml_exps.training.tracking.profiler import Profiler
 from paxml_exps.training.tracking.recorder import Recorder
+from paxml_exps.training.tracking.timeline import Activity, Timeline
 from paxml_exps.training.tracking.updates import Gradients
 
 
@@ -32,6 +33,7 @@ class GuardedProgram:
         checkpointer: Checkpointer,
         agreement: StepAgreement,
         watchdog: hosts.Watchdog,
+        timeline: Timeline,
         before_first: Callable[[TrainState, int], None],
         after_step: Callable[[TrainState, int], bool],
         job_dir: object = None,
@@ -41,7 +43,7 @@ class GuardedProgram:
         self._program, self._last_step = program, last_step
         self._recorder, self._checkpointer = recorder, checkpointer
         self._agreement, self._watchdog, self._before_first = agreement, watchdog, before_first
-        self._steps_run, self._job_dir = 0, job_dir
+        self._steps_run, self._job_dir, self._timeline = 0, job_dir, timeline
         self._summaries: Mapping[str, jax.Array] | None = None
         self.profiler: Profiler | None = None
         self.stopped_by: str | None = None
@@ -51,6 +53,7 @@ class GuardedProgram:
                 *args: object, **kwargs: object
             ) -> tuple[int, TrainState, trainer_lib.StepFnOutput]:
                 agreement.step_is_dispatched()
+                timeline.step_is_dispatched()
                 result = train_step(*args, **kwargs)
                 self._summaries = getattr(result[-1], "summary_tensors", None)
                 return result
@@ -91,7 +94,13 @@ class GuardedProgram:
     def should_run(self, state: TrainState, step: int) -> bool:
         if step >= self._last_step or not self._program.should_run(state, step):
             return False
-        self.stopped_by = self._agreement.hold(was_plain_step=self._was_plain(step))
+        self._timeline.turn_to(Activity.OTHER if self._steps_run else Activity.STARTING)
+        self.stopped_by = self._agreement.hold(
+            was_plain_step=self._was_plain(step), wants_save=self._checkpointer.is_overdue
+        )
+        # The wish is a step old, so a save since then has fulfilled it.
+        if self._agreement.save_is_wanted and self._checkpointer.saved_step != step:
+            self._checkpointer.save_after_next_step()
         if not self.stopped_by and self._checkpointer.reached_preemption(step):
             self.stopped_by = "a preemption notice"
         # Hosts must learn of a bad loss at the same step. One host need not wait for it.
@@ -107,6 +116,7 @@ class GuardedProgram:
             self._recorder.restart_clock()
         if self.profiler:
             self.profiler.before_step(step, state)
+        self._timeline.turn_to(Activity.INPUT)
         output = self._program.run(state, step)
         self._steps_run += 1
         done, train_p = output.new_train_step, self._train_p
@@ -117,5 +127,6 @@ class GuardedProgram:
         scalars = (is_summary and output.weighted_scalars) or {}
         of_pairs = {name: scalars[name][0] for name in dpo.FIGURES if name in scalars}
         self._recorder.step(done, output.loss, tokens, rate, gradients, loads, of_pairs)
+        self._timeline.turn_to(Activity.VALIDATING)  # as Pax does next, if that is due
         self._did_more = self._after_step(output.state, done)
         return output

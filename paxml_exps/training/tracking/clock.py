@@ -11,6 +11,17 @@ def begin() -> None:
     _began = time.monotonic()
 
 
+def began() -> float:
+    return _began
+
+
+def duration(seconds: float) -> str:
+    for unit, name in ((86_400, "days"), (3600, "hours"), (60, "minutes")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:,.1f} {name}"
+    return f"{seconds:.0f} s"
+
+
 class StartClock:
     def __init__(self) -> None:
         self._began, self._saves = _began, 0.0
