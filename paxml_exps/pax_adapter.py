@@ -4,13 +4,17 @@ No other module reads them. tests/test_pax_adapter.py holds each against the ins
 """
 
 import asyncio
+import collections
+import copy
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import tensorflow as tf
 from etils import epath
-from fiddle._src import signatures
+from fiddle._src import config as fiddle_config
+from fiddle._src import history, signatures
 from paxml import (
     checkpoint_creators,
     checkpoints,
@@ -28,18 +32,51 @@ from praxis import base_input, base_layer, pax_fiddle, py_utils, pytypes
 create_checkpointer = checkpoint_creators._create_checkpointer
 parse_duration = checkpoint_creators._parse_duration
 restore_external = checkpoint_creators._restore_from_external_checkpoint
+_stock_ordered_arguments = fiddle_config.ordered_arguments
+_IMMUTABLE = frozenset({type(None), bool, int, float, str})
 
 
 def replace_checkpointer(create: Callable[..., object]) -> None:
     train._create_checkpointer = create
 
 
-def remember_type_hints() -> None:
-    """Fiddle's own cache holds its keys weakly, which a tuple does not allow, so it stays empty.
+def _copy_config(config: pax_fiddle.Config, memo: dict[int, object]) -> pax_fiddle.Config:
+    """Copies deeply as Fiddle does, without a visit to what never changes."""
+    twin = memo[id(config)] = object.__new__(type(config))
+    tags = {name: set(each) for name, each in config.__argument_tags__.items()}
+    entries = {name: list(each) for name, each in config.__argument_history__.items()}
+    vars(twin).update(
+        vars(config),
+        __fn_or_cls__=copy.deepcopy(config.__fn_or_cls__, memo),
+        __arguments__={
+            name: value if type(value) in _IMMUTABLE else copy.deepcopy(value, memo)
+            for name, value in config.__arguments__.items()
+        },
+        __argument_tags__=collections.defaultdict(set, tags),
+        __argument_history__=history.History(entries),
+    )
+    return twin
 
-    Each config would then evaluate the annotations of its class anew.
-    """
+
+def _ordered_arguments(config: pax_fiddle.Config, **options: bool) -> dict[str, object]:
+    """Orders a config's arguments quickly in the usual case, and leaves the others to Fiddle."""
+    given, info = config.__arguments__, config.__signature_info__
+    if options == {"include_defaults": False} and not info.has_var_keyword:
+        ordered = {name: given[name] for name in info.signature.parameters if name in given}
+        if len(ordered) == len(given):
+            return ordered
+    return _stock_ordered_arguments(config, **options)
+
+
+def speed_up_configs() -> None:
+    """Praxis copies and builds every layer's config anew each time that it traces a model."""
+    # Fiddle's own cache holds its keys weakly, which a tuple does not allow, so it stays empty.
     signatures._type_hints_cache = {}
+    pax_fiddle.Config.__deepcopy__ = _copy_config
+    fiddle_config.ordered_arguments = _ordered_arguments
+    # Fiddle can cache nothing about these wrappers, and would inspect each of them several times.
+    pax_fiddle.TemplateWrapper.__signature__ = inspect.Signature()
+    pax_fiddle.TemplateWrapper.__annotations__ = {}
 
 
 def zarr_names(state: TrainState) -> list[str]:

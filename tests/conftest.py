@@ -8,7 +8,11 @@ from unittest import mock
 import pytest
 from forks import hasten
 
-from paxml_exps.training.environment import collect_garbage_seldom, flags_for_tiny_models
+from paxml_exps.training.environment import (
+    collect_garbage_seldom,
+    flags_for_tiny_models,
+    with_roomy_stack,
+)
 
 collect_garbage_seldom()
 # For tools/. It comes last, so that an installed wheel is what gets tested.
@@ -32,6 +36,8 @@ def pytest_collection_modifyitems(items):
     """A worker takes whole files, whose tests share their runs. The longest files go first."""
     ranks = {"training": -2, "recipes": -2, "tests": -1, "catalog": 1}
     items.sort(key=lambda item: ranks.get(item.path.parent.name, 0))
+    for item in items:
+        item.setup, item.runtest = with_roomy_stack(item.setup), with_roomy_stack(item.runtest)
 
 
 def pytest_collection_finish():

@@ -9,12 +9,14 @@ import signal
 import sys
 import threading
 
-from paxml_exps.training.environment import collect_garbage_seldom
+from paxml_exps.training.environment import collect_garbage_seldom, with_roomy_stack
 
 CONTEXT = multiprocessing.get_context("forkserver")
 # Not paxml.main, which defines its flags again when it is run. None of these starts JAX.
 _PRELOADED = ["paxml_exps.params.c4", "paxml_exps.params.lm_cloud", "paxml_exps.cli.run"]
 CONTEXT.set_forkserver_preload(["paxml.train", "tensorboard.summary._tf", *_PRELOADED])
+# A process has one server, so `compile` and `smoke --all` use this one too.
+CONTEXT.set_forkserver_preload = lambda _: None
 
 
 def _without_autotuner(dataset):
@@ -34,6 +36,7 @@ def hasten():
         tf.data.Dataset._apply_debug_options = _without_autotuner  # each new iterator calls it
 
 
+@with_roomy_stack
 def _run(arguments, outputs, cwd, environment):
     hasten()
     os.chdir(cwd)

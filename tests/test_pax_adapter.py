@@ -55,6 +55,30 @@ def test_fiddle_reads_the_annotations_of_a_class_once():
     assert signatures.get_type_hints(layers.Linear) is signatures.get_type_hints(layers.Linear)
 
 
+def test_configs_are_copied_and_ordered_as_fiddle_itself_does_it():
+    import fiddle as fdl
+    from praxis import layers, pax_fiddle
+
+    from paxml_exps import pax_adapter
+    from paxml_exps.training import pax_patches
+
+    pax_patches.install()
+    config = pax_fiddle.Config(layers.Transformer, num_heads=2, mesh_axis_names=["data"])
+    config.input_dims, config.ln_tpl = 8, config.tr_fflayer_tpl.ln_tpl
+    fdl.add_tag(config, "num_heads", pax_fiddle.DoNotBuild)
+    ours, theirs = config.clone(), fdl.Buildable.__deepcopy__(config, {})
+    assert ours == config and vars(ours) == vars(theirs)
+    assert ours.ln_tpl is ours.tr_fflayer_tpl.ln_tpl is not config.ln_tpl
+    ours.mesh_axis_names.append("mdl")
+    fdl.clear_tags(ours, "num_heads")
+    assert config.mesh_axis_names == ["data"] and fdl.get_tags(config, "num_heads")
+
+    with_others = pax_fiddle.Config(lambda a=0, b=0, **_: None, z=1, b=2, a=3)
+    for each in (config, with_others):
+        ordered = pax_adapter._stock_ordered_arguments(each)
+        assert each.__flatten__()[1].argument_names == tuple(ordered)
+
+
 def test_no_other_module_reads_them():
     """Praxis's layers and inputs are extended through their protected methods, as it intends."""
     foreign, found = private_names(ADAPTER), {}

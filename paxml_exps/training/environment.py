@@ -1,20 +1,41 @@
 """What our entry points set before JAX and TensorFlow load."""
 
 import atexit
+import functools
 import gc
 import glob
 import os
 import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from paxml_exps.catalog import inputs
 from paxml_exps.storage import retrying
 from paxml_exps.storage.cloud import credentials
 from paxml_exps.storage.cloud.credentials import CHECK_OFF_BY_US
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 def collect_garbage_seldom() -> None:
     """Pax's libraries make millions of objects, which Python would search again and again."""
     gc.set_threshold(100_000, 20, 100)
+
+
+def with_roomy_stack(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Speeds up a function that traces a model, whose calls are hundreds of frames deep.
+
+    Python maps memory for frames in pieces of 16 KiB, and unmaps each as soon as it is empty. For
+    one huge frame it maps a piece of 1 MiB, in whose other half all deeper frames then fit.
+    """
+
+    @functools.wraps(function)
+    def roomy(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+        return function(*arguments, **named)
+
+    roomy.__code__ = roomy.__code__.replace(co_stacksize=1 << 16)  # type: ignore[attr-defined]
+    return roomy
 
 
 def exit_without_collecting() -> None:

@@ -246,7 +246,7 @@ def install() -> None:
     experiment_utils.get_cls_vars_summary = _without_secrets(summary)
     # The rest change nothing for an experiment that is not ours.
     offload.install()
-    pax_adapter.remember_type_hints()
+    pax_adapter.speed_up_configs()
     pax_adapter.replace_checkpointer(UnbuiltCheckpointer)
     partitioning.create_experiment_or_default_partitioner = _partitioner
     train.write_hparams_file = _locally(train.write_hparams_file)

@@ -9,6 +9,7 @@ from paxml import setup_jax
 
 from paxml_exps.training import pax_patches
 from paxml_exps.training.compiled import compilation_cache
+from paxml_exps.training.environment import with_roomy_stack
 from paxml_exps.training.experiment import Experiment
 
 
@@ -23,6 +24,7 @@ def prepare() -> None:
     compilation_cache.enable()
 
 
+@with_roomy_stack
 def train(experiment: Experiment, job_dir: str) -> None:
     """Trains, or resumes. Call `prepare()` and `experiment.validate()` first."""
     if isinstance(experiment, Experiment):

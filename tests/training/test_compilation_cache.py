@@ -37,6 +37,18 @@ def test_an_entry_cut_short_by_a_kill_is_replaced_and_then_used(tmp_path):
     assert not compiles(tmp_path)
 
 
+def test_a_full_cache_drops_the_entries_that_were_used_longest_ago(tmp_path):
+    from jax._src import compilation_cache as of_jax
+
+    compilation_cache._evict_seldom()
+    cache = of_jax.LRUCache(str(tmp_path), max_size=10_000)
+    for key in "abc":
+        cache.put(key, bytes(3000))
+    assert cache.get("a")
+    cache.put("d", bytes(3000))
+    assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]
+
+
 def test_it_can_be_turned_off(tmp_path):
     assert compiles(tmp_path, JAX_ENABLE_COMPILATION_CACHE="false")
     assert not list(tmp_path.iterdir())

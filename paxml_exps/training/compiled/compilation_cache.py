@@ -47,6 +47,19 @@ def drop_unfinished(folder: Path) -> None:
                 entry.unlink()
 
 
+def _evict_seldom() -> None:
+    """Before each write JAX reads every entry's time of use, which takes 0.1 s for a thousand."""
+    from jax._src.lru_cache import LRUCache  # not in Python 3.10's JAX
+
+    class Cache(LRUCache):
+        def _evict_if_needed(self, *, additional_size: int = 0) -> None:
+            used = sum(entry.stat().st_size for entry in os.scandir(self.path))
+            if self.eviction_enabled and used + additional_size > self.max_size:
+                super()._evict_if_needed(additional_size=max(additional_size, self.max_size // 10))
+
+    compilation_cache.LRUCache = Cache
+
+
 def _is_wanted() -> bool:
     config = jax.config
     return (
@@ -79,6 +92,7 @@ def enable() -> None:
         _log.warning("Compiled programs will not be kept for the next run: %s", problem)
         return
     _set_defaults()
+    _evict_seldom()
     compilation_cache.set_cache_dir(_machine_folder := str(folder))
     compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has one
 
