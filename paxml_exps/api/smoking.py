@@ -2,13 +2,16 @@
 
 import concurrent.futures
 import dataclasses
+import gc
 import json
 import multiprocessing
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from multiprocessing import forkserver
+from multiprocessing.context import BaseContext
 
 from paxml_exps.api.results import Result, with_notes
 from paxml_exps.catalog import checks, miniature
@@ -17,8 +20,15 @@ from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import ExpsError, InputError, LeakError, StoppedError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.stack.state import require_pax
-from paxml_exps.training.environment import collect_garbage_seldom, flags_for_tiny_models
+from paxml_exps.training.environment import (
+    collect_garbage_seldom,
+    flags_for_tiny_models,
+    keep_off_metadata_server,
+)
+from paxml_exps.training.tracking.log_capture import capture_log
 from paxml_exps.workers import ByValue, end_with_parent, without_main_module
+
+_MOST_AT_ONCE = 4  # each takes over a gigabyte
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,6 +90,7 @@ def _shrink(entry: Entry) -> Miniature:
 
 def _train_in_child(packed: ByValue[Entry], devices: int, job_dir: str) -> Smoke:
     """JAX fixes its number of devices when it starts, so each miniature needs a new process."""
+    gc.freeze()  # what a fork finds imported would be searched again and again
     collect_garbage_seldom()
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_FLAGS"] = flags_for_tiny_models(devices)
@@ -94,11 +105,11 @@ def _train_in_child(packed: ByValue[Entry], devices: int, job_dir: str) -> Smoke
         return Smoke(name=entry.name, passed=True, **dataclasses.asdict(smoke(entry.load, job_dir)))
 
 
-def _train(mini: Miniature) -> Smoke:
+def _train(mini: Miniature, context: BaseContext) -> Smoke:
     """The job folder is kept only if training fails."""
     mesh, job_dir = mini.small.require_figures().mesh, tempfile.mkdtemp(prefix="paxml-exps-smoke-")
     devices = mesh.devices if mesh else miniature.PMAP_DEVICES
-    context = multiprocessing.get_context("spawn")
+    started = time.monotonic()
     with concurrent.futures.ProcessPoolExecutor(1, context, end_with_parent, (job_dir,)) as child:
         try:
             packed = ByValue(mini.entry)
@@ -107,35 +118,74 @@ def _train(mini: Miniature) -> Smoke:
             result = training.result()
         except concurrent.futures.BrokenExecutor:
             raise ExpsError(f"Training crashed. The log is {job_dir}/train.log") from None
-        except (InputError, LeakError, KeyboardInterrupt):
+        except (InputError, LeakError, StoppedError, KeyboardInterrupt):
             shutil.rmtree(job_dir)
             raise
     shutil.rmtree(job_dir)
-    return result
+    seconds = round(time.monotonic() - started, 1)
+    return dataclasses.replace(result, changes=mini.changes, seconds=seconds)
 
 
-def failed(entry: Entry, problem: ExpsError) -> Smoke:
+def _failed(entry: Entry, problem: ExpsError) -> Smoke:
     return Smoke(name=entry.name, passed=False, error=str(problem))
 
 
 @with_notes
-def smoke(
-    entry: Entry,
-    passed: dict[str, Smoke] | None = None,
-    announce: Callable[[Miniature], None] = lambda _: None,
-) -> Smoke:
-    """`passed` remembers miniatures from call to call, so that equal ones are trained once."""
+def smoke(entry: Entry, announce: Callable[[Miniature], None] = lambda _: None) -> Smoke:
     require_pax()
-    passed, name = {} if passed is None else passed, entry.name
     try:
         announce(mini := _shrink(entry))
-        if twin := passed.get(mini.identity):
-            return dataclasses.replace(twin, name=name, changes=mini.changes, same_as=twin.name)
-        started, trained = time.monotonic(), _train(mini)
+        return _train(mini, multiprocessing.get_context("spawn"))
     except (InputError, StoppedError):
         raise
     except ExpsError as problem:
-        return failed(entry, problem)
-    seconds = round(time.monotonic() - started, 1)
-    result = dataclasses.replace(trained, changes=mini.changes, seconds=seconds)
-    return passed.setdefault(mini.identity, result)
+        return _failed(entry, problem)
+
+
+def _forks_with_pax() -> BaseContext:
+    """Returns a source of processes that find Pax already imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["paxml_exps.inspection.smoke"])
+    keep_off_metadata_server()
+    with capture_log():
+        forkserver.ensure_running()
+    return context
+
+
+def _outcome(mini: Miniature, training: concurrent.futures.Future[Smoke]) -> Smoke:
+    """The training may be that of another experiment, which has the same miniature."""
+    try:
+        trained, name = training.result(), mini.entry.name
+    except StoppedError:
+        raise
+    except ExpsError as problem:
+        return _failed(mini.entry, problem)
+    same_as = None if trained.name == name else trained.name
+    return dataclasses.replace(trained, name=name, changes=mini.changes, same_as=same_as)
+
+
+def smoke_all(entries: Sequence[Entry], report: Callable[[Smoke], None]) -> list[Smoke]:
+    """Trains a miniature on each core, and equal ones once. `report` gets the results in order."""
+    require_pax()
+    shrunk = list[Miniature | Smoke]()
+    for entry in entries:
+        try:
+            shrunk.append(_shrink(entry))
+        except ExpsError as problem:
+            shrunk.append(_failed(entry, problem))
+    context, results = _forks_with_pax(), []
+    trainings = dict[str, concurrent.futures.Future[Smoke]]()
+    pool = concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE))
+    with without_main_module():  # whose uses in the threads may overlap
+        try:
+            for each in shrunk:
+                if isinstance(each, Miniature) and each.identity not in trainings:
+                    trainings[each.identity] = pool.submit(_train, each, context)
+            for each in shrunk:
+                if isinstance(each, Miniature):
+                    each = _outcome(each, trainings[each.identity])
+                results.append(each)
+                report(each)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return results

@@ -6,7 +6,6 @@ from paxml_exps.api import smoking
 from paxml_exps.catalog import miniature
 from paxml_exps.catalog.overrides import Data
 from paxml_exps.cli import options, output
-from paxml_exps.errors import InputError
 
 
 def _describe(mini: smoking.Miniature) -> None:
@@ -67,17 +66,17 @@ def command(
     from paxml_exps.stack.state import require_pax
 
     require_pax()
-    passed, records = dict[str, smoking.Smoke](), []
-    announce = (lambda _: None) if everything or as_json else _describe
-    for entry in options.chosen_entries(name, everything, modules, sets, data, tokenizer):
-        try:
-            records.append(smoking.smoke(entry, passed, announce))
-        except InputError as problem:
-            if name:
-                raise
-            records.append(smoking.failed(entry, problem))
+    entries = options.chosen_entries(name, everything, modules, sets, data, tokenizer)
+
+    def report(record: smoking.Smoke) -> None:
         if not as_json:
-            print(_verdict(records[-1]), flush=True)
+            print(_verdict(record), flush=True)
+
+    if everything:
+        records = smoking.smoke_all(entries, report)
+    else:
+        records = [smoking.smoke(entries[0], (lambda _: None) if as_json else _describe)]
+        report(records[0])
     failed = sum(not record.passed for record in records)
     if as_json:
         printed = [record.to_json() for record in records]

@@ -9,6 +9,7 @@ from typing import Any
 import fiddle as fdl
 import jax
 from etils import epath
+from fiddle import history
 from praxis import optimizers, pax_fiddle, schedules
 
 from paxml_exps.catalog import figures, miniature
@@ -20,6 +21,7 @@ from paxml_exps.errors import ExpsError, LeakError
 from paxml_exps.inspection import leaks
 from paxml_exps.training import trainer
 from paxml_exps.training.configs.config_facts import SCHEDULES
+from paxml_exps.training.environment import with_roomy_stack
 from paxml_exps.training.experiment import Experiment
 from paxml_exps.training.preferences.gaps import Pairs
 from paxml_exps.training.tracking.trackers import Summary, Tracker, Validation
@@ -124,8 +126,10 @@ def _fall(results: _Results, verdict: leaks.Verdict, *, is_by_heart: bool) -> Sm
     return SmokeResult(measure, first, last, jax.device_count(), *checked)
 
 
+@with_roomy_stack
 def smoke(load: Callable[..., Experiment], job_dir: str) -> SmokeResult:
     """Looks for leaks, trains, saves, restores and trains on. `load(**methods)` makes the class."""
+    history.set_tracking(enabled=False)  # of the line that set each field of a config
     trainer.prepare()
     if (verdict := leaks.check(load)).leak:
         raise LeakError(verdict.leak)

@@ -1,3 +1,4 @@
+import json
 import tempfile
 from unittest import mock
 
@@ -12,13 +13,26 @@ from paxml_exps.api import smoking
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.params import smol
 
-FROZEN = """
+MODULE = """
 from paxml.experiment_registry import register
 from paxml.tasks.lm.params import lm_cloud
+from paxml_exps.params import c4, lm_cloud as ours
 
 @register
 class Frozen(lm_cloud.SmallMlp):  # Pax's own MLP, whose loss has no gradient
     pass
+
+@register
+class Sound(ours.LargeMlp):
+    pass
+
+@register
+class Twin(Sound):
+    pass
+
+@register
+class Uneven(c4.C4SpmdPipelineAdam):
+    NUM_LAYERS = 25
 """
 
 
@@ -51,7 +65,6 @@ def forking(monkeypatch):
         "LmCloudSpmdMultislice2B",
         "C4SpmdAdam",
         "LmCloudTransformerAdam",
-        "LargeMlp",
         "Smol125M",
     ],
 )
@@ -66,12 +79,20 @@ def test_one_of_each_other_family_passes(forking, corpus, name):
 
 
 @pytest.mark.families
-def test_a_model_that_does_not_learn_fails(forking, tmp_path, monkeypatch):
-    (tmp_path / "frozen.py").write_text(FROZEN)
+def test_all_fails_a_model_that_does_not_learn_and_trains_equal_ones_once(tmp_path, monkeypatch):
+    (tmp_path / "several.py").write_text(MODULE)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # a failure keeps its job folder
-    status, said = invoke("smoke", "Frozen", "--module", "frozen")
-    assert (status, "does not learn" in said) == (1, True)
+    status, said = invoke("smoke", "--all", "--module", "several", "--json")
+    found = {record["name"]: record for record in json.loads(said)}
+    assert status == 1 and list(found) == ["Frozen", "Sound", "Twin", "Uneven"]
+    assert "does not learn" in found["Frozen"]["error"]
+    assert found["Sound"]["passed"], found["Sound"]["error"]
+    assert found["Sound"]["independent_of"][:2] == ["other_rows", "later_tokens"]
+    assert found["Sound"]["last_loss"] < found["Sound"]["first_loss"]
+    assert found["Sound"]["changes"]["MAX_SEQ_LEN"][1] == 32
+    assert found["Twin"] == found["Sound"] | {"name": "Twin", "same_as": "Sound"}
+    assert "NUM_LAYERS=24 or 26" in found["Uneven"]["error"]
 
 
 @pytest.mark.families
