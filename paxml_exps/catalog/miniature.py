@@ -67,6 +67,9 @@ def _model(spec: Spec) -> dict[str, object]:
         changes.update(NUM_KV_HEADS=groups, MIN_SHARDED_MB=0.0)
         if Sizes(a).has_own_head_width:
             changes["DIMS_PER_HEAD"] = 2 * _HEAD_WIDTH
+    if Sizes(a).PARAMETRIZATION:  # with a smaller base, so that every multiplier is in play
+        changes.update(BASE_MODEL_DIMS=width // 2, BASE_DIMS_PER_HEAD=_HEAD_WIDTH // 2)
+        changes["BASE_NUM_LAYERS"] = a.BASE_NUM_LAYERS and 1
     small = Miniature(width, _HEAD_WIDTH, _SEQUENCE, is_pipelined=spec.has(Trait.PIPELINE))
     for kind in table.chosen_by(a, spec.traits):
         changes.update(kind.miniature(small))

@@ -59,14 +59,16 @@ def _checkpoint_in(path: str) -> "tuple[int, epath.Path] | None":
 
 
 def initial_weights_findings(entry: Entry, examined: CheckedExperiment) -> Iterator[Finding]:
-    """Says what a run would refuse. That takes Pax, so it is only for models with new parts."""
+    """Says what a run would refuse. That takes Pax, so it is only for unusual models."""
     spec = examined.spec
     path = spec.attributes.get("INITIAL_WEIGHTS")
     if not (path and _is_here(path)):
         return
     from paxml_exps.provenance.new_weights import NewWeights  # which is slow to import
 
-    if not (spec.has_own_code or NewWeights.of(spec).named):
+    if not (
+        spec.has_own_code or spec.attributes.get("PARAMETRIZATION") or NewWeights.of(spec).named
+    ):
         return
     from paxml_exps.provenance import makeup
     from paxml_exps.training.conditions import weights

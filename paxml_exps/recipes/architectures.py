@@ -13,6 +13,7 @@ from paxml_exps.modeling import kinds
 from paxml_exps.modeling.mlp import NextTokenMlp
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.model import Model
+from paxml_exps.recipes.parametrized import parametrize
 from paxml_exps.training.configs.config_parts import is_a
 
 Remat = layers.AutodiffCheckpointType
@@ -89,6 +90,7 @@ class Transformer(Model):
         task_p.train.learner.repeat_prefix_sep = self.REPEAT_PREFIX_SEP
         for kind, edit_task in kinds.having("edit_task"):
             edit_task(task_p, kind(self))
+        parametrize(self, task_p)
         return task_p
 
 

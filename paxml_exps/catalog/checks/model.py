@@ -9,6 +9,7 @@ from paxml_exps.catalog.layers import repeats, table
 from paxml_exps.catalog.layers.kind import Surroundings
 from paxml_exps.catalog.layers.shared_rows import Sizes
 from paxml_exps.catalog.mesh import Role, declared_mesh
+from paxml_exps.catalog.parametrization import refusals
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import (
     Finding,
@@ -82,7 +83,7 @@ def key_heads(spec: Spec) -> Iterator[Finding]:
 
 
 def kinds(spec: Spec) -> Iterator[Finding]:
-    """The checks of each kind of layer. It sees its attributes only if the recipe has it."""
+    """The checks of the parametrization, and of each kind of layer, which sees its own recipe."""
     if not spec.has(Trait.TRANSFORMER):
         return
     mesh = declared_mesh(spec.values) if spec.has(Trait.SPMD) else None
@@ -93,6 +94,7 @@ def kinds(spec: Spec) -> Iterator[Finding]:
     measured = spec.built.measured if spec.built else {}
     for name, kind in table.KINDS.items():
         yield from kind(a, measured.get(name)).check(around)
+    yield from refusals.findings(spec)
 
 
 def stages_alike(spec: Spec) -> Iterator[Finding]:

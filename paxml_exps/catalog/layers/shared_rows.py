@@ -47,6 +47,11 @@ _OFFLOADED = Type(
 )
 
 
+def _base(type_: Type, name: str) -> int | None:
+    meaning = f"{name} of the model on which the rate was tuned."
+    return row(type_.or_none(), meaning, family=Trait.SPMD, needs="PARAMETRIZATION")
+
+
 class Model:
     """Model"""
 
@@ -162,6 +167,14 @@ class Model:
         default=0.0,
         field="softmax.z_loss_weight",
     )
+    PARAMETRIZATION: str | None = row(
+        one_of("mup", "completep").or_none(),
+        "Lets a rate hold at other widths, and with completep at other depths too.",
+        family=Trait.SPMD,
+    )
+    BASE_MODEL_DIMS: int | None = _base(SIZE, "The width")
+    BASE_DIMS_PER_HEAD: int | None = _base(SIZE, "The width of a head")
+    BASE_NUM_LAYERS: int | None = _base(DEPTH, "For completep, the depth")
     DROPOUT_PROB: float = row(
         FRACTION, "Dropout in the layers.", Fact.SAME_SCORES, field="stack.dropout_prob"
     )

@@ -29,6 +29,11 @@ _NAMES = (
 )
 # These change the weights of whatever the others have made, and leave the layers' configs alone.
 _TRANSFORMATIONS = ("lora.Lora", "frozen.Frozen")
+# The kinds for which muP and CompleteP are worked out. `check` refuses them with any other.
+PARAMETRIZED = (
+    *("DotProduct", "FeedForward", "PraxisNorms", "GroupedAttention", "Sinks", "UnbiasedOutput"),
+    *("WholeQkNorm", "PartialRotary", "UnturnedLayers", "OwnLayers", "Frozen"),
+)
 
 
 def _load(path: str) -> type[Kind]:

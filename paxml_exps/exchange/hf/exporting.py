@@ -15,6 +15,7 @@ from praxis import base_hyperparams, base_layer, py_utils
 from paxml_exps import storage
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.layers.kinds.lora import Lora, is_adapter
+from paxml_exps.catalog.parametrization import STANDARD, Parametrization
 from paxml_exps.catalog.spec import Spec
 from paxml_exps.data import input_tokenizer, seqio_tasks
 from paxml_exps.errors import InputError
@@ -33,6 +34,7 @@ from paxml_exps.exchange.hf import (
 from paxml_exps.exchange.hf.adapters import merging, origin, writing
 from paxml_exps.exchange.hf.decoder import Decoder
 from paxml_exps.exchange.hf.families import FAMILIES
+from paxml_exps.exchange.hf.mapping.folding import Folded
 from paxml_exps.exchange.hf.mapping.pieces import loaded_pieces
 from paxml_exps.exchange.hf.model_files import read_json
 from paxml_exps.experiment_protocol import Experiment
@@ -93,8 +95,9 @@ def _decoder(experiment: Experiment, record: RunRecord | None) -> Decoder:
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     before = export_facts.initial_positions(record, experiment.spec().attributes)
     positions = max(provider.get_input_specs().ids.shape[1], before or 0)
-    if experiment.spec().attributes.get("LORA_RANK"):
-        experiment = variant(type(experiment), merging.WITHOUT_LORA)()
+    for name, without in (("LORA_RANK", merging.WITHOUT_LORA), ("PARAMETRIZATION", STANDARD)):
+        if experiment.spec().attributes.get(name):  # which is folded into the weights
+            experiment = variant(type(experiment), without)()
     decoder = pax_config.decoder_of(experiment, positions)
     if before is None and decoder.is_llama:  # GPT-2's is the size of a weight
         _log.warning(
@@ -233,7 +236,8 @@ def export_model(
             experiment, job_dir, record, tokenizer, decoder.values.VOCAB_SIZE, folder
         )
         with _weights_in(experiment, step, checkpoint) as arrays:
-            weights = pax_arrays.Apart(merging.Merged(arrays, Lora(spec.values).scale))
+            merged = pax_arrays.Apart(merging.Merged(arrays, Lora(spec.values).scale))
+            weights = Folded(merged, Parametrization(spec.values).multipliers, decoder.values)
             kind = _kind(decoder, source.model_type if source else None, weights)
             if adapter:
                 params = _write_adapter(spec, checkpoint, decoder, kind, arrays, folder, dtype)

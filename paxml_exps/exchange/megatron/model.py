@@ -58,6 +58,11 @@ def add_dimensions(t: Translation) -> None:
             f"The script for Megatron cannot express DIMS_PER_HEAD={sizes.head_width}, which is "
             "not MODEL_DIMS / NUM_HEADS. To export another model, add --set DIMS_PER_HEAD=None"
         )
+    if sizes.PARAMETRIZATION:
+        raise InputError(
+            "The script for Megatron cannot express PARAMETRIZATION's multipliers and rates. To "
+            "export the standard model, add --set PARAMETRIZATION=None, and tune its rate anew."
+        )
     groups = t.read("NUM_KV_HEADS") or heads
     t.covered("NUM_HEADS", "DIMS_PER_HEAD", "MAX_SEQ_LEN")
     t.flags.update(

@@ -5,6 +5,7 @@ They map over scanned and pipelined layers themselves, so the learner needs
 """
 
 import sys
+from collections.abc import Mapping
 
 import jax
 import optax
@@ -16,6 +17,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.modeling.optimizers import kron, shampoo
 from paxml_exps.modeling.optimizers.schedule_free import schedule_free
 from paxml_exps.modeling.optimizers.stacks import Axes, Stack, Stacks, stacks_of
+from paxml_exps.modeling.stacking.numbering import held_by
 
 _NOT_OFFERED = (
     *("l1_regularizer_weight", "l2_regularizer_weight", "decoupled_weight_decay"),
@@ -48,13 +50,21 @@ def momentum_of(beta: float, nesterov: bool) -> optax.GradientTransformation:
     return optax.GradientTransformation(average.init, update)
 
 
-def _weight_decay(stacks: Stacks, rate: float) -> optax.GradientTransformation:
-    """Optax's masked one has a state that Pax takes for a wrapper of its own, and removes."""
+def _scaled_and_decayed(
+    stacks: Stacks, factors: pytypes.Nested[float], rate: float
+) -> optax.GradientTransformation:
+    """The factors leave the decay alone, so a step takes the same share of a weight at any size.
 
-    def decayed(stack: Stack, step: jax.Array, weight: jax.Array) -> jax.Array:
+    Optax's masked decay has a state that Pax takes for a wrapper of its own, and removes.
+    """
+
+    def decayed(stack: Stack, factor: float, step: jax.Array, weight: jax.Array) -> jax.Array:
+        step = step if factor == 1 else step * factor
         return step + rate * weight if stack.decays else step
 
-    return optax.stateless(lambda steps, weights: jax.tree.map(decayed, stacks, steps, weights))
+    return optax.stateless(
+        lambda steps, weights: jax.tree.map(decayed, stacks, factors, steps, weights)
+    )
 
 
 def _float32(tree: optax.Params) -> optax.Params:
@@ -69,6 +79,8 @@ class Layerwise(optimizers.BaseOptimizer):
         normalize_gradients: Scale each layer's gradient of each weight to norm 1 first.
         schedule_free: Average the weights in place of momentum. `ema_decay` is then the share of
             the average in the weights that train, since Pax evaluates an average only if it is set.
+        adam_factors: Under PARAMETRIZATION, what multiplies the steps of the weights that it names.
+        epsilon_factor: And what multiplies epsilon.
     """
 
     beta1: float = 0.9
@@ -79,6 +91,16 @@ class Layerwise(optimizers.BaseOptimizer):
     weight_decay: float = 0.0
     normalize_gradients: bool = False
     schedule_free: bool = False
+    adam_factors: Mapping[str, float] | None = None
+    epsilon_factor: float | None = None
+
+    def epsilons(self) -> tuple[float, float]:
+        """What is added outside the root of the second moment, and what is added inside it."""
+        factor = self.epsilon_factor or 1
+        return self.epsilon * factor, self.epsilon_root * factor**2
+
+    def step_factor(self, stack: Stack, name: str) -> float:
+        return (self.adam_factors or {}).get(name, 1)
 
     def direction(self, stacks: Stacks) -> list[optax.GradientTransformation]:
         """From gradients to the step, before weight decay and the rate."""
@@ -93,22 +115,25 @@ class Layerwise(optimizers.BaseOptimizer):
 
     def rmsprop(self) -> optax.GradientTransformation:
         """Adam without its first moment."""
-        average = optax.ema(self.beta2)
+        average, (outside, inside) = optax.ema(self.beta2), self.epsilons()
 
         def update(
             gradients: optax.Updates, state: optax.OptState, _: object = None
         ) -> tuple[optax.Updates, optax.OptState]:
             squares, state = average.update(jax.tree.map(jnp.square, gradients), state)
-            sizes = jax.tree.map(lambda v: jnp.sqrt(v + self.epsilon_root) + self.epsilon, squares)
+            sizes = jax.tree.map(lambda v: jnp.sqrt(v + inside) + outside, squares)
             return jax.tree.map(jnp.divide, gradients, sizes), state
 
         return optax.GradientTransformation(average.init, update)
 
     def _chain(self, stacks: Stacks) -> optax.GradientTransformation:
+        leaves, structure = jax.tree.flatten(stacks)
+        names = (held.name for held in held_by(jax.tree.map(lambda s: s.weight, stacks)))
+        factors = structure.unflatten(map(self.step_factor, leaves, names))
         chain = optax.chain(
             _unit_norm(stacks) if self.normalize_gradients else optax.identity(),
             *self.direction(stacks),
-            _weight_decay(stacks, self.weight_decay),
+            _scaled_and_decayed(stacks, factors, self.weight_decay),
             optax.scale_by_learning_rate(self.get_learning_rate),
         )
         if self.schedule_free:
@@ -175,7 +200,7 @@ class AdamW(Layerwise):
     def direction(self, stacks: Stacks) -> list[optax.GradientTransformation]:
         if self.schedule_free:
             return [self.rmsprop()]
-        moments = (self.beta1, self.beta2, self.epsilon, self.epsilon_root)
+        moments = (self.beta1, self.beta2, *self.epsilons())
         return [optax.scale_by_adam(*moments, nesterov=self.nesterov)]
 
 

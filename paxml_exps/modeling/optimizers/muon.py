@@ -3,6 +3,8 @@
 Muon's step is scaled to the size of AdamW's, so one rate and one weight decay serve both.
 """
 
+from collections.abc import Mapping
+
 import jax
 import optax
 
@@ -43,6 +45,12 @@ class Muon(AdamW):
     momentum_decay: float = ATTRIBUTES["MUON_BETA"].default
     iterations: int = ATTRIBUTES["MUON_STEPS"].default
     rms: float = ATTRIBUTES["MUON_RMS"].default
+    muon_factors: Mapping[str, float] | None = None  # as `adam_factors`, for the layers' matrices
+
+    def step_factor(self, stack: Stack, name: str) -> float:
+        if not stack.decays:
+            return super().step_factor(stack, name)
+        return (self.muon_factors or {}).get(name, 1)
 
     def _orthogonal(self, momentum: jax.Array) -> Arrays:
         """Takes one layer's matrix. Optax keeps no momentum of its own here."""

@@ -53,6 +53,24 @@ def _without_kernel(cls: type) -> type:
     return type(cls.__name__, bases, {"__module__": cls.__module__})
 
 
+def leave_out_kernel(stack_p: pax_fiddle.Config) -> bool:
+    """Puts plain products in the place of flash attention, and tells whether there was any."""
+    attention = stack_p.transformer_layer_params_tpl.tr_atten_tpl
+    if is_flash := issubclass(fdl.get_callable(attention), FlashAttention):
+        fdl.update_callable(attention, _without_kernel(fdl.get_callable(attention)))
+    return is_flash
+
+
+def applied(
+    layer: base_layer.BaseLayer, variables: pytypes.NestedJTensor, *args: object, **kwargs: object
+) -> pytypes.NestedJTensor:
+    """Calls a layer as training does, and drops the state that the call changes."""
+    streams = base_layer.PARAMS, base_layer.RANDOM, base_layer.NON_PAX_RNG_KEY
+    keys = dict.fromkeys(streams, jax.random.PRNGKey(0))
+    mutable = [base_layer.AUX_LOSS, base_layer.SUMMARIES, base_layer.NON_TRAINABLE]
+    return layer.apply(variables, *args, **kwargs, rngs=keys, mutable=mutable)[0]
+
+
 def stack_in(model_p: pax_fiddle.Config) -> pax_fiddle.Config | None:
     """A copy of a language model's stack that works by itself, or None for one of another form."""
     lm = model_p.lm_tpl
@@ -66,7 +84,7 @@ def stack_in(model_p: pax_fiddle.Config) -> pax_fiddle.Config | None:
     return stack.set(name="stack", model_dims=lm.model_dims, num_layers=1, remat=False)
 
 
-def _inner(equation: "core.JaxprEqn") -> Iterator["core.Jaxpr"]:
+def inner_programs(equation: "core.JaxprEqn") -> Iterator["core.Jaxpr"]:
     for value in equation.params.values():
         for each in value if isinstance(value, tuple) else [value]:
             if hasattr(inner := getattr(each, "jaxpr", each), "eqns"):
@@ -86,7 +104,7 @@ def _flops(equation: "core.JaxprEqn") -> int:
     if name == "conv_general_dilated":
         features = shapes[1][settings["dimension_numbers"].rhs_spec[0]]
         return 2 * math.prod(shapes[-1]) * math.prod(shapes[1]) // features
-    inner = [sum(map(_flops, each.eqns)) for each in _inner(equation)]
+    inner = [sum(map(_flops, each.eqns)) for each in inner_programs(equation)]
     return max(inner) if name == "cond" else sum(inner) * settings.get("length", 1)
 
 
@@ -108,11 +126,9 @@ def _weight(name: str, found: base_layer.WeightHParams, axes: list[str], trains:
 def trace(stack_p: pax_fiddle.Config, number: int, seq_len: int) -> Traced:
     """Traces the layer of that number, in a stack from `stack_in`."""
     stack_p = stack_p.clone().set(first_layer=number)
-    attention = stack_p.transformer_layer_params_tpl.tr_atten_tpl
     dtype, tokens = jnp.dtype(stack_p.fprop_dtype or stack_p.dtype), (_ROWS, seq_len)
     mask = jax.ShapeDtypeStruct((_ROWS, 1, seq_len, seq_len), dtype)
-    if is_flash := issubclass(fdl.get_callable(attention), FlashAttention):
-        fdl.update_callable(attention, _without_kernel(fdl.get_callable(attention)))
+    if is_flash := leave_out_kernel(stack_p):
         mask = jax.ShapeDtypeStruct((_ROWS, 1, 1, seq_len), jnp.int32)
     stack = base_layer.instantiate(stack_p.set(mask_self_attention=not is_flash))
     inputs = jax.ShapeDtypeStruct((*tokens, stack_p.model_dims), dtype)
@@ -126,11 +142,7 @@ def trace(stack_p: pax_fiddle.Config, number: int, seq_len: int) -> Traced:
         variables: pytypes.NestedJTensor, inputs: jax.Array, others: dict[str, jax.Array]
     ) -> list[jax.Array]:
         def forward(weights: pytypes.NestedJTensor, inputs: jax.Array) -> jax.Array:
-            streams = base_layer.PARAMS, base_layer.RANDOM, base_layer.NON_PAX_RNG_KEY
-            keys = dict.fromkeys(streams, jax.random.PRNGKey(0))
-            given = {**variables, base_layer.PARAMS: weights}
-            mutable = [base_layer.AUX_LOSS, base_layer.SUMMARIES, base_layer.NON_TRAINABLE]
-            return stack.apply(given, inputs, **others, rngs=keys, mutable=mutable)[0]
+            return applied(stack, {**variables, base_layer.PARAMS: weights}, inputs, **others)
 
         return jax.tree.leaves(jax.vjp(forward, variables[base_layer.PARAMS], inputs)[1])
 

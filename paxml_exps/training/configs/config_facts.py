@@ -90,6 +90,15 @@ def config_findings(
             f"The attributes choose {chosen}, but the class's code builds {real.__name__}. "
             "Use OPTIMIZER=None and SCHEDULE_FREE=False, or leave the optimizer to them.",
         )
+    if spec.attributes.get("PARAMETRIZATION") and not (
+        hasattr(task_p.model.lm_tpl, "multipliers")
+        and getattr(task_p.train.learner.optimizer, "epsilon_factor", None)
+    ):
+        yield error(
+            "PARAMETRIZATION",
+            "task() replaces the language model or the optimizer that PARAMETRIZATION has scaled. "
+            "Edit their configs instead, or use PARAMETRIZATION=None.",
+        )
     averages = getattr(getattr(task_p.train.learner, "optimizer", None), "ema_decay", 0)
     if averages and spec.attributes.get("INITIAL_WEIGHTS") and not is_schedule_free(spec.values):
         yield error(

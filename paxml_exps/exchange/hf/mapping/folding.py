@@ -1,0 +1,45 @@
+"""A parametrized run's weights as those of a standard model with the same logits."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from paxml_exps.catalog.attributes import Attributes
+from paxml_exps.catalog.parametrization import Multipliers
+
+# By NORM_POLICY, the parts whose outputs a layer adds to the residual stream.
+_ENDS_OF_BRANCHES = {
+    "pre": ("self_attention.post", "ff_layer.ffn_layer2"),
+    "post": ("layer_norm", "ff_layer.layer_norm"),
+    "primer_hybrid": ("post_layer_norm", "ff_layer.post_layer_norm"),
+}
+
+
+class Folded(Mapping[str, np.ndarray]):
+    """Multiplies the weights of the last linear part before each multiplier, as they are read.
+
+    The logits' multiplier goes into the last norm, since their matrix may be the embedding too.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, np.ndarray], multipliers: Multipliers, a: Attributes
+    ) -> None:
+        queries = "self_attention.query" + ".query_norm" * bool(a.QK_NORM)
+        factors = dict.fromkeys(_ENDS_OF_BRANCHES.get(a.NORM_POLICY, ()), multipliers.branches)
+        factors |= {queries: multipliers.queries, "final_ln": multipliers.logits}
+        self._weights = weights
+        self._factors = {f"{part}.": factor for part, factor in factors.items() if factor != 1}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        weight, within = self._weights[name], name.lstrip("0123456789.")
+        for part, factor in self._factors.items():
+            if within.startswith(part):
+                offset = np.float32(name.endswith(".scale"))  # a norm stores its scale less 1
+                return (weight.astype(np.float32) + offset) * np.float32(factor) - offset
+        return weight
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
