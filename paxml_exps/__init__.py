@@ -23,6 +23,7 @@ _API = {
     "api.launching.tpu": ["Tpu", "TpuRun"],
     "api.megatron": ["MegatronExport"],
     "api.planning": ["Plan"],
+    "api.reviewing.coordinates": ["Coordinates"],
     "api.reviewing.differences": ["Diff"],
     "api.reviewing.golden_files": ["Golden", "golden"],
     "api.reviewing.reports": ["Report", "report"],
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from paxml_exps.api.launching.tpu import TpuRun as TpuRun
     from paxml_exps.api.megatron import MegatronExport as MegatronExport
     from paxml_exps.api.planning import Plan as Plan
+    from paxml_exps.api.reviewing.coordinates import Coordinates as Coordinates
     from paxml_exps.api.reviewing.differences import Diff as Diff
     from paxml_exps.api.reviewing.golden_files import Golden as Golden
     from paxml_exps.api.reviewing.golden_files import golden as golden

@@ -17,14 +17,15 @@ from paxml_exps.errors import InputError
 _Value = TypeVar("_Value")
 
 
-def end_with_parent(folder: Path | str) -> None:
+def end_with_parent(folder: Path | str | None = None) -> None:
     """Call it first in a worker. However its parent ends, it removes `folder` and exits."""
     parent = multiprocessing.parent_process()
     assert parent
 
     def watch() -> None:
         parent.join()
-        shutil.rmtree(folder, ignore_errors=True)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

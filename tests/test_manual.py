@@ -14,6 +14,7 @@ import pytest
 from helpers import ROOT, SPECS, TINY, command, forked, invoke
 
 from paxml_exps.cli.app import app
+from paxml_exps.errors import InputError
 
 README = (ROOT / "README.md").read_text()
 # In the README's order, in which each example finds what an earlier one has made.
@@ -29,6 +30,7 @@ NOT_RUN = {
     "is run by tests/planning/test_real_programs.py": r"paxml-exps compile",
     "is run by tests/exchange/test_walk_through.py": r"tuning/|python captain\.py",
     "is run by tests/modeling/test_own_layers.py": r"gated",
+    "is run by tests/modeling/test_parametrization.py": r"paxml-exps coordinates",
     "is run by tests/cli/test_smoke.py": r"paxml-exps smoke C4SpmdPipelineGpt3",
 }
 # These run in this process. A launcher gets --dry-run, and gs://my-bucket is the stand-in.
@@ -177,7 +179,11 @@ def look(example, bucket):
         Path(example.output).write_text(said)
 
 
-def test_the_commands_that_need_no_pax_work(folder, bucket):
+def test_the_commands_that_need_no_pax_work(folder, bucket, monkeypatch):
+    def without_pax():
+        raise InputError("Pax is not installed.")
+
+    monkeypatch.setattr("paxml_exps.api.reviewing.coordinates.require_pax", without_pax)
     for example in OURS:
         if example.is_run and example.fits(LOOKING):
             look(example, bucket)

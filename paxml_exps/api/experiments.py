@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from paxml_exps.api.launching.launcher import Launched, Launcher
     from paxml_exps.api.megatron import MegatronExport
     from paxml_exps.api.planning import Plan
+    from paxml_exps.api.reviewing.coordinates import Coordinates
     from paxml_exps.api.reviewing.differences import Diff
     from paxml_exps.api.runs import Run
     from paxml_exps.api.searching import Search
@@ -181,6 +182,12 @@ class FoundExperiment(FlatFigures):
         from paxml_exps.api import smoking
 
         return smoking.smoke(self.entry.with_options((), data, tokenizer))
+
+    def coordinates(self) -> "Coordinates":
+        """Checks that no layer's output grows with the model's size, in another process."""
+        from paxml_exps.api.reviewing import coordinates
+
+        return coordinates.coordinates(self.entry)
 
     def run(
         self,

@@ -14,9 +14,9 @@ from paxml_exps.planning.compiler_flags import libtpu_variables
 from paxml_exps.training.environment import collect_garbage_seldom, exit_without_collecting
 
 _COMMANDS = (
-    *("setup", "doctor", "list", "show", "diff", "check", "smoke", "golden", "plan", "compile"),
-    *("data", "run", "status", "eval", "generate", "chat", "report", "sweep", "ladder", "hf"),
-    *("launch", "export"),
+    *("setup", "doctor", "list", "show", "diff", "check", "smoke", "coordinates", "golden", "plan"),
+    *("compile", "data", "run", "status", "eval", "generate", "chat", "report", "sweep", "ladder"),
+    *("hf", "launch", "export"),
 )
 _ON_THE_CHIPS = ("run", "eval", "generate", "chat", "doctor", "sweep", "ladder")
 _MODULES = {"list": "listing"}

@@ -32,7 +32,7 @@ def command(
 ) -> None:
     """Train smaller versions of an experiment as a sweep, and forecast its loss from theirs.
 
-    It exits 1 if their losses cannot support a fit.
+    It exits 1 if they fail the coordinate check, or if their losses cannot support a fit.
     """
     found = trials.shown(
         lambda how: studies.ladder(entry, how, rungs=rungs, smallest=smallest, largest=largest),
@@ -45,6 +45,8 @@ def command(
         trials.print_table(found, ranked=False)
         share = sum(each.flops or 0 for each in found.runs) / found.full_flops
         print(f"\nTogether the rungs take {share:.1%} of the compute of {found.name}.")
+        if check := found.coordinates:
+            print(f"They have PARAMETRIZATION={check.parametrization}. {check.verdict}")
         if found.forecast:
             print(f"The fit is {found.forecast.law}.")
             if found.held_out:

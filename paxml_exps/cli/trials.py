@@ -11,6 +11,7 @@ from paxml_exps.api.planning import amount
 from paxml_exps.api.sweeping.options import TrialOptions
 from paxml_exps.api.sweeping.results import Trial, Trials
 from paxml_exps.catalog.overrides import Data
+from paxml_exps.catalog.parametrization import STANDARD
 from paxml_exps.cli import options, output, targets
 from paxml_exps.cli.progress import Display
 from paxml_exps.errors import ExpsError
@@ -90,6 +91,7 @@ def print_table(found: Trials, *, ranked: bool) -> None:
     has_groups = any((each.group or 1) > 1 for each in found.runs)
     has_begun = any(each.step for each in found.runs)
     swept = dict.fromkeys(name for each in found.runs for name in each.overrides)
+    hidden = {} if ranked else STANDARD  # which all the rungs of a ladder share
 
     def cells(each: Trial) -> dict[str, object]:
         loss, of_pairs = each.eval_log_pplx, each.eval_dpo_loss
@@ -97,7 +99,7 @@ def print_table(found: Trials, *, ranked: bool) -> None:
             "Group": has_groups and each.group,
             "Rank": ranked and each.rank,
             "Trial": each.job_dir and each.job_dir.rpartition("/")[2],
-            **{name: str(each.overrides.get(name, "-")) for name in swept},
+            **{name: str(each.overrides.get(name, "-")) for name in swept if name not in hidden},
             "Params": not ranked and output.count(each.params),
             "FLOPs": not ranked and f"{each.flops:.3g}",
             "Chip-hours": each.chip_hours and amount(each.chip_hours),

@@ -75,7 +75,7 @@ def _moved(before: np.ndarray, after: np.ndarray, where: np.ndarray) -> bool:
     return not np.allclose(before, after, rtol=0, atol=_ROUNDING * scale, equal_nan=True)
 
 
-def _small_model(experiment: base_experiment.BaseExperiment) -> pax_fiddle.Config:
+def small_model(experiment: base_experiment.BaseExperiment) -> pax_fiddle.Config:
     """Returns the model's config in float32, whose rounding cannot pass for a leak.
 
     One stage stands for a whole pipeline.
@@ -99,7 +99,7 @@ class _Subject:
     """Holds a model with random weights, and the batches to try on it."""
 
     def __init__(self, experiment: base_experiment.BaseExperiment, length: int) -> None:
-        model_p = _small_model(experiment)
+        model_p = small_model(experiment)
         self.model, self.shape = base_layer.instantiate(model_p), (_BATCH, length)
         self.has_own_layers = bool(own_layers.layers_in(model_p))
         self.declared: dict[str, frozenset[str]] = {}
@@ -325,7 +325,7 @@ def _examine(subject: _Subject, spread: float) -> Verdict:
 
 
 @contextlib.contextmanager
-def _on_one_device(axes: Sequence[str] | None) -> Iterator[None]:
+def on_one_device(axes: Sequence[str] | None) -> Iterator[None]:
     device = jax.local_devices()[0]
     mesh = axes and jax.sharding.Mesh(np.reshape([device], [1] * len(axes)), tuple(axes))
     with mesh or contextlib.nullcontext(), jax.default_matmul_precision("highest"):
@@ -357,7 +357,7 @@ def check(load: Callable[..., base_experiment.BaseExperiment]) -> Verdict:
         if (getattr(experiment, "VOCAB_SIZE", None) or 0) > _VOCABULARY:
             experiment = load(VOCAB_SIZE=_VOCABULARY)
         subject = _Subject(experiment, ids.shape[1])
-        with _on_one_device(subject.model.mesh_axis_names):
+        with on_one_device(subject.model.mesh_axis_names):
             with contextlib.suppress(_NotFiniteError):  # as from a layer with an exponential
                 return _examine(subject, _SPREAD)
             return _examine(subject, _SPREAD / 10)

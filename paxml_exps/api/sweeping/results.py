@@ -3,6 +3,7 @@
 import dataclasses
 
 from paxml_exps.api.results import Result
+from paxml_exps.api.reviewing.coordinates import Coordinates
 from paxml_exps.sweeps import law
 from paxml_exps.sweeps.outcomes import ENDED, STOPPED_EARLY
 from paxml_exps.sweeps.ranking import Edge
@@ -57,6 +58,7 @@ class Ladder(Trials):
     """Its `runs` come smallest first. Without a `forecast`, `problem` says why."""
 
     full_flops: float
+    coordinates: Coordinates | None  # the check that the rungs passed, if they are parametrized
     forecast: law.Forecast | None
     held_out: law.HeldOut | None
     problem: str | None

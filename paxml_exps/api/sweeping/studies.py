@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from paxml_exps import notes, storage
 from paxml_exps.api import targets
 from paxml_exps.api.results import with_notes
+from paxml_exps.api.sweeping.carrying import carrying
 from paxml_exps.api.sweeping.launched import TrialLauncher
 from paxml_exps.api.sweeping.options import TrialOptions
 from paxml_exps.api.sweeping.results import Ladder, Sweep
@@ -82,6 +83,9 @@ def ladder(
                 "teach less than new text, which the smaller rungs cannot show."
             )
     full_flops = flops_of(checked.require_figures())
+    earlier = SweepRecord.read(storage.at(folder)) if (folder := how.folder_for(entry)) else None
+    carried = carrying(entry, checked.spec, earlier, dry_run=how.dry_run)
+    points = [{**point, **carried.overrides} for point in points]
     done, outcomes = run_trials(entry, points, how, full_flops=full_flops)
     verdict = law.Verdict(problem="There is no forecast before the rungs are trained.")
     if any(each.state != PENDING for each in outcomes):
@@ -91,6 +95,7 @@ def ladder(
     return Ladder(
         **vars(done),
         full_flops=full_flops,
+        coordinates=carried.check,
         forecast=verdict.forecast,
         held_out=verdict.held_out,
         problem=verdict.problem,
