@@ -98,6 +98,11 @@ bench-bucket: install
 	@test -n "$(RELEASE)" || { echo "Give RELEASE=, the commit to compare with." >&2; exit 2; }
 	PYTHONPATH=tests $(BIN)/python benchmarks/on_a_bucket.py --release "$(RELEASE)"
 
+.PHONY: bench-rates
+bench-rates: install
+	@test -n "$(DATA)" || { echo "Give DATA=, a token store." >&2; exit 2; }
+	$(BIN)/python benchmarks/rates.py --data "$(DATA)" --out runs/widths --plot docs/rates.svg
+
 .PHONY: bench-fine-tuning
 bench-fine-tuning: install
 	test -x $(VENV)/transformers/bin/pip || $(BIN)/python -m venv $(VENV)/transformers
