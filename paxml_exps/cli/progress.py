@@ -94,11 +94,7 @@ class Display(Tracker, logging.Handler):
             )
 
     def validation(self, validation: Validation) -> None:
-        self.say(
-            f"step {validation.step}: validation loss {validation.eval_log_pplx:.4f} "
-            f"(log-perplexity over {'' if validation.complete else 'only the first '}"
-            f"{validation.eval_tokens:,} tokens of {validation.dataset})"
-        )
+        self.say(f"step {validation.step}: {validation.describe()}")
 
     def evaluated(self, scores: Scores) -> None:
         self.say(f"step {scores.step}: {scores.describe()}")

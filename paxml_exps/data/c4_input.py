@@ -3,13 +3,15 @@
 import hashlib
 from collections.abc import MutableMapping
 
+import numpy as np
 import seqio
 import tensorflow as tf
+from paxml import seqio_input
 from praxis import pax_fiddle, py_utils
 
 from paxml_exps import pax_adapter, storage
 from paxml_exps.catalog.inputs import MLPERF, Inputs
-from paxml_exps.data.c4_tasks import TRAIN, register_c4_task
+from paxml_exps.data.c4_tasks import OPENING, TRAIN, register_c4_task, with_openings
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
 from paxml_exps.data.readers.documents import format_by_name
@@ -63,6 +65,13 @@ class C4Input(pax_adapter.SeqIOInput):
 
     def __post_init__(self) -> None:
         self.mixture_name = self.register_task(self)
+        self._openings: np.ndarray | None = None
+        # Code of the user's own must not see the marks.
+        converter = type(self.feature_converter)
+        is_ours = type(self) is C4Input and converter is seqio_input.LanguageModelFeatures
+        self._is_marked = is_ours and self.split_name != TRAIN
+        if self._is_marked:
+            self.mixture_name = with_openings(self.mixture_name)
         with plain_data_errors(self.data):
             super().__post_init__()
 
@@ -71,4 +80,11 @@ class C4Input(pax_adapter.SeqIOInput):
 
     def get_next(self) -> py_utils.NestedMap:
         with plain_data_errors(self.data):
-            return super().get_next()
+            batch = super().get_next()
+        if self._is_marked:
+            self._openings = batch.labels >= OPENING
+            batch.ids, batch.labels = batch.ids % OPENING, batch.labels % OPENING
+        return batch
+
+    def openings(self) -> np.ndarray | None:
+        return self._openings

@@ -24,6 +24,7 @@ _log = logging.getLogger(__name__)
 TRAIN, VALIDATION = manifest.TRAIN, manifest.VALIDATION
 _SHUFFLE_BUFFER = 10_000
 _MLPERF_PIECES = inputs.PIECES[inputs.MLPERF]
+OPENING = 1 << 30  # added to the first id of each document, by the tasks of `with_openings`
 
 
 def join_documents(documents: tf.data.Dataset) -> tf.data.Dataset:
@@ -84,6 +85,27 @@ def _register(name: str, split: Split, tokenizer: Tokenizer, keeps_newlines: boo
         ),
     )
     return task_name
+
+
+def _mark_opening(row: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    first, rest = row["targets"][:1], row["targets"][1:]
+    return {"targets": tf.concat([tf.where(first > 0, first + OPENING, first), rest], 0)}
+
+
+def with_openings(name: str) -> str:
+    """Registers a twin of that task, whose windows show where documents begin, and names it."""
+    task, twin = seqio.get_mixture_or_task(name), f"{name}_with_openings"
+    if join_documents not in (steps := list(task.preprocessors)):
+        return name
+    if twin not in seqio.TaskRegistry.names():
+        steps.insert(steps.index(join_documents), seqio.map_over_dataset(_mark_opening))
+        seqio.TaskRegistry.add_provider(
+            twin,
+            _ValidationTask(
+                twin, task.source, task.output_features, steps, shuffle_buffer_size=None
+            ),
+        )
+    return twin
 
 
 def _is_mlperfs(tokenizer: Tokenizer) -> bool:

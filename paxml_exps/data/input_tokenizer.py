@@ -1,16 +1,18 @@
-"""The tokenizer of a training input, found without opening its data."""
+"""The tokenizer of an input, found without reading its data."""
 
 import hashlib
 import os
 from collections.abc import Callable, Sequence
 
 import seqio
-from praxis import pax_fiddle
+from paxml import seqio_input
+from praxis import base_input, pax_fiddle
 
 from paxml_exps.catalog import inputs
 from paxml_exps.data import seqio_tasks, tokenizers
 from paxml_exps.data.c4_input import C4Input
-from paxml_exps.data.store import encoders
+from paxml_exps.data.protocols import Spelled
+from paxml_exps.data.store import encoders, spelling
 from paxml_exps.data.store_input import StoreInput
 from paxml_exps.errors import InputError
 from paxml_exps.experiment_protocol import Experiment
@@ -85,3 +87,21 @@ def encode_function(
         return None
     encoder, threads = checked_encoder(file, vocab_size, digest), os.cpu_count() or 1
     return lambda texts: encoder.encode([text.encode(errors="replace") for text in texts], threads)
+
+
+def spelling_of(reader: base_input.BaseInput) -> spelling.Spelling | None:
+    """Returns what the ids of an open input spell, or None if it has no tokenizer that we know."""
+    if isinstance(reader, Spelled):
+        return reader.spelling()
+    if not isinstance(reader, seqio_input.SeqIOInput):
+        return None
+    features = reader.mixture_or_task_inst.output_features
+    vocabulary = getattr(features.get("targets"), "vocabulary", None)
+    if isinstance(vocabulary, Spelled):
+        return vocabulary.spelling()
+    if isinstance(vocabulary, seqio.SentencePieceVocabulary):
+        sentinels = range(vocabulary.vocab_size - vocabulary.extra_ids, vocabulary.vocab_size)
+        return spelling.of_tokenizer(vocabulary.sp_model, frozenset(sentinels))
+    if isinstance(vocabulary, seqio.ByteVocabulary):  # its bytes follow PAD, EOS and UNK
+        return spelling.Spelling.of([b""] * 3 + [bytes([byte]) for byte in range(256)])
+    return None

@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Mapping, MutableMapping
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 from praxis import pax_fiddle
+
+from paxml_exps.data.store.spelling import Spelling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +42,20 @@ class Named(Protocol):
     @classmethod
     def validation_name(cls, config: pax_fiddle.Config) -> str:
         """Takes the input's config, and returns what metrics.jsonl calls its data."""
+
+
+@runtime_checkable
+class Spelled(Protocol):
+    def spelling(self) -> Spelling | None:
+        """Returns the bytes that each id stands for, from which validation gets bits per byte."""
+
+
+@runtime_checkable
+class JoinsDocuments(Protocol):
+    """A validation input offers this if it may join documents with no token between them."""
+
+    def openings(self) -> np.ndarray | None:
+        """Marks the labels of the newest batch that are the first token of a document."""
 
 
 @runtime_checkable

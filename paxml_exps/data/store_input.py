@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from praxis import base_input, pax_fiddle, py_utils, pytypes
 
-from paxml_exps import pax_adapter
+from paxml_exps import pax_adapter, storage
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.corpora import packing
 from paxml_exps.catalog.corpora.drawing import Weights, drawing_for
@@ -16,9 +16,10 @@ from paxml_exps.data.chats import packed_rows
 from paxml_exps.data.chats.packed_rows import PackedRows
 from paxml_exps.data.protocols import Origin
 from paxml_exps.data.readers.corpus import C4_VALIDATION, name_of
-from paxml_exps.data.store import boundaries, encoders, order, read_ahead
+from paxml_exps.data.store import boundaries, encoders, order, read_ahead, spelling
 from paxml_exps.data.store.reading import TokenStore, no_validation
 from paxml_exps.data.store.rows import TrainingRows
+from paxml_exps.data.store.spelling import Spelling
 from paxml_exps.errors import InputError
 from paxml_exps.formats.manifest import TRAIN
 from paxml_exps.formats.stored_chats import PAIR_SIDES, REFERENCE_GAPS
@@ -274,6 +275,26 @@ class StoreInput(base_input.BaseInput):
                 self._stores[corpus].require_possible(row)
         self._next += 1
         return batch
+
+    def spelling(self) -> Spelling | None:
+        stored, chats = self._store.manifest.tokenizer, self._store.manifest.chats
+        ends = [token.id for token in chats.end_tokens] if chats else [stored.bos_id, stored.eos_id]
+        separators = frozenset(number for number in ends if number is not None)
+        content = storage.at(self._store.tokenizer_file).read()
+        return spelling.of_tokenizer(content, separators, in_chats=bool(chats))
+
+    @functools.cached_property
+    def _document_ends(self) -> np.ndarray:
+        return np.cumsum(np.concatenate([*self._splits[0].document_lengths()]))
+
+    def openings(self) -> np.ndarray | None:
+        if self.is_training or self._packed or self._store.manifest.separators:
+            return None
+        found = np.zeros((self.batch_size, self.seq_len), bool)
+        for row, (_, at, size) in enumerate(self._windows_of(self._next - 1)):
+            first, last = np.searchsorted(self._document_ends, [at + 1, at + size])
+            found[row, self._document_ends[first:last] - at - 1] = True
+        return found
 
     @functools.cached_property
     def _encoder(self) -> encoders.Encoder:

@@ -9,8 +9,9 @@ import seqio
 import tensorflow as tf
 
 from paxml_exps.data.readers.python_ops import in_python
-from paxml_exps.data.store import encoders, order
+from paxml_exps.data.store import encoders, order, spelling
 from paxml_exps.data.store.reading import TokenStore, no_validation
+from paxml_exps.data.store.spelling import Spelling
 from paxml_exps.errors import InputError
 from paxml_exps.formats.manifest import TRAIN, VALIDATION
 
@@ -48,6 +49,11 @@ class _Vocabulary(seqio.Vocabulary):
     @property
     def _base_vocab_size(self) -> int:
         return max(self._encoder.pieces, self._zero + 1)
+
+    def spelling(self) -> Spelling | None:
+        separators = frozenset(() if self._eos_id is None else [self._eos_id])
+        found = spelling.of_tokenizer(self._encoder.content, separators)
+        return found and found.with_zero_last()
 
     def moved(self, ids: np.ndarray | list[int]) -> np.ndarray:
         return np.where(np.equal(ids, 0), self._zero, ids).astype(np.int32)

@@ -1,6 +1,8 @@
 """What a validation loss was measured on, and so which scores can be compared."""
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
 
 from paxml_exps.formats.metrics_file import Row
 from paxml_exps.formats.record import Makeup
@@ -14,6 +16,12 @@ _WORDS = {
     "part": "part of the validation set that was scored",
     "dpo": "use, beta or reference of DPO",
 }
+
+
+def tokenizer_of(made_of: Makeup) -> str:
+    """Returns the tokenizer's digest, or its attributes where the input has none."""
+    get = made_of.attributes.get
+    return made_of.input.tokenizer or repr([get("TOKENIZER"), get("VOCAB_SIZE")])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Measure:
         reference = first and (first.checksum or str(first)), bool(get("BRANCH_FROM"))
         named = repr([name, *map(get, ("DATA", "EVAL_MIXTURE", "EVAL_SPLIT"))])
         return cls(
-            tokenizer=made_of.input.tokenizer or repr([get("TOKENIZER"), get("VOCAB_SIZE")]),
+            tokenizer=tokenizer_of(made_of),
             data=of_the_set(made_of.validation) or named,
             part=0 if row.get("complete", True) else part or 0,
             dpo=repr([get("DPO_BETA"), *reference]) if "eval_dpo_loss" in row else "",
@@ -68,3 +76,24 @@ class Measure:
         Where one tokenizer reads both sets, their own digests are the stricter test.
         """
         return self.text is not None and self.text == other.text and self.has_other_tokenizer(other)
+
+
+def _joined(
+    parts: Iterable[list[Measure]], fit: Callable[[Measure, Measure], bool]
+) -> list[list[Measure]]:
+    """Adds each part to the first one whose measures all `fit` its own."""
+    found: list[list[Measure]] = []
+    for part in parts:
+        for earlier in found:
+            if all(itertools.starmap(fit, itertools.product(earlier, part))):
+                earlier += part
+                break
+        else:
+            found.append(part)
+    return found
+
+
+def comparable(measures: Iterable[Measure], *, by_bytes: bool = False) -> list[list[Measure]]:
+    """Divides them into sets whose losses compare, or with `by_bytes` their bits per byte."""
+    by_loss = _joined(([each] for each in dict.fromkeys(measures)), lambda a, b: not a.unlike(b))
+    return _joined(by_loss, Measure.compares_by_bytes) if by_bytes else by_loss

@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeGuard, overload
 
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.provenance.comparison import Kind, changed_attributes, differences
 from paxml_exps.sweeps import seeds
-from paxml_exps.sweeps.measures import Measure
+from paxml_exps.sweeps.measures import Measure, comparable
 from paxml_exps.sweeps.outcomes import ENDED, PENDING, STOPPED_EARLY, Outcome
 from paxml_exps.sweeps.seeds import Gap, Setting
 from paxml_exps.training.tracking.trackers import RunState
@@ -59,21 +59,6 @@ def _edge(name: str, best: object, tried: Sequence[object]) -> Edge | None:
 
 def _measures(runs: Sequence[Outcome]) -> list[Measure]:
     return list(dict.fromkeys(each.measure or _UNKNOWN for each in runs))
-
-
-def _joined(
-    parts: Sequence[list[Outcome]], fit: Callable[[Measure, Measure], bool]
-) -> list[list[Outcome]]:
-    """Adds each part to the first one whose measures all `fit` its own."""
-    found: list[list[Outcome]] = []
-    for part in parts:
-        for earlier in found:
-            if all(fit(*pair) for pair in itertools.product(_measures(earlier), _measures(part))):
-                earlier += part
-                break
-        else:
-            found.append(list(part))
-    return found
 
 
 def _is_stopped(setting: Setting) -> bool:
@@ -168,12 +153,11 @@ class Ranking:
     @classmethod
     def of(cls, outcomes: Sequence[Outcome]) -> "Ranking":
         """Losses compare on the same tokens, and bits per byte on the same text."""
-        by_measure: dict[Measure | None, list[Outcome]] = {}
-        for each in outcomes:
-            if each.loss is not None:
-                by_measure.setdefault(each.measure, []).append(each)
-        by_loss = _joined([*by_measure.values()], lambda one, other: not one.unlike(other))
-        groups = map(Group, _joined(by_loss, Measure.compares_by_bytes))
+        scored = [each for each in outcomes if each.loss is not None]
+        groups = [
+            Group([each for each in scored if (each.measure or _UNKNOWN) in alike])
+            for alike in comparable(_measures(scored), by_bytes=True)
+        ]
         unranked = [each for each in outcomes if each.loss is None]
         return cls(sorted(groups, key=len, reverse=True), unranked)
 

@@ -1,11 +1,16 @@
 """`make test-harness`: the real lm-eval, on an import and on transformers' own model."""
 
+import itertools
 import json
 import os
 
 import pytest
+from corpora import write_json_lines
 from exchanging import TEXT
 from helpers import command
+
+from paxml_exps.data.readers.demo import demo_folder
+from paxml_exps.data.readers.documents import Reading, read_texts
 
 pytestmark = pytest.mark.harness
 
@@ -63,6 +68,34 @@ def test_each_kind_of_request_scores_as_with_transformers(compare, tmp_path):
     scores = compare(tasks, 4)["tasks"]
     assert scores["written"]["metrics"]["exact_match"] > 0
     assert (scores["written"]["fewshot"], scores["whole"]["items"]) == (2, 2)
+
+
+def test_a_validations_bits_per_byte_are_the_harnesss(transformers, from_the_hub, tmp_path):
+    """The harness gets the documents end to end, as a validation reads them, and also one by one.
+
+    DOCUMENTS may name a file, whose first 24 documents then take the place of the demo's.
+    """
+    file = os.environ.get("DOCUMENTS") or str(demo_folder() / "validation.jsonl")
+    texts = [text.decode() for text in itertools.islice(read_texts(file, Reading()), 24)]
+    files = {"apart": texts, "joined": ["".join(texts)]}
+    whole = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
+    for name, documents in files.items():
+        written = write_json_lines(tmp_path / f"{name}.jsonl", documents)
+        write_task(tmp_path, name, written, ["bits_per_byte"], **whole)
+    job, raw, ours = from_the_hub(MODEL), tmp_path / "apart.jsonl", {}
+    for eos in ("--no-eos", "--eos"):
+        options = "--validation", raw, "--tokenizer", job, "--out", tmp_path / eos, eos
+        assert command("data", "prepare", raw, *options, cwd=tmp_path).returncode == 0
+        sets = "--set=FPROP_DTYPE=float32", "--set=PERCORE_EVAL_BATCH_SIZE=1"
+        result = command("eval", job, "--data", tmp_path / eos, *sets, "--json", cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        ours[eos] = json.loads(result.stdout)
+        print(eos, ours[eos]["validations"], flush=True)
+    found = transformers("harness", MODEL, [*files], tmp_path, len(texts))
+    theirs = {name: found[name]["bits_per_byte,none"] for name in files}
+    print(f"The harness, on {(size := len(files['joined'][0].encode())):,} bytes:", theirs)
+    assert ours["--no-eos"]["eval_bits_per_byte"] == pytest.approx(theirs["joined"], rel=0.01)
+    assert all(0.995 * size < each["eval_bytes"] < size for each in ours.values())
 
 
 @pytest.mark.skipif(not os.environ.get("HELLASWAG"), reason="HELLASWAG names no file")

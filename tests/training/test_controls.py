@@ -1,10 +1,13 @@
 """Divergence, the target, and the attributes that control a run."""
 
 import json
+import math
 import shutil
 
 import jax
 import pytest
+import sentencepiece
+import tensorflow as tf
 from helpers import SPECS, TINY, TINY_GPT, losses, make, metrics, run_record, train, validations
 from jax import numpy as jnp
 from jobs import largest_file
@@ -36,6 +39,27 @@ def gpt3(corpus):
         return make(c4.C4SpmdGpt3Tiny, **{k: v for k, v in settings.items() if v is not None})
 
     return build
+
+
+def assert_bits_per_byte(job, corpus, windows):
+    """The rows and TensorBoard count the bytes of those windows' tokens, but for their first."""
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(corpus.tokenizer))
+    texts = [
+        piece.replace("▁", " " * (place > 0))
+        for document in corpus.validation
+        for place, piece in enumerate(pieces.encode(document, out_type=str))
+    ]
+    size = sum(len(text.encode()) for n, text in enumerate(texts[: windows * 16]) if n % 16)
+    bits = [row["eval_log_pplx"] * windows * 15 / size / math.log(2) for row in validations(job)]
+    assert [row["eval_bits_per_byte"] for row in validations(job)] == pytest.approx(bits)
+    drawn = [
+        float(tf.make_ndarray(value.tensor))
+        for file in job.glob("summaries/eval_test_C4Validation/*tfevents*")
+        for event in tf.compat.v1.train.summary_iterator(str(file))
+        for value in event.summary.value
+        if value.tag == "Metrics/bits_per_byte"
+    ]
+    assert drawn == pytest.approx(bits)
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +172,7 @@ def test_epochs_limits_milestones_seed_and_profiler(gpt3, whole, corpus, tmp_pat
         == steps_kept(tmp_path)[1:]
     )
     assert {(r["eval_tokens"], r["complete"]) for r in validations(tmp_path)} == {(240, False)}
+    assert_bits_per_byte(tmp_path, corpus, windows=16)
     assert losses(tmp_path)[0] != losses(whole)[0]
     assert list(tmp_path.glob("summaries/train/plugins/profile/*/*.xplane.pb"))
     assert jax.config.jax_default_matmul_precision == "float32"

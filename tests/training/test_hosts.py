@@ -38,6 +38,8 @@ def test_fractional_batches_validate_as_on_one_process(tmp_path, corpus, each, i
     assert [row["step"] for row in two] == [0, 2]
     assert {row["eval_tokens"] for row in two} == {corpus.scored_tokens(16)}
     assert two[0]["eval_log_pplx"] == pytest.approx(one[0]["eval_log_pplx"], abs=1e-6)
+    assert len({(row["eval_bytes"], row["eval_text"]) for row in one + two}) == 1
+    assert two[0]["eval_bits_per_byte"] == pytest.approx(one[0]["eval_bits_per_byte"], abs=1e-5)
 
 
 def test_a_signal_a_kill_and_a_damaged_shard_on_one_host_lose_nothing(tmp_path, corpus):

@@ -25,7 +25,7 @@ def report(folder, steps, state, project="lab"):
     tracker.start(steps[0] - 1, 9)
     for step in steps:
         tracker.summary(Summary(step, 1 / step, 0.1, 5.0))
-    tracker.validation(Validation(steps[-1], 2.0, 7, "set"))
+    tracker.validation(Validation(steps[-1], 2.0, 7, "set", True, 0.75, 27, "abc"))
     tracker.evaluated(HellaSwag(steps[-1], 8, 0.25, 0.5))
     tracker.finish(state, steps[-1])
 
@@ -59,6 +59,7 @@ def test_a_resumed_run_is_the_same_run_and_keeps_the_steps_that_it_repeats(tmp_p
         (step, 1 / step) for step in (1, 2, 3, 3, 4)
     ]
     assert [row["step"] for row in rows if "set/eval_log_pplx" in row] == [3, 4]
+    assert [row["step"] for row in rows if row.get("set/eval_bits_per_byte") == 0.75] == [3, 4]
     assert [row["step"] for row in rows if row.get("hellaswag_acc_norm") == 0.5] == [3, 4]
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -28,6 +29,18 @@ PROBES = (
 Ids = np.ndarray | list[int]  # the tokens of one text
 
 
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """A tokenizer's tokens, and how they are written in its file."""
+
+    ids: dict[str, int]
+    special: set[int]
+    unknown: set[int]
+    added: set[int]  # which are written as plain text, whatever the others are
+    is_byte_level: bool  # each character of a token stands for one byte
+    has_byte_fallback: bool  # a token such as <0x0A> stands for one byte
+
+
 class Encoder(abc.ABC):
     file_name: str  # in a store
     content: bytes
@@ -38,6 +51,9 @@ class Encoder(abc.ABC):
     @abc.abstractmethod
     def vocabulary(self) -> dict[str, int]:
         """Returns the id of every token."""
+
+    @abc.abstractmethod
+    def described(self) -> Pieces: ...
 
     @abc.abstractmethod
     def encode(self, texts: list[bytes], threads: int) -> Sequence[Ids]:
@@ -76,6 +92,12 @@ class SentencePiece(Encoder):
 
     def vocabulary(self) -> dict[str, int]:
         return {self.token_of(number): number for number in range(self.pieces)}
+
+    def described(self) -> Pieces:
+        processor = self._processor
+        special = set(filter(processor.is_control, range(self.pieces)))
+        has_bytes = processor.is_byte(processor.piece_to_id("<0x00>"))
+        return Pieces(self.vocabulary(), special, {processor.unk_id()}, set(), False, has_bytes)
 
     def encode(self, texts: list[bytes], threads: int) -> Sequence[Ids]:
         # Older releases have only lists, which are slower.
@@ -118,10 +140,24 @@ class HuggingFace(Encoder):
         self.eos_id = next((i for i in map(self.id_of, _USUAL_EOS) if i is not None), None)
 
     def vocabulary(self) -> dict[str, int]:
+        return self.described().ids
+
+    def described(self) -> Pieces:
         config = json.loads(self.content)
-        if not isinstance(ids := config["model"]["vocab"], dict):
+        model, added = config["model"], config.get("added_tokens") or ()
+        if not isinstance(ids := model["vocab"], dict):
             ids = {token: number for number, (token, _) in enumerate(ids)}
-        return ids | {token["content"]: token["id"] for token in config.get("added_tokens") or ()}
+        ids |= {token["content"]: token["id"] for token in added}
+        unknown = model.get("unk_id", ids.get(model.get("unk_token")))
+        steps = json.dumps([config.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")])
+        return Pieces(
+            ids,
+            special={token["id"] for token in added if token.get("special")},
+            unknown=set() if unknown is None else {unknown},
+            added={token["id"] for token in added},
+            is_byte_level='"ByteLevel"' in steps,
+            has_byte_fallback=bool(model.get("byte_fallback")),
+        )
 
     def encode(self, texts: list[bytes], threads: int) -> Sequence[Ids]:
         _limit_threads(threads)

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 from paxml import partitioning, programs, seqio_input, summary_utils, tasks_lib, trainer_lib
 from paxml.train_states import TrainState
-from praxis import pax_fiddle, py_utils
+from praxis import base_layer, pax_fiddle, py_utils
 
 from paxml_exps import pax_adapter, storage
 from paxml_exps.data import seqio_tasks
@@ -26,6 +26,7 @@ from paxml_exps.formats.metrics_file import Row
 from paxml_exps.modeling.losses import dpo
 from paxml_exps.training import hosts
 from paxml_exps.training.evaluation import validation_sets
+from paxml_exps.training.feeding.scored_bytes import ScoredBytes
 from paxml_exps.training.preferences.gaps import Pairs, Scorer
 from paxml_exps.training.preferences.reference import ReferenceScores
 from paxml_exps.training.starting import pax_flags
@@ -120,7 +121,8 @@ class ValidationProgram(pax_adapter.EvalProgram):
         # Pax lets the input end the loop only if the loop has no count of its own.
         self._own_count, self.batch_count = self.batch_count, -1
         self._read, self.eval_input.get_next_padded = self.eval_input.get_next_padded, self._next
-        self._lacks_tokens = False
+        self._bytes = ScoredBytes(self.eval_input)
+        self._lacks_tokens = self._has_log_pplx = False
         if getattr(one.input_p, "repeat", False):
             self._require_an_end()
         elif one.task and one.input_p.reset_for_eval:
@@ -164,7 +166,8 @@ class ValidationProgram(pax_adapter.EvalProgram):
         if done and limits.batches_between_lines and done % limits.batches_between_lines == 0:
             _log.info("Validating on %s: %d batches in %.0f s.", self._set_name, done, elapsed)
         self._batches += 1
-        return _without_filler(batch)
+        self._bytes.add(batch := _without_filler(batch))
+        return batch
 
     @property
     def _needs_examples(self) -> bool:
@@ -194,6 +197,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
                 self._of_pairs = loss, margin, accuracy, count
             else:
                 self._score = float(np.average(values, weights=weights)), count
+                self._has_log_pplx = "log_pplx" in metrics  # another loss is not in nats
             # Pax's plain mean would count a nearly empty last batch as a full one.
             losses = [np.average(np.array(losses, dtype=np.float64), weights=weights)]
         examples = examples if self._needs_examples else []
@@ -209,7 +213,19 @@ class ValidationProgram(pax_adapter.EvalProgram):
                 )
             self._whole_tokens = tokens
         name = C4_VALIDATION if tokens in self._scored_as_c4 else self._set_name
-        return Validation(step, loss, tokens, name, not (self._is_cut or self._lacks_tokens))
+        is_complete = not (self._is_cut or self._lacks_tokens)
+        of_bytes = self._bytes.figures(loss, tokens) if self._has_log_pplx else {}
+        return Validation(step, loss, tokens, name, is_complete, **of_bytes)
+
+    def _draw_bits_per_byte(self, row: Validation) -> None:
+        """Adds it to TensorBoard, beside the metrics that Pax has written."""
+        if (bits := row.eval_bits_per_byte) is not None:
+            name = f"{self.task.decode.metrics_prefix}bits_per_byte"
+            with self.writer.as_default():
+                summary_utils.write_summary_tensor(
+                    row.step, name, bits, base_layer.SummaryType.SCALAR
+                )
+            self.writer.flush()
 
     def _run_set(self, state: TrainState, step: int, report: Report) -> programs.EvalProgramOutput:
         # Pax skips a step whose outputs it finds, though they may be of other weights.
@@ -218,6 +234,7 @@ class ValidationProgram(pax_adapter.EvalProgram):
             for stale in folder.glob(f"eval_out_{step}_shard_*"):
                 stale.unlink()
         self._score, self._batches, self._is_cut, self._timed_out = None, 0, False, False
+        self._bytes.reset()
         output = super().run(state, step)
         if self._timed_out:
             _log.warning(
@@ -227,7 +244,8 @@ class ValidationProgram(pax_adapter.EvalProgram):
                 self._batches,
             )
         if self._score:
-            report(self._row(step, *self._score))
+            self._draw_bits_per_byte(row := self._row(step, *self._score))
+            report(row)
         elif self._of_pairs:
             report(PairValidation(step, *self._of_pairs, self._set_name, not self._is_cut))
         return output

@@ -38,6 +38,18 @@ class Validation:
     eval_tokens: int
     dataset: str
     complete: bool = True  # False if EVAL_STEPS or EVAL_TIMEOUT_SECONDS cut it short
+    # These are None where the ids have no tokenizer that tells their bytes.
+    eval_bits_per_byte: float | None = None
+    eval_bytes: int | None = None  # of UTF-8, that the scored tokens spell
+    eval_text: str | None = None  # a checksum of the text, which is the same for any tokenizer
+
+    def describe(self) -> str:
+        bits = self.eval_bits_per_byte
+        return (
+            f"validation loss {self.eval_log_pplx:.4f} (log-perplexity over "
+            f"{'' if self.complete else 'only the first '}{self.eval_tokens:,} tokens of "
+            f"{self.dataset}){'' if bits is None else f', {bits:.4f} bits per byte'}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +126,12 @@ def loss_of(validation: Validation | PairValidation) -> float:
     if isinstance(validation, PairValidation):
         return validation.eval_dpo_loss
     return validation.eval_log_pplx
+
+
+def figures_of(validation: Validation | PairValidation) -> dict[str, float]:
+    """Returns the numbers that a validation measured, by their keys in metrics.jsonl."""
+    fields = ((key, value) for key, value in vars(validation).items() if key.startswith("eval_"))
+    return {key: value for key, value in fields if isinstance(value, int | float)}
 
 
 class Tracker:

@@ -20,6 +20,7 @@ from paxml_exps.training.tracking.trackers import (
     Summary,
     Tracker,
     Validation,
+    figures_of,
 )
 
 if TYPE_CHECKING:
@@ -83,20 +84,15 @@ class WandbTracker(Tracker):
     def summary(self, summary: Summary) -> None:
         self._send(lambda run: run.log(summary.row()))
 
-    def validation(self, validation: Validation) -> None:
-        row = {
-            "step": validation.step,
-            f"{validation.dataset}/eval_log_pplx": validation.eval_log_pplx,
-            f"{validation.dataset}/eval_tokens": validation.eval_tokens,
-        }
-        self._send(lambda run: run.log(row))
+    def validation(self, validation: Validation | PairValidation) -> None:
+        row = {f"{validation.dataset}/{k}": v for k, v in figures_of(validation).items()}
+        self._send(lambda run: run.log({"step": validation.step, **row}))
 
     def evaluated(self, scores: Scores) -> None:
-        row = scores.row()
         if isinstance(scores, PairValidation):
-            figures = {f"{scores.dataset}/{k}": v for k, v in row.items() if k.startswith("eval_")}
-            row = {"step": scores.step, **figures}
-        self._send(lambda run: run.log(row))
+            self.validation(scores)
+        else:
+            self._send(lambda run: run.log(scores.row()))
 
     def finish(self, state: RunState, step: int) -> None:
         def close(run: Run) -> None:
