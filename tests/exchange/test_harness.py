@@ -86,8 +86,8 @@ def test_a_validations_bits_per_byte_are_the_harnesss(transformers, from_the_hub
     for eos in ("--no-eos", "--eos"):
         options = "--validation", raw, "--tokenizer", job, "--out", tmp_path / eos, eos
         assert command("data", "prepare", raw, *options, cwd=tmp_path).returncode == 0
-        sets = "--set=FPROP_DTYPE=float32", "--set=PERCORE_EVAL_BATCH_SIZE=1"
-        result = command("eval", job, "--data", tmp_path / eos, *sets, "--json", cwd=tmp_path)
+        sets = "--set=FPROP_DTYPE=float32", "--set=PERCORE_EVAL_BATCH_SIZE=1", "--json"
+        result = command("eval", job, "--data", tmp_path / eos, *sets, cwd=tmp_path, XLA_FLAGS="")
         assert result.returncode == 0, result.stderr
         ours[eos] = json.loads(result.stdout)
         print(eos, ours[eos]["validations"], flush=True)
