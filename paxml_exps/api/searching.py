@@ -1,6 +1,7 @@
 """Ranking the layouts of an experiment, and compiling the best of them."""
 
 import dataclasses
+from fractions import Fraction
 from typing import Any
 
 from paxml_exps import notes, secrecy
@@ -14,6 +15,8 @@ from paxml_exps.api.planning import (
 )
 from paxml_exps.api.results import BESIDE_JSON, with_notes
 from paxml_exps.catalog import checks
+from paxml_exps.catalog.attributes.budget import BATCH_TOKENS, tokens_in
+from paxml_exps.catalog.budgets.batch import batches_near
 from paxml_exps.catalog.budgets.outcome import Budget, budget_of
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.spec import Spec, Trait
@@ -168,6 +171,18 @@ def _ranking(entry: Entry, spec: Spec, work: Workload, target: Target) -> list[R
         fixed |= unfollowed
 
 
+def _with_batch_for(entry: Entry, target: Target) -> Entry:
+    """Rounds BATCH_TOKENS for the slice that is searched, and not for the class's own mesh."""
+    asked = tokens_in(entry.spec.attributes.get(BATCH_TOKENS))
+    if not (asked and (figures := entry.examine().figures) and (length := figures.seq_len)):
+        return entry
+    tokens = next(batches_near(Fraction(asked, length), target.devices), 0) * length
+    if tokens in (0, asked):
+        return entry
+    notes.note(f"{BATCH_TOKENS} ({asked:,}) becomes {tokens:,}, which {target} shares better.")
+    return entry.with_values({BATCH_TOKENS: tokens})
+
+
 @with_notes
 def search(
     entry: Entry,
@@ -179,8 +194,10 @@ def search(
     require_price(price)
     if not 0 <= verify <= SHORTLIST:
         raise InputError(f"A search verifies up to {SHORTLIST} layouts, not {verify}.")
-    checked = for_estimates(entry := targets.spread(entry, target, slices))
+    entry = targets.spread(entry, target, slices)
     where = targets.chosen(target, slices, None)  # the declared slices are up for change too
+    asked = entry.spec
+    checked = for_estimates(entry := _with_batch_for(entry, where))
     work = workload_of(checked.spec, checked.figures)
     ranking = _ranking(entry, checked.spec, work, where)
     if verify:
@@ -204,7 +221,7 @@ def search(
         cost=cost_of(best.candidate.estimate.chip_hours, price),
         cost_range=cost_range_of(best.candidate.estimate.chip_hours, price),
         days_range=range_of(best.candidate.estimate.days),
-        budget=budget_of(best.candidate.applied_to(checked.spec), work.steps),
+        budget=budget_of(best.candidate.applied_to(checked.spec), work.steps, asked_by=asked),
         subclass=source,
         candidates=[RankedLayout(**each.record()) for each in ranking],
         problem=None if has_winner else _no_winner(best, where, verify),

@@ -163,6 +163,8 @@ class _Space:
         if has("LOSS_CHUNK_TOKENS") and not work.layout.loss_chunk:
             self.chunks.append(LOSS_CHUNK)
         most = _MOST_PASSES if has("GRADIENT_ACCUMULATION_STEPS") else 1
+        if spec.attributes.get(BATCH_TOKENS):  # which may ask for any batch on a small slice
+            most = max(most, work.batch // target.devices)
         self.passes = [
             n
             for n in _divisors(work.batch, most)  # validation takes the batch of one pass

@@ -10,8 +10,9 @@ from helpers import SPECS, invoke, invoke_json
 import paxml_exps as px
 from paxml_exps.catalog import checks, figures, miniature
 from paxml_exps.catalog.attributes.budget import tokens_in
+from paxml_exps.catalog.budgets.outcome import budget_of
 from paxml_exps.catalog.describe import describe
-from paxml_exps.catalog.mesh import batch_on, declared_mesh, mesh_attribute
+from paxml_exps.catalog.mesh import Role, batch_on, declared_mesh, mesh_attribute
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.params.smol import SmolTiny
 from paxml_exps.provenance import makeup
@@ -33,7 +34,7 @@ def course(spec):
 
 
 def drawn(random, base):
-    """Draws another slice, another schedule, and a budget that can be met exactly."""
+    """Draws another slice, another schedule, and a budget of whole sequences and steps."""
     mesh = declared_mesh(base.values)
     ici = list(mesh.ici)
     ici[mesh.axes.index("data")] *= random.choice([1, 2, 3, 4, 16])
@@ -58,8 +59,15 @@ def test_steps_times_batch_is_the_budget_on_any_slice():
         errors = {each.attribute for each in checks.errors_in(checks.check_structure(spec))}
         assert errors <= {"MODEL_DIMS"}, (base.name, changes)  # which experts' meshes must divide
         found, a = figures.derive(spec), spec.values
-        assert found.global_batch * found.seq_len == changes["BATCH_TOKENS"], (base.name, changes)
-        assert found.tokens == changes["TRAIN_TOKENS"]
+        a_step, shards = found.global_batch * found.seq_len, found.mesh.splits[Role.BATCH]
+        budget = budget_of(spec)
+        assert (budget.tokens, budget.batch_tokens) == (found.steps * a_step, a_step)
+        if changes["BATCH_TOKENS"] // found.seq_len % (shards * found.mesh.splits[Role.STAGE]):
+            assert a_step == pytest.approx(changes["BATCH_TOKENS"], rel=0.05)
+            assert abs(found.tokens - changes["TRAIN_TOKENS"]) <= a_step / 2
+        else:
+            assert (a_step, found.tokens) == (changes["BATCH_TOKENS"], changes["TRAIN_TOKENS"])
+        assert ("That is" not in str(budget)) == budget.is_exact
         assert a.PERCORE_BATCH_SIZE <= base.values.PERCORE_BATCH_SIZE
         schedule = found.schedule
         assert schedule.warmup_steps < found.steps
@@ -125,12 +133,20 @@ def test_plan_prices_the_budget_and_a_search_keeps_it():
     assert plan.days == pytest.approx(one.steps * plan.step_seconds / 86_400)
     assert plan.days_range[0] < plan.days < plan.days_range[1]
     assert "The budget of 160" in invoke("plan", LLAMA, *BUDGET, "--target=v6e-16")[1]
-    for each in (found := one.search("v5p-32")).candidates[::8]:
+    for each in (found := one.search("v6e-16")).candidates[::8]:
         if not each.adds_pipeline:
             again = px.find(LLAMA, **each.overrides)
             assert (again.global_batch, again.steps) == (one.global_batch, one.steps)
             assert again.budget.passes == each.estimate.work.layout.passes
     assert found.budget.tokens == one.tokens
+    larger = px.find(LLAMA, batch_tokens="4M").search("v6e-256").budget
+    assert (larger.asked_batch_tokens, larger.batch_tokens) == (4_000_000, 2**22)
+
+
+@pytest.mark.parametrize(("asked", "batch", "each"), [(512, 512, 2), (500, 496, 1), (8, 8, 0.5)])
+def test_a_batch_moves_only_a_little_and_only_to_keep_devices_busy(asked, batch, each):
+    one = px.find(LLAMA, batch_tokens=asked * 8192)
+    assert (one.global_batch, one.attributes["PERCORE_BATCH_SIZE"]) == (batch, each)
 
 
 class Wsd(SmolTiny):

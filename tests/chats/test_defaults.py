@@ -52,6 +52,13 @@ def test_they_fit_the_store_and_are_said_without_jax(base, store):
     assert list(found(base, store).check()) == []
 
 
+def test_they_follow_a_budget_in_tokens(base, store):
+    one = found(base, store, tokens=400 * 8192, batch_tokens=8192)
+    assert (one.steps, one.warmup_steps, one.decay_end, one.global_batch) == (400, 20, 400, 32)
+    assert one.budget.is_exact and one.budget.passes == 4
+    assert "NUM_TRAIN_STEPS" not in one.entry.tuned
+
+
 def test_the_rate_follows_the_width_the_adapters_and_the_kind_of_store(base, store):
     def rate(data, **sets):
         return found(base, data, **sets).entry.tuned["LEARNING_RATE"]

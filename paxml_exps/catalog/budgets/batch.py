@@ -14,7 +14,7 @@ from paxml_exps.errors import InputError
 EACH, PASSES = "PERCORE_BATCH_SIZE", "GRADIENT_ACCUMULATION_STEPS"
 OF_THE_BATCH = (EACH, PASSES, "MICROBATCH_SIZE", "NUM_MICROBATCHES")
 
-_LEEWAY = Fraction(5, 100)  # how far a batch that has to be rounded may move to suit the mesh
+_LEEWAY = Fraction(5, 100)  # how far a batch may move to suit the mesh
 _DEVICES_A_HOST = 8  # at most. Any hosts can feed a multiple of it
 
 
@@ -71,15 +71,21 @@ class _Division:
                         microbatch=size,
                     )
 
-    def batches(self, wanted: Fraction) -> Iterator[int]:
-        """Whole sequences stay as they are on any mesh. Others go to what this one shares best."""
-        if wanted.denominator == 1:
-            yield int(wanted)
+    def best(self, wanted: Fraction) -> tuple[int, _Pass] | None:
+        """Returns the batch and its pass. The batch moves only to keep devices from idling."""
         round_of_stages = self.microbatch * self.stages if self.is_pipeline else 1
-        for unit in reversed(divisors(math.lcm(self.mesh.devices, round_of_stages))):
-            if abs((batch := round(wanted / unit) * unit) - wanted) <= _LEEWAY * wanted:
-                yield batch
-        yield round(wanted)
+        near = [*batches_near(wanted, math.lcm(self.mesh.devices, round_of_stages)), round(wanted)]
+        batches = dict.fromkeys([int(wanted), *near] if wanted.denominator == 1 else near)
+        found = [(n, way) for n in batches if (way := max(self.passes(n), default=None))]
+        busy = (each for each in found if each[1].is_shared_evenly or each[1].is_the_stated_one)
+        return next(busy, next(iter(found), None))
+
+
+def batches_near(wanted: Fraction, devices: int) -> Iterator[int]:
+    """Yields the batches that are close enough, first those that the most devices can share."""
+    for unit in reversed(divisors(devices)):
+        if abs((batch := round(wanted / unit) * unit) - wanted) <= _LEEWAY * wanted:
+            yield batch
 
 
 def batch_for(tokens: int, experiment: Attributes, mesh: Mesh) -> dict[str, object]:
@@ -91,15 +97,16 @@ def batch_for(tokens: int, experiment: Attributes, mesh: Mesh) -> dict[str, obje
             f"BATCH_TOKENS ({tokens:,}) is {size} of MAX_SEQ_LEN ({length:,}). It counts the "
             f"tokens of one step, such as BATCH_TOKENS={division.largest * length}."
         )
-    for batch in division.batches(Fraction(tokens, length)):
-        if best := max(division.passes(batch), default=None):
-            each = best.sequences / mesh.devices
-            values = {EACH: each if each % 1 else int(each), PASSES: batch // best.sequences}
-            if division.is_pipeline:
-                values.update([division.setting(best.sequences, best.microbatch)])
-            return {**values}
-    raise InputError(
-        f"BATCH_TOKENS ({tokens:,}) makes {round(tokens / length):,} sequence(s), which no "
-        f"microbatches spread over the {division.stages} stages. Use BATCH_TOKENS="
-        f"{either(multiples_near(tokens, division.largest * length))}."
-    )
+    if (found := division.best(Fraction(tokens, length))) is None:
+        raise InputError(
+            f"BATCH_TOKENS ({tokens:,}) makes {round(tokens / length):,} sequence(s), which no "
+            f"microbatches spread over the {division.stages} stages. Use BATCH_TOKENS="
+            f"{either(multiples_near(tokens, division.largest * length))}."
+        )
+    batch, way = found
+    each = way.sequences / mesh.devices
+    values: dict[str, object] = {EACH: each if each % 1 else int(each)}
+    values[PASSES] = batch // way.sequences
+    if division.is_pipeline:
+        values.update([division.setting(way.sequences, way.microbatch)])
+    return values

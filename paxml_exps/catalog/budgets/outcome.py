@@ -33,19 +33,22 @@ class Budget:
     is_exact: bool
 
     def __str__(self) -> str:
-        said = (
-            f"A step has {self.batch_tokens:,} tokens: {self.global_batch:,} sequence(s) in "
-            f"{self.passes:,} pass(es)."
-        ) + _against(self.batch_tokens, self.asked_batch_tokens, BATCH_TOKENS)
+        said = f"A step has {self.batch_tokens:,} tokens, in {self.global_batch:,} sequence(s)."
+        said += _against(self.batch_tokens, self.asked_batch_tokens, BATCH_TOKENS)
         if self.tokens is None:
             return said
         said += f" The run has {self.tokens:,} tokens, in {self.steps:,} step(s)."
         return said + _against(self.tokens, self.asked_tokens, TRAIN_TOKENS)
 
 
-def budget_of(spec: Spec, counted_steps: int | None = None) -> Budget | None:
-    """Returns None for an experiment without a budget. `counted_steps` are those of its epochs."""
-    asked, asked_batch = (tokens_in(spec.attributes.get(name)) for name in BUDGETS)
+def budget_of(
+    spec: Spec, counted_steps: int | None = None, *, asked_by: Spec | None = None
+) -> Budget | None:
+    """Returns None for an experiment without a budget.
+
+    `counted_steps` are those of its epochs. `asked_by` has the user's budget, if that was replaced.
+    """
+    asked, asked_batch = (tokens_in((asked_by or spec).attributes.get(name)) for name in BUDGETS)
     if not (asked or asked_batch) or spec.derivation.problem:
         return None
     a, batch = spec.values, global_batch(spec.values) or 0
@@ -95,5 +98,5 @@ def explained(finding: Finding, spec: Spec) -> Finding:
     name = finding.attribute
     if name not in OF_THE_BATCH or name not in spec.derivation.values:
         return finding
-    said = f" Here {BATCH_TOKENS} sets {name}, so change that, or set it to None."
+    said = f" Here {BATCH_TOKENS} decides {name}, so change {BATCH_TOKENS} instead."
     return dataclasses.replace(finding, message=finding.message + said)
