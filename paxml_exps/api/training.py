@@ -12,7 +12,6 @@ from paxml_exps import notes, storage
 from paxml_exps.api.session import logged
 from paxml_exps.catalog import checks
 from paxml_exps.catalog.attributes import source_of_weights
-from paxml_exps.catalog.budgets.outcome import budget_of
 from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError, StoppedError
 from paxml_exps.lookup import paths
@@ -107,8 +106,8 @@ def refuse_early(entry: Entry) -> None:
     if not entry.base.has(Trait.CUSTOM):
         checks.require_no_errors(checks.check_structure(entry.spec))
         paths.require_inputs(entry.spec)
-        for said in filter(None, (budget_of(entry.spec), *entry.consequences())):
-            notes.note(str(said))
+        for change in entry.consequences():
+            notes.note(change)
 
 
 def _on_sigterm(handler: _Handler) -> _Handler:

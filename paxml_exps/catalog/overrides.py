@@ -10,6 +10,7 @@ from paxml_exps.catalog.attributes import ATTRIBUTES
 from paxml_exps.catalog.attributes.budget import BATCH_TOKENS, BUDGETS, TRAIN_TOKENS, tokens_in
 from paxml_exps.catalog.describe import plain
 from paxml_exps.catalog.names import did_you_mean
+from paxml_exps.catalog.schedule import UNSET_POINTS
 from paxml_exps.catalog.spec import ACCEPT, STEPS, Spec, Trait
 from paxml_exps.catalog.terms.value_types import BOOL, NUMBER, TEXT, Type
 from paxml_exps.errors import InputError
@@ -60,6 +61,11 @@ def _convert(text: str, type_: Type) -> object:
     return bool(value) if type_ is BOOL and type_.accepts(value) else value
 
 
+def _settable_without_a_default(spec: Spec) -> tuple[str, ...]:
+    is_ours = spec.traits & {Trait.MLP, Trait.TRANSFORMER} and not spec.has(Trait.UPSTREAM)
+    return (STEPS, *UNSET_POINTS) if is_ours and not spec.has(Trait.CHOSEN_SCHEDULE) else (STEPS,)
+
+
 def parse(assignments: Iterable[str], spec: Spec) -> dict[str, Any]:
     """Plain values by attribute name. The last assignment to a name wins."""
     overrides = {}
@@ -67,7 +73,7 @@ def parse(assignments: Iterable[str], spec: Spec) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as NUM_LAYERS=4, not {assignment!r}.")
-        if name not in spec.settings and name != STEPS:
+        if name not in spec.settings and name not in _settable_without_a_default(spec):
             hint = did_you_mean(name, spec.settings) or " `paxml-exps show` lists those it has."
             raise InputError(f"{spec.name} has no attribute {name}.{hint}")
         known = ATTRIBUTES.get(name)

@@ -92,9 +92,12 @@ def _with_later_attributes(before: Makeup, now: Makeup) -> dict[str, object]:
     return stated | former | before.attributes
 
 
-def _budgeted(makeup: Makeup) -> set[str]:
-    """Returns the attributes that followed from a budget in tokens."""
-    return {name for name, origin in (makeup.stated or {}).items() if origin in BUDGETS}
+def _unset_points(before: Makeup, now: Makeup) -> dict[str, int]:
+    """A class need not have these attributes, so one side may state what the other lacks."""
+    if before.stated is None or "LR_SCHEDULE" in now.attributes:
+        return {}
+    stated = {*before.stated, *(now.stated or ())}
+    return {name: step for name, step in UNSET_POINTS.items() if name in stated}
 
 
 def _settings(before: Makeup, now: Makeup) -> Iterator[Difference]:
@@ -102,8 +105,7 @@ def _settings(before: Makeup, now: Makeup) -> Iterator[Difference]:
     is_same_class = before.experiment == now.experiment
     of_model = weights_meaning.differences(was, now.attributes, is_same_class=is_same_class)
     of_state = weights_meaning.state_changes(was, now.attributes) if before.attributes else {}
-    budgeted = _budgeted(before) | _budgeted(now)
-    unset = {name: step for name, step in UNSET_POINTS.items() if name in budgeted}
+    unset = _unset_points(before, now)
     others = {
         name: values
         for name, values in changed_attributes(unset | was, unset | now.attributes).items()
@@ -114,8 +116,9 @@ def _settings(before: Makeup, now: Makeup) -> Iterator[Difference]:
         if (now.stated or {}).get(name) != CODE:  # or else it shows in what the code builds
             kind = Kind.OPTIMIZER if name in of_state else Kind.SETTING
             names: tuple[str, ...] = (name, "DATA") if name == "DATA_WEIGHTS" else (name,)
-            if name in budgeted:
-                names = (*names, *budgets)
+            followed = [(each.stated or {}).get(name) in BUDGETS for each in (before, now)]
+            if budgets and any(followed):
+                names = (*budgets,) if all(followed) else (name, *budgets)
             yield Difference(kind, name, there, here, names, name in of_model)
 
 

@@ -234,6 +234,16 @@ def test_a_budget_that_cannot_be_is_refused(words, said):
     assert status == 2 and said in message
 
 
+def test_the_fixed_warm_up_of_paxs_recipes_follows_too_and_can_be_stated():
+    base = px.find("LmCloudSpmdTest")
+    tokens = 3000 * base.global_batch * base.seq_len
+    assert course(px.find(base.name, tokens=tokens).spec) == (3000, 40, 41, 3000)
+    stated = px.find(base.name, WARMUP_END=7).spec
+    assert course(stated.overridden({"TRAIN_TOKENS": tokens})) == (3000, 7, 8, 3000)
+    (found,) = differences(makeup.of_spec(stated), makeup.of_spec(base.spec), base.spec)
+    assert str(found) == "WARMUP_END: 7 there, 4000 here"
+
+
 def test_miniatures_rungs_and_exports_follow():
     one = px.find("Smol125M", tokens="10B", batch_tokens="1Mi", OPTIMIZER="adamw")
     small = figures.derive(one.spec.overridden(miniature.shrink(one.spec, with_data=False)))

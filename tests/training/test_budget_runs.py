@@ -1,13 +1,18 @@
 """Real runs whose length and batch are given in tokens."""
 
 import pytest
-from helpers import TINY_GPT, forked, losses, metrics, run_record, validations
+from helpers import TINY_GPT, forked, metrics, run_record, validations
 
 import paxml_exps as px
 
 pytestmark = pytest.mark.families
 
 A_STEP = 8 * TINY_GPT["MAX_SEQ_LEN"]
+
+
+def tokens_trained(job):
+    read = run_record(job)["input"]
+    return metrics(job, "loss")[-1]["step"] * read["global_batch"] * read["seq_len"]
 
 
 def test_a_budget_holds_under_plain_pax_and_through_a_resume_a_branch_and_eval(
@@ -27,14 +32,14 @@ def test_a_budget_holds_under_plain_pax_and_through_a_resume_a_branch_and_eval(
     plain = forked("-m", "paxml.main", "--exp=budgeted.Budgeted", "--job_log_dir=job", cwd=tmp_path)
     assert plain.returncode == 0, plain.stderr[-3000:]
     assert "The run has 384 tokens, in 3 step(s)." in plain.stderr
-    assert metrics(job, "loss")[-1]["tokens_seen"] == 3 * A_STEP
+    assert tokens_trained(job) == 3 * A_STEP
     assert run_record(job)["attributes"]["GRADIENT_ACCUMULATION_STEPS"] == 2
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     one = px.find("budgeted.Budgeted")
     one.run(job, tokens=5 * A_STEP)
-    assert len(losses(job)) == 5 and metrics(job, "loss")[-1]["tokens_seen"] == 5 * A_STEP
+    assert tokens_trained(job) == 5 * A_STEP
     score = px.open_run(job, PERCORE_BATCH_SIZE=64).evaluate()  # which is more than the budget
     assert score.eval_log_pplx == pytest.approx(validations(job)[-1]["eval_log_pplx"], abs=1e-5)
 
@@ -44,5 +49,5 @@ def test_a_budget_holds_under_plain_pax_and_through_a_resume_a_branch_and_eval(
     px.find("budgeted.Budgeted", **cooling).run(
         cooled := tmp_path / "cooled", branch_from=job, tokens=8 * A_STEP
     )
-    assert metrics(cooled, "loss")[-1]["tokens_seen"] == 8 * A_STEP
+    assert tokens_trained(cooled) == 8 * A_STEP
     assert run_record(cooled)["attributes"]["LR_LINEAR_DECAY_END"] == 8

@@ -123,7 +123,7 @@ def preflight(experiment: Experiment, *, reads_data: bool = True) -> None:
     set_precision(experiment.ALLOW_TF32)
     if reads_data:
         findings += _mixture_findings(spec, experiment) + _repeats(spec, experiment)
-    if budget := budget_of(spec):  # which `run` has already told, unless code may change it
-        _log.log(logging.WARNING if spec.has(Trait.CUSTOM) else logging.INFO, "%s", budget)
+    if budget := budget_of(spec):
+        _log.info("%s", budget)
     for finding in filter(pax_flags.applies, dict.fromkeys(findings)):
         _log.warning("%s", finding.message)
