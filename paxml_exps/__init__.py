@@ -27,7 +27,7 @@ _API = {
     "api.reviewing.differences": ["Diff"],
     "api.reviewing.golden_files": ["Golden", "golden"],
     "api.reviewing.reports": ["Report", "report"],
-    "api.runs": ["Run", "import_hf", "open_run"],
+    "api.runs": ["Run", "average", "import_hf", "open_run"],
     "api.searching": ["Search"],
     "api.smoking": ["Smoke"],
     "api.status": ["Status"],
@@ -70,6 +70,7 @@ if TYPE_CHECKING:
     from paxml_exps.api.reviewing.reports import Report as Report
     from paxml_exps.api.reviewing.reports import report as report
     from paxml_exps.api.runs import Run as Run
+    from paxml_exps.api.runs import average as average
     from paxml_exps.api.runs import import_hf as import_hf
     from paxml_exps.api.runs import open_run as open_run
     from paxml_exps.api.searching import Search as Search

@@ -75,7 +75,7 @@ class FoundExperiment(FlatFigures):
         settings = dict(spec.settings)
         for name in spec.overrides:
             if name in entry.imported and entry.imported[name] == entry.overrides[name]:
-                origin = "config.json" if entry.config else "hf import"
+                origin = "config.json" if entry.config else entry.made_by
                 origin = "fine-tuning" if name in entry.tuned else origin
                 settings[name] = Setting(settings[name].value, origin)
         for name, value in from_environment(spec).items():

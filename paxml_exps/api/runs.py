@@ -229,3 +229,21 @@ def import_hf(
     names = os.fspath(model), os.fspath(out)
     stored.import_hf(*names, adapter=peft, revision=revision, tokenizer=file, unrolled=unrolled)
     return open_run(out)
+
+
+def average(
+    *checkpoints: Path,
+    out: Path,
+    last: int | None = None,
+    experiment: str | type | None = None,
+    modules: Sequence[str] = (),
+    **overrides: object,
+) -> Run:
+    """Makes a job folder from the mean of the checkpoints' weights.
+
+    A job folder stands for its newest checkpoint, or for its `last` ones. The other arguments say
+    how to read them, as for `open_run`.
+    """
+    given = [os.fspath(each) for each in checkpoints]
+    stored.average(given, os.fspath(out), last, experiment, as_sets(overrides), modules)
+    return open_run(out, experiment=experiment, modules=modules)

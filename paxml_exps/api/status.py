@@ -12,7 +12,7 @@ from paxml_exps import notes, storage
 from paxml_exps.api.results import Result, with_notes
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.errors import InputError
-from paxml_exps.formats import job_folder, metrics_file
+from paxml_exps.formats import imported, job_folder, metrics_file
 from paxml_exps.formats.checkpoint_files import require_unmoved
 from paxml_exps.formats.metrics_file import Row
 from paxml_exps.formats.record import Hardware, PlannedSpeed, RunRecord, Seconds, Start
@@ -73,8 +73,8 @@ class _Metrics:
 def _read_record(folder: storage.Location) -> RunRecord:
     require_unmoved(folder)
     record = job_folder.read_typed(folder)
-    if record and record.imported:
-        raise InputError(f"{folder} holds imported weights, and no run.")
+    if record and record.has_only_weights:
+        raise InputError(f"{folder} holds {imported.kind_of(record)}, and no run.")
     if record:
         return record
     if job_folder.has_run_files(folder):

@@ -1,15 +1,18 @@
-"""What is done with one checkpoint: scoring it, reading it, and exchanging it."""
+"""What is done with checkpoints: scoring, reading, exchanging and averaging them."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from paxml_exps.api.results import Result
 from paxml_exps.api.session import prepared
 from paxml_exps.errors import ExpsError, InputError
+from paxml_exps.exchange.averaging import choosing
 from paxml_exps.exchange.hf import export_options, new_folder
+from paxml_exps.formats.record import Average
 from paxml_exps.lookup import paths
-from paxml_exps.lookup.stored_run import StoredRun
+from paxml_exps.lookup.stored_run import StoredRun, find_run
 from paxml_exps.training import environment
 from paxml_exps.training.tracking.trackers import HellaSwag, PairValidation, Validation, loss_of
 
@@ -113,3 +116,26 @@ def import_hf(model: str, out: str, *, unrolled: bool, **choices: str | None) ->
         from paxml_exps.exchange.hf import importing
 
         return importing.import_model(model, out, is_scanned=not unrolled, **choices)
+
+
+def average(
+    given: Sequence[str],
+    out: str,
+    last: int | None,
+    name: str | type | None,
+    sets: Sequence[str],
+    modules: Sequence[str],
+) -> Average:
+    """Returns what run.json says of the average."""
+    environment.keep_off_metadata_server(out, *given)
+    place = new_folder.free_place(out)
+    chosen = choosing.checkpoints(given, last)
+    runs = [find_run(each, None, name, None, sets, modules) for each in chosen]  # and pins them
+    with prepared(runs[-1].entry, out):
+        from paxml_exps.exchange.averaging import folder, sources
+
+        loaded = [
+            sources.Source(run.without_data.load(), run.step, run.checkpoint, run.tokenizer)
+            for run in runs
+        ]
+        return folder.write_average(loaded, place)

@@ -16,7 +16,7 @@ from paxml_exps.training.environment import collect_garbage_seldom, exit_without
 _COMMANDS = (
     *("setup", "doctor", "list", "show", "diff", "check", "smoke", "coordinates", "golden", "plan"),
     *("compile", "data", "run", "status", "eval", "generate", "chat", "report", "sweep", "ladder"),
-    *("hf", "launch", "export"),
+    *("average", "hf", "launch", "export"),
 )
 _ON_THE_CHIPS = ("run", "eval", "generate", "chat", "doctor", "sweep", "ladder")
 _MODULES = {"list": "listing"}

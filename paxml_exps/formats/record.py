@@ -134,6 +134,14 @@ class Import(msgspec.Struct, frozen=True, kw_only=True):
     replaced: tuple[str, ...] = ()  # the model's weights that the adapter has changed
 
 
+class Average(msgspec.Struct, frozen=True):
+    """What `average` made a job folder from."""
+
+    checkpoints: list[FirstWeights]
+    params: int
+    tokenizer: str | None  # the path of that file within the job folder
+
+
 class RunRecord(Makeup, frozen=True, kw_only=True):
     """The keys of run.json that we read. Its own makeup is that of the latest start that trained.
 
@@ -154,6 +162,7 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
     plan: PlannedSpeed | None = None
     versions: dict[str, str | None] = {}
     imported: Import | None = None
+    averaged: Average | None = None  # an average of imports has both
     initial_positions: int | None = None  # the longest sequence that its first weights took
     # These are the ids before and after each document. Earlier releases did not record them.
     bos_id: int | msgspec.UnsetType | None = msgspec.UNSET
@@ -162,6 +171,11 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
     @classmethod
     def of(cls, record: Mapping[str, object]) -> "RunRecord":
         return msgspec.convert(record, cls)
+
+    @property
+    def has_only_weights(self) -> bool:
+        """Tells whether the folder is an import or an average, and so holds no run."""
+        return bool(self.imported or self.averaged)
 
     def with_makeup(self, made_of: Makeup) -> "RunRecord":
         fields = {name: getattr(made_of, name) for name in Makeup.__struct_fields__}

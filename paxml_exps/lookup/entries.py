@@ -14,6 +14,7 @@ from paxml_exps import notes
 from paxml_exps.catalog import checks, figures, index, inputs, names, overrides
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.overrides import Data, Path
+from paxml_exps.catalog.schedule import PREFIXES
 from paxml_exps.catalog.spec import Spec, Trait
 from paxml_exps.catalog.terms.finding import warning
 from paxml_exps.errors import InputError
@@ -86,6 +87,7 @@ class Entry:
     imported: Mapping[str, object] = dataclasses.field(default_factory=dict)  # from `hf import`
     config: str | None = None  # the config.json that it stands for, which gave `imported`
     tuning: fine_tuning.Tuning | None = None  # of an import. Its choices are among `imported`
+    made_by: str = "hf import"  # the command that made the folder which gave `imported`
 
     @property
     def name(self) -> str:
@@ -292,10 +294,11 @@ class Catalog:
             entry = self.find(record.experiment)
             now, wanted = entry.base.attributes, imported.attributes(record, name)
             changes = {key: value for key, value in wanted.items() if now.get(key, value) != value}
-            tuning = fine_tuning.Tuning(
-                changes, record.imported.positions if record.imported else None
-            )
+            positions = record.imported.positions if record.imported else record.initial_positions
+            can_tune = entry.base.has(Trait.TRANSFORMER) and wanted.get("LR_SCHEDULE") in PREFIXES
+            tuning = fine_tuning.Tuning(changes, positions) if can_tune else None
             entry = dataclasses.replace(entry, overrides=changes, imported=changes, tuning=tuning)
+            entry = dataclasses.replace(entry, made_by="average") if record.averaged else entry
             return entry.with_assignments(assignments or ())
         known = {**self.built_in, **self.users}
         module = name.rpartition(".")[0]

@@ -39,7 +39,7 @@ class Form(NamedTuple):
 Forms = Mapping[Place, Form]
 
 
-def _lines(places: Iterable[Place], stored: Forms, needed: Forms) -> list[str]:
+def differing(places: Iterable[Place], stored: Forms, needed: Forms) -> list[str]:
     """A weight that differs in the same way in several layers takes one line."""
     layers = collections.defaultdict[tuple[str, str], list[int]](list)
     for place in places:
@@ -111,4 +111,4 @@ class NewWeights:
             patterns = [*self.named, *_as_patterns(unnamed, fitting)]
             shown = str(patterns) if len(patterns) <= _MOST_PATTERNS else "a list of patterns"
             advice += f" If only the others should be loaded, set NEW_WEIGHTS to {shown}."
-        raise InputError(f"{head}:\n{listed(_lines(unnamed, stored, needed))}\n{advice}")
+        raise InputError(f"{head}:\n{listed(differing(unnamed, stored, needed))}\n{advice}")

@@ -23,7 +23,8 @@ def _is_import(weights: str) -> bool:
 
     try:
         with storage.briefly():
-            return bool(imported.read(re.sub(r"/checkpoints(/checkpoint_\d+)?/?$", "", weights)))
+            record = imported.read(re.sub(r"/checkpoints(/checkpoint_\d+)?/?$", "", weights))
+            return bool(record and record.imported)
     except ExpsError:  # the run's start says what is wrong with the folder
         return False
 

@@ -66,7 +66,7 @@ def read_weights(
 
 
 @contextlib.contextmanager
-def _weights_in(
+def weights_in(
     experiment: Experiment, step: int, checkpoint: epath.Path
 ) -> Iterator[Mapping[str, np.ndarray]]:
     """Reads each weight when it is asked for. They are all verified as the block ends."""
@@ -78,7 +78,7 @@ def _weights_in(
     task = base_hyperparams.instantiate(experiment.task())
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
-    use_ema = task.train.eval_use_ema_states
+    use_ema = scoring.uses_ema(task, checkpoint)
     with base_layer.JaxContext.new_context():
         weights_p = task.model.abstract_init_with_metadata(specs)
     try:
@@ -235,7 +235,7 @@ def export_model(
         ids |= _write_tokenizer(
             experiment, job_dir, record, tokenizer, decoder.values.VOCAB_SIZE, folder
         )
-        with _weights_in(experiment, step, checkpoint) as arrays:
+        with weights_in(experiment, step, checkpoint) as arrays:
             merged = pax_arrays.Apart(merging.Merged(arrays, Lora(spec.values).scale))
             weights = Folded(merged, Parametrization(spec.values).multipliers, decoder.values)
             kind = _kind(decoder, source.model_type if source else None, weights)

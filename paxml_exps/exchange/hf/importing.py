@@ -3,8 +3,8 @@
 import functools
 import hashlib
 import uuid
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -84,25 +84,51 @@ def _paths(tree: object) -> list[tuple[str, ...]]:
     return [tuple(key.key for key in path) for path, _ in leaves]
 
 
+class ToFill(NamedTuple):
+    """One of a model's arrays. It stacks the weights that `names` lists, which are all alike."""
+
+    names: list[str]
+    whole: jax.ShapeDtypeStruct
+    weight: jax.ShapeDtypeStruct
+
+
+class WeightsWriter:
+    """Writes an experiment's weights, without an optimizer's state, as the checkpoint of step 0."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        task = base_hyperparams.instantiate(experiment.task())
+        provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
+        specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
+        with base_layer.JaxContext.new_context():
+            every = task.model.abstract_init_with_metadata(specs)
+        variables_p = {name: every[name] for name in pax_arrays.COLLECTIONS if name in every}
+        self._variables = pax_weights.shapes(variables_p)
+        in_one = pax_arrays.in_one_tree(variables_p)
+        by_path = dict(zip(_paths(in_one), pax_weights.in_order(in_one), strict=True))
+        leaves = _paths(variables_p), *map(jax.tree.leaves, (self._variables, variables_p))
+        self.arrays = [
+            ToFill(by_path[path[1:]], whole, jax.ShapeDtypeStruct(tuple(p.shape), p.dtype))
+            for path, whole, p in zip(*leaves, strict=True)
+        ]
+
+    def write(self, contents: Sequence[Iterable[np.ndarray]], folder: storage.Location) -> bool:
+        """`contents` has the weights of each array. If any is not finite, it returns False."""
+        shapes = train_states.TrainState(
+            jax.ShapeDtypeStruct((), np.uint32), self._variables, [], ()
+        )
+        checkpoint = CheckpointFiles(folder).folder / checkpoint_paths.checkpoint_name(0)
+        save = SaveInParts(shapes, [[np.zeros((), np.uint32)], *contents])
+        return save.write(checkpoint, CheckpointRecord(0, "", "", {})) is not None
+
+
 def _save(
     experiment: Experiment, weights: Mapping[str, np.ndarray], folder: storage.Location
 ) -> None:
-    task = base_hyperparams.instantiate(experiment.task())
-    provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
-    specs = trainer_lib.get_train_input_specs_for_model_init(task, provider)
-    with base_layer.JaxContext.new_context():
-        every = task.model.abstract_init_with_metadata(specs)
-    variables_p = {name: every[name] for name in pax_arrays.COLLECTIONS if name in every}
-    variables = pax_weights.shapes(variables_p)
-    shapes = train_states.TrainState(jax.ShapeDtypeStruct((), np.uint32), variables, [], ())
-    in_one = pax_arrays.in_one_tree(variables_p)
-    by_path = dict(zip(_paths(in_one), pax_weights.in_order(in_one), strict=True))
-    names = [by_path[path[1:]] for path in _paths(variables_p)]
+    writer = WeightsWriter(experiment)
+    names = [array.names for array in writer.arrays]
     assert {n for each in names for array in each for n in pax_arrays.held_by(array)} == {*weights}
     array_of = functools.partial(pax_arrays.array_of, weights)
-    contents = [[np.zeros((), np.uint32)], *(map(array_of, each) for each in names)]
-    checkpoint = CheckpointFiles(folder).folder / checkpoint_paths.checkpoint_name(0)
-    if not SaveInParts(shapes, contents).write(checkpoint, CheckpointRecord(0, "", "", {})):
+    if not writer.write([map(array_of, each) for each in names], folder):
         raise InputError("The model has weights that are not finite. Download it again.")
 
 

@@ -32,7 +32,7 @@ def by_layer(params: pytypes.NestedJTensor, params_p: _Described) -> dict[str, n
 
 
 def shapes(params_p: _Described) -> pytypes.Nested[jax.ShapeDtypeStruct]:
-    return jax.tree.map(lambda p: jax.ShapeDtypeStruct(_shape(p), np.float32), params_p)
+    return jax.tree.map(lambda p: jax.ShapeDtypeStruct(_shape(p), p.dtype), params_p)
 
 
 def in_order(params_p: _Described) -> list[list[str]]:

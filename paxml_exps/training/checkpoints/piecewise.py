@@ -90,7 +90,8 @@ class SaveInParts(PendingSave):
         return whole
 
 
-def _room(shape: Shape, dtype: np.dtype, may_be_on_disk: bool) -> np.ndarray:
+def room_for(shape: Shape, dtype: np.dtype, may_be_on_disk: bool) -> np.ndarray:
+    """Returns an array to fill. If it is large and may be on disk, it lies in a temporary file."""
     if not may_be_on_disk or math.prod(shape) * dtype.itemsize <= SLAB_BYTES:
         return np.empty(shape, dtype)
     with tempfile.TemporaryFile(prefix="paxml-exps-") as file:
@@ -140,7 +141,7 @@ class StoredInSlabs(StoredCheckpoint):
     ) -> np.ndarray:
         if len(starts) == 1:
             return next(self._read(name, starts))[1]
-        room = _room(shape, self._opened[name].dtype.numpy_dtype, on_disk)
+        room = room_for(shape, self._opened[name].dtype.numpy_dtype, on_disk)
         for start, piece in self._read(name, starts):
             corner = np.subtract(start, starts[0])
             room[tuple(map(slice, corner, corner + piece.shape))] = piece

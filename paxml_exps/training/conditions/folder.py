@@ -49,10 +49,10 @@ class FolderContents:
 def survey(folder: storage.Location) -> FolderContents:
     """Refuses a folder that a run can neither begin in nor go on in."""
     files, earlier = CheckpointFiles(folder), job_folder.read_record(folder)
-    if imported.KEY in earlier:
+    if earlier and (record := RunRecord.of(earlier)).has_only_weights:
         raise InputError(
-            f"{folder} holds imported weights, and stays as it is. Train on them in another job "
-            f"folder: {imported.how_to_train(folder)}"
+            f"{folder} holds {imported.kind_of(record)}, and stays as it is. Train on them in "
+            f"another job folder: {imported.how_to_train(folder)}"
         )
     ours = [name for name in (NOTES, job_folder.METRICS_FILE) if (folder / name).exists()]
     if ours and not job_folder.has_run_files(folder):

@@ -95,7 +95,7 @@ def _require_branch(
     spec: Spec, now: Makeup, step: int, checkpoint: epath.Path, job_dir: storage.Address
 ) -> None:
     given = spec.values.BRANCH_FROM
-    if (record := job_folder.read_typed(checkpoint.parent.parent)) and record.imported:
+    if (record := job_folder.read_typed(checkpoint.parent.parent)) and record.has_only_weights:
         raise InputError(f"{given} holds no run to go on with. {imported.how_to_train(given)}")
     if (parent := makeup.of_weights(step, checkpoint)) is None:
         return

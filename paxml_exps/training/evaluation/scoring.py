@@ -18,7 +18,7 @@ from paxml_exps.catalog import checks
 from paxml_exps.data.protocols import HasOrigin
 from paxml_exps.errors import InputError
 from paxml_exps.experiment_protocol import Experiment
-from paxml_exps.formats import job_folder, kept_tokenizer, metrics_file
+from paxml_exps.formats import imported, job_folder, kept_tokenizer, metrics_file
 from paxml_exps.training import environment, hosts, pax_patches
 from paxml_exps.training.checkpoints import fit, restoring
 from paxml_exps.training.configs.config_facts import real_mesh
@@ -61,6 +61,11 @@ def on_one_device(experiment: Experiment, task: tasks_lib.SingleTask) -> partiti
     return pax_patches.give_compiler_options(partitioner, experiment)
 
 
+def uses_ema(task: tasks_lib.SingleTask, checkpoint: epath.Path) -> bool:
+    """An import or an average has no optimizer's state, and its weights are those to evaluate."""
+    return task.train.eval_use_ema_states and not imported.read(str(checkpoint.parent.parent))
+
+
 @dataclasses.dataclass(frozen=True)
 class Restored:
     task: tasks_lib.SingleTask
@@ -82,7 +87,7 @@ def restored(
     task_p = experiment.task()
     task_p.model.fprop_dtype = jnp.dtype(task_p.model.fprop_dtype)
     task = base_hyperparams.instantiate(task_p)
-    partitioner, use_ema = partitioner_for(experiment, task), task.train.eval_use_ema_states
+    partitioner, use_ema = partitioner_for(experiment, task), uses_ema(task, checkpoint)
     provider = base_hyperparams.instantiate(experiment.get_input_specs_provider_params())
     with partitioner.global_mesh or contextlib.nullcontext(), tempfile.TemporaryDirectory() as out:
         key = jax.random.PRNGKey(task.train.random_seed)
