@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from corpora import SHUFFLE_BUFFER
 from forks import Fork
@@ -104,6 +105,15 @@ class Jobs(contextlib.AbstractContextManager):
         lines = [f"    {name} = {value!r}\n" for name, value in {**SETTINGS, **settings}.items()]
         (root / "own.py").write_text(MODULE + "".join(lines))
 
+    @classmethod
+    def of_poisoned(cls, root, **settings):
+        """Here own.Own is the experiment of spiking.py, with these settings."""
+        jobs, module = cls(root), Path(__file__).with_name("spiking.py").read_text()
+        lines = [f"    {name} = {value!r}\n" for name, value in settings.items()]
+        own = "\nfrom paxml.experiment_registry import register\n@register\nclass Own(Poisoned):\n"
+        (root / "own.py").write_text(module + own + "".join(lines))
+        return jobs
+
     def __exit__(self, *_):
         for process in self._started:
             process.kill()
@@ -142,6 +152,13 @@ class Jobs(contextlib.AbstractContextManager):
             self.start(folder, *more, *flags, host, plain=plain, **options | extra)
             for host, extra in enumerate([{}, second or {}])
         ]
+
+    def kill_two_in_a_rollback(self, folder, *more):
+        """Host 0 kills itself once it has written a rollback down. See `of_poisoned`."""
+        first, second = self.start_two(folder, *more, DIE="after")
+        first.ends_with(-9)
+        second.kill()
+        second.wait()
 
     @contextlib.contextmanager
     def held(self, *hosts):

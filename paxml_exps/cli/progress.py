@@ -83,6 +83,9 @@ class Display(Tracker, logging.Handler):
             self._printed_at = now
             self.say(f"step {step}/{self._total}  {text}")
 
+    def went_back(self, step: int) -> None:
+        self._first = None
+
     def summary(self, summary: Summary) -> None:
         now = time.monotonic()
         is_due = now - self._margin_at >= _SECONDS_BETWEEN_LINES or summary.step == self._total

@@ -17,6 +17,7 @@ from etils import epath
 
 from paxml_exps import json_input, storage
 from paxml_exps.errors import InputError
+from paxml_exps.formats.spikes import WatchState
 from paxml_exps.storage.location import MOVING
 
 CHECKPOINTS = "checkpoints"
@@ -80,6 +81,8 @@ class CheckpointRecord:
     rows: dict[str, int] | None = None  # that each token store has given, by its digest
     reference: Reference | None = None  # only in a run on pairs
     base: Base | None = None  # its arrays are listed and summed above, like all others
+    spikes: WatchState | None = None  # only with SPIKE_RECOVERY
+    rollbacks: int = 0  # that the run had made when it saved this
 
     def to_bytes(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()

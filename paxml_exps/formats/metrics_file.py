@@ -122,9 +122,9 @@ class MetricsFile:
 
     def go_back_to(self, step: int, unsent: Unsent | None = None) -> None:
         """Drops the rows of later steps. `unsent` is what `unsent()` gave at that step."""
-        stored = self._mirror.folder / METRICS_FILE
-        found = stored.stat()
-        with tempfile.TemporaryFile() as kept:
+        stored, self._waiting = self._mirror.folder / METRICS_FILE, b""
+        with self._mirror.rewriting(METRICS_FILE), tempfile.TemporaryFile() as kept:
+            found = stored.stat()
             for line, row in _parsed(stored, _with_unsent(stored, unsent)):
                 if row["step"] <= step:
                     kept.write(line + b"\n")

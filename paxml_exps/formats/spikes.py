@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Iterable
 
 import msgspec
 
@@ -9,6 +10,7 @@ from paxml_exps import json_input, storage
 from paxml_exps.errors import InputError
 
 ROLLBACKS_FILE = "rollbacks.json"
+_MOST_SKIPS = 200
 
 
 class SpikeKind(str, enum.Enum):
@@ -56,13 +58,20 @@ class Spike:
         return f"Update {self.step:,} was skipped, since {why}."
 
 
+def newest(events: Iterable[Spike]) -> list[Spike]:
+    """Puts the events in the order of the kept steps, and leaves out the oldest of many skips."""
+    ordered = sorted(events, key=lambda each: (each.at, each.kind is SpikeKind.ROLLBACK))
+    old = {*[each for each in ordered if each.kind is SpikeKind.SKIP][:-_MOST_SKIPS]}
+    return [each for each in ordered if each not in old]
+
+
 @dataclasses.dataclass(frozen=True)
 class Usual:
-    """The mean and the standard deviation of the recent losses, as they were after `step`."""
+    """The median of the recent losses after `step`, and their standard deviation above it."""
 
     step: int
-    mean: float
-    deviation: float
+    median: float | None = None  # None while they are too few
+    deviation: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +79,7 @@ class WatchState:
     """What a checkpoint holds so that a resumed run judges its losses as this one would have."""
 
     made_of: str
+    earliest: int  # no rollback goes back further
     proved: int  # checkpoints before this step are good
     losses: tuple[float, ...] = ()
     usual: tuple[Usual, ...] = ()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from paxml_exps.catalog.attributes import is_left_alone
+from paxml_exps.catalog.attributes import Fact, is_left_alone, names_with
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.storage.file_kind import FileKind
 
@@ -13,9 +13,12 @@ KIND = FileKind("a golden file", rb"\A(<{7}.*\n)?attributes\.\w+: ")
 def text_of(entry: Entry) -> str:
     """Config fields that are None are left out: they are most of them, and say nothing."""
     examined = entry.examine()
+    unlisted = names_with(Fact.NEVER_GOLDEN)
     sections = {
         "attributes": {
-            k: v for k, v in examined.spec.attributes.items() if not is_left_alone(k, v)
+            k: v
+            for k, v in examined.spec.attributes.items()
+            if not (k in unlisted or is_left_alone(k, v))
         },
         "figures": examined.require_figures().flat(),
     }

@@ -29,6 +29,7 @@ class TransformerLmSpmdAdam(ScheduledAdam, SpmdTransformer):
     NUM_HEADS = 16
     DIMS_PER_HEAD: int | None = None
     FPROP_DTYPE = jnp.float32
+    SPIKE_RECOVERY = False  # so that its losses are always those of Pax's own
 
 
 class TransformerLmSpmdPipelineAdam(Pipelined, TransformerLmSpmdAdam):

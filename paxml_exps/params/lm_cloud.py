@@ -22,6 +22,7 @@ class LmCloudMlp(Mlp, SyntheticDataset):
     NUM_TRAIN_STEPS = 10
     SUMMARY_INTERVAL_STEPS = 5
     CHECKPOINT_EVERY_N_STEPS = 5
+    SPIKE_RECOVERY = False  # so that its losses are always those of Pax's own
 
 
 @register
@@ -43,6 +44,7 @@ class LmCloudTransformerAdam(PmapTransformer, SyntheticDataset):
     """Data parallelism through pmap, on however many devices there are."""
 
     REPEAT_PREFIX_SEP = "_"
+    SPIKE_RECOVERY = False  # so that its losses are always those of Pax's own
 
 
 @register
@@ -68,6 +70,7 @@ class LmCloudSpmd(SpmdTransformer, SyntheticDataset):
     REPEAT_PREFIX_SEP = "_"
     LEARNING_RATE = 2.5e-4
     DECAY_END = 300_000
+    SPIKE_RECOVERY = False  # so that its losses are always those of Pax's own
 
 
 @register

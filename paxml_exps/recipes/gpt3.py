@@ -92,3 +92,4 @@ class MLPerfRules:
     LR_COS_WARMUP: int | None = None
     LR_COS_DECAY_START: int | None = None
     LR_COS_DECAY_END: int | None = None
+    SPIKE_RECOVERY = False  # the rules fix the batches, and the update that each one makes

@@ -24,6 +24,7 @@ class MLPerfLlamaRules(Llama, C4UnsupervisedDataset):
     ADAM_EPSILON = cast(float, mlperf.LLAMA_RULES["ADAM_EPSILON"])
     TARGET_LOG_PPLX = cast(float, mlperf.LLAMA_RULES["TARGET_LOG_PPLX"])
     RESET_AT_DOCUMENTS = cast(bool, mlperf.LLAMA_RULES["RESET_AT_DOCUMENTS"])
+    SPIKE_RECOVERY = cast(bool, mlperf.LLAMA_RULES["SPIKE_RECOVERY"])
     NUM_TRAIN_STEPS = mlperf.LLAMA_STEPS
     LR_COS_DECAY_END: int | None = mlperf.LLAMA_STEPS
     CHECKPOINT_EVERY_MINUTES = None  # a save would count towards the benchmark's time

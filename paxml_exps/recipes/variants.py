@@ -56,6 +56,9 @@ def protected(cls: type) -> type[Experiment]:
         holds_mlperf = (inputs.vocab_size(cls) or 0) >= inputs.PIECES[inputs.MLPERF]
         default = inputs.MLPERF if holds_mlperf else inputs.T5
         namespace.update(TRAIN_MIXTURE=None, EVAL_MIXTURE=None, DEFAULT_TOKENIZER=default)
+    is_of_pax = any(base.__module__.startswith(_UPSTREAM) for base in cls.__mro__)
+    if is_of_pax and not hasattr(cls, "SPIKE_RECOVERY"):  # whose losses stay Pax's own
+        namespace["SPIKE_RECOVERY"] = False
     return derived(cls, (cls, dataset or Experiment), namespace | _mlperf_figures(cls))
 
 

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,6 +71,7 @@ class Mirror:
         self._versions: dict[str, storage.Stat | None] = {}
         self._spares = set["InBucket"]()
         self._woken, self._closing = threading.Event(), threading.Event()
+        self._sending = threading.Lock()
         self._problem: Exception | None = None
         self._thread: threading.Thread | None = None
         self.path = Path(str(self.folder))
@@ -79,6 +80,13 @@ class Mirror:
             self._thread = threading.Thread(target=self._serve, name="Mirror", daemon=True)
             self._thread.start()
             _open_mirrors.add(self)
+
+    @contextlib.contextmanager
+    def rewriting(self, name: str) -> Iterator[None]:
+        """Within this, a growing file may be cut short. It then replaces the object once more."""
+        with self._sending:
+            self._progress.pop(name, None)
+            yield
 
     def assume_sent(self, name: str, size: int) -> None:
         """Call it before a growing file appears whose first bytes are all that the object has."""
@@ -167,7 +175,9 @@ class Mirror:
             self._woken.wait(SECONDS_BETWEEN_ROUNDS)
             self._woken.clear()
             if not self._closing.is_set():
-                failures = failures + 1 if (problem := self._round()) else 0
+                with self._sending:
+                    problem = self._round()
+                failures = failures + 1 if problem else 0
                 if failures == _ROUNDS_BEFORE_A_WARNING:
                     _log.warning("Some files are not reaching %s for now. %s", self.folder, problem)
         self._problem = storage.UnavailableError.of(self.folder, "no answer")

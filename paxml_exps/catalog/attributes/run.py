@@ -90,10 +90,35 @@ class RunControls:
     )
     MAX_SKIPPED_UPDATES: int | None = row(
         COUNT.or_none(),
-        "So many in a row end the run. None: never.",
+        "So many in a row cause a rollback, or else end the run. None: never.",
         Fact.FREE,
         family=Trait.PROTECTED,
         default=10,
+    )
+    SPIKE_RECOVERY: bool = row(
+        BOOL,
+        "Skip an update whose loss is far too high, and go back if it stays so.",
+        Fact.SAME_SCORES,
+        Fact.NEVER_GOLDEN,
+        family=Trait.PROTECTED,
+        default=True,
+        formerly=False,
+    )
+    SPIKE_DEVIATIONS: float = row(
+        _SPAN,
+        "Standard deviations above the recent losses that make a spike.",
+        Fact.SAME_SCORES,
+        needs="SPIKE_RECOVERY",
+        family=Trait.PROTECTED,
+        default=6.0,
+    )
+    MAX_ROLLBACKS: int = row(
+        WHOLE,
+        "Times that a run goes back, before it ends as diverged.",
+        Fact.FREE,
+        needs="SPIKE_RECOVERY",
+        family=Trait.PROTECTED,
+        default=3,
     )
     TARGET_LOG_PPLX: float | None = row(
         NUMBER.or_none(), "Stop once validation reaches this.", Fact.FREE

@@ -19,6 +19,7 @@ class Fact(enum.Enum):
     FREE = "It cannot change what a run learns, so a run may change it between starts."
     OF_ACCUMULATION = "If it is on, the passes that a step is divided into change its result."
     GOLDEN = "Golden files list it even at its default."
+    NEVER_GOLDEN = "Golden files leave it out at any value, since no config holds it."
 
 
 class View:

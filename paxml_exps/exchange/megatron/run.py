@@ -157,6 +157,8 @@ def add_run(t: Translation) -> None:
         t.differ("RANDOM_SEED", "Megatron refuses 0, and gets 1234.")
     if (target := t.read("TARGET_LOG_PPLX")) is not None:
         t.differ("TARGET_LOG_PPLX", f"Megatron does not stop at a validation loss of {target}.")
+    if t.read("SPIKE_RECOVERY"):
+        t.differ("SPIKE_RECOVERY", "This command skips no high loss, and makes no rollback.")
     if (samples := t.figures.steps * t.flags["global_batch_size"]) >= _MANY_SAMPLES:
         t.differ(
             STEPS,

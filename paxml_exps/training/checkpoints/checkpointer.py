@@ -94,7 +94,10 @@ class Checkpointer:
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "Checkpoint")
         self._pruning = concurrent.futures.ThreadPoolExecutor(1, "Pruning")
         self._writing: _Written | None = None
-        found = hosts.from_first(lambda: [(s, str(path)) for s, path in files.steps().items()])
+        self._look_for_checkpoints()
+
+    def _look_for_checkpoints(self) -> None:
+        found = hosts.from_first(lambda: [(s, str(p)) for s, p in self._files.steps().items()])
         self._found: dict[int, str] = dict(found)
         self.step_to_restore = self._newest = max(self._found, default=None)
         self.note: CheckpointRecord | None = None  # of the checkpoint that the state came from
@@ -293,20 +296,23 @@ class Checkpointer:
     def reached_preemption(self, step: int) -> bool:
         return pax_patches.reached_preemption(step)
 
-    def drop_old(self, step: float = math.inf) -> None:
-        """Prunes in the background. Call it after a good update `step`, or at the end."""
+    def drop_old(self, step: float = math.inf, spared: int | None = None) -> None:
+        """Prunes in the background, once the checkpoints before `step` have proved good.
+
+        `spared` is the step of one that stays in any case, for a rollback.
+        """
         proved = {
             saved: self._on_trial.pop(saved) for saved in list(self._on_trial) if saved < step
         }
         if proved and hosts.is_first():
-            self._pruning.submit(self._prune, newest := max(proved), proved[newest])
+            self._pruning.submit(self._prune, newest := max(proved), proved[newest], spared)
 
-    def _prune(self, proved: int, writing: _Written | None) -> None:
+    def _prune(self, proved: int, writing: _Written | None, spared: int | None) -> None:
         if writing and (writing.exception() or writing.result() is None):
             return
         try:
             self._how.require_folder()
-            self._pruner.prune(proved)
+            self._pruner.prune(proved, spared)
             if proved != self.step_to_restore:  # whose place in the data may be an older one's
                 self._hooks.before_pruning()
                 self._files.drop_unused_notes(below=proved)
@@ -320,13 +326,24 @@ class Checkpointer:
         for thread in (self._writer, self._pruning):
             thread.shutdown(wait, cancel_futures=not wait)
 
+    def come_to_rest(self) -> None:
+        """Waits until nothing is being saved or pruned. Every host calls this."""
+        with contextlib.suppress(DivergedError):
+            self.wait_until_finished()
+        self._pruning.submit(lambda: None).result()
+
+    def restore_newest(self, partitioner: partitioning.Partitioner) -> TrainState:
+        """Reads the state as a new start would, now that later checkpoints are set aside."""
+        self._look_for_checkpoints()
+        metadata, unused_key = partitioner.get_train_state_metadata(), jax.random.PRNGKey(0)
+        return self.get_model_states(partitioner, metadata, unused_key)[0]
+
     def after_divergence(self, step: int, reached_before: int) -> int | None:
         """Sets aside the checkpoint whose weights gave that loss. Returns the last good step.
 
         A checkpoint that an earlier start got past is good, and a changed setting is at fault.
         """
-        with contextlib.suppress(DivergedError):
-            self.wait_until_finished()
+        self.come_to_rest()
         self.close(wait=True)
 
         def last_good() -> int | None:

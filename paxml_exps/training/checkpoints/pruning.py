@@ -68,10 +68,11 @@ class Pruner:
             )
         return own
 
-    def prune(self, newest: int) -> None:
+    def prune(self, newest: int, spared: int | None = None) -> None:
         """Deletes the surplus checkpoints up to the step `newest`, which has proved good."""
         own = self._own(newest)
         surplus = self._keeping.surplus({step: note for step, (_, note) in own.items()})
+        surplus = [step for step in surplus if step != spared]
         self._doomed += [own[step][0] for step in surplus if own[step][0] not in self._doomed]
         while self._doomed:
             self._remove(self._doomed[0])

@@ -69,7 +69,7 @@ class DataPosition:
     def __init__(
         self, config: pax_fiddle.Config, pipeline: base_input.BaseInput, batches: Input
     ) -> None:
-        self._config, self.pipeline = config, pipeline
+        self._config, self.pipeline, self._batches = config, pipeline, batches
         self._can_save = not isinstance(pipeline, Seekable)
         skip = getattr(config, "num_batches_to_skip", None) or 0
         location = getattr(config, "data", None)
@@ -81,7 +81,7 @@ class DataPosition:
             "shape": [batches.global_batch, batches.seq_len],
             "skip": skip,  # before the run's first batch
             "asked": skip,  # by the latest start
-            "ahead": 0,  # the batches that later starts have asked to skip as well
+            "ahead": 0,  # the batches that later starts and rollbacks have skipped as well
             "location": os.path.realpath(str(location)) if is_relative else str(location),
             "tensorflow": tf.__version__,
             "since": 0,  # the batches that the run had taken when this order began
@@ -91,6 +91,16 @@ class DataPosition:
         self._reader: StreamBuffer | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "DataPosition")
         self._saving: concurrent.futures.Future[None] | None = None
+
+    def anew(self) -> "DataPosition":
+        """Closes this one, and returns one that can be restored to an earlier place."""
+        self.close()
+        pipeline = self.pipeline
+        if not isinstance(pipeline, Seekable):
+            pipeline = base_hyperparams.instantiate(self._config)
+        position = DataPosition(self._config, pipeline, self._batches)
+        position.begin_at(self._first_step)
+        return position
 
     def begin_at(self, step: int) -> None:
         """Tells the input the step at which the run took its first batch."""
@@ -254,9 +264,13 @@ class DataPosition:
         batches: int,
         note: CheckpointRecord | None,
         check_stop: Callable[[], None],
+        passing_over: int = 0,
     ) -> None:
-        """Moves to the batch after those of a checkpoint, whose input's states are in `folder`."""
-        if not batches:
+        """Moves to the batch after those of a checkpoint, whose input's states are in `folder`.
+
+        From there, it passes over so many further batches.
+        """
+        if not (batches or passing_over):
             return
         saved = note.stream if note else {}
         rows = note.rows if note and isinstance(self.pipeline, Drawn) else None
@@ -272,7 +286,7 @@ class DataPosition:
                 " A token store resumes on any number of hosts." * (differs >= {"hosts"}),
             )
         was_ahead = saved.get("ahead", 0)
-        more = self.stream["asked"] - saved.get("asked", self.stream["asked"])
+        more = passing_over + self.stream["asked"] - saved.get("asked", self.stream["asked"])
         if "skip" in differs:  # it applied once, as it was then
             self.stream["skip"] = saved["skip"]
             self._begin(0)

@@ -22,6 +22,8 @@ class RunControls:
     use_ocdbt: bool = True
     seconds_between_saves: float | None = None
     most_skipped_updates: int | None = None
+    spike_deviations: float | None = None  # None: the run does nothing about spikes
+    most_rollbacks: int = 0
     is_branch: bool = False  # it also takes over the place in the data
     has_base: bool = False  # its checkpoints leave out the frozen ones of its first weights
     new_weights: NewWeights = dataclasses.field(default_factory=NewWeights)
@@ -42,6 +44,8 @@ class RunControls:
             use_ocdbt=a.CHECKPOINT_OCDBT,
             seconds_between_saves=a.CHECKPOINT_EVERY_MINUTES and 60 * a.CHECKPOINT_EVERY_MINUTES,
             most_skipped_updates=a.MAX_SKIPPED_UPDATES,
+            spike_deviations=a.SPIKE_DEVIATIONS if a.SPIKE_RECOVERY else None,
+            most_rollbacks=a.MAX_ROLLBACKS,
             is_branch=bool(a.BRANCH_FROM),
             has_base=bool(needing_base(spec)),
             new_weights=NewWeights.of(spec),

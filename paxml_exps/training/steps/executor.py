@@ -1,7 +1,6 @@
 """Pax's executor, made to validate, to record, to resume exactly and to stop when it should."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -19,6 +18,7 @@ from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
 from paxml_exps.formats.record import Ending
+from paxml_exps.formats.spikes import SpikeKind
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer, CheckpointHooks
 from paxml_exps.training.evaluation.batches import validation_batch
@@ -31,10 +31,12 @@ from paxml_exps.training.hosts.signals import StopRequest
 from paxml_exps.training.preferences.gaps import Pairs, Scorer
 from paxml_exps.training.preferences.reference import ReferenceScores
 from paxml_exps.training.preferences.run import RunOnPairs
+from paxml_exps.training.spikes.recovery import Recovery
 from paxml_exps.training.starting.claiming import FolderClaim
 from paxml_exps.training.steps import failures
 from paxml_exps.training.steps.controls import RunControls
 from paxml_exps.training.steps.program import GuardedProgram
+from paxml_exps.training.steps.target import StopWatcher, still_at_target
 from paxml_exps.training.tracking import clock
 from paxml_exps.training.tracking.first_minutes import FirstMinutes
 from paxml_exps.training.tracking.job_tracker import JobFolder
@@ -62,48 +64,22 @@ class ExecutedExperiment(Experiment, Protocol):
     def validates_before(self, first_step: int) -> bool: ...
 
 
-class _StopWatcher:
-    """Remembers whether an early-stopping function ended the run."""
-
-    def __init__(
-        self, should_stop: Callable[..., bool], on_stop: Callable[[], None], checkpoints: epath.Path
-    ) -> None:
-        self._should_stop, self._on_stop, self._checkpoints = should_stop, on_stop, checkpoints
-        self.train_to_end = getattr(should_stop, "train_to_end", False)
-        self.stopped = False
-
-    def __call__(self, *args: object) -> bool:
-        # Pax's last argument is the checkpoints' folder, but it knows only the local mirror.
-        self.stopped = bool(self._should_stop(*args[:-1], self._checkpoints))
-        if self.stopped:
-            self._on_stop()
-        return self.stopped
-
-
-def _still_at_target(note: CheckpointRecord | None, target: float | None) -> bool:
-    """A run goes on once its target is lowered or removed."""
-    if note is None or not note.stopped_early:
-        return False
-    if target is None or note.target is None:
-        return target == note.target
-    return target >= note.target
-
-
 class Executor(pax_adapter.Executor):
     def __init__(self, experiment: ExecutedExperiment) -> None:
         super().__init__()
         self._experiment = experiment
         self._cleanup = contextlib.ExitStack()
         self._record: JobFolder | None = None
-        self._watcher: _StopWatcher | None = None
+        self._watcher: StopWatcher | None = None
         self._at_target = False
+        self._watchdog: hosts.Watchdog | None = None
         self._timeline = Timeline(clock.began())
         self._on_pairs: RunOnPairs | None = None
         self._reference: ReferenceScores | None = None
 
     def has_train_input(self, config: pax_fiddle.Config, pipeline: base_input.BaseInput) -> None:
         self._position = DataPosition(config, pipeline, self._claim.makeup.input)
-        self._cleanup.callback(self._position.close)
+        self._cleanup.callback(lambda: self._position.close())  # a rollback replaces it
 
     def setup(
         self,
@@ -129,11 +105,12 @@ class Executor(pax_adapter.Executor):
         self._recorder = Recorder(self._claim.warnings)
         if not eval_programs and jax_task.train.eval_interval_steps:  # no --eval_on_test
             eval_programs = self._experiment.eval_programs()
-        self._watcher = early_stopping_fn and _StopWatcher(
+        self._watcher = early_stopping_fn and StopWatcher(
             early_stopping_fn, lambda: self._evaluations.at_stop(), self._claim.folder / CHECKPOINTS
         )
-        self._saves = checkpointer.saves
+        self._saves, self._other_programs = checkpointer.saves, [*eval_programs, *decode_programs]
         with self._recording_failure():
+            self._recovery = Recovery(self._files, self._claim, self._controls, saves=self._saves)
             if Pairs.read_by(train_input_p):
                 validated = (p.input_p for p in eval_programs if isinstance(p, ValidationProgram))
                 batch = validation_batch(self._experiment)
@@ -189,7 +166,7 @@ class Executor(pax_adapter.Executor):
         if is_resumed and not note and source_of_weights(facts) and not facts.get("BRANCH_FROM"):
             self._origin = self._claim.first_step
         self._position.begin_at(self._origin)
-        self._at_target = is_resumed and _still_at_target(note, self._controls.target)
+        self._at_target = is_resumed and still_at_target(note, self._controls.target)
         if self._at_target:
             total = step
         elif goes_on and step < total:
@@ -207,9 +184,8 @@ class Executor(pax_adapter.Executor):
         if step < total:
             input_p, batches = self._experiment.train_datasets()[0], total - self._origin
             epochs.announce_coverage(input_p, batches, self._position.rows_trained_on(batches))
-        if note and not is_resumed:
-            note = dataclasses.replace(note, unsent_metrics=None)  # which are the parent's
-        self._start_recording(note, step, total)
+        self._begin_counts(note, step, total, is_resumed=is_resumed)
+        self._start_recording(note if is_resumed else None, step, total)
         if scores := self._reference:  # once the folder has a record, and before a checkpoint
             hosts.from_first(lambda: scores.keep_in(self._claim.folder))
         self._guard(total)
@@ -223,22 +199,36 @@ class Executor(pax_adapter.Executor):
         if note and "shape" not in note.stream and (record := job_folder.read_typed(folder)):
             note = completed_from_record(record.at(step), note)
         place = CheckpointFiles(folder).notes_of(step)
-        self._position.restore(place, step - self._origin, note, self._request.check)
+        passed = self._recovery.batches_to_pass(note)
+        self._position.restore(place, step - self._origin, note, self._while_reading, passed)
         self.train_input = self._position.pipeline
 
-    def _start_recording(self, note: CheckpointRecord | None, step: int, total: int) -> None:
+    def _while_reading(self) -> None:
+        self._request.check()
+        if self._watchdog:
+            self._watchdog.progress()
+
+    def _begin_counts(
+        self, note: CheckpointRecord | None, step: int, total: int, *, is_resumed: bool
+    ) -> None:
         most = self._controls.most_skipped_updates
-        self._recorder.updates = Updates(
+        self._recorder.updates = updates = Updates(
             note.skipped_updates if note else 0,
             note.skipped_in_a_row if note else 0,
             most and min(most, total - self._origin),  # a shorter run must not skip them all
             self.task.learners[0].enable_skip_step_on_gradient_anomalies
             and self.task.learners[0].check_valid_step,
         )
+        self._recorder.watch = self._recovery.watch(
+            step, self.task.train, note, updates, is_resumed=is_resumed
+        )
+
+    def _start_recording(self, note: CheckpointRecord | None, step: int, total: int) -> None:
         trackers = self._trackers()
         self._record = next((each for each in trackers if isinstance(each, JobFolder)), None)
         if self._record:
             self._record.unsent_before = note.unsent_metrics if note else None
+            self._record.spikes = self._recovery.events_by(note)
         if self._saves:
             self._note_checkpoint(self.checkpointer.step_to_restore)
         self._recorder.start(trackers, step, total)
@@ -267,7 +257,7 @@ class Executor(pax_adapter.Executor):
         _log.info("Resuming from the checkpoint of step %d.", step)
 
     def _guard(self, total: int) -> None:
-        watchdog = hosts.Watchdog(
+        self._watchdog = watchdog = hosts.Watchdog(
             self._controls.host_timeout_seconds, lambda: self._recorder.finish(RunState.PREEMPTED)
         )
         self._cleanup.callback(watchdog.close)
@@ -306,18 +296,21 @@ class Executor(pax_adapter.Executor):
 
     def _before_save(self, step: int) -> CheckpointRecord:
         self._recorder.wait()  # so a checkpoint is never ahead of metrics.jsonl, or of a bad loss
+        watch, stopped = self._recorder.watch, self._watcher is not None and self._watcher.stopped
         return CheckpointRecord(
             batches=step - self._origin,
             weights="",
             optimizer="",
             stream=self._position.stream,
-            stopped_early=self._watcher is not None and self._watcher.stopped,
+            stopped_early=stopped,
             target=self._controls.target,
             rows=self._position.rows_given(step - self._origin),
             reference=self._reference.reference if self._reference else None,
             skipped_updates=self._recorder.updates.skipped,
             skipped_in_a_row=self._recorder.updates.in_a_row,
             unsent_metrics=self._record.unsent_metrics() if self._record else None,
+            spikes=watch and watch.state(step, has_stopped=stopped),
+            rollbacks=len(self._recovery.rollbacks),
         )
 
     def _save_position(self, step: int, is_last: bool) -> None:
@@ -346,6 +339,46 @@ class Executor(pax_adapter.Executor):
         with self.train_program.summary_writer.as_default():
             for name, value in scores.curves().items():
                 summary_utils.write_summary_tensor(step, name, value, base_layer.SummaryType.SCALAR)
+
+    def _train(self) -> None:
+        """Runs Pax's loop, and runs it again from a good checkpoint after each rollback."""
+        while True:
+            try:
+                super().start()
+                return
+            except DivergedError as problem:  # on all hosts alike
+                if not (watch := self._recorder.watch) or self.train_program.state is None:
+                    raise
+                trouble = str(problem)
+            self._recorder.drain()
+            self.checkpointer.come_to_rest()
+            hosts.together(self._position.wait)
+            self._recorder.spike(event := self._recovery.decide(watch, trouble))
+            if event.kind is SpikeKind.STOP:
+                spent = self._recovery.spent(watch)
+                raise DivergedError(f"{trouble} It went back {spent} time(s) (MAX_ROLLBACKS).")
+            self._go_back()
+
+    def _go_back(self) -> None:
+        """Does what a resume does, and keeps the compiled programs and the trackers."""
+        for leaf in jax.tree.leaves(jax.block_until_ready(self.train_program.state)):
+            leaf.delete()  # the devices may not hold two states
+        self.train_state = self.checkpointer.restore_newest(self.partitioner)
+        step, note = int(scalar(self.train_state.step)), self.checkpointer.note
+        self._position = self._position.anew()
+        self._restore_position(step, note, is_resumed=True)
+        if self._reference:
+            self._reference.give_to(self._position.pipeline)
+        self._position.start_reading()
+        self._begin_counts(note, step, int(self.task.train.num_train_steps), is_resumed=True)
+        if self._record:
+            self._record.unsent_before = note.unsent_metrics if note else None
+        if self._watcher:
+            self._watcher.stopped = False
+        self._note_checkpoint(step)
+        self._recorder.went_back(step)
+        for program in self._other_programs:
+            program.setup = lambda *_: None  # Pax's loop begins by setting them up
 
     def _diverged(self, problem: DivergedError) -> DivergedError:
         reached_before = self._claim.earlier.step if self._claim.earlier else 0
@@ -392,7 +425,7 @@ class Executor(pax_adapter.Executor):
         program = self.train_program
         with self._recording_failure():
             try:
-                super().start()
+                self._train()
             finally:
                 if program.profiler:
                     program.profiler.close()

@@ -14,6 +14,8 @@ from paxml_exps.modeling.losses import dpo
 from paxml_exps.training import hosts
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer
 from paxml_exps.training.hosts.agreement import StepAgreement
+from paxml_exps.training.spikes.guard import GuardingPartitioner
+from paxml_exps.training.spikes.watch import Bounds
 from paxml_exps.training.tracking import expert_loads
 from paxml_exps.training.tracking.profiler import Profiler
 from paxml_exps.training.tracking.recorder import Recorder
@@ -47,6 +49,8 @@ class GuardedProgram:
         self._summaries: Mapping[str, jax.Array] | None = None
         self.profiler: Profiler | None = None
         self.stopped_by: str | None = None
+        self.state: TrainState | None = None  # after the newest step that was dispatched
+        self._done = 0  # the steps before the one that is being dispatched
         if train_step := getattr(program, "train_step", None):
 
             def timed(
@@ -71,13 +75,19 @@ class GuardedProgram:
         job_dir: epath.Path,
         *args: object,
     ) -> None:
+        """Pax calls this again after each rollback. The program keeps its compiled step."""
+        if self._recorder.watch:
+            partitioner = GuardingPartitioner(partitioner, self._bounds)
         self._program.setup(task, train_input, partitioner, job_dir, *args)
-        self._train_p = task.train
-        self.profiler = Profiler(task.train, job_dir, self._job_dir)
+        self._train_p, self._steps_run, self.state = task.train, 0, None
+        self.profiler = self.profiler or Profiler(task.train, job_dir, self._job_dir)
         self._rate_at = jax.jit(task.learners[0].optimizer.get_learning_rate)
         ids = getattr(partitioner.train_inputs_shape_dtype, "ids", None)
         length = 1 if ids is None else math.prod(ids.shape[1:])
         self._tokens = self._program.train_unpadded_global_batch_size * length
+
+    def _bounds(self) -> Bounds:
+        return self._recorder.watch.bounds(self._done) if self._recorder.watch else Bounds()
 
     def _was_plain(self, step: int) -> bool:
         interval = self._train_p.eval_interval_steps
@@ -95,7 +105,7 @@ class GuardedProgram:
         if step >= self._last_step or not self._program.should_run(state, step):
             return False
         self._timeline.turn_to(Activity.OTHER if self._steps_run else Activity.STARTING)
-        self.stopped_by = self._agreement.hold(
+        self.stopped_by = self.stopped_by or self._agreement.hold(
             was_plain_step=self._was_plain(step), wants_save=self._checkpointer.is_overdue
         )
         # The wish is a step old, so a save since then has fulfilled it.
@@ -103,14 +113,20 @@ class GuardedProgram:
             self._checkpointer.save_after_next_step()
         if not self.stopped_by and self._checkpointer.reached_preemption(step):
             self.stopped_by = "a preemption notice"
-        # Hosts must learn of a bad loss at the same step. One host need not wait for it.
-        self._recorder.check(wait_for_loss=hosts.several())
+        # Hosts must learn of a bad loss at the same step, and a watch needs all but the newest.
+        watch = self._recorder.watch
+        self._recorder.check(wait_for_loss=hosts.several() or watch is not None)
         self._checkpointer.check()
-        self._checkpointer.drop_old(self._recorder.last_applied)
+        if watch:
+            proved = watch.proved  # which the recorder's thread may raise at any moment
+            self._checkpointer.drop_old(proved, watch.regular_step(proved))
+        else:
+            self._checkpointer.drop_old(self._recorder.last_applied)
         self._watchdog.arm() if self._steps_run else self._watchdog.progress()
         return not self.stopped_by
 
     def run(self, state: TrainState, step: int) -> programs.TrainProgramOutput:
+        self._done = step
         if not self._steps_run:
             self._before_first(state, step)
             self._recorder.restart_clock()
@@ -118,7 +134,7 @@ class GuardedProgram:
             self.profiler.before_step(step, state)
         self._timeline.turn_to(Activity.INPUT)
         output = self._program.run(state, step)
-        self._steps_run += 1
+        self._steps_run, self.state = self._steps_run + 1, output.state
         done, train_p = output.new_train_step, self._train_p
         is_summary = done % train_p.summary_interval_steps == 0 or done >= train_p.num_train_steps
         rate, tokens = self._rate(done) if is_summary else None, self._tokens * (done - step)

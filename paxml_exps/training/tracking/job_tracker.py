@@ -23,7 +23,8 @@ from paxml_exps.formats.job_folder import (
     read_record,
 )
 from paxml_exps.formats.metrics_file import MetricsFile
-from paxml_exps.formats.record import Makeup, RunRecord
+from paxml_exps.formats.record import Makeup, RunRecord, Start
+from paxml_exps.formats.spikes import Spike, SpikeKind, newest
 from paxml_exps.provenance import makeup
 from paxml_exps.provenance.comparison import changed_attributes, differences
 from paxml_exps.stack.state import versions
@@ -66,14 +67,17 @@ class JobFolder(Tracker):
         self._saved_at, self._recorded_step = 0.0, 0
         self._clock = clock.StartClock()
         self._this_start: dict[str, object] = {}  # its entry in `starts`
+        self._abandoned = 0  # the steps that its rollbacks gave up
         self.unsent_before: Unsent | None = None  # from the checkpoint that it resumes
+        self.spikes: list[Spike] = []  # at first, those that came before this start
 
     def _save(self, state: RunState, step: int) -> None:
         if self._is_idle:
             return
         self._this_start["seconds"] = self._clock.seconds()
         record = {"state": state.value, "step": step}
-        text = json.dumps(record | self._written | self._diary | record, indent=2) + "\n"
+        diary = self._diary | {"spikes": msgspec.to_builtins(self.spikes)}
+        text = json.dumps(record | self._written | diary | record, indent=2) + "\n"
         self._saved_at, self._recorded_step = time.monotonic(), step
         storage.at(self._mirror.path / RUN_FILE).write(text.encode())
 
@@ -125,13 +129,24 @@ class JobFolder(Tracker):
         self._add_start(step, total)
         self._mirror = self._shared_mirror or mirror_of(self._folder)
         self._metrics = MetricsFile(self._mirror)
+        self._go_on_from(step, trains=step < total)
+
+    def _go_on_from(self, step: int, *, trains: bool) -> None:
         # Steps after the restored checkpoint are about to be run, and written, again. So is the
         # validation of the initial weights.
         first_steps = [0, *(start["step"] for start in self._diary["starts"][:1])]
-        is_first = step < total and step in first_steps
-        self._metrics.go_back_to(step - is_first, self.unsent_before)
+        self._metrics.go_back_to(step - (trains and step in first_steps), self.unsent_before)
         self._save(RunState.RUNNING, step)
         self._mirror.hurry()
+
+    def spike(self, spike: Spike) -> None:
+        self.spikes = newest([*self.spikes, spike])
+
+    def went_back(self, step: int) -> None:
+        self.spikes = [s for s in self.spikes if s.kind is SpikeKind.ROLLBACK or s.step <= step]
+        self._abandoned += msgspec.convert(self._this_start, Start).reached - step
+        self._this_start.update(reached=step, loss=None, abandoned=self._abandoned)
+        self._go_on_from(step, trains=True)
 
     def step(self, step: int, loss: float, tokens_per_second: float) -> None:
         self._clock.stepped()

@@ -14,6 +14,8 @@ import jax
 import numpy as np
 
 from paxml_exps.errors import ExpsError
+from paxml_exps.formats.spikes import Spike
+from paxml_exps.training.spikes.watch import SpikeWatch
 from paxml_exps.training.tracking import expert_loads
 from paxml_exps.training.tracking.trackers import (
     PairValidation,
@@ -25,6 +27,8 @@ from paxml_exps.training.tracking.trackers import (
     loss_of,
 )
 from paxml_exps.training.tracking.updates import Gradients, Updates
+
+_log = logging.getLogger(__name__)
 
 _SECONDS_TO_FINISH = 10  # a loss never arrives if its collective hangs
 
@@ -86,6 +90,7 @@ class Recorder:
         self.last_step = 0
         self.last_applied = 0  # the newest update that had a finite loss, and was not skipped
         self.updates = Updates()
+        self.watch: SpikeWatch | None = None
 
     def _pass_on_warnings(self) -> None:
         while self._warnings:
@@ -99,6 +104,19 @@ class Recorder:
             tracker.start(step, total)
             self._trackers = [*self._trackers, tracker]
         self._pass_on_warnings()
+
+    def spike(self, spike: Spike) -> None:
+        _log.warning("%s", spike)
+        for tracker in self._trackers:
+            tracker.spike(spike)
+
+    def went_back(self, step: int) -> None:
+        """Records again after a divergence. Call `drain` first."""
+        self._pass_on_warnings()
+        self._first_step, self.last_step, self._has_failed = step + 1, step, False
+        self._tokens, self._seconds, self._dispatching = 0, 0.0, 0.0
+        for tracker in self._trackers:
+            tracker.went_back(step)
 
     def restart_clock(self) -> None:
         self.wait()
@@ -144,7 +162,11 @@ class Recorder:
         rate = rate(updates.skipped) if callable(rate) else rate
         norm = scalar(gradients.norms[0]) if gradients.norms else None
         is_valid = all(map(scalar, gradients.are_valid)) if gradients.are_valid else None
-        if math.isfinite(loss):
+        if watch := self.watch:
+            limit = None if gradients.loss_limit is None else scalar(gradients.loss_limit)
+            for event in watch.add(step, loss, limit, norm, is_valid):
+                self.spike(event)
+        elif math.isfinite(loss):
             updates.add(step, norm, is_valid)
         skipped = updates.skipped if updates.can_be_seen else None
         experts = expert_loads.figures(loads)
@@ -156,13 +178,19 @@ class Recorder:
                 tracker.summary(Summary(*usual, **experts, **preferences))
         if rate is not None or step == self._first_step:  # whose time is mostly compilation
             self._tokens, self._seconds, self._dispatching = 0, 0.0, 0.0
-        if not math.isfinite(loss):
-            raise DivergedError(f"The loss at step {step} is {loss}.", step)
-        if updates.verdict:
-            raise DivergedError(f"By step {step}, {updates.verdict}")
+        self._require_no_trouble(step, loss)
         if not updates.in_a_row:
             self.last_applied = step
         self._has_failed = False
+
+    def _require_no_trouble(self, step: int, loss: float) -> None:
+        if self.watch:
+            if self.watch.verdict:
+                raise DivergedError(self.watch.verdict)
+        elif not math.isfinite(loss):
+            raise DivergedError(f"The loss at step {step} is {loss}.", step)
+        elif self.updates.verdict:
+            raise DivergedError(f"By step {step}, {self.updates.verdict}")
 
     def validation(self, validation: Validation | PairValidation) -> None:
         self.restart_clock()
@@ -192,6 +220,12 @@ class Recorder:
     def wait(self) -> None:
         while self._pending:
             self._pending.popleft().result()
+
+    def drain(self) -> None:
+        """Waits for the steps that were dispatched before a divergence became known."""
+        with contextlib.suppress(DivergedError):
+            self.wait()
+        self.wait()  # the steps after a failed one record nothing
 
     def finish(self, state: RunState) -> None:
         """Tells every tracker how the run ended, even if one of them fails.

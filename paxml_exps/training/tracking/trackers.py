@@ -3,6 +3,7 @@
 import dataclasses
 
 from paxml_exps.formats.record import RunState as RunState
+from paxml_exps.formats.spikes import Spike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +157,12 @@ class Tracker:
 
     def hellaswag(self, score: HellaSwag) -> None:
         """Override this in place of `evaluated` to get only HellaSwag's scores."""
+
+    def spike(self, spike: Spike) -> None:
+        """This is called with each skipped update, each rollback and the like."""
+
+    def went_back(self, step: int) -> None:
+        """A rollback has abandoned all that was reported after `step`. Those steps come again."""
 
     def notice(self, step: int, text: str) -> None:
         """This is called with each warning for the run's record, such as one of a slow host."""

@@ -9,6 +9,7 @@ import jax
 _log = logging.getLogger(__name__)
 
 _STILL_STEPS = 10  # with no gradient at all, before a warning
+LOSS_LIMIT = "learning/loss_limit_aggregate_scalar"  # the summary of a step that skips high losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Gradients:
 
     norms: list[jax.Array]
     are_valid: list[jax.Array]
+    loss_limit: jax.Array | None = None
 
     @classmethod
     def among(cls, summaries: Mapping[str, jax.Array] | None) -> "Gradients":
@@ -24,7 +26,8 @@ class Gradients:
             items = (summaries or {}).items()
             return [value for key, value in items if key.startswith("learning/") and part in key]
 
-        return cls(named("raw_grad_norm"), named("is_valid_step"))
+        limit = (summaries or {}).get(LOSS_LIMIT)
+        return cls(named("raw_grad_norm"), named("is_valid_step"), limit)
 
 
 class Updates:
@@ -38,20 +41,23 @@ class Updates:
         skips: bool = True,
     ) -> None:
         self.skipped, self.in_a_row = skipped, in_a_row
-        self._most_in_a_row, self._skips = most_in_a_row, skips
+        self.most_in_a_row, self._skips = most_in_a_row, skips
         self._still = 0
         self.can_be_seen = True
 
-    def add(self, step: int, norm: float | None, is_valid: bool | None) -> None:
+    def add(
+        self, step: int, norm: float | None, is_valid: bool | None, *, is_spike: bool | None = None
+    ) -> None:
+        """A caller that watches for spikes gives `is_spike`, and reports each skip itself."""
         if is_valid is None and self._skips and self.can_be_seen:
             self.can_be_seen = False
             _log.warning(
                 "Skipped updates cannot be counted, since the train step does not report them. "
                 "Set the task's summary_verbosity to 2 or more."
             )
-        is_skipped = self._skips and is_valid is False
+        is_skipped = bool(is_spike) or (self._skips and is_valid is False)
         self.skipped, self.in_a_row = self.skipped + is_skipped, (self.in_a_row + 1) * is_skipped
-        if is_skipped and self.skipped.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+        if is_skipped and is_spike is None and self.skipped.bit_count() == 1:  # 1st, 2nd, 4th...
             _log.warning(
                 "Update %d was skipped, since its gradient norm is %s. That makes %d so far.",
                 step,
@@ -70,7 +76,7 @@ class Updates:
     @property
     def verdict(self) -> str | None:
         """Says why the run must end, or is None if it may go on."""
-        if not self._most_in_a_row or self.in_a_row < self._most_in_a_row:
+        if not self.most_in_a_row or self.in_a_row < self.most_in_a_row:
             return None
         return (
             f"{self.in_a_row} update(s) in a row were skipped, since their gradients are not "
