@@ -10,8 +10,11 @@ from paxml_exps.training.tracking.trackers import RunState, Summary, Validation
 TINY = SPECS["C4SpmdGpt3Tiny"]
 
 
-def write_run(folder, loss_at, spec=TINY, first=0, tokenizer="t", data="v", **settings):
-    """What a run records from step `first` on. It diverges where `loss_at(step)` is not finite."""
+def write_run(folder, loss_at, spec=TINY, first=0, tokenizer="t", data="v", text=None, **settings):
+    """What a run records from step `first` on. It diverges where `loss_at(step)` is not finite.
+
+    `text` has the bytes and the checksum of what its validations score.
+    """
     spec = spec.overridden(settings)
     steps = spec.attributes["NUM_TRAIN_STEPS"]
     told = {"global_batch": 4, "seq_len": spec.attributes["MAX_SEQ_LEN"], "tokenizer": tokenizer}
@@ -25,6 +28,7 @@ def write_run(folder, loss_at, spec=TINY, first=0, tokenizer="t", data="v", **se
             tracker.finish(RunState.DIVERGED, step)
             return folder
         if step % 4 == 2 or step == steps:
-            tracker.validation(Validation(step, loss_at(step), 7, "C4Validation"))
+            of_bytes = (loss_at(step) * 7 / text[0] / math.log(2), *text) if text else ()
+            tracker.validation(Validation(step, loss_at(step), 7, "C4Validation", True, *of_bytes))
     tracker.finish(RunState.FINISHED, steps)
     return folder

@@ -4,11 +4,13 @@ import click
 
 from paxml_exps.api.sweeping import studies
 from paxml_exps.api.sweeping.options import TrialOptions
+from paxml_exps.api.sweeping.results import Sweep
 from paxml_exps.catalog.overrides import as_flags
 from paxml_exps.cli import options, output, trials
 from paxml_exps.errors import ExpsError
 from paxml_exps.lookup.entries import Entry
 from paxml_exps.sweeps import space
+from paxml_exps.sweeps.seeds import is_seed
 
 
 def _steps(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
@@ -16,6 +18,18 @@ def _steps(context: click.Context, option: click.Parameter, text: str | None) ->
         return [] if text is None else [int(step) for step in text.split(",")]
     except ValueError:
         raise click.BadParameter(f"it takes steps, such as 100,300, not {text!r}.") from None
+
+
+def _print_winner(found: Sweep) -> None:
+    """Of trials that differ only in their seed, none is named as better than another."""
+    lines, ranks = list(found.verdicts), [each.rank for each in found.runs]
+    has_repeats = ranks.count(1) > 1
+    if (best := found.best) and (2 in ranks or not has_repeats):
+        values = {k: v for k, v in best.overrides.items() if not (has_repeats and is_seed(k))}
+        so_far = "" if found.is_complete else " so far"
+        lines.insert(0, f"The best{so_far} is {best.job_dir}: {as_flags(values)}")
+    if lines:
+        print("", *lines, sep="\n")
 
 
 @click.command("sweep")
@@ -60,9 +74,7 @@ def command(
         output.print_json(found.to_json())
     else:
         trials.print_table(found, ranked=True)
-        if best := found.best:
-            so_far = "" if found.is_complete else " so far"
-            print(f"\nThe best{so_far} is {best.job_dir}: {as_flags(best.overrides)}")
+        _print_winner(found)
     trials.require_no_failures(found)
     if found.is_complete and not any(each.rank for each in found.runs):
         raise ExpsError("No trial has a validation loss, so there is no best one.")

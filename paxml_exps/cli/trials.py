@@ -19,6 +19,7 @@ from paxml_exps.lookup.entries import Catalog
 
 _Trials = TypeVar("_Trials", bound=Trials)
 
+_BEHIND: dict[bool | None, str] = {True: "within spread", False: "clearly"}
 _OPTIONS = (
     click.argument("name"),
     click.option(
@@ -90,6 +91,8 @@ def print_table(found: Trials, *, ranked: bool) -> None:
     """Leaves out the columns that no trial has."""
     has_groups = any((each.group or 1) > 1 for each in found.runs)
     has_begun = any(each.step for each in found.runs)
+    places = [(each.group, each.rank) for each in found.runs if each.rank]
+    has_repeats = len(set(places)) < len(places)
     swept = dict.fromkeys(name for each in found.runs for name in each.overrides)
     hidden = {} if ranked else STANDARD  # which all the rungs of a ladder share
 
@@ -107,6 +110,9 @@ def print_table(found: Trials, *, ranked: bool) -> None:
             "Step": has_begun and f"{each.step:,}",
             "Validation": loss is not None and f"{loss:.4f}",
             "Validation DPO loss": of_pairs is not None and f"{of_pairs:.4f}",
+            "Bits/byte": each.eval_bits_per_byte and f"{each.eval_bits_per_byte:.4f}",
+            "Mean of seeds": has_repeats and each.mean and f"{each.mean:.4f}",
+            "Behind the best": _BEHIND.get(each.within_spread),
         }
 
     rows = [cells(each) for each in found.runs]

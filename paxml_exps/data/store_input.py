@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from praxis import base_input, pax_fiddle, py_utils, pytypes
 
-from paxml_exps import pax_adapter, storage
+from paxml_exps import pax_adapter
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.corpora import packing
 from paxml_exps.catalog.corpora.drawing import Weights, drawing_for
@@ -277,11 +277,7 @@ class StoreInput(base_input.BaseInput):
         return batch
 
     def spelling(self) -> Spelling | None:
-        stored, chats = self._store.manifest.tokenizer, self._store.manifest.chats
-        ends = [token.id for token in chats.end_tokens] if chats else [stored.bos_id, stored.eos_id]
-        separators = frozenset(number for number in ends if number is not None)
-        content = storage.at(self._store.tokenizer_file).read()
-        return spelling.of_tokenizer(content, separators, in_chats=bool(chats))
+        return spelling.of_store(self._store)
 
     @functools.cached_property
     def _document_ends(self) -> np.ndarray:

@@ -230,6 +230,11 @@ class Ranking:
         if any(group.by_bytes for group in self.groups):
             yield "Runs with different tokenizers on the same text are ranked by bits per byte."
         yield from self._of_diverged_seeds()
+        if spiked := [o.name for o in self.in_order if o.record and o.record.rollbacks]:
+            yield (
+                f"{', '.join(spiked)} went back to a checkpoint after a spike in the loss, so the "
+                "learning rate may be too high there."
+            )
         settled = (*ENDED, STOPPED_EARLY)
         if unended := sum(each.state not in settled for each in self.in_order):
             yield f"{unended} of the runs have not reached their end, so the ranking may change."

@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from paxml_exps import notes
 from paxml_exps.catalog import checks, overrides
-from paxml_exps.catalog.attributes import SOURCES_OF_WEIGHTS
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks import Finding, effect
-from paxml_exps.catalog.corpora import chats
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.catalog.starting import first_step
 from paxml_exps.errors import InputError
@@ -40,17 +38,6 @@ class Candidate:
         """Returns its entry, made to end at a halving. No default follows that earlier end."""
         overrides = {**self.entry.overrides, **({} if step is None else {STEPS: step})}
         return dataclasses.replace(self.entry, overrides=overrides, tuning=None)
-
-    @property
-    def measure(self) -> str:
-        """Returns the same text for two trials if, by their attributes, a halving compares them."""
-        get = self.checked.spec.attributes.get
-        names = ["DATA", "TOKENIZER", "EVAL_MIXTURE", "EVAL_SPLIT", "EVAL_STEPS"]
-        if chats.has_pairs(self.checked.spec):
-            names += ["DPO_BETA", *SOURCES_OF_WEIGHTS]
-        figures = self.checked.require_figures()
-        cut = [figures.global_batch, figures.seq_len, get("PERCORE_EVAL_BATCH_SIZE")]
-        return repr([*map(get, names), *(cut if get("EVAL_STEPS") else ())])
 
     def idle(self) -> dict[str, str]:
         """Says why, for each of its values that changes nothing."""

@@ -97,6 +97,7 @@ def test_every_tokenizer_counts_the_bytes_of_the_text(root, tmp_path, tokenizer,
     in_windows = counted(opened(store, 5))
     of_bytes = counted(opened(stored(root, tmp_path / "other", "bytes.json")))
     assert in_windows["eval_text"] == found["eval_text"] == of_bytes["eval_text"]
+    assert spelling.text_of(TokenStore(store)) == found["eval_text"]
     assert counted(opened(store, 5), batches=3)["eval_text"] != found["eval_text"]
 
 

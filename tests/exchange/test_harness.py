@@ -85,7 +85,8 @@ def test_a_validations_bits_per_byte_are_the_harnesss(transformers, from_the_hub
     job, raw, ours = from_the_hub(MODEL), tmp_path / "apart.jsonl", {}
     for eos in ("--no-eos", "--eos"):
         options = "--validation", raw, "--tokenizer", job, "--out", tmp_path / eos, eos
-        assert command("data", "prepare", raw, *options, cwd=tmp_path).returncode == 0
+        result = command("data", "prepare", tmp_path / "joined.jsonl", *options, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
         sets = "--set=FPROP_DTYPE=float32", "--set=PERCORE_EVAL_BATCH_SIZE=1", "--json"
         result = command("eval", job, "--data", tmp_path / eos, *sets, cwd=tmp_path, XLA_FLAGS="")
         assert result.returncode == 0, result.stderr

@@ -15,9 +15,12 @@ class Trial(Result):
     state: str
     eval_log_pplx: float | None
     eval_dpo_loss: float | None  # in its place, for a trial on pairs
+    eval_bits_per_byte: float | None
     job_dir: str | None
-    rank: int | None  # from 1, within its group
-    group: int | None  # from 1. Losses can be compared only within one
+    rank: int | None  # from 1, within its group. Trials that differ only in their seed share it
+    group: int | None  # from 1. Scores can be compared only within one
+    mean: float | None  # of the figure that it is ranked by, over the trials that share its rank
+    within_spread: bool | None  # whether chance may explain the best one's lead. None if unknown
     step: int
     steps: int  # these four are of the whole trial, however far it has come
     params: int
@@ -45,12 +48,12 @@ class Sweep(Trials):
     """Its `runs` come best first."""
 
     edges: list[Edge]  # where the best lies at the end of the values that were tried
+    verdicts: list[str]  # for each group, how the best one's lead compares with the spread of seeds
 
     @property
     def best(self) -> Trial | None:
-        """There is none if no trial has a loss, or if their losses cannot all be compared."""
-        firsts = [each for each in self.runs if each.rank == 1]
-        return firsts[0] if len(firsts) == 1 else None
+        """There is none if no trial has a loss, or if their scores cannot all be compared."""
+        return self.runs[0] if {each.group for each in self.runs} - {None} == {1} else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from typing import TypedDict
 
 from paxml_exps import notes, storage
 from paxml_exps.api import checking, planning
@@ -17,7 +18,7 @@ from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import find_checkpoint
 from paxml_exps.lookup.entries import Entry
-from paxml_exps.sweeps import space, vetting
+from paxml_exps.sweeps import foresight, space, vetting
 from paxml_exps.sweeps.outcomes import PENDING, Outcome
 from paxml_exps.sweeps.ranking import Ranking
 from paxml_exps.sweeps.record import SweepRecord
@@ -48,6 +49,26 @@ def _tokens(each: Candidate) -> int | None:
     return whole.tokens
 
 
+class _Standing(TypedDict):
+    group: int | None
+    rank: int | None
+    mean: float | None
+    within_spread: bool | None
+
+
+_UNRANKED = _Standing(group=None, rank=None, mean=None, within_spread=None)
+
+
+def _standings(ranking: Ranking) -> dict[str, _Standing]:
+    found: dict[str, _Standing] = {}
+    for number, group in enumerate(ranking.groups, 1):
+        for rank, setting in enumerate(group.settings, 1):
+            is_tied = gap.is_within_spread if (gap := group.gap(setting)) else None
+            standing = _Standing(group=number, rank=rank, mean=setting.mean, within_spread=is_tied)
+            found |= {run.name: standing for run in setting.runs}
+    return found
+
+
 def run_trials(
     entry: Entry,
     points: Sequence[space.Point],
@@ -65,6 +86,8 @@ def run_trials(
     sources = Sources(folder, SweepRecord.in_folder(folder) if folder else None)
     candidates = vetting.sound(entry, points, sources, functools.partial(_findings, how))
     vetting.require_halvable(candidates, halve_at)
+    if apart := foresight.why_apart(candidates):
+        notes.note(apart)
     plans, hours, cost = list[planning.Plan](), None, None
     if how.target:
         plans, hours, cost = priced(candidates, how.target, how.slices, how.price, halve_at)
@@ -91,11 +114,7 @@ def run_trials(
         outcomes, errors = scheduler.outcomes, scheduler.errors
         for caveat in scheduler.caveats():
             notes.note(caveat)
-    places = {
-        each.name: (number, rank)
-        for number, group in enumerate(Ranking.of(outcomes).groups, 1)
-        for rank, each in enumerate(group, 1)
-    }
+    standings = _standings(Ranking.of(outcomes))
     runs = [
         Trial(
             overrides=each.point,
@@ -103,8 +122,8 @@ def run_trials(
             eval_log_pplx=None if found.is_of_pairs else found.loss,
             eval_dpo_loss=found.loss if found.is_of_pairs else None,
             job_dir=job_dir and str(storage.at(job_dir) / found.name),
-            rank=rank,
-            group=group,
+            eval_bits_per_byte=found.bits_per_byte,
+            **standings.get(found.name, _UNRANKED),
             step=found.step,
             steps=whole.steps,
             params=whole.params,
@@ -114,9 +133,7 @@ def run_trials(
             error=errors.get(found.name),
         )
         for index, (each, found) in enumerate(zip(candidates, outcomes, strict=True))
-        for whole, (group, rank) in [
-            (each.checked.require_figures(), places.get(found.name, (None, None)))
-        ]
+        for whole in [each.checked.require_figures()]
     ]
     whole_dir = job_dir and storage.absolute(job_dir)
     return Trials(

@@ -59,7 +59,8 @@ def sweep(
             notes.note(str(caveat))
     by_name = dict(zip((each.name for each in outcomes), done.runs, strict=True))
     runs = [by_name[each.name] for each in ranking.in_order]
-    return Sweep(**vars(dataclasses.replace(done, runs=runs)), edges=edges)
+    verdicts = [said for group in ranking.groups if (said := group.verdict)]
+    return Sweep(**vars(dataclasses.replace(done, runs=runs)), edges=edges, verdicts=verdicts)
 
 
 @with_notes

@@ -10,9 +10,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from paxml_exps import storage
 from paxml_exps.data.store import encoders
+from paxml_exps.data.store.reading import TokenStore
 from paxml_exps.errors import InputError
+from paxml_exps.formats.manifest import VALIDATION
 
+_IDS_AT_ONCE = 1 << 22
 _SPACE = "\u2581"  # how SentencePiece writes one
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the nth other one as character 256 + n.
@@ -97,6 +101,28 @@ def of_tokenizer(
     if in_chats and separators:  # a document is encoded alone, but an answer after special tokens
         found = spelled(encoder.token_of(min(separators)).encode() + probe)
     return Spelling.of(tokens, special, adds_dummy=found == b" " + probe)
+
+
+def of_store(store: TokenStore) -> Spelling | None:
+    stored, chats = store.manifest.tokenizer, store.manifest.chats
+    ends = [token.id for token in chats.end_tokens] if chats else [stored.bos_id, stored.eos_id]
+    separators = frozenset(number for number in ends if number is not None)
+    return of_tokenizer(storage.at(store.tokenizer_file).read(), separators, in_chats=bool(chats))
+
+
+def as_text(checksum: int) -> str:
+    return f"{checksum % 2**64:016x}"
+
+
+def text_of(store: TokenStore) -> str | None:
+    """Returns the checksum that a whole validation on this store of plain text will have."""
+    if (spelling := of_store(store)) is None:
+        return None
+    split, checksum = store.split(VALIDATION), 0
+    for start in range(0, split.length, _IDS_AT_ONCE):
+        split.copy_to(ids := np.empty(min(split.length - start, _IDS_AT_ONCE), np.int32), start)
+        checksum += int(spelling.checksums.take(ids, mode="clip").sum())
+    return as_text(checksum)
 
 
 def count(

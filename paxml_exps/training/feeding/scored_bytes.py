@@ -50,5 +50,5 @@ class ScoredBytes:
         return {
             "eval_bits_per_byte": log_pplx * tokens / size / math.log(2),
             "eval_bytes": size,
-            "eval_text": f"{checksum:016x}",
+            "eval_text": spelling.as_text(checksum),
         }
