@@ -37,7 +37,7 @@ def test_a_budget_holds_under_plain_pax_and_through_a_resume_a_branch_and_eval(
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    one = px.find("budgeted.Budgeted")
+    one = px.find("budgeted.Budgeted", ICI_MESH_SHAPE=[1, 4, 1])  # which needs only one pass
     one.run(job, tokens=5 * A_STEP)
     assert tokens_trained(job) == 5 * A_STEP
     score = px.open_run(job, PERCORE_BATCH_SIZE=64).evaluate()  # which is more than the budget
@@ -46,7 +46,7 @@ def test_a_budget_holds_under_plain_pax_and_through_a_resume_a_branch_and_eval(
     with pytest.raises(px.InputError, match="--steps 8"):
         one.run(tmp_path / "other", branch_from=job, tokens=11 * A_STEP, batch_tokens=2 * A_STEP)
     cooling = {"LR_SCHEDULE": "linear_rampup_linear_decay", "LR_LINEAR_DECAY_START": 5}
-    px.find("budgeted.Budgeted", **cooling).run(
+    px.find("budgeted.Budgeted", ICI_MESH_SHAPE=[1, 4, 1], **cooling).run(
         cooled := tmp_path / "cooled", branch_from=job, tokens=8 * A_STEP
     )
     assert tokens_trained(cooled) == 8 * A_STEP
