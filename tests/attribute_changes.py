@@ -46,6 +46,8 @@ def kinds(name, present):
         "one": [1] if is_whole or not type_.accepts(2) else [],
         "whole, as a float": [float(2 * size or 2)] if is_whole else [],
     }
+    if name == "TRAIN_TOKENS":  # 10,000 are just the steps that a miniature has anyway
+        found["larger"].append(40_000)
     accepted = {
         kind: [value for value in values if value != present and type_.accepts(value)]
         for kind, values in found.items()

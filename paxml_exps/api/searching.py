@@ -1,7 +1,6 @@
 """Ranking the layouts of an experiment, and compiling the best of them."""
 
 import dataclasses
-from fractions import Fraction
 from typing import Any
 
 from paxml_exps import notes, secrecy
@@ -176,7 +175,7 @@ def _with_batch_for(entry: Entry, target: Target) -> Entry:
     asked = tokens_in(entry.spec.attributes.get(BATCH_TOKENS))
     if not (asked and (figures := entry.examine().figures) and (length := figures.seq_len)):
         return entry
-    tokens = next(batches_near(Fraction(asked, length), target.devices), 0) * length
+    tokens = next(batches_near(asked / length, target.devices), 0) * length
     if tokens in (0, asked):
         return entry
     notes.note(f"{BATCH_TOKENS} ({asked:,}) becomes {tokens:,}, which {target} shares better.")

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import cast
 
 from paxml_exps.catalog import mlperf
@@ -43,14 +42,14 @@ class Schedule:
 
     def stretched(
         self,
-        warmup_steps: float | Fraction | None = None,
-        decay_start: float | Fraction | None = None,
-        decay_end: float | Fraction | None = None,
+        warmup_steps: float | None = None,
+        decay_start: float | None = None,
+        decay_end: float | None = None,
     ) -> "Schedule":
         """Multiplies each point by its factor, and keeps them in order. One without any stays."""
         warmup, start, end = map(int, (self.warmup_steps, self.decay_start, self.decay_end))
         if warmup_steps is not None:
-            warmup = math.ceil(warmup * warmup_steps)
+            warmup = math.ceil(round(warmup * warmup_steps, 9))
             warmup = min(warmup, start) if decay_start is None else warmup
         if decay_start is not None:
             start = max(round(start * decay_start), warmup + 1)

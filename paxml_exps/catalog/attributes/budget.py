@@ -1,7 +1,6 @@
 """The attributes that give a run's length and its batch in tokens."""
 
 import re
-from fractions import Fraction
 
 from paxml_exps.catalog.terms.rows import Fact, row
 from paxml_exps.catalog.terms.traits import Trait
@@ -11,17 +10,19 @@ TRAIN_TOKENS, BATCH_TOKENS = BUDGETS = "TRAIN_TOKENS", "BATCH_TOKENS"
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-_WHOLE_PART = r"\d{1,3}(?:,\d{3}){1,6}|\d(?:_?\d){0,30}"
-_AMOUNT = re.compile(rf"((?:{_WHOLE_PART})(?:\.\d{{0,30}})?(?:e\+?\d\d?)?) ?([a-z]*)", re.ASCII)
+_AMOUNT = r"(\d{1,3}(?:,\d{3}){1,6}|\d(?:_?\d){0,30})(?:\.(\d{0,30}))?(?:e\+?(\d\d?))? ?([a-z]*)"
 
 
 def tokens_in(value: object) -> int | None:
     """Reads 160e9, "160B", "4Mi" or "4,194,304". Returns None unless that is a count of tokens."""
-    if isinstance(value, str) and (found := _AMOUNT.fullmatch(value.strip().lower())):
-        amount = Fraction(re.sub("[,_]", "", found[1])) * _UNITS.get(found[2], 0)
-        value = amount.numerator if amount.denominator == 1 else None
-    is_count = isinstance(value, int | float) and INTERVAL.accepts(value)
-    return int(value) if isinstance(value, int | float) and is_count and value < 2**63 else None
+    if isinstance(value, str) and (found := re.fullmatch(_AMOUNT, value.strip().lower())):
+        whole, decimals, exponent, unit = found.groups("")
+        digits = int(whole.replace(",", "") + decimals) * 10 ** int(exponent or 0)
+        count, rest = divmod(digits * _UNITS.get(unit, 0), 10 ** len(decimals))
+        value = None if rest else count
+    if isinstance(value, int | float) and INTERVAL.accepts(value) and value <= INTERVAL.limit:
+        return int(value)
+    return None
 
 
 _TOKENS = Type(

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from fractions import Fraction
 
 from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.mesh import Mesh, Role, batch_on, microbatch_problem
@@ -14,7 +13,7 @@ from paxml_exps.errors import InputError
 EACH, PASSES = "PERCORE_BATCH_SIZE", "GRADIENT_ACCUMULATION_STEPS"
 OF_THE_BATCH = (EACH, PASSES, "MICROBATCH_SIZE", "NUM_MICROBATCHES")
 
-_LEEWAY = Fraction(5, 100)  # how far a batch may move to suit the mesh
+_LEEWAY = 0.05  # how far a batch may move to suit the mesh
 _DEVICES_A_HOST = 8  # at most. Any hosts can feed a multiple of it
 
 
@@ -71,17 +70,17 @@ class _Division:
                         microbatch=size,
                     )
 
-    def best(self, wanted: Fraction) -> tuple[int, _Pass] | None:
+    def best(self, wanted: float) -> tuple[int, _Pass] | None:
         """Returns the batch and its pass. The batch moves only to keep devices from idling."""
         round_of_stages = self.microbatch * self.stages if self.is_pipeline else 1
         near = [*batches_near(wanted, math.lcm(self.mesh.devices, round_of_stages)), round(wanted)]
-        batches = dict.fromkeys([int(wanted), *near] if wanted.denominator == 1 else near)
+        batches = dict.fromkeys([int(wanted), *near] if wanted.is_integer() else near)
         found = [(n, way) for n in batches if (way := max(self.passes(n), default=None))]
         busy = (each for each in found if each[1].is_shared_evenly or each[1].is_the_stated_one)
         return next(busy, next(iter(found), None))
 
 
-def batches_near(wanted: Fraction, devices: int) -> Iterator[int]:
+def batches_near(wanted: float, devices: int) -> Iterator[int]:
     """Yields the batches that are close enough, first those that the most devices can share."""
     for unit in reversed(divisors(devices)):
         if abs((batch := round(wanted / unit) * unit) - wanted) <= _LEEWAY * wanted:
@@ -97,7 +96,7 @@ def batch_for(tokens: int, experiment: Attributes, mesh: Mesh) -> dict[str, obje
             f"BATCH_TOKENS ({tokens:,}) is {size} of MAX_SEQ_LEN ({length:,}). It counts the "
             f"tokens of one step, such as BATCH_TOKENS={division.largest * length}."
         )
-    if (found := division.best(Fraction(tokens, length))) is None:
+    if (found := division.best(tokens / length)) is None:
         raise InputError(
             f"BATCH_TOKENS ({tokens:,}) makes {round(tokens / length):,} sequence(s), which no "
             f"microbatches spread over the {division.stages} stages. Use BATCH_TOKENS="

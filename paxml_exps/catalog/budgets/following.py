@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import types
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from typing import cast
 
 from paxml_exps.catalog.attributes import ATTRIBUTES, FLAT, Attributes
@@ -38,7 +37,7 @@ _RATES = dict.fromkeys(
     ("LEARNING_RATE", *(f"{p}_{part}" for p in PREFIXES.values() for part in ("MIN_RATIO", "MAX"))),
     1.0,
 )
-_MOST_WARMUP = Fraction(1, 10)  # of a run whose rate stays flat
+_WARMUPS_A_RUN = 10  # a run whose rate stays flat is at least so many times its warm-up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +93,7 @@ def _batch_and_steps(values: Values) -> tuple[Values, int | None]:
             f"{TRAIN_TOKENS} ({tokens:,}) is less than one step of {a_step:,} tokens. It counts "
             f"the tokens of the whole run: 1,000 steps are {TRAIN_TOKENS}={1000 * a_step}."
         )
-    return batch, round(Fraction(tokens, a_step))
+    return batch, round(tokens / a_step)
 
 
 def _chooses_schedule(values: Values) -> bool:
@@ -169,12 +168,12 @@ class Statements:
         if schedule.kind == FLAT:  # whose warm-up stays if it can, so that a run can be extended
             name = next(iter(fields))
             is_meant = _merged(self.layers[: self.level(name) + 1]).get(TRAIN_TOKENS)
-            is_long = schedule.warmup_steps > (most := int(steps * _MOST_WARMUP))
+            is_long = schedule.warmup_steps > (most := steps // _WARMUPS_A_RUN)
             return {name: most} if is_long and name in free and not is_meant else {}
         lengths = {name: self._length_behind(name, batch) or steps for name in free}
-        moved = {name: Fraction(steps, span) for name, span in lengths.items() if span != steps}
+        moved = {name: steps / span for name, span in lengths.items() if span != steps}
         # A point that follows another, or that code computes, must not hold the later ones back.
-        shares = {field: Fraction(0) for field in _PARTS.values() if field not in free.values()}
+        shares = {field: 0.0 for field in _PARTS.values() if field not in free.values()}
         stretched = schedule.stretched(**shares, **{fields[n]: share for n, share in moved.items()})
         return {name: getattr(stretched, fields[name]) for name in moved}
 
