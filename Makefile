@@ -103,6 +103,11 @@ bench-rates: install
 	@test -n "$(DATA)" || { echo "Give DATA=, a token store." >&2; exit 2; }
 	$(BIN)/python benchmarks/rates.py --data "$(DATA)" --out runs/widths --plot docs/rates.svg
 
+# make bench-spikes DATA=STORE
+.PHONY: bench-spikes
+bench-spikes: install
+	PYTHONPATH=tests $(BIN)/python benchmarks/spikes.py --data "$(DATA)" --out runs/spikes
+
 .PHONY: bench-fine-tuning
 bench-fine-tuning: install
 	test -x $(VENV)/transformers/bin/pip || $(BIN)/python -m venv $(VENV)/transformers

@@ -118,7 +118,7 @@ def _repeated(start: Start, following: Start) -> int:
 
 def _pace(start: Start, *, with_saves: bool) -> float | None:
     """Returns the seconds of a step after the first, with its share of the validations."""
-    seconds, steps = start.seconds, start.reached - start.step - 1
+    seconds, steps = start.seconds, start.reached + start.abandoned - start.step - 1
     if not isinstance(seconds, Seconds) or steps < 1:
         return None
     return (seconds.total - seconds.start - seconds.saves * (not with_saves)) / steps
@@ -203,6 +203,8 @@ def status(
     between_writes = 1 if is_timed else attributes.get("SUMMARY_INTERVAL_STEPS") or 100
     is_silent = is_running and (age or 0) > _SECONDS_OF_SILENCE + 3 * between_writes * (pace or 0)
 
+    if record.rollbacks:
+        notes.note(f"The run has gone back {record.rollbacks} time(s) after a spike in its loss.")
     hardware, plan = record.hardware, record.plan
     if target:
         hardware, plan = _planned(record, target, slices, modules)

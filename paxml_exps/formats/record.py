@@ -96,6 +96,7 @@ class Start(msgspec.Struct, frozen=True):
     host: str | None = None
     steps: int | None = None  # the step at which it was to end
     reached: int = 0
+    abandoned: int = 0  # the steps that its rollbacks gave up
     loss: float | None = None
     seconds: Seconds | msgspec.UnsetType = (
         msgspec.UNSET

@@ -67,7 +67,6 @@ class JobFolder(Tracker):
         self._saved_at, self._recorded_step = 0.0, 0
         self._clock = clock.StartClock()
         self._this_start: dict[str, object] = {}  # its entry in `starts`
-        self._abandoned = 0  # the steps that its rollbacks gave up
         self.unsent_before: Unsent | None = None  # from the checkpoint that it resumes
         self.spikes: list[Spike] = []  # at first, those that came before this start
 
@@ -144,8 +143,9 @@ class JobFolder(Tracker):
 
     def went_back(self, step: int) -> None:
         self.spikes = [s for s in self.spikes if s.kind is SpikeKind.ROLLBACK or s.step <= step]
-        self._abandoned += msgspec.convert(self._this_start, Start).reached - step
-        self._this_start.update(reached=step, loss=None, abandoned=self._abandoned)
+        start = msgspec.convert(self._this_start, Start)
+        abandoned = start.abandoned + start.reached - step
+        self._this_start.update(reached=step, loss=None, abandoned=abandoned)
         self._go_on_from(step, trains=True)
 
     def step(self, step: int, loss: float, tokens_per_second: float) -> None:
