@@ -17,11 +17,11 @@ from paxml_exps.api import training
 from paxml_exps.catalog import inputs
 from paxml_exps.lookup.entries import Catalog
 
-STEPS = 400
+STEPS = 300
 SHARED = {
     "EVAL_AT_START": False,
     "SUMMARY_INTERVAL_STEPS": 20,
-    "CHECKPOINT_EVERY_N_STEPS": 100,
+    "CHECKPOINT_EVERY_N_STEPS": 50,
     "USE_REPEATED_LAYER": False,
     "OPTIMIZER": "adamw",
     "NORMALIZE_GRADIENTS": False,
@@ -42,8 +42,14 @@ HEALTHY = [
     (1, 48, 16, 32, "muon", 3e-3),
     (2, 16, 4, 64, "adamw", 5e-2),
 ]
-ON_TWO = {"NUM_LAYERS": 1, "ICI_MESH_SHAPE": [1, 2, 1], "PERCORE_BATCH_SIZE": 4, "MAX_SEQ_LEN": 64}
-POISON = {"GARBLED": [[120, 1], [180, 3]], "REPETITIVE": [[340, 30]]}
+ON_TWO = {
+    "NUM_LAYERS": 1,
+    "ICI_MESH_SHAPE": [2, 1, 1],
+    "PERCORE_BATCH_SIZE": 4,
+    "MAX_SEQ_LEN": 64,
+    "PERCORE_EVAL_BATCH_SIZE": 64,
+}
+POISON = {"GARBLED": [[100, 1], [110, 3]], "REPETITIVE": [[255, 25]]}
 
 
 def healthy(out: Path, shared: dict[str, object]) -> None:
@@ -75,10 +81,14 @@ def poisoned(out: Path, shared: dict[str, object]) -> None:
     with Jobs.of_poisoned(out, **shared | ON_TWO) as jobs:
         jobs.kill_two_in_a_rollback("killed", *runs["killed"])
         for name, more in runs.items():
-            for host in jobs.start_two(name, *more):
+            is_on_two = name in ("recovered", "killed")
+            start = (
+                jobs.start_two(name, *more) if is_on_two else [jobs.start(name, *more, devices=2)]
+            )
+            for host in start:
                 host.ends_with(0)
             events = [each["kind"] for each in run_record(out / name)["spikes"]]
-            print(name, f"{validations(out / name)[-1]['eval_log_pplx']:.4f}", events)
+            print(name, f"{validations(out / name)[-1]['eval_log_pplx']:.4f}", events, flush=True)
     print("Equal bit for bit:", history(out / "killed") == history(out / "recovered"))
 
 

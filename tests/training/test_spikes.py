@@ -96,7 +96,7 @@ def test_a_kill_before_a_rollback_is_written_down_changes_nothing(jobs, recovere
 
 @pytest.mark.faults
 def test_two_hosts_that_are_killed_during_a_rollback_end_the_same(jobs):
-    two = flags(**POISON, ICI_MESH_SHAPE=[1, 2, 1], PERCORE_BATCH_SIZE=8)
+    two = flags(**POISON, ICI_MESH_SHAPE=[2, 1, 1], PERCORE_BATCH_SIZE=8)
     jobs.kill_two_in_a_rollback("killed", *two)
     for name in ("whole", "killed"):
         for host in jobs.start_two(name, *two):
