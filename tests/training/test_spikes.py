@@ -115,6 +115,14 @@ def test_a_skipped_update_changes_no_weight_no_routers_bias_and_no_optimizer_sta
     assert checksums(job, 190) == checksums(job, 191) != checksums(job, 192)
 
 
+def test_with_no_other_checkpoint_a_run_goes_back_to_its_first_weights(jobs):
+    said = jobs.start("hopeless", *flags(LEARNING_RATE=1e30, MAX_ROLLBACKS=1)).ends_with(1)
+    assert "It went back 1 time(s)" in said and "Traceback" not in said
+    job = jobs.root / "hopeless"
+    assert [each for each in kinds(job) if each[0] != "skip"] == [("rollback", 0), ("stop", 12)]
+    assert [row["step"] for row in validations(job)] == [0]
+
+
 class Breaking(programs.SingleTaskTrainProgram):
     """Ruins the weights after step 26, so many times."""
 
