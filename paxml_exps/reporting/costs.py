@@ -96,16 +96,17 @@ class Stopwatch:
     def __init__(self, record: RunRecord) -> None:
         self._record, self._step = record, first_step(record)
         self._restarts = sorted({start.step for start in record.starts})
-        self._compiling = {step + 1 for step in self._restarts}
+        rollbacks = [spike.to_step for spike in record.spikes if spike.to_step is not None]
+        self._first_steps = {step + 1 for step in (*self._restarts, *rollbacks)}
         # The rows of a run that is still going can be ahead of its record.
         self._tokens = tokens_between(record, self._step, 2**48)
         self._hours, self._speed = 0.0, 0.0
         self._knots = [(self._step, 0.0)]
         self._rows, self._stride = 0, 1
 
-    def is_compiling(self, step: int) -> bool:
-        """Tells whether that step was the first of a start, whose time is mostly compilation."""
-        return step in self._compiling
+    def is_setting_up(self, step: int) -> bool:
+        """Tells whether that step follows a start or a rollback, whose time its speed includes."""
+        return step in self._first_steps
 
     def _advance(self, step: int) -> None:
         if self._tokens and step > self._step:

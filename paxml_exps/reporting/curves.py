@@ -13,7 +13,7 @@ from paxml_exps.reporting.figures import TITLES, Series
 from paxml_exps.reporting.reading import ReportedRun
 from paxml_exps.reporting.study import Study, listed
 from paxml_exps.reporting.thinning import Stretch
-from paxml_exps.sweeps.measures import Measure
+from paxml_exps.sweeps.measures import Measure, comparable
 
 _Range = Literal["loss", "from zero", "factors", "plain"]  # how the page chooses a vertical axis
 _RANGES: dict[str, _Range] = {
@@ -54,41 +54,36 @@ class Chart(msgspec.Struct, frozen=True):
 class _Piece:
     run: ReportedRun
     series: Series
-    measure: Measure | None  # None for a figure that compares across all runs
+    measure: Measure
 
 
-def _measure(run: ReportedRun, series: Series) -> Measure | None:
+def _measure(run: ReportedRun, series: Series) -> Measure:
     if row := run.figures.validations.get(series):
         found = Measure.of(run.record.at(row["step"]), row)
         # A score on a part of a set is drawn with the others, and marked.
         return dataclasses.replace(found, part=0, text=None) if found.part else found
     if series.key != "loss":
-        return None
+        return Measure("", "")  # A figure such as the rate compares across all runs.
+    # A training loss goes by the tokenizer, and by whether it is that of DPO.
     like: Row = {"step": 0, "eval_dpo_loss": None} if run.figures.last("dpo_loss") else {"step": 0}
     return dataclasses.replace(Measure.of(run.record, like), data="", contents=None)
 
 
-def _compare(key: str, one: Measure | None, other: Measure | None) -> bool:
-    if one is None or other is None or not one.unlike(other):
-        return True
-    return key == "eval_bits_per_byte" and one.compares_by_bytes(other)
-
-
 def _sorted_into_charts(runs: Sequence[ReportedRun], key: str) -> list[list[_Piece]]:
-    charts: list[list[_Piece]] = []
-    for run in runs:
-        for series in (each for each in run.figures.curves if each.key == key):
-            piece = _Piece(run, series, _measure(run, series))
-            for chart in charts:
-                if all(_compare(key, m, piece.measure) for m in {each.measure for each in chart}):
-                    chart.append(piece)
-                    break
-            else:
-                charts.append([piece])
-    return charts
+    pieces = [
+        _Piece(run, series, _measure(run, series))
+        for run in runs
+        for series in run.figures.curves
+        if series.key == key
+    ]
+    measures = [piece.measure for piece in pieces]
+    return [
+        [piece for piece in pieces if piece.measure in alike]
+        for alike in comparable(measures, by_bytes=key == "eval_bits_per_byte")
+    ]
 
 
-def tokenizer_of(run: ReportedRun) -> str:
+def said_of_tokenizer(run: ReportedRun) -> str:
     get = run.record.attributes.get
     named = get("TOKENIZER") or (run.record.input.tokenizer or "")[:8]
     return f"the tokenizer {named}" if named else f"a vocabulary of {get('VOCAB_SIZE')}"
@@ -96,14 +91,14 @@ def tokenizer_of(run: ReportedRun) -> str:
 
 def _subtitles(study: Study, charts: Sequence[Sequence[_Piece]]) -> list[str]:
     """Names each chart's set, and whatever else tells it from the others of that figure."""
-    measures = {piece.measure for chart in charts for piece in chart if piece.measure}
+    measures = {piece.measure for chart in charts for piece in chart}
     has_tokenizers = any(a.has_other_tokenizer(b) for a in measures for b in measures)
     found = []
     for chart in charts:
         sets = listed([*dict.fromkeys(filter(None, (piece.series.dataset for piece in chart)))], 2)
         words = [f"on {sets}"] * bool(sets)
-        if len({tokenizer_of(piece.run) for piece in chart}) == 1 and has_tokenizers:
-            words.append(f"with {tokenizer_of(chart[0].run)}")
+        if len({said_of_tokenizer(piece.run) for piece in chart}) == 1 and has_tokenizers:
+            words.append(f"with {said_of_tokenizer(chart[0].run)}")
         if chart[0].series.key == "loss":
             words += ["of DPO"] * bool(chart[0].run.figures.last("dpo_loss"))
             if len({piece.run.record.input.data for piece in chart} - {None}) > 1:

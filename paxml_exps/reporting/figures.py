@@ -72,7 +72,7 @@ class Figures:
             if is_whole or series not in self.validations:
                 self.validations[series] = row
         elif key == "tokens_per_second":
-            if value <= 0 or self.stopwatch.is_compiling(step):
+            if value <= 0 or self.stopwatch.is_setting_up(step):
                 return
             self.stopwatch.add(step, value)
             self._speeds.append(value)

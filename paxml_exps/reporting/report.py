@@ -122,7 +122,11 @@ def _summary_of(by_run: Mapping[str, str]) -> str:
 def _subtitle_of(study: Study, group: Group) -> str:
     first = group[0]
     said = f"on {'part of ' * bool(first.measure and first.measure.part)}{first.dataset}"
-    return said if group.by_bytes else f"{said}, with {curves.tokenizer_of(study.runs[first.name])}"
+    return (
+        said
+        if group.by_bytes
+        else f"{said}, with {curves.said_of_tokenizer(study.runs[first.name])}"
+    )
 
 
 def render(study: Study) -> str:

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Sequence
 
+from paxml_exps.catalog.attributes.budget import BUDGETS
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.formats.record import Makeup, RunRecord
 from paxml_exps.provenance.comparison import Kind, code_of, differences
@@ -13,9 +14,9 @@ from paxml_exps.reporting.reading import ReportedRun
 
 ABSENT = "(absent)"
 _UNRECORDED = "(not recorded)"
-_FIRST_WEIGHTS = "the first weights"
+_FIRST_WEIGHTS, _BATCH = "the first weights", "the global batch"
 # Beside attributes, these subjects of the comparison can be what a study is about.
-_CHOSEN = ("the global batch", "the tokenizer", "the training data", "the experiment")
+_CHOSEN = (_BATCH, "the tokenizer", "the training data", "the experiment")
 
 Table = dict[str, dict[str, str]]  # The values are by setting, and then by run.
 
@@ -92,6 +93,14 @@ def _start_differs(runs: Sequence[ReportedRun]) -> bool:
     return any(each.kind is Kind.FIRST_WEIGHTS for each in found)
 
 
+def _following_from_budgets(runs: Sequence[ReportedRun]) -> set[str]:
+    """Returns the settings that a budget in tokens has set in every run, so that nobody chose."""
+    stated = [run.record.stated or {} for run in runs]
+    found = {name for name in stated[0] if all(each.get(name) in BUDGETS for each in stated)}
+    has_batches = all(run.record.attributes.get("BATCH_TOKENS") for run in runs)
+    return found | {_BATCH} if has_batches else found
+
+
 def _add_changes(table: Table, runs: Sequence[ReportedRun]) -> list[str]:
     """Puts earlier values before the present ones, and returns the subjects that have any."""
     changed = []
@@ -130,8 +139,10 @@ class Settings:
         swept = [name for run in runs if run.sweep for name in run.sweep.swept]
         differing = {name: values for name, values in table.items() if _differs(values)}
         shared = {n: values[runs[0].name] for n, values in table.items() if n not in differing}
-        in_order = dict.fromkeys([*swept, *found, STEPS, _FIRST_WEIGHTS])
+        following = _following_from_budgets(runs) - {*swept}
+        found = [*swept, *BUDGETS, *found, STEPS, _FIRST_WEIGHTS]
+        in_order = sorted(dict.fromkeys(found), key=following.__contains__)
         deciding = {name: differing.pop(name) for name in in_order if name in differing}
         varied = [name for name in deciding if name in swept and all(run.sweep for run in runs)]
-        varied = varied or [name for name in deciding if name.isupper() or name in _CHOSEN]
-        return cls(deciding, differing, shared, varied)
+        chosen = [n for n in deciding if n not in following and (n.isupper() or n in _CHOSEN)]
+        return cls(deciding, differing, shared, varied or chosen)

@@ -150,7 +150,7 @@ class Study:
         ]:
             yield from said
         else:
-            yield "None of them has won, since no two have scores that can be compared."
+            yield "None of them has won, since no two have a score to compare."
 
     def caveats(self) -> Iterator[str]:
         runs = self.runs.values()

@@ -117,6 +117,19 @@ def test_the_command_and_its_python_form_give_the_answer(tmp_path, monkeypatch):
     assert page.texts[2 : 2 + len(found.answer)] == found.answer and page.data["x"] == "tokens"
 
 
+def test_a_study_of_budgets_is_about_those_and_not_what_follows_from_them(tmp_path):
+    folders = []
+    for count in (1, 2):
+        entry = px.find("SmolTiny", TRAIN_TOKENS=count**2 * 1e7, BATCH_TOKENS=count * 8192).entry
+        tracker = JobFolder(tmp_path / str(count), entry.spec)
+        tracker.start(0, 9)
+        tracker.validation(Validation(9, 4 - count, 7, "web"))
+        tracker.finish(RunState.FINISHED, 9)
+        folders.append(tmp_path / str(count))
+    found = px.report(*folders, out=tmp_path)
+    assert found.answer[1].endswith("2.0000: TRAIN_TOKENS=40000000 and BATCH_TOKENS=16384.")
+
+
 def test_seeds_alone_have_no_winner(tmp_path):
     folders = [
         train(tmp_path / str(n), 0, 20, loss=lambda step, n=n: 3 + n, RANDOM_SEED=n) for n in (1, 2)

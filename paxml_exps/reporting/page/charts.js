@@ -9,7 +9,9 @@ const BLOWN_UP = 1.5; // A loss has blown up at this many times the usual first 
 // This is what the reader has chosen. `zoom` is a range of the shared axis.
 const view = { x: DATA.x, log: DATA.is_log, smooth: true, whole: false, zoom: null, picked: [] };
 
-const isProminent = (run) => RUNS[run].colour !== null || view.picked.includes(run);
+const TRUNKS = new Set(RUNS.map(({ parent }) => parent)); // These are the runs that have branches.
+const isProminent = (run) =>
+  RUNS[run].colour !== null || TRUNKS.has(run) || view.picked.includes(run);
 
 function add(parent, tag, attributes = {}, text = "") {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);

@@ -22,7 +22,7 @@ function paint() {
     const colour = RUNS[run].colour ?? spare(run);
     element.style.setProperty("--run", `var(--colour-${colour ?? "muted"})`);
     element.classList.toggle("muted", colour === undefined);
-    element.classList.toggle("trunk", RUNS.some(({ parent }) => parent === run));
+    element.classList.toggle("trunk", TRUNKS.has(run));
     element.classList.toggle("chosen", chosen.includes(run));
     element.classList.toggle("dimmed", chosen.length > 0 && !lit.includes(run));
     if (element.matches("button")) element.setAttribute("aria-pressed", view.picked.includes(run));
@@ -41,10 +41,7 @@ function draw() {
     const drawChart = kind === "curves" ? drawCurves : drawScatter;
     drawn.set(figure, drawChart(figure, DATA[kind][index], width, shared));
   }
-  for (const key of all("#legend [data-run]")) {
-    const run = Number(key.dataset.run);
-    key.hidden = !isProminent(run) && !RUNS.some(({ parent }) => parent === run);
-  }
+  for (const key of all("#legend [data-run]")) key.hidden = !isProminent(Number(key.dataset.run));
   for (const note of all("[data-axis]")) note.hidden = note.dataset.axis !== view.x;
   switches.x.value = view.x;
   for (const name of ["log", "smooth", "whole"]) switches[name].checked = view[name];
