@@ -100,7 +100,7 @@ class Stopwatch:
         self._first_steps = {step + 1 for step in (*self._restarts, *rollbacks)}
         # The rows of a run that is still going can be ahead of its record.
         self._tokens = tokens_between(record, self._step, 2**48)
-        self._hours, self._speed = 0.0, 0.0
+        self._seen, self._hours, self._speed = 0.0, 0.0, 0.0  # tokens and hours by `_step`
         self._knots = [(self._step, 0.0)]
         self._rows, self._stride = 0, 1
 
@@ -110,8 +110,8 @@ class Stopwatch:
 
     def _advance(self, step: int) -> None:
         if self._tokens and step > self._step:
-            tokens = self._tokens.at(step) - self._tokens.at(self._step)
-            self._step, self._hours = step, self._hours + tokens / self._speed / 3600
+            before, self._seen, self._step = self._seen, self._tokens.at(step), step
+            self._hours += (self._seen - before) / self._speed / 3600
 
     def add(self, step: int, tokens_per_second: float) -> None:
         # The steps before a restart ran at the earlier speed, since the devices may have changed.

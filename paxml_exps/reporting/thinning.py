@@ -52,5 +52,6 @@ class Curve:
         last.count += 1
         last.steps += step
         last.total += value
-        last.low, last.high = min(last.low, value), max(last.high, value)
+        if not last.low <= value <= last.high:
+            last.low, last.high = min(last.low, value), max(last.high, value)
         last.is_partial |= is_partial

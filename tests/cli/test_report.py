@@ -10,7 +10,13 @@ from reported import Page, train
 import paxml_exps as px
 from paxml_exps.reporting.report import KIND
 from paxml_exps.training.tracking.job_tracker import JobFolder
-from paxml_exps.training.tracking.trackers import HellaSwag, RunState, Summary, Validation
+from paxml_exps.training.tracking.trackers import (
+    HellaSwag,
+    PairValidation,
+    RunState,
+    Summary,
+    Validation,
+)
 
 HOSTILE = "<!--<script>alert('$x$')<\\script> & é"
 
@@ -128,6 +134,16 @@ def test_a_study_of_budgets_is_about_those_and_not_what_follows_from_them(tmp_pa
         folders.append(tmp_path / str(count))
     found = px.report(*folders, out=tmp_path)
     assert found.answer[1].endswith("2.0000: TRAIN_TOKENS=40000000 and BATCH_TOKENS=16384.")
+
+
+def test_a_loss_on_pairs_shares_no_chart_with_a_language_models(tmp_path):
+    pairs, plain = train(tmp_path / "pairs", 0, 1), train(tmp_path / "plain", 0, 1)
+    rows = Summary(1, 0.6, 0.1, 5.0, dpo_loss=0.6), PairValidation(1, 0.5, 0.2, 0.7, 9, "web")
+    (pairs / "metrics.jsonl").write_text("".join(f"{json.dumps(row.row())}\n" for row in rows))
+    page = page_of(tmp_path, [pairs, plain])
+    assert list(page.charts("Training loss").values()) == [["pairs"], ["plain"]]
+    assert page.charts("Validation margin") == {"on web": ["pairs"]}
+    assert "0.5000 (DPO)" in page.texts and page.texts[3].startswith("None of them has won")
 
 
 def test_seeds_alone_have_no_winner(tmp_path):
