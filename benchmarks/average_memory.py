@@ -40,7 +40,7 @@ def write_checkpoints(folders: list[Path], sets: list[str]) -> int:
 @click.option("--layers", default=12, show_default=True)
 @click.option("--checkpoints", default=3, show_default=True)
 def main(layers: int, checkpoints: int) -> None:
-    sets = [f"NUM_LAYERS={layers}", "VOCAB_SIZE=32768", "DEFAULT_TOKENIZER=demo"]
+    sets = [f"NUM_LAYERS={layers}", "VOCAB_SIZE=32768", "DEFAULT_TOKENIZER=None"]
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(number)) for number in range(checkpoints)]
         # In another process, since a child's peak starts at the size of its parent.

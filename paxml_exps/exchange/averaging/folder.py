@@ -87,7 +87,8 @@ def _save(experiment: Experiment, sources: Sequence[Source], home: storage.Locat
         if number == len(writer.arrays) - 1:  # before the checkpoint counts as one
             mean.finish()
         for block in means if like.shape else [means.reshape(whole.shape)]:
-            yield block.astype(like.dtype, copy=False)
+            # The writer holds its newest blocks for a while, and a view would hold the whole stack.
+            yield block.astype(like.dtype, copy=len(names) > 1)
 
     with Mean(sources) as mean:
         if not writer.write(list(map(blocks, range(len(writer.arrays)))), home):
