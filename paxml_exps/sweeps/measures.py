@@ -18,12 +18,6 @@ _WORDS = {
 }
 
 
-def tokenizer_of(made_of: Makeup) -> str:
-    """Returns the tokenizer's digest, or its attributes where the input has none."""
-    get = made_of.attributes.get
-    return made_of.input.tokenizer or repr([get("TOKENIZER"), get("VOCAB_SIZE")])
-
-
 @dataclasses.dataclass(frozen=True)
 class Measure:
     tokenizer: str
@@ -47,7 +41,7 @@ class Measure:
         reference = first and (first.checksum or str(first)), bool(get("BRANCH_FROM"))
         named = repr([name, *map(get, ("DATA", "EVAL_MIXTURE", "EVAL_SPLIT"))])
         return cls(
-            tokenizer=tokenizer_of(made_of),
+            tokenizer=made_of.input.tokenizer or repr([get("TOKENIZER"), get("VOCAB_SIZE")]),
             data=of_the_set(made_of.validation) or named,
             part=0 if row.get("complete", True) else part or 0,
             dpo=repr([get("DPO_BETA"), *reference]) if "eval_dpo_loss" in row else "",

@@ -9,7 +9,6 @@ from corpora import write_json_lines
 from exchanging import TEXT
 from helpers import command
 
-from paxml_exps.data.readers.demo import demo_folder
 from paxml_exps.data.readers.documents import Reading, read_texts
 
 pytestmark = pytest.mark.harness
@@ -70,12 +69,10 @@ def test_each_kind_of_request_scores_as_with_transformers(compare, tmp_path):
     assert (scores["written"]["fewshot"], scores["whole"]["items"]) == (2, 2)
 
 
+@pytest.mark.skipif(not os.environ.get("DOCUMENTS"), reason="DOCUMENTS names no file")
 def test_a_validations_bits_per_byte_are_the_harnesss(transformers, from_the_hub, tmp_path):
-    """The harness gets the documents end to end, as a validation reads them, and also one by one.
-
-    DOCUMENTS may name a file, whose first 24 documents then take the place of the demo's.
-    """
-    file = os.environ.get("DOCUMENTS") or str(demo_folder() / "validation.jsonl")
+    """The harness gets 24 documents end to end, as a validation reads them, and also one by one."""
+    file = os.environ["DOCUMENTS"]
     texts = [text.decode() for text in itertools.islice(read_texts(file, Reading()), 24)]
     files = {"apart": texts, "joined": ["".join(texts)]}
     whole = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}

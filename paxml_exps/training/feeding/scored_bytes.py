@@ -33,8 +33,10 @@ class ScoredBytes:
 
     def add(self, batch: py_utils.NestedMap) -> None:
         """Takes the batch that the input gave last."""
+        if self._spelling is None:
+            return
         shapes = {np.shape(batch.get(name)) for name in ("ids", "labels", "weights")}
-        if self._spelling and len(shapes) == 1 and len(shapes.pop()) == 2:
+        if len(shapes) == 1 and len(shapes.pop()) == 2:
             openings = self._joiner.openings() if self._joiner else None
             self._sums += spelling.count(self._spelling, batch, openings)
 
