@@ -29,7 +29,7 @@ class PoisonedInput(StoreInput):
     """Each stretch is the number of its first batch, from 0, and a count.
 
     A garbled batch has random labels, and so a high loss. A repetitive one has a single common
-    token for all its labels. Its loss is low, but it teaches the model to predict nothing else.
+    token for all its labels. It teaches the model to predict nothing else.
     """
 
     garbled: tuple[tuple[int, int], ...] = ()

@@ -15,7 +15,7 @@ from helpers import invoke, invoke_json, losses, metrics, python, train
 from pair_cases import BETA, TRL_REFERENCE, pairs, write_models
 
 import paxml_exps as px
-from paxml_exps.errors import InputError
+from paxml_exps.errors import ExpsError, InputError
 from paxml_exps.formats.checkpoint_files import CheckpointFiles
 from paxml_exps.lookup.entries import Catalog
 from paxml_exps.reporting.reading import read_runs
@@ -103,6 +103,14 @@ def test_random_first_weights_are_refused(base, store, tmp_path):
     for command in (("run",), ("launch", "local", "--dry-run")):
         status, said = invoke(*command, base, *given)
         assert status == 2 and "would be random" in " ".join(said.split())
+
+
+@pytest.mark.families
+def test_after_a_rollback_other_pairs_have_their_reference_too(base, store, tmp_path):
+    with pytest.raises(ExpsError, match="went back 1 time"):
+        run(base, store, tmp_path, LEARNING_RATE=1e30, MAX_ROLLBACKS=1)
+    assert losses(tmp_path)[0] == LN_2
+    assert [row["step"] for row in validations(tmp_path)].count(0) == 1
 
 
 @pytest.mark.families
