@@ -162,4 +162,6 @@ class GuardingPartitioner:
             _guarded(step_fn), inputs_shape_dtype, is_eval=False
         )
         copies = (jax.local_device_count(), 1) if self._partitioner.global_mesh is None else 1
-        return _StepWithBounds(step, lambda: np.tile(np.float32(self._bounds()), copies)), specs
+        return _StepWithBounds(
+            step, lambda: np.tile(np.array(self._bounds(), np.float32), copies)
+        ), specs

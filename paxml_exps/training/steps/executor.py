@@ -309,7 +309,7 @@ class Executor(pax_adapter.Executor):
             skipped_updates=self._recorder.updates.skipped,
             skipped_in_a_row=self._recorder.updates.in_a_row,
             unsent_metrics=self._record.unsent_metrics() if self._record else None,
-            spikes=watch and watch.state(step, has_stopped=stopped),
+            spikes=watch.state(step, has_stopped=stopped) if watch else None,
             rollbacks=len(self._recovery.rollbacks),
         )
 
