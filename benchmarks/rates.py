@@ -24,6 +24,7 @@ WIDTHS, HEAD_WIDTH, STEPS = (24, 72, 192), 12, 200
 FIRST_POWER, MARGIN = -6, 2  # the grid grows until it has this many rates on each side of the best
 SHARED = {
     "OPTIMIZER": "adamw",
+    "SPIKE_RECOVERY": False,  # which would help the rates that are too high
     "NORMALIZE_GRADIENTS": False,
     "CLIP_GRADIENT_NORM_TO_VALUE": 1.0,
     "PERCORE_BATCH_SIZE": 8,
