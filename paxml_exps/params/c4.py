@@ -169,6 +169,7 @@ class C4SpmdGpt3Tiny(C4SpmdGpt3AdamOrgHP):
     LR_COS_DECAY_END = NUM_TRAIN_STEPS
     SUMMARY_INTERVAL_STEPS = 1
     EVAL_AT_START = True
+    SPIKE_RECOVERY = True
 
 
 @register

@@ -21,6 +21,7 @@ class C4SpmdGpt3V5p1024(c4.C4SpmdGpt3AdamOrgHPBS1p5k1536Replicas):
     CHECKPOINT_POLICY = Remat.SAVE_DOT_EXCEPT_LOGITS
     OFFLOAD_ACTIVATIONS = ["input", "query", "key", "value", "context", "out"]
     ATTENTION = "flash"
+    SPIKE_RECOVERY = True
 
 
 @register
@@ -33,6 +34,7 @@ class C4SpmdGpt3V6e256(c4.C4SpmdGpt3AdamOrgHPBS1p5k1536Replicas):
     CHECKPOINT_POLICY = Remat.SAVE_CONTEXT_AND_OUT_PROJ
     OFFLOAD_ACTIVATIONS = ["input", "context", "out"]
     ATTENTION = "flash"
+    SPIKE_RECOVERY = True
 
 
 @register
@@ -43,6 +45,7 @@ class C4Spmd16BV5e256(c4.C4Spmd16BAdam32Replicas):
     PERCORE_BATCH_SIZE = 2
     CHECKPOINT_POLICY = Remat.SAVE_DOT_EXCEPT_LOGITS
     ATTENTION = "flash"
+    SPIKE_RECOVERY = True
 
 
 @register
@@ -54,3 +57,4 @@ class C4Spmd16BV6e64(c4.C4Spmd16BAdam32Replicas):
     CHECKPOINT_POLICY = Remat.SAVE_DOT_FOR_MLPERF_200B
     OFFLOAD_ACTIVATIONS = ["input"]
     ATTENTION = "flash"
+    SPIKE_RECOVERY = True

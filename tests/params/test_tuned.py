@@ -20,7 +20,8 @@ def test_it_is_the_winner_of_the_search_and_passes_the_checks(name):
     ranked = invoke_json("plan", base, *sets, "--target", target, "--search")["candidates"]
     if target == "v5e-256":  # there, the profile finds the winners with an mdl axis slower
         ranked = [each for each in ranked if each["mesh_axes"]["mdl"] == 1]
-    assert SPECS[name].attributes == SPECS[base].attributes | ranked[0]["overrides"]
+    changes = ranked[0]["overrides"] | {"SPIKE_RECOVERY": True}
+    assert SPECS[name].attributes == SPECS[base].attributes | changes
     findings = invoke_json("check", name, "--target", target)["findings"]
     assert "error" not in [finding["severity"] for finding in findings]
 

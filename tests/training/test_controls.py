@@ -75,7 +75,7 @@ def test_a_loss_that_is_not_finite_displaces_no_good_checkpoint(gpt3, tmp_path):
     # The first update has a rate of 0. The second leaves weights that are finite, but huge.
     settings = {"LEARNING_RATE": 1e30, "CHECKPOINT_EVERY_N_STEPS": 1, "CHECKPOINT_MAX_TO_KEEP": 1}
     with pytest.raises(ExpsError, match=r"loss at step 3 is .* that of step 1") as raised:
-        train(gpt3(**settings, EVAL_INTERVAL_STEPS=0), tmp_path)
+        train(gpt3(**settings, EVAL_INTERVAL_STEPS=0, SPIKE_RECOVERY=False), tmp_path)
     assert raised.value.exit_status == 1
     assert (run_record(tmp_path)["state"], run_record(tmp_path)["step"]) == ("diverged", 3)
     assert steps_kept(tmp_path) == [0, 1]

@@ -66,7 +66,7 @@ def test_a_full_disk_fails_in_a_line_and_the_run_resumes(one):
 
 
 def test_divergence_exits_1_under_plain_paxml_main(tmp_path, corpus):
-    with Jobs(tmp_path, **corpus.on_store(), LEARNING_RATE=1e30) as jobs:
+    with Jobs(tmp_path, **corpus.on_store(), LEARNING_RATE=1e30, SPIKE_RECOVERY=False) as jobs:
         said = jobs.start("job", plain=True).ends_with(1)
     assert "Error: The loss at step 3 is" in said and "Traceback" not in said
     assert run_record(tmp_path / "job")["state"] == "diverged"

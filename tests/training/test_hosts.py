@@ -108,7 +108,8 @@ def test_a_step_is_dispatched_before_the_last_loss_and_a_hung_host_ends_the_othe
 
 
 def test_divergence_stops_both_hosts(tmp_path, corpus):
-    with Jobs(tmp_path, **corpus.on_store(), **TWO, **WATCHED, LEARNING_RATE=1e30) as jobs:
+    settings = {**TWO, **WATCHED, "LEARNING_RATE": 1e30, "SPIKE_RECOVERY": False}
+    with Jobs(tmp_path, **corpus.on_store(), **settings) as jobs:
         for host in jobs.start_two("job"):
             assert "The loss at step 3 is" in host.ends_with(1)
     assert run_record(tmp_path / "job")["state"] == "diverged"

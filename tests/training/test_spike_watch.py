@@ -2,12 +2,12 @@
 
 import math
 import random
+import re
 
 import msgspec
 import pytest
 from helpers import SPECS
 
-from paxml_exps.catalog.spec import Trait
 from paxml_exps.errors import InputError
 from paxml_exps.formats import spikes
 from paxml_exps.formats.spikes import Spike, SpikeKind, WatchState
@@ -119,7 +119,8 @@ def test_the_rollbacks_of_another_run_are_ignored_and_a_damaged_file_is_refused(
             spikes.read_rollbacks(tmp_path, "ours")
 
 
-def test_it_is_on_for_todays_models_and_off_for_those_of_pax_and_mlperf():
-    on = {name for name, spec in SPECS.items() if spec.values.SPIKE_RECOVERY}
-    llamas = {name for name, spec in SPECS.items() if spec.has(Trait.LLAMA)}
-    assert on == llamas - {"C4Llama31_8BMLPerf"}
+def test_it_is_off_only_for_the_experiments_of_pax_and_mlperf():
+    off = {name for name, spec in SPECS.items() if not spec.values.SPIKE_RECOVERY}
+    as_in_pax = {name for name, spec in SPECS.items() if re.search(r"\.(c4|lm_cloud)\.", spec.path)}
+    assert len(as_in_pax := as_in_pax - {"C4SpmdGpt3Tiny"}) == 37
+    assert off == as_in_pax | {"C4Llama31_8BMLPerf"}
