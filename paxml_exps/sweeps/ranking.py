@@ -132,6 +132,8 @@ class Group(Sequence[Outcome]):
         leader = best.name
         if len(best.runs) > 1:
             leader = f"The mean of {best.name} and {len(best.runs) - 1} more seed(s)"
+        if not gap.difference:
+            return f"{leader} has the same {self.title} as {rival.name}."
         lead = f"{leader} leads {rival.name} by {gap.difference:.2g} in {self.title}."
         if gap.margin is None:
             return (

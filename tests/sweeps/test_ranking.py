@@ -71,6 +71,7 @@ def test_settings_are_ranked_by_their_mean_and_a_small_lead_is_called_chance(run
     assert "leads 0.1-0 by 0.04" in group.verdict and "is within the spread" in group.verdict
     assert "is beyond the spread" in Ranking.of([*steady, *bad]).groups[0].verdict
     assert "spread of seeds is unknown" in Ranking.of([lucky[0], bad[1]]).groups[0].verdict
+    assert "has the same" in Ranking.of([steady[0], *rate(0.6, 3.00)]).groups[0].verdict
     assert "none is the best" in Ranking.of(steady).groups[0].verdict
     assert "unknown" in Ranking.of([*rate(0.4, 3.0, 3.0), bad[0]]).groups[0].verdict
     assert "0.5-1 diverged" in " ".join(Ranking.of(rate(0.5, 3.0, math.nan)).caveats())
