@@ -192,6 +192,9 @@ def test_an_export_with_tied_embeddings_has_the_runs_logits(corpus, tmp_path):
     ours = logits(job, IDS, experiment)
     np.testing.assert_allclose(logits(back, IDS), ours, rtol=0, atol=1e-4)
     assert ours.std() > 0.1
+    with pytest.raises(px.InputError, match="--dtype float32"):  # it is a Gemma
+        exported(job, tmp_path / "rounded", experiment, dtype="bfloat16")
+    assert not (tmp_path / "rounded").exists()
     again = px.find(back, **MUP).check()  # whose weights have the multipliers in them by now
     assert any("PARAMETRIZATION: None there" in each.message for each in again.errors), again
 

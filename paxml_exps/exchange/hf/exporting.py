@@ -239,6 +239,7 @@ def export_model(
             merged = pax_arrays.Apart(merging.Merged(arrays, Lora(spec.values).scale))
             weights = Folded(merged, Parametrization(spec.values).multipliers, decoder.values)
             kind = _kind(decoder, source.model_type if source else None, weights)
+            weights.require_room_in(dtype, FAMILIES[kind].places)
             if adapter:
                 params = _write_adapter(spec, checkpoint, decoder, kind, arrays, folder, dtype)
                 _write_special_ids(ids, folder)

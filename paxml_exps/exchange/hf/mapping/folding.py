@@ -6,6 +6,8 @@ import numpy as np
 
 from paxml_exps.catalog.attributes import Attributes
 from paxml_exps.catalog.parametrization import Multipliers
+from paxml_exps.errors import InputError
+from paxml_exps.exchange.hf.mapping.places import Place
 
 # By NORM_POLICY, the parts whose outputs a layer adds to the residual stream.
 _ENDS_OF_BRANCHES = {
@@ -30,13 +32,25 @@ class Folded(Mapping[str, np.ndarray]):
         self._weights = weights
         self._factors = {f"{part}.": factor for part, factor in factors.items() if factor != 1}
 
+    def _factor(self, name: str) -> float:
+        within = name.lstrip("0123456789.")
+        return next((each for part, each in self._factors.items() if within.startswith(part)), 1)
+
+    def require_room_in(self, dtype: str, places: Mapping[str, Place]) -> None:
+        """Refuses to round a folded norm that the family stores less 1, which hides its factor."""
+        for name, place in places.items():
+            is_less_one = name.endswith(".scale") and not place.offset
+            if dtype != "float32" and is_less_one and self._factor(name) != 1:
+                raise InputError(
+                    f"In {dtype}, this family's norms would lose much of the factors that "
+                    "PARAMETRIZATION folds into them. Export it with --dtype float32."
+                )
+
     def __getitem__(self, name: str) -> np.ndarray:
-        weight, within = self._weights[name], name.lstrip("0123456789.")
-        for part, factor in self._factors.items():
-            if within.startswith(part):
-                offset = np.float32(name.endswith(".scale"))  # a norm stores its scale less 1
-                return (weight.astype(np.float32) + offset) * np.float32(factor) - offset
-        return weight
+        if (factor := self._factor(name)) == 1:
+            return self._weights[name]
+        offset = np.float32(name.endswith(".scale"))  # a norm stores its scale less 1
+        return (self._weights[name].astype(np.float32) + offset) * np.float32(factor) - offset
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._weights)
