@@ -85,7 +85,7 @@ def rivals(spec: Spec) -> Iterator[Finding]:
             f"To train on all of it, leave out {name}{' and --steps' * (name == STEPS)}.",
         )
     is_later = stated.level(PASSES) >= stated.level(BATCH_TOKENS)
-    if is_later and (passes := derived.values.get(PASSES)) not in (None, stated.values[PASSES]):
+    if is_later and (passes := derived.values.get(PASSES)) and passes != stated.values[PASSES]:
         yield warning(
             PASSES,
             f"{PASSES} ({stated.values[PASSES]}) has no effect: {BATCH_TOKENS} takes {passes}. "
