@@ -82,7 +82,7 @@ class Page(html.parser.HTMLParser):
     def handle_data(self, data):
         if self.cdata_elem == "script":
             self.scripts.append(data)
-        elif not self.cdata_elem and data.strip():
+        elif self.cdata_elem != "style" and data.strip():
             self.texts.append(" ".join(data.split()))
 
     def charts(self, title):

@@ -8,6 +8,7 @@ from praxis import base_hyperparams, layers
 from paxml_exps import params
 from paxml_exps.catalog import figures
 from paxml_exps.catalog.attributes import ACTIVATIONS, ATTRIBUTES, REMAT_POLICIES
+from paxml_exps.catalog.schedule import UNSET_POINTS
 from paxml_exps.params import c4, lm_cloud
 from paxml_exps.recipes import configs
 from paxml_exps.recipes.variants import realize, variant
@@ -70,7 +71,8 @@ def test_attributes_that_upstream_ignores_are_wired(cls, name, value):
 
 def test_every_attribute_is_documented_and_every_choice_is_real():
     params.register_all()
-    assert {name for spec in SPECS.values() for name in spec.settings} == set(ATTRIBUTES)
+    used = {name for spec in SPECS.values() for name in spec.settings}
+    assert used | set(UNSET_POINTS) == set(ATTRIBUTES)
     assert set(REMAT_POLICIES.choices) == set(layers.AutodiffCheckpointType.__members__)
     assert all(isinstance(realize("ACTIVATION_CLS", name), type) for name in ACTIVATIONS.choices)
 
