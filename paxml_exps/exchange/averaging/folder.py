@@ -16,7 +16,7 @@ from paxml_exps.errors import InputError
 from paxml_exps.exchange.averaging.mean import Mean
 from paxml_exps.exchange.averaging.sources import Source, require_one_model
 from paxml_exps.exchange.hf import importing, new_folder
-from paxml_exps.exchange.hf.adapters.merging import WITHOUT_LORA
+from paxml_exps.exchange.hf.adapters.merging import ALL_WEIGHTS_TRAINED
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import imported, kept_tokenizer
 from paxml_exps.formats.record import Average, Import
@@ -31,8 +31,8 @@ _log = logging.getLogger(__name__)
 
 # These belong to the run that wrote a checkpoint, and not to its model.
 _OF_THE_RUN = {
-    **dict.fromkeys((*makeup.OF_THE_START, "JOB_DIR", "FROZEN_WEIGHTS", "TRAINED_WEIGHTS")),
-    **WITHOUT_LORA,
+    **dict.fromkeys((*makeup.OF_THE_START, "JOB_DIR")),
+    **ALL_WEIGHTS_TRAINED,
     ACCEPT: False,
 }
 
@@ -103,7 +103,7 @@ def write_average(sources: Sequence[Source], place: Path | storage.Location) -> 
     for source in sources:
         if source is not pattern:
             require_one_model(source, pattern)
-    is_merged = any(each.experiment.spec().attributes.get("LORA_RANK") for each in sources)
+    is_merged = any(each.has_adapters for each in sources)
     experiment, facts = _experiment(pattern, is_merged=is_merged), _inherited(pattern)
     with new_folder.filling(place, direct=["checkpoints/*"]) as path:
         folder = storage.at(path)

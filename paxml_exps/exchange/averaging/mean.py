@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from paxml_exps.catalog.layers.kinds.lora import Lora
 from paxml_exps.errors import InputError
 from paxml_exps.exchange.averaging.sources import Source
 from paxml_exps.exchange.hf import exporting
@@ -54,9 +53,9 @@ class Mean(contextlib.ExitStack):
 
     def __enter__(self) -> "Mean":
         self._weights = [
-            Merged(
+            Merged.of(
                 self.enter_context(exporting.weights_in(s.experiment, s.step, s.checkpoint)),
-                Lora(s.experiment.spec().values).scale,
+                s.experiment.spec().values,
             )
             for s in self._sources
         ]

@@ -8,9 +8,8 @@ from etils import epath
 
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import Fact, names_with
-from paxml_exps.catalog.layers.kinds.lora import is_adapter
 from paxml_exps.data.store import encoders
-from paxml_exps.exchange.hf.adapters.merging import WITHOUT_LORA
+from paxml_exps.exchange.hf.adapters.merging import WITHOUT_LORA, is_adapter
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import chat_template, job_folder
 from paxml_exps.formats.record import Makeup, RunRecord
@@ -42,6 +41,10 @@ class Source:
         """Adapters are left out, since they are merged into the weights first."""
         found = self.record.at(self.step) if self.record else makeup.of_spec(self.experiment.spec())
         return found.replaced(attributes=found.attributes | WITHOUT_LORA)
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(map(is_adapter, carrying.stored_arrays(self.checkpoint)))
 
     @functools.cached_property
     def arrays(self) -> list[carrying.Array]:

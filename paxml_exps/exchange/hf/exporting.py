@@ -236,7 +236,7 @@ def export_model(
             experiment, job_dir, record, tokenizer, decoder.values.VOCAB_SIZE, folder
         )
         with weights_in(experiment, step, checkpoint) as arrays:
-            merged = pax_arrays.Apart(merging.Merged(arrays, Lora(spec.values).scale))
+            merged = pax_arrays.Apart(merging.Merged.of(arrays, spec.values))
             weights = Folded(merged, Parametrization(spec.values).multipliers, decoder.values)
             kind = _kind(decoder, source.model_type if source else None, weights)
             weights.require_room_in(dtype, FAMILIES[kind].places)

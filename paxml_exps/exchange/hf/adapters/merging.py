@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes import ATTRIBUTES, Attributes
+from paxml_exps.catalog.layers.kinds.frozen import Frozen
 from paxml_exps.catalog.layers.kinds.lora import COLUMNS, ROWS, Lora, is_adapter
 
 WITHOUT_LORA = {name: row.default for name, row in ATTRIBUTES.items() if name in vars(Lora)}
+ALL_WEIGHTS_TRAINED = WITHOUT_LORA | {name: row.default for name, row in Frozen.rows().items()}
 
 
 def merged(matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -25,6 +27,10 @@ class Merged(Mapping[str, np.ndarray]):
         self._arrays, self._scale = arrays, np.float32(scale)
         self._names = [name for name in arrays if not is_adapter(name)]
         self._adapted = {name.removesuffix(ROWS) for name in arrays if name.endswith(ROWS)}
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, np.ndarray], experiment: Attributes) -> "Merged":
+        return cls(arrays, Lora(experiment).scale)
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._adapted:
