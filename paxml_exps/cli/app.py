@@ -1,6 +1,7 @@
 """`paxml-exps`."""
 
 import importlib
+import logging
 import os
 
 import click
@@ -56,6 +57,8 @@ def app(context: click.Context) -> None:
 
 def main() -> None:
     collect_garbage_seldom()
+    # On a full disk, each of Pax's threads would print a traceback for a line that it cannot log.
+    logging.raiseExceptions = False
     os.environ.update(libtpu_variables(os.environ))
     try:
         app(prog_name="paxml-exps")
