@@ -9,6 +9,7 @@ from helpers import SPECS
 
 from paxml_exps.catalog import checks, miniature
 from paxml_exps.catalog.attributes import ATTRIBUTES
+from paxml_exps.catalog.attributes.budget import BUDGETS
 from paxml_exps.catalog.checks import effect
 from paxml_exps.catalog.mesh import declared_mesh
 from paxml_exps.catalog.schedule import PREFIXES
@@ -120,6 +121,8 @@ def _options(case):
 
 def _should_learn(case):
     if case.is_refused or case.idle & case.changes.keys():
+        return False
+    if case.changes.keys() & set(BUDGETS):  # which may leave a few steps, of a token or two
         return False
     if case.named_with("may never learn") or not case.spec.values.LEARNING_RATE:  # None is 2e-5
         return False
