@@ -90,6 +90,8 @@ def silently_idle(case, turn=None):
     for name, present in case.spec.attributes.items():
         if present is None and name in case.changes:  # None may stand for the class's own value
             present = SPECS[case.name].attributes.get(name)
+        if present is None and name == "LR_COS_DECAY_START":  # which then follows the warm-up
+            present = (case.spec.attributes["LR_COS_WARMUP"] or 0) + 1
         accepted = {
             kind: changes
             for kind, values in ({} if name in exempt else kinds(name, present)).items()
