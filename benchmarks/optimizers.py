@@ -14,13 +14,11 @@ from typing import Any
 
 import click
 from matplotlib.figure import Figure
+from small_runs import finishes
 
-from paxml_exps.api import training
 from paxml_exps.catalog import inputs
 from paxml_exps.catalog.optimizers import OPTIMIZERS
-from paxml_exps.errors import ExpsError
 from paxml_exps.formats import job_folder
-from paxml_exps.lookup.entries import Catalog
 
 FIRST_RATE = 0.01
 STEPS, BATCH, SEQUENCE, SUMMARY = 300, 8, 128, 10
@@ -48,14 +46,7 @@ def run(job: Path, data: str, **settings: Any) -> Curve:
         **dict.fromkeys(("NUM_TRAIN_STEPS", "LR_LINEAR_DECAY_END"), STEPS),
         **dict.fromkeys(("CHECKPOINT_EVERY_N_STEPS", "EVAL_INTERVAL_STEPS"), STEPS),
     }
-    if job_folder.read_record(job).get("state") not in ("finished", "diverged"):
-        entry = dataclasses.replace(Catalog().find("SmolTiny"), overrides=shared | settings)
-        try:
-            training.train(entry, str(job), fresh=True)
-        except ExpsError:
-            if job_folder.read_record(job).get("state") != "diverged":
-                raise
-    if job_folder.read_record(job)["state"] == "diverged":
+    if not finishes(job, shared | settings):
         return Curve([STEPS], [math.nan], [math.inf])
     rows = job_folder.read_metrics(job)
     speeds = {row["step"]: row["tokens_per_second"] for row in rows if "loss" in row}

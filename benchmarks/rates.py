@@ -6,19 +6,16 @@ Finished runs in --out are kept, so an interrupted sweep goes on.
 docs/measurements.md has the method.
 """
 
-import dataclasses
 import math
 from pathlib import Path
 
 import click
 import matplotlib
 from matplotlib.figure import Figure
+from small_runs import finishes
 
-from paxml_exps.api import training
 from paxml_exps.catalog import inputs
-from paxml_exps.errors import ExpsError
 from paxml_exps.formats import job_folder
-from paxml_exps.lookup.entries import Catalog
 
 WIDTHS, HEAD_WIDTH, STEPS = (24, 72, 192), 12, 200
 FIRST_POWER, MARGIN = -6, 2  # the grid grows until it has this many rates on each side of the best
@@ -43,14 +40,7 @@ Losses = dict[int, float]  # by the rate's power of two
 
 
 def final_loss(job: Path, settings: dict[str, object]) -> float:
-    if job_folder.read_record(job).get("state") not in ("finished", "diverged"):
-        entry = dataclasses.replace(Catalog().find("SmolTiny"), overrides=settings)
-        try:
-            training.train(entry, str(job), fresh=True)
-        except ExpsError:
-            if job_folder.read_record(job).get("state") != "diverged":
-                raise
-    if job_folder.read_record(job)["state"] == "diverged":
+    if not finishes(job, settings):
         return math.inf
     rows = job_folder.read_metrics(job)
     return [row["eval_log_pplx"] for row in rows if "eval_log_pplx" in row][-1]
