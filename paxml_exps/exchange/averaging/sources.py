@@ -42,14 +42,17 @@ class Source:
         found = self.record.at(self.step) if self.record else makeup.of_spec(self.experiment.spec())
         return found.replaced(attributes=found.attributes | WITHOUT_LORA)
 
+    @functools.cached_property
+    def _stored(self) -> dict[str, carrying.Array]:
+        return carrying.stored_arrays(self.checkpoint)
+
     @property
     def has_adapters(self) -> bool:
-        return any(map(is_adapter, carrying.stored_arrays(self.checkpoint)))
+        return any(map(is_adapter, self._stored))
 
-    @functools.cached_property
+    @property
     def arrays(self) -> list[carrying.Array]:
-        every = carrying.stored_arrays(self.checkpoint)
-        return [array for path, array in every.items() if not is_adapter(path)]
+        return [array for path, array in self._stored.items() if not is_adapter(path)]
 
     @property
     def forms(self) -> new_weights.Forms:
