@@ -192,7 +192,7 @@ def status(
     steps = None if attributes.get("NUM_TRAIN_EPOCHS") else attributes.get(STEPS)
     if state is RunState.RUNNING or step > latest.step:  # else it may have ended before it knew
         steps = steps if latest.steps is None else latest.steps
-    tokens = (record.input.global_batch or 0) * (record.input.seq_len or 0)
+    tokens = record.tokens_of_a_step
     by_the_rows = tokens / metrics.speed if tokens and metrics.speed else None
     is_running = state is RunState.RUNNING  # the time of one that has ended includes its ending
     pace = (_pace(latest, with_saves=True) if is_running else None) or by_the_rows

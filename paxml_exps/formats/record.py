@@ -62,6 +62,11 @@ class Makeup(msgspec.Struct, frozen=True, kw_only=True):
     first_weights: FirstWeights | None = None
     working_directory: str = ""
 
+    @property
+    def tokens_of_a_step(self) -> int:
+        """Returns 0 if the record does not tell."""
+        return (self.input.global_batch or 0) * (self.input.seq_len or 0)
+
     def replaced(self, **fields: object) -> "Makeup":
         own = {name: getattr(self, name) for name in Makeup.__struct_fields__}
         return msgspec.structs.replace(Makeup(**own), **fields)
@@ -212,9 +217,8 @@ class RunRecord(Makeup, frozen=True, kw_only=True):
         """Counts the tokens that the run and any parent have trained on by that step."""
         tokens = begins = 0
         for period in self.up_to(step):
-            batches = period.made_of.input
-            if not (batches.global_batch and batches.seq_len):
+            if not (a_step := period.made_of.tokens_of_a_step):
                 return None
-            tokens += (period.until - begins) * batches.global_batch * batches.seq_len
+            tokens += (period.until - begins) * a_step
             begins = period.until
         return tokens

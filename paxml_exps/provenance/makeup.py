@@ -10,7 +10,7 @@ from paxml_exps.catalog.checks import effect
 from paxml_exps.catalog.spec import ACCEPT, CODE, Spec, Trait
 from paxml_exps.errors import InputError
 from paxml_exps.formats import checkpoint_files, job_folder
-from paxml_exps.formats.record import FirstWeights, Makeup
+from paxml_exps.formats.record import FirstWeights, Makeup, RunRecord
 
 TASK, INPUT, PROGRAMS = "task", "input", "programs"  # the parts of a makeup's `code`
 OF_THE_START = (*SOURCES_OF_WEIGHTS, "INITIAL_STEP", "NEW_WEIGHTS")  # they apply before step 1
@@ -71,14 +71,18 @@ def parent_of(attributes: Mapping[str, object], working_directory: str = "") -> 
     return os.path.join(working_directory, os.path.expanduser(initial))
 
 
-def of_weights(step: int, checkpoint: storage.Address) -> Makeup | None:
-    """Returns what the weights were trained as, or None if they come without a record."""
+def record_of(checkpoint: storage.Address) -> RunRecord | None:
     try:
-        record = job_folder.read_typed(storage.at(checkpoint).parent.parent)
+        return job_folder.read_typed(storage.at(checkpoint).parent.parent)
     except storage.StorageError:
         raise
     except InputError:
         return None
+
+
+def of_weights(step: int, checkpoint: storage.Address) -> Makeup | None:
+    """Returns what the weights were trained as, or None if they come without a record."""
+    record = record_of(checkpoint)
     return record and record.at(step)
 
 

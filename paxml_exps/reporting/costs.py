@@ -54,11 +54,6 @@ def last_step(record: RunRecord) -> int:
     return max([record.step, *(start.reached for start in record.starts[-1:])])
 
 
-def tokens_of_a_step(made_of: Makeup) -> int:
-    """Returns 0 if the record does not tell."""
-    return (made_of.input.global_batch or 0) * (made_of.input.seq_len or 0)
-
-
 def _summed(
     record: RunRecord, first: int, last: int, of_a_step: Callable[[Makeup], float]
 ) -> Scale | None:
@@ -74,7 +69,7 @@ def _summed(
 
 
 def tokens_between(record: RunRecord, first: int, last: int) -> Scale | None:
-    return _summed(record, first, last, tokens_of_a_step)
+    return _summed(record, first, last, lambda made_of: made_of.tokens_of_a_step)
 
 
 def flops_between(record: RunRecord, outcome: Outcome, first: int, last: int) -> Scale | None:
@@ -85,7 +80,7 @@ def flops_between(record: RunRecord, outcome: Outcome, first: int, last: int) ->
         # A sweep counts its trials' FLOPs from the real model, which outranks the formula.
         earlier = by_formula(made_of)
         per_token = outcome.flops_per_token if earlier == by_formula(record) else earlier
-        return float(tokens_of_a_step(made_of) * (per_token or 0))
+        return float(made_of.tokens_of_a_step * (per_token or 0))
 
     return _summed(record, first, last, of_a_step)
 

@@ -73,7 +73,7 @@ def _colours(study: Study) -> dict[str, int]:
 def _first_axis(study: Study) -> str:
     """Steps compare only among runs whose steps are of one size."""
     runs = study.runs.values()
-    sizes = {costs.tokens_of_a_step(run.record) for run in runs}
+    sizes = {run.record.tokens_of_a_step for run in runs}
     wanted = costs.FLOPS if study.forecast else costs.TOKENS if len(sizes) > 1 else "steps"
     return wanted if all(wanted in run.scales for run in runs) else "steps"
 

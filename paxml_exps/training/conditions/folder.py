@@ -10,7 +10,7 @@ from etils import epath
 
 from paxml_exps import storage
 from paxml_exps.catalog.attributes import ATTRIBUTES, SOURCES_OF_WEIGHTS, source_of_weights
-from paxml_exps.catalog.spec import STEPS, Spec
+from paxml_exps.catalog.spec import ACCEPT, STEPS, Spec
 from paxml_exps.errors import InputError
 from paxml_exps.formats import imported, job_folder, metrics_file
 from paxml_exps.formats.checkpoint_files import NOTES, CheckpointFiles, find_checkpoint, note_in
@@ -23,7 +23,7 @@ from paxml_exps.provenance.comparison import (
     code_of,
     differences,
 )
-from paxml_exps.training.conditions import base
+from paxml_exps.training.conditions import base, budget
 
 _MAY_SHAPE_WEIGHTS = ("Model", "Memory and precision", "Pipeline")
 _NEVER_CHANGE = {
@@ -129,6 +129,8 @@ def require_same_run(
     unfit = misfits(newest) if not earlier or _may_misfit(earlier, now, found) else []
     if not any(each.kind is Kind.FIRST_WEIGHTS for each in found):
         base.require_found(newest, source_of_weights(now.attributes))
+    if earlier and budget.is_changed(earlier, now) and (spec.attributes.get(ACCEPT) or not found):
+        budget.require_countable(spec, now, step, newest)
     if not (found or unfit):
         return
     if earlier and unfit and not found:  # such as layers that are no longer scanned

@@ -8,7 +8,6 @@ from etils import epath
 
 from paxml_exps import storage
 from paxml_exps.catalog import inputs
-from paxml_exps.catalog.attributes.budget import tokens_in
 from paxml_exps.catalog.spec import OVERRIDE, STEPS, Spec
 from paxml_exps.catalog.starting import stated_step
 from paxml_exps.errors import InputError
@@ -17,7 +16,7 @@ from paxml_exps.formats.record import Makeup
 from paxml_exps.provenance import makeup, refusals
 from paxml_exps.provenance.comparison import Difference, Kind, changed_attributes, differences
 from paxml_exps.provenance.new_weights import NewWeights
-from paxml_exps.training.conditions import base, end_tokens
+from paxml_exps.training.conditions import base, budget, end_tokens
 from paxml_exps.training.conditions.folder import Misfits, with_host_count
 
 _log = logging.getLogger(__name__)
@@ -78,19 +77,6 @@ def _is_meant(found: Difference, parent: Makeup, now: Makeup) -> bool:
     )
 
 
-def _require_countable(spec: Spec, parent: Makeup, now: Makeup, step: int) -> None:
-    """TRAIN_TOKENS counts every step from 0 at today's batch, which the parent may not have had."""
-    there, here = ((m.input.global_batch or 0) * (m.input.seq_len or 0) for m in (parent, now))
-    if STEPS in spec.derivation.values and there and here and there != here:
-        tokens = tokens_in(spec.values.TRAIN_TOKENS) or 0
-        last = step + max(round((tokens - step * there) / here), 1)
-        raise InputError(
-            f"TRAIN_TOKENS counts all steps at {here:,} tokens, but the parent's {step:,} had "
-            f"{there:,} each. Keep its batch, or give the branch's length as --steps {last}, with "
-            "its schedule in steps and TRAIN_TOKENS=None."
-        )
-
-
 def _require_branch(
     spec: Spec, now: Makeup, step: int, checkpoint: epath.Path, job_dir: storage.Address
 ) -> None:
@@ -106,7 +92,7 @@ def _require_branch(
             f"A branch cannot change {' or '.join(never)} of {given}. Use its settings, or start "
             "a new run from its weights with INITIAL_WEIGHTS."
         )
-    _require_countable(spec, parent, now, step)
+    budget.require_countable(spec, now, step, checkpoint)
     meant = [each for each in found if _is_meant(each, parent, now)]
     others, head = (
         [each for each in found if each not in meant],
@@ -164,6 +150,8 @@ def require_start_from(
         _require_branch(spec, now, step, checkpoint, job_dir)
     else:
         require_weights(spec, now, found, misfits)
+        if spec.values.INITIAL_CHECKPOINT:
+            budget.require_countable(spec, now, step, checkpoint)
     _require_steps_left(spec, step, last_step)
     base.require_found(checkpoint)
     end_tokens.require_learnable(spec, checkpoint)
