@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from paxml_exps import notes
 from paxml_exps.catalog import checks, overrides
+from paxml_exps.catalog.budgets import outcome
 from paxml_exps.catalog.checked import CheckedExperiment
 from paxml_exps.catalog.checks import Finding, effect
 from paxml_exps.catalog.spec import STEPS
@@ -43,6 +44,8 @@ class Candidate:
         """Says why, for each of its values that changes nothing."""
         spec = self.checked.spec
         found = {str(f.attribute): f.message for f in effect.idle(spec)}
+        if STEPS not in self.point:  # A ladder's rungs state their length in both ways.
+            found |= {n: f"{n} has no effect: {why}" for n, why in outcome.idle(spec).items()}
         for name in spec.stated:
             found[name] = f"{name} has no effect: the code of {spec.name} overrules it."
         return {name: why for name, why in found.items() if name in self.point}

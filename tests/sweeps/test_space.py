@@ -59,6 +59,7 @@ def test_a_class_declares_its_sweep():
 
 
 TWO = "--over=NUM_LAYERS=1,2"
+FLAT = "--set=LR_SCHEDULE=linear_rampup_flat", "--set=LR_LINEAR_WARMUP=2"
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,8 @@ TWO = "--over=NUM_LAYERS=1,2"
         ((TWO, "--trials=0"), "from 1 to"),
         (("--over=NUM_HEADS=2,4,7",), "1 of the 3 trials would fail"),
         (("--over=MUON_BETA=0.8,0.9",), "Every trial would ignore"),
+        (("--over=GRADIENT_ACCUMULATION_STEPS=1,2", "--batch-tokens=4Ki"), "BATCH_TOKENS takes"),
+        (("--over=TRAIN_TOKENS=2M,4M", "--steps=9", *FLAT), "would ignore its TRAIN_TOKENS"),
         (("--over=JOB_DIR=a,b",), "cannot be swept"),
         ((TWO, "--set=EVAL_INTERVAL_STEPS=0"), "ranked by validation"),
         ((TWO, "--halve-at=300"), "halve before"),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from paxml_exps.catalog.attributes.budget import BATCH_TOKENS, BUDGETS, TRAIN_TOKENS, tokens_in
 from paxml_exps.catalog.budgets.batch import OF_THE_BATCH, PASSES
-from paxml_exps.catalog.budgets.following import EPOCHS
+from paxml_exps.catalog.budgets.following import EPOCHS, POINTS
 from paxml_exps.catalog.mesh import accumulation_steps, global_batch
 from paxml_exps.catalog.spec import STEPS, Spec, Trait
 from paxml_exps.catalog.terms.finding import Finding, error, warning
@@ -65,32 +65,48 @@ def structure(spec: Spec) -> Iterator[Finding]:
         yield error(problem.split()[0], problem)
 
 
+def _moves_schedule(spec: Spec) -> bool:
+    return not POINTS.isdisjoint(spec.derivation.values)
+
+
+def idle(spec: Spec) -> dict[str, str]:
+    """Says why, for each attribute that a budget overrules, and for a budget that is overruled."""
+    derived, found = spec.derivation, dict[str, str]()
+    if passes := derived.values.get(PASSES):
+        found[PASSES] = (
+            f"{BATCH_TOKENS} takes {passes}. Remove it. For smaller passes, lower "
+            "PERCORE_BATCH_SIZE."
+        )
+    if derived.steps and STEPS not in derived.values and not _moves_schedule(spec):
+        found[TRAIN_TOKENS] = _ended_otherwise(spec)
+    return found
+
+
+def _ended_otherwise(spec: Spec) -> str:
+    name = EPOCHS if spec.epochs else STEPS
+    return (
+        f"it takes {spec.derivation.steps:,} steps, but {name} ({spec.attributes.get(name)}) ends "
+        f"the run. To train on all of it, leave out {name}{' and --steps' * (name == STEPS)}."
+    )
+
+
 def rivals(spec: Spec) -> Iterator[Finding]:
     """Warns where a budget and a value that was stated with it, or after it, disagree."""
     if not (stated := spec.statements):
         return
     derived, get = stated.derivation, spec.attributes.get
-    name = EPOCHS if spec.epochs else STEPS
     if (
         derived.steps
         and STEPS not in derived.values
         and (spec.epochs or get(STEPS) != derived.steps)
     ):
-        moves_schedule = any(each.startswith(("LR_", "DECAY_")) for each in derived.values)
-        yield warning(
-            TRAIN_TOKENS,
-            f"{TRAIN_TOKENS} ({get(TRAIN_TOKENS)}) "
-            + ("sets only the schedule" if moves_schedule else "has no effect")
-            + f": it takes {derived.steps:,} steps, but {name} ({get(name)}) ends the run. "
-            f"To train on all of it, leave out {name}{' and --steps' * (name == STEPS)}.",
-        )
+        effect = "sets only the schedule" if _moves_schedule(spec) else "has no effect"
+        said = f"{TRAIN_TOKENS} ({get(TRAIN_TOKENS)}) {effect}: {_ended_otherwise(spec)}"
+        yield warning(TRAIN_TOKENS, said)
     is_later = stated.level(PASSES) >= stated.level(BATCH_TOKENS)
     if is_later and (passes := derived.values.get(PASSES)) and passes != stated.values[PASSES]:
-        yield warning(
-            PASSES,
-            f"{PASSES} ({stated.values[PASSES]}) has no effect: {BATCH_TOKENS} takes {passes}. "
-            "Remove it. For smaller passes, lower PERCORE_BATCH_SIZE.",
-        )
+        said = f"{PASSES} ({stated.values[PASSES]}) has no effect: {idle(spec)[PASSES]}"
+        yield warning(PASSES, said)
 
 
 def explained(finding: Finding, spec: Spec) -> Finding:
