@@ -7,9 +7,9 @@ from typing import Protocol
 
 import jax
 from etils import epath
-from paxml import eval_lib, partitioning, programs, summary_utils, tasks_lib
+from paxml import partitioning, programs, tasks_lib
 from paxml.train_states import TrainState
-from praxis import base_input, base_layer, pax_fiddle
+from praxis import base_input, pax_fiddle
 
 from paxml_exps import pax_adapter
 from paxml_exps.catalog.attributes import source_of_weights
@@ -17,12 +17,11 @@ from paxml_exps.errors import ExpsError, StoppedError
 from paxml_exps.experiment_protocol import Experiment
 from paxml_exps.formats import job_folder
 from paxml_exps.formats.checkpoint_files import CHECKPOINTS, CheckpointFiles, CheckpointRecord
-from paxml_exps.formats.record import Ending
 from paxml_exps.formats.spikes import SpikeKind
 from paxml_exps.training import hosts, pax_patches
 from paxml_exps.training.checkpoints.checkpointer import Checkpointer, CheckpointHooks
 from paxml_exps.training.evaluation.batches import validation_batch
-from paxml_exps.training.evaluation.hooks import Evaluation, EvaluationSchedule
+from paxml_exps.training.evaluation.hooks import Evaluation
 from paxml_exps.training.evaluation.validation import ValidationProgram
 from paxml_exps.training.feeding import epochs
 from paxml_exps.training.feeding.position import DataPosition, completed_from_record
@@ -34,13 +33,13 @@ from paxml_exps.training.preferences.run import RunOnPairs
 from paxml_exps.training.spikes.recovery import Recovery
 from paxml_exps.training.starting.claiming import FolderClaim
 from paxml_exps.training.steps import failures
+from paxml_exps.training.steps.books import Books
 from paxml_exps.training.steps.controls import RunControls
+from paxml_exps.training.steps.evaluating import Evaluations
 from paxml_exps.training.steps.program import GuardedProgram
 from paxml_exps.training.steps.target import StopWatcher, still_at_target
 from paxml_exps.training.tracking import clock
-from paxml_exps.training.tracking.first_minutes import FirstMinutes
-from paxml_exps.training.tracking.job_tracker import JobFolder
-from paxml_exps.training.tracking.recorder import DivergedError, Recorder, scalar
+from paxml_exps.training.tracking.recorder import DivergedError, scalar
 from paxml_exps.training.tracking.timeline import Activity, Timeline
 from paxml_exps.training.tracking.trackers import RunState, Tracker
 from paxml_exps.training.tracking.updates import Updates
@@ -69,7 +68,6 @@ class Executor(pax_adapter.Executor):
         super().__init__()
         self._experiment = experiment
         self._cleanup = contextlib.ExitStack()
-        self._record: JobFolder | None = None
         self._watcher: StopWatcher | None = None
         self._at_target = False
         self._watchdog: hosts.Watchdog | None = None
@@ -102,7 +100,8 @@ class Executor(pax_adapter.Executor):
         self._files = CheckpointFiles(self._claim.folder)
         self._request = self._cleanup.enter_context(contextlib.closing(StopRequest()))
         self._cleanup.callback(self._experiment.release)  # which no further signal interrupts
-        self._recorder = Recorder(self._claim.warnings)
+        self._books = Books(self._claim, lambda: self._experiment.trackers(self._claim.folder))
+        self._recorder = self._books.recorder
         if not eval_programs and jax_task.train.eval_interval_steps:  # no --eval_on_test
             eval_programs = self._experiment.eval_programs()
         self._watcher = early_stopping_fn and StopWatcher(
@@ -140,10 +139,10 @@ class Executor(pax_adapter.Executor):
             self._claim.start_id,
             self._claim.lock,
             after_copy=self._save_position,
-            after_commit=self._note_checkpoint,
+            after_commit=self._books.has_checkpoint,
             before_going_on=self._before_going_on,
             before_pruning=lambda: self._position.wait(),
-            stood_still=self._note_save_time,
+            stood_still=self._books.stood_still_to_save,
             learners=task.learners,
             timeline=self._timeline,
         )
@@ -156,7 +155,7 @@ class Executor(pax_adapter.Executor):
             self._on_pairs.before_going_on_from(checkpoint)
 
     def _begin(self, step: int) -> None:
-        total, earlier = int(self.task.train.num_train_steps), self._claim.earlier
+        total = int(self.task.train.num_train_steps)
         is_resumed = self.checkpointer.step_to_restore is not None
         goes_on = is_resumed or self._controls.is_branch
         note = self.checkpointer.note if goes_on else None
@@ -171,7 +170,7 @@ class Executor(pax_adapter.Executor):
             total = step
         elif goes_on and step < total:
             if is_resumed:
-                self._announce_resume(step, earlier)
+                self._books.announce_resume(step)
             self._restore_position(step, note, is_resumed=is_resumed)
         elif not is_resumed and (theirs := self.checkpointer.note):
             self._position.warn_of_repeats(
@@ -224,51 +223,20 @@ class Executor(pax_adapter.Executor):
         )
 
     def _start_recording(self, note: CheckpointRecord | None, step: int, total: int) -> None:
-        trackers = self._trackers()
-        self._record = next((each for each in trackers if isinstance(each, JobFolder)), None)
-        if self._record:
-            self._record.unsent_before = note.unsent_metrics if note else None
-            self._record.spikes = self._recovery.events_by(note)
+        spikes = self._recovery.events_by(note)
+        trackers = self._books.trackers(self._timeline, self._experiment.spec(), spikes)
+        self._books.goes_on_from(note)
         if self._saves:
-            self._note_checkpoint(self.checkpointer.step_to_restore)
+            self._books.has_checkpoint(self.checkpointer.step_to_restore)
         self._recorder.start(trackers, step, total)
-
-    def _trackers(self) -> list[Tracker]:
-        if not hosts.is_first():
-            self._timeline.close()
-            return []
-        first_minutes = FirstMinutes(self._timeline, self._experiment.spec(), jax.devices())
-        return [first_minutes, *self._experiment.trackers(self._claim.folder)]
-
-    def _note_checkpoint(self, step: int | None) -> None:
-        if self._record:
-            self._record.has_checkpoint(step)
-        if step is not None and self._claim.pinned:  # the run needs its parent no more
-            self._claim.pinned.release()
-
-    def _note_save_time(self, seconds: float) -> None:
-        if self._record:
-            self._record.stood_still_to_save(seconds)
-
-    def _announce_resume(self, step: int, earlier: Ending | None) -> None:
-        if earlier and earlier.state in (RunState.RUNNING, RunState.FAILED):
-            how = "was killed" if earlier.state == RunState.RUNNING else "failed"
-            _log.warning("The last start %s at step %d or later.", how, max(earlier.step, step))
-        _log.info("Resuming from the checkpoint of step %d.", step)
 
     def _guard(self, total: int) -> None:
         self._watchdog = watchdog = hosts.Watchdog(
             self._controls.host_timeout_seconds, lambda: self._recorder.finish(RunState.PREEMPTED)
         )
         self._cleanup.callback(watchdog.close)
-        for each in self.eval_programs:
-            if isinstance(each, ValidationProgram):
-                each.report, each.progress = self._recorder.validation, watchdog.progress
-                each.reference = self._reference
-        for hook in self._hooks:
-            hook.setup(self.task, self.partitioner, watchdog.progress)
-        self._evaluations = EvaluationSchedule(
-            self._hooks, self.task.train.num_train_steps, self._evaluate
+        self._evaluations = Evaluations(
+            self, self._hooks, self._recorder, watchdog.progress, self._reference
         )
         program = self.train_program
 
@@ -279,7 +247,8 @@ class Executor(pax_adapter.Executor):
                 self._timeline.turn_to(Activity.COMPILING)
                 pax_adapter.compile_train_step(program, state, shapes)
             self._timeline.turn_to(Activity.VALIDATING)
-            self._validate_initial_weights(state, step)
+            if self._experiment.validates_before(step - self._origin):
+                self._evaluations.of_first_weights(state, step)
 
         self.train_program = GuardedProgram(
             self.train_program,
@@ -308,7 +277,7 @@ class Executor(pax_adapter.Executor):
             reference=self._reference.reference if self._reference else None,
             skipped_updates=self._recorder.updates.skipped,
             skipped_in_a_row=self._recorder.updates.in_a_row,
-            unsent_metrics=self._record.unsent_metrics() if self._record else None,
+            unsent_metrics=self._books.unsent_metrics(),
             spikes=watch.state(step, has_stopped=stopped) if watch else None,
             rollbacks=len(self._recovery.rollbacks),
         )
@@ -317,28 +286,6 @@ class Executor(pax_adapter.Executor):
         if not is_last:
             self._position.wait()  # for the one before
         self._position.save(self._files.notes_of(step), step - self._origin)
-
-    def _for_evaluation(self, state: TrainState) -> TrainState:
-        use_ema = self.task.train.eval_use_ema_states
-        return programs.get_eval_train_state(self.task, state, use_ema)
-
-    def _validate_initial_weights(self, state: TrainState, step: int) -> None:
-        if not self._experiment.validates_before(step - self._origin):
-            return
-        self._evaluations.run_all(state, step)
-        if self.eval_programs:
-            eval_lib.run_eval_programs(
-                eval_programs=self.eval_programs,
-                train_state=self._for_evaluation(state),
-                step=step,
-            )
-
-    def _evaluate(self, hook: Evaluation, state: TrainState, step: int) -> None:
-        self._recorder.wait()  # which raises if the training loss is not finite
-        self._recorder.evaluated(scores := hook.run(self._for_evaluation(state), step))
-        with self.train_program.summary_writer.as_default():
-            for name, value in scores.curves().items():
-                summary_utils.write_summary_tensor(step, name, value, base_layer.SummaryType.SCALAR)
 
     def _train(self) -> None:
         """Runs Pax's loop, and runs it again from a good checkpoint after each rollback."""
@@ -371,11 +318,10 @@ class Executor(pax_adapter.Executor):
             self._reference.give_to(self._position.pipeline)
         self._position.start_reading()
         self._begin_counts(note, step, int(self.task.train.num_train_steps), is_resumed=True)
-        if self._record:
-            self._record.unsent_before = note.unsent_metrics if note else None
+        self._books.goes_on_from(note)
         if self._watcher:
             self._watcher.stopped = False
-        self._note_checkpoint(step)
+        self._books.has_checkpoint(step)
         self._recorder.went_back(step)
         for program in self._other_programs:
             program.setup = lambda *_: None  # Pax's loop begins by setting them up
@@ -416,10 +362,8 @@ class Executor(pax_adapter.Executor):
         if hosts.is_first() and failures.is_full_disk(cause):
             self.checkpointer.close(wait=not hosts.several())
             self._files.drop_unfinished()
-        # A resume that never began leaves the record of the run as it was.
-        if hosts.is_first() and not self._recorder.has_started and not self._files.steps():
-            self._recorder.start(self._experiment.trackers(self._claim.folder), 0, 1)
-        self._recorder.finish(RunState.PREEMPTED if is_stop else RunState.FAILED)
+        state = RunState.PREEMPTED if is_stop else RunState.FAILED
+        self._books.ended_early(state, self._files.steps)
 
     def start(self) -> None:
         program = self.train_program
