@@ -1,5 +1,6 @@
 """Worker processes that never outlive their command."""
 
+import concurrent.futures
 import contextlib
 import multiprocessing
 import os
@@ -8,11 +9,12 @@ import shutil
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from paxml_exps.errors import InputError
+from paxml_exps.errors import ExpsError, InputError
 
 _Value = TypeVar("_Value")
 
@@ -39,6 +41,23 @@ def without_main_module() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
+
+
+def in_a_worker(
+    context: BaseContext,
+    work: Callable[[], _Value],
+    *,
+    if_it_crashes: str,
+    folder: str | None = None,
+) -> _Value:
+    """Returns what `work` gives in a new process, which removes `folder` if this one ends first."""
+    with concurrent.futures.ProcessPoolExecutor(1, context, end_with_parent, (folder,)) as child:
+        with without_main_module():
+            working = child.submit(work)
+        try:
+            return working.result()
+        except concurrent.futures.BrokenExecutor:
+            raise ExpsError(if_it_crashes) from None
 
 
 class ByValue(Generic[_Value]):

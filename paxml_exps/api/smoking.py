@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import gc
 import json
 import multiprocessing
@@ -26,7 +27,7 @@ from paxml_exps.training.environment import (
     keep_off_metadata_server,
 )
 from paxml_exps.training.tracking.log_capture import capture_log
-from paxml_exps.workers import ByValue, end_with_parent, without_main_module
+from paxml_exps.workers import ByValue, in_a_worker, without_main_module
 
 _MOST_AT_ONCE = 4  # each takes over a gigabyte
 
@@ -110,17 +111,13 @@ def _train(mini: Miniature, context: BaseContext) -> Smoke:
     mesh, job_dir = mini.small.require_figures().mesh, tempfile.mkdtemp(prefix="paxml-exps-smoke-")
     devices = mesh.devices if mesh else miniature.PMAP_DEVICES
     started = time.monotonic()
-    with concurrent.futures.ProcessPoolExecutor(1, context, end_with_parent, (job_dir,)) as child:
-        try:
-            packed = ByValue(mini.entry)
-            with without_main_module():
-                training = child.submit(_train_in_child, packed, devices, job_dir)
-            result = training.result()
-        except concurrent.futures.BrokenExecutor:
-            raise ExpsError(f"Training crashed. The log is {job_dir}/train.log") from None
-        except (InputError, LeakError, StoppedError, KeyboardInterrupt):
-            shutil.rmtree(job_dir)
-            raise
+    try:
+        work = functools.partial(_train_in_child, ByValue(mini.entry), devices, job_dir)
+        crashed = f"Training crashed. The log is {job_dir}/train.log"
+        result = in_a_worker(context, work, if_it_crashes=crashed, folder=job_dir)
+    except (InputError, LeakError, StoppedError, KeyboardInterrupt):
+        shutil.rmtree(job_dir)
+        raise
     shutil.rmtree(job_dir)
     seconds = round(time.monotonic() - started, 1)
     return dataclasses.replace(result, changes=mini.changes, seconds=seconds)

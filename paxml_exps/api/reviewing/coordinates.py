@@ -1,7 +1,7 @@
 """The coordinate check of an experiment, in a process that leaves any chips alone."""
 
-import concurrent.futures
 import dataclasses
+import functools
 import multiprocessing
 import os
 
@@ -16,7 +16,7 @@ from paxml_exps.lookup import memo
 from paxml_exps.lookup.entries import Entry, quiet_pax
 from paxml_exps.stack.state import require_pax
 from paxml_exps.training.environment import collect_garbage_seldom, flags_for_tiny_models
-from paxml_exps.workers import ByValue, end_with_parent, without_main_module
+from paxml_exps.workers import ByValue, in_a_worker
 
 _Models = dict[str, dict[str, object]]
 
@@ -61,14 +61,11 @@ def _in_child(packed: ByValue[Entry], models: _Models) -> list[Growth]:
 def _growths(entry: Entry, models: _Models) -> list[Growth]:
     if entry.key and (answer := memo.recall(["coordinates", entry.key])):
         return msgspec.convert(answer, list[Growth])
-    context, packed = multiprocessing.get_context("spawn"), ByValue(entry)
-    with concurrent.futures.ProcessPoolExecutor(1, context, end_with_parent) as child:
-        with without_main_module():
-            checking = child.submit(_in_child, packed, models)
-        try:
-            return checking.result()
-        except concurrent.futures.BrokenExecutor:
-            raise ExpsError("The coordinate check crashed, perhaps for lack of memory.") from None
+    return in_a_worker(
+        multiprocessing.get_context("spawn"),
+        functools.partial(_in_child, ByValue(entry), models),
+        if_it_crashes="The coordinate check crashed, perhaps for lack of memory.",
+    )
 
 
 def _verdict(layers: list[Growth], culprit: Growth | None, is_parametrized: bool) -> str:
