@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeGuard, overload
+from typing import TypedDict, TypeGuard, overload
 
 from paxml_exps.catalog.spec import STEPS
 from paxml_exps.provenance.comparison import Kind, changed_attributes, differences
@@ -147,6 +147,15 @@ class Group(Sequence[Outcome]):
         return f"{lead} That is within the spread of seeds, {margin}.{more}"
 
 
+class Standing(TypedDict):
+    """All four are None for a run without a score."""
+
+    group: int | None
+    rank: int | None
+    mean: float | None
+    within_spread: bool | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Ranking:
     groups: list[Group]  # the largest first
@@ -166,6 +175,16 @@ class Ranking:
     @property
     def in_order(self) -> list[Outcome]:
         return [*(each for group in self.groups for each in group), *self.unranked]
+
+    def standing(self, run: Outcome) -> Standing:
+        for number, group in enumerate(self.groups, 1):
+            if any(each is run for each in group):
+                gap = group.gap(setting := group.setting_of(run))
+                is_tied = gap.is_within_spread if gap else None
+                return Standing(
+                    group=number, rank=group.rank(run), mean=setting.mean, within_spread=is_tied
+                )
+        return Standing(group=None, rank=None, mean=None, within_spread=None)
 
     def rivals(self, group: Sequence[Outcome]) -> list[Outcome]:
         """Returns the group with the runs that diverged, whose values were tried and lost."""

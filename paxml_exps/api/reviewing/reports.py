@@ -50,16 +50,16 @@ class Report(Result):
 def _ranked(study: "Study", name: str) -> RankedRun:
     run, groups = study.runs[name], study.ranking.groups
     found, tokens = run.outcome, run.cost("tokens")
-    group = next((each for each in groups if any(o is found for o in each)), None)
-    gap = group.gap(group.setting_of(found)) if group else None
+    standing = study.ranking.standing(found)
+    group = groups[number - 1] if (number := standing["group"]) else None
     return RankedRun(
         name=name,
         state=found.state,
-        group=groups.index(group) + 1 if group else None,
-        rank=group.rank(found) if group and not study.forecast else None,
+        group=number,
+        rank=None if study.forecast else standing["rank"],
         metric=group.key if group else None,
         score=group.score(found) if group else None,
-        is_within_spread=gap.is_within_spread if gap else None,
+        is_within_spread=standing["within_spread"],
         step=run.reported_step,
         tokens=None if tokens is None else round(tokens),
         flops=run.cost("flops"),

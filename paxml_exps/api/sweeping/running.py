@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import TypedDict
 
 from paxml_exps import notes, storage
 from paxml_exps.api import checking, planning
@@ -47,26 +46,6 @@ def _tokens(each: Candidate) -> int | None:
             if before := theirs and theirs.tokens_at(step):
                 return before + whole.tokens * (whole.steps - step) // whole.steps
     return whole.tokens
-
-
-class _Standing(TypedDict):
-    group: int | None
-    rank: int | None
-    mean: float | None
-    within_spread: bool | None
-
-
-_UNRANKED = _Standing(group=None, rank=None, mean=None, within_spread=None)
-
-
-def _standings(ranking: Ranking) -> dict[str, _Standing]:
-    found: dict[str, _Standing] = {}
-    for number, group in enumerate(ranking.groups, 1):
-        for rank, setting in enumerate(group.settings, 1):
-            is_tied = gap.is_within_spread if (gap := group.gap(setting)) else None
-            standing = _Standing(group=number, rank=rank, mean=setting.mean, within_spread=is_tied)
-            found |= {run.name: standing for run in setting.runs}
-    return found
 
 
 def run_trials(
@@ -114,7 +93,7 @@ def run_trials(
         outcomes, errors = scheduler.outcomes, scheduler.errors
         for caveat in scheduler.caveats():
             notes.note(caveat)
-    standings = _standings(Ranking.of(outcomes))
+    ranking = Ranking.of(outcomes)
     runs = [
         Trial(
             overrides=each.point,
@@ -123,7 +102,7 @@ def run_trials(
             eval_dpo_loss=found.loss if found.is_of_pairs else None,
             job_dir=job_dir and str(storage.at(job_dir) / found.name),
             eval_bits_per_byte=found.bits_per_byte,
-            **standings.get(found.name, _UNRANKED),
+            **ranking.standing(found),
             step=found.step,
             steps=whole.steps,
             params=whole.params,
