@@ -5,12 +5,16 @@ import shutil
 
 import jax
 import pytest
+from chat_cases import assistant, user, write_model
+from chatting import prepared
 from helpers import ON_FOUR, ONE_LAYER, TINY, losses, make, metrics, run_record, train, validations
 from jax import numpy as jnp
 from jobs import Jobs, history
+from mixing import make_store
 from paxml import programs
 from spiking import Poisoned
 
+import paxml_exps as px
 from paxml_exps.errors import ExpsError
 from paxml_exps.formats import job_folder, spikes
 from paxml_exps.formats.checkpoint_files import CheckpointFiles, note_in
@@ -151,6 +155,17 @@ SHORT = {
 }
 
 
+def assert_as_a_resume(whole, experiment):
+    """A copy of a run that went back to step 4 takes the later steps again, and gets the same."""
+    assert kinds(whole) == [("rollback", 4)] and None not in losses(whole)
+    resumed = shutil.copytree(whole, whole.with_name("resumed"))
+    for step, path in CheckpointFiles(resumed).steps().items():
+        if step > 4:
+            shutil.rmtree(path)
+    assert history(train(experiment, resumed)) == history(whole)
+    assert len(losses(whole)) == 7
+
+
 def test_a_stream_goes_back_to_the_batches_that_a_resume_takes_on_a_bucket(
     corpus, bucket, tmp_path
 ):
@@ -159,14 +174,36 @@ def test_a_stream_goes_back_to_the_batches_that_a_resume_takes_on_a_bucket(
         return breaking(make(Poisoned, **settings, CHECKPOINT_MAX_TO_KEEP=None), times)
 
     train(stream(1), bucket / "job")
-    whole = bucket.download("job", tmp_path / "whole")
-    assert kinds(whole) == [("rollback", 4)] and None not in losses(whole)
-    resumed = shutil.copytree(whole, tmp_path / "resumed")
-    for step, path in CheckpointFiles(resumed).steps().items():
-        if step > 4:
-            shutil.rmtree(path)
-    assert history(train(stream(0), resumed)) == history(whole)
-    assert len(losses(whole)) == 7
+    assert_as_a_resume(bucket.download("job", tmp_path / "whole"), stream(0))
+
+
+@pytest.mark.slow
+def test_a_mixture_goes_back_to_the_batches_that_a_resume_takes(tmp_path):
+    stores = [make_store(tmp_path, name, validation=8) for name in ("web", "code")]
+    data = {
+        "DATA": stores,
+        "DATA_WEIGHTS": [3, 1],
+        "VOCAB_SIZE": 384,
+        "CHECKPOINT_MAX_TO_KEEP": None,
+    }
+
+    def mixture(times):
+        return breaking(make(Poisoned, **ONE_LAYER | ON_FOUR | SHORT | data), times)
+
+    assert_as_a_resume(train(mixture(1), tmp_path / "whole"), mixture(0))
+
+
+@pytest.mark.slow
+def test_adapters_on_chats_go_back_and_read_their_base_again(tmp_path):
+    px.import_hf(write_model(tmp_path / "model"), base := tmp_path / "base")
+    rows = [{"messages": [user(word), assistant("ok")]} for word in "abcdefgh"]
+    tuning = {"DATA": str(prepared(base, rows, rows)), "LORA_RANK": 4, "MAX_SEQ_LEN": 64}
+    tuning |= {"PERCORE_BATCH_SIZE": 1, "CHECKPOINT_MAX_TO_KEEP": None}
+
+    def adapters(times):
+        return breaking(px.find(str(base), **ON_FOUR | SHORT | tuning).entry.load(), times)
+
+    assert_as_a_resume(train(adapters(1), tmp_path / "whole"), adapters(0))
 
 
 def test_under_pmap_a_run_goes_back_so_often_and_then_stops(tmp_path):
