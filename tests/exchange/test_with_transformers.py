@@ -89,6 +89,8 @@ class SmolInStages(Pipelined, smol.SmolTiny):
 
 
 ON_FOUR = {"ICI_MESH_SHAPE": [1, 2, 2]}
+COMPLETEP = {"OPTIMIZER": "adamw", "PARAMETRIZATION": "completep", "BASE_NUM_LAYERS": 1}
+COMPLETEP |= {"BASE_MODEL_DIMS": 8, "BASE_DIMS_PER_HEAD": 2}
 TRAINED = {
     "gpt3": (c4.C4SpmdGpt3Tiny, ON_FOUR, "gpt2"),
     "gpt3 in circular scanned stages": (
@@ -107,6 +109,8 @@ TRAINED = {
         {"NUM_LAYERS": 4, "ATTEN_LOGIT_CAP": 0.0, "SOFTMAX_CAP_LOGITS": None, "OPTIMIZER": "adamw"},
         "llama",
     ),
+    "gpt3 with its multipliers folded in": (c4.C4SpmdGpt3Tiny, ON_FOUR | COMPLETEP, "gpt2"),
+    "smol with its multipliers folded in": (smol.SmolTiny, ON_FOUR | COMPLETEP, "vaultgemma"),
 }
 
 

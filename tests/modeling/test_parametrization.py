@@ -5,8 +5,9 @@ import json
 import jax
 import numpy as np
 import pytest
-from exchanging import exported, imported, logits
+from exchanging import exported, imported, logits, stored, write_case
 from helpers import ON_FOUR, TINY, command, invoke, make, train
+from hf_cases import CASES
 from jax import numpy as jnp
 from praxis import base_layer, layers, pax_fiddle, schedules
 from praxis.base_hyperparams import instantiate
@@ -176,6 +177,30 @@ def test_folded_weights_give_the_standard_model_the_same_logits(cls, changes):
     theirs = logits_of(standard, jax.tree.structure(weights).unflatten(stacked))
     np.testing.assert_allclose(logits_of(lm, weights), theirs, rtol=0, atol=1e-4)
     assert theirs.std() > 0.1
+
+
+def test_a_multiplier_that_no_weight_can_take_is_refused():
+    ours = make(smol.SmolTiny, **TINY | COMPLETEP)
+    with pytest.raises(px.InputError, match=r"no ff_layer.ffn_layer2.\* to fold"):
+        Folded({"0.self_attention.post.w": IDS}, Parametrization(ours).multipliers, ours)
+
+
+DENSE = [n for n, case in CASES.items() if n == case["model_type"] and "experts" not in str(case)]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=families if n == "gpt2" else pytest.mark.slow) for n in DENSE]
+)
+def test_each_familys_export_has_all_three_multipliers(tmp_path, name):
+    """The weights of an import stand for those that a parametrized run has learnt."""
+    job = imported(write_case(tmp_path / "model", name), tmp_path / "job")
+    standard = stored(job)[0]
+    here = Parametrization(standard).based_here("completep")
+    halved = {key: size // 2 for key, size in here.items() if key.startswith("BASE_")}
+    experiment = make(type(standard), **here | halved, OPTIMIZER="adamw", ACCEPT_CHANGES=True)
+    assert 1 not in Parametrization(experiment).multipliers
+    back = imported(exported(job, tmp_path / "out", experiment, dtype="float32"), tmp_path / "back")
+    np.testing.assert_allclose(logits(back, IDS), logits(job, IDS, experiment), rtol=0, atol=1e-4)
 
 
 def trained(cls, corpus, job, **changes):

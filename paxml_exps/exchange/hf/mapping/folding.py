@@ -27,14 +27,22 @@ class Folded(Mapping[str, np.ndarray]):
         self, weights: Mapping[str, np.ndarray], multipliers: Multipliers, a: Attributes
     ) -> None:
         queries = "self_attention.query" + ".query_norm" * bool(a.QK_NORM)
-        factors = dict.fromkeys(_ENDS_OF_BRANCHES.get(a.NORM_POLICY, ()), multipliers.branches)
+        ends = _ENDS_OF_BRANCHES[a.NORM_POLICY or "pre"] if multipliers.branches != 1 else ()
+        factors = dict.fromkeys(ends, multipliers.branches)
         factors |= {queries: multipliers.queries, "final_ln": multipliers.logits}
         self._weights = weights
         self._factors = {f"{part}.": factor for part, factor in factors.items() if factor != 1}
+        if missing := sorted(self._factors.keys() - set(map(self._part_of, weights))):
+            raise InputError(
+                f"The model has no {missing[0]}* to fold PARAMETRIZATION's multiplier into, so an "
+                "export would compute something else. Export a model with the recipe's own layers."
+            )
+
+    def _part_of(self, name: str) -> str:
+        return next(filter(name.lstrip("0123456789.").startswith, self._factors), "")
 
     def _factor(self, name: str) -> float:
-        within = name.lstrip("0123456789.")
-        return next((each for part, each in self._factors.items() if within.startswith(part)), 1)
+        return self._factors.get(self._part_of(name), 1)
 
     def require_room_in(self, dtype: str, places: Mapping[str, Place]) -> None:
         """Refuses to round a folded norm that the family stores less 1, which hides its factor."""
