@@ -99,7 +99,7 @@ def _speed(now: _Choosing) -> None:
     """A small model has the memory to keep the results of its products."""
     a = now.spec.values
     if sys.version_info >= (3, 11):  # which flash attention needs
-        now.choose(ATTENTION="flash")
+        now.choose(ATTENTION="plain" if a.DROPOUT_PROB or a.RELATIVE_BIAS else "flash")
     now.choose(LOSS_CHUNK_TOKENS=_CHUNK_OF_LOSS)
     a_token = a.NUM_LAYERS * (2 * a.HIDDEN_DIMS + 4 * a.MODEL_DIMS)
     if a.PERCORE_BATCH_SIZE * a.MAX_SEQ_LEN * a_token <= _MOST_KEPT:

@@ -86,6 +86,10 @@ def test_mistakes_with_pairs_are_found_before_a_run(base, store):
         assert status and words in said
 
 
+def test_the_default_attention_gives_way_to_dropout(base, store):
+    assert not px.find(base, DATA=store, DROPOUT_PROB=0.1).check().errors
+
+
 def test_megatron_would_lose_the_loss_and_is_refused(base, store):
     with pytest.raises(InputError, match="holds chats or pairs"):
         px.find(base, DATA=store).export_megatron()
