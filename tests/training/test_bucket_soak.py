@@ -1,6 +1,5 @@
 """Two processes on the stand-in bucket, through 20 faults."""
 
-import json
 import random
 import signal
 import time
@@ -11,6 +10,7 @@ from helpers import metrics, run_record
 from jobs import Jobs, history, wait_for
 
 from paxml_exps import storage
+from paxml_exps.formats.checkpoint_files import CheckpointFiles
 
 pytestmark = pytest.mark.faults
 
@@ -78,7 +78,7 @@ def test_20_faults_at_random_moments_lose_nothing(bucket, corpus, tmp_path):
                 host.wait()
         assert b"Beginning step" in storage.at(f"{job}/train.host1.log").read()
 
-        reached = json.loads(storage.at(f"{job}/run.json").read())["step"]
+        reached = max(CheckpointFiles(storage.at(job)).steps())  # run.json lags after a kill
         steps = ("--steps", (reached // 8 + 2) * 8)
         for folder in (job, "whole"):
             for host in jobs.start_two(folder, *steps):
